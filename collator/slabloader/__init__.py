@@ -1,0 +1,1 @@
+"""A fast, supervised data loader for PyTorch."""

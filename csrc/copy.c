@@ -1,0 +1,190 @@
+#include "copy.h"
+
+#include <pthread.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
+
+enum {
+    LINE = 64,
+    STREAM_MIN_ROW = 512,       /* shorter rows are mostly partial cache lines */
+    STREAM_MIN_TOTAL = 4 << 20, /* smaller batches are still in the cache when they are read */
+    BYTES_PER_THREAD = 2 << 20, /* starting a thread costs about as much as copying 0.5 MiB */
+    MAX_THREADS = 8,            /* memory bandwidth is used up before this */
+    PREFETCH_BYTES = 512,       /* the hardware prefetcher takes over from there */
+    TILE = 256,                 /* items; keeps the source lines of a transposing copy in L1 */
+};
+
+typedef void (*line_copier)(char *dst, const char *src, size_t lines);
+
+static void lines_portable(char *dst, const char *src, size_t lines) { memcpy(dst, src, lines * LINE); }
+
+#if defined(__x86_64__)
+static void lines_sse2(char *dst, const char *src, size_t lines) {
+    for (size_t at = 0; at < lines * LINE; at += 16)
+        _mm_stream_si128((__m128i *)(dst + at), _mm_loadu_si128((const __m128i *)(src + at)));
+}
+
+__attribute__((target("avx2"))) static void lines_avx2(char *dst, const char *src, size_t lines) {
+    for (size_t at = 0; at < lines * LINE; at += LINE) {
+        __m256i low = _mm256_loadu_si256((const __m256i *)(src + at));
+        __m256i high = _mm256_loadu_si256((const __m256i *)(src + at + 32));
+        _mm256_stream_si256((__m256i *)(dst + at), low);
+        _mm256_stream_si256((__m256i *)(dst + at + 32), high);
+    }
+}
+#endif
+
+static line_copier copy_lines = lines_portable;
+static const char *kernel_name = "portable";
+
+__attribute__((constructor)) static void choose_kernels(void) {
+#if defined(__x86_64__)
+    const char *wanted = getenv("SLABLOADER_KERNELS");
+    if (wanted && !strcmp(wanted, "portable")) return;
+    __builtin_cpu_init();
+    bool avx2 = __builtin_cpu_supports("avx2") && !(wanted && !strcmp(wanted, "sse2"));
+    copy_lines = avx2 ? lines_avx2 : lines_sse2;
+    kernel_name = avx2 ? "avx2" : "sse2";
+#endif
+}
+
+const char *copy_kernel_name(void) { return kernel_name; }
+
+bool copy_should_stream(size_t row_bytes, size_t total_bytes) {
+    return row_bytes >= STREAM_MIN_ROW && total_bytes >= STREAM_MIN_TOTAL;
+}
+
+void copy_streaming(void *dst, const void *src, size_t bytes) {
+    char *to = dst;
+    const char *from = src;
+    size_t head = -(uintptr_t)to % LINE;
+    if (head > bytes) head = bytes;
+    size_t lines = (bytes - head) / LINE, done = head + lines * LINE;
+    if (head) memcpy(to, from, head);
+    copy_lines(to + head, from + head, lines);
+    if (done < bytes) memcpy(to + done, from + done, bytes - done);
+}
+
+void copy_fence(void) {
+#if defined(__x86_64__)
+    _mm_sfence();
+#endif
+}
+
+/* Always inlined with constant sizes, so that the compiler turns each memcpy into a move, and
+ * the loop into shuffles where the step is constant too. */
+static inline __attribute__((always_inline)) void pick(char *restrict dst, const char *restrict src,
+                                                       int64_t count, int64_t step, size_t item) {
+    for (int64_t i = 0; i < count; i++) memcpy(dst + i * (int64_t)item, src + i * step, item);
+}
+
+static void pick_items(char *dst, const char *src, int64_t count, int64_t step, size_t item) {
+    if (item == 4 && step == 12) pick(dst, src, count, 12, 4); /* one channel of an RGB image */
+    else if (item == 1) pick(dst, src, count, step, 1);
+    else if (item == 2) pick(dst, src, count, step, 2);
+    else if (item == 4) pick(dst, src, count, step, 4);
+    else if (item == 8) pick(dst, src, count, step, 8);
+    else pick(dst, src, count, step, item);
+}
+
+static char *pack(char *dst, const char *src, int ndim, const int64_t *shape, const int64_t *strides,
+                  size_t item) {
+    if (ndim > 2) {
+        for (int64_t i = 0; i < shape[0]; i++)
+            dst = pack(dst, src + i * strides[0], ndim - 1, shape + 1, strides + 1, item);
+        return dst;
+    }
+    int64_t rows = ndim == 2 ? shape[0] : 1, row_step = ndim == 2 ? strides[0] : 0;
+    int64_t columns = shape[ndim - 1], step = strides[ndim - 1];
+    for (int64_t column = 0; column < columns; column += TILE) {
+        int64_t count = columns - column < TILE ? columns - column : TILE;
+        for (int64_t row = 0; row < rows; row++)
+            pick_items(dst + (row * columns + column) * item, src + row * row_step + column * step, count,
+                       step, item);
+    }
+    return dst + rows * columns * item;
+}
+
+void copy_strided(char *dst, const char *src, int ndim, const int64_t *shape, const int64_t *strides,
+                  size_t item_bytes) {
+    int64_t sizes[COPY_MAX_DIMS], steps[COPY_MAX_DIMS];
+    int kept = 0;
+    for (int axis = 0; axis < ndim; axis++) { /* merge the axes that run on in memory */
+        if (shape[axis] == 0) return;
+        if (shape[axis] == 1) continue;
+        if (kept && steps[kept - 1] == strides[axis] * shape[axis]) sizes[kept - 1] *= shape[axis];
+        else sizes[kept++] = shape[axis];
+        steps[kept - 1] = strides[axis];
+    }
+    if (kept && steps[kept - 1] == (int64_t)item_bytes) item_bytes *= sizes[--kept];
+    if (kept) pack(dst, src, kept, sizes, steps, item_bytes);
+    else memcpy(dst, src, item_bytes);
+}
+
+typedef struct {
+    char *dst;
+    const char *const *rows;
+    size_t row_bytes;
+    bool stream;
+} row_job;
+
+static void copy_row_range(void *context, size_t begin, size_t end) {
+    const row_job *job = context;
+    size_t ahead = job->row_bytes < PREFETCH_BYTES ? job->row_bytes : PREFETCH_BYTES;
+    for (size_t row = begin; row < end; row++) {
+        if (row + 2 < end && job->rows[row + 2])
+            for (size_t at = 0; at < ahead; at += LINE) __builtin_prefetch(job->rows[row + 2] + at);
+        if (!job->rows[row]) continue;
+        char *dst = job->dst + row * job->row_bytes;
+        if (job->stream) copy_streaming(dst, job->rows[row], job->row_bytes);
+        else memcpy(dst, job->rows[row], job->row_bytes);
+    }
+    copy_fence();
+}
+
+void copy_rows(char *dst, const char *const *rows, size_t count, size_t row_bytes, int max_threads) {
+    row_job job = {dst, rows, row_bytes, copy_should_stream(row_bytes, count * row_bytes)};
+    copy_in_parallel(copy_row_range, &job, count, count * row_bytes, max_threads);
+}
+
+/* Threads take pieces from one counter, so one that is scheduled late delays nobody. */
+typedef struct {
+    copy_work work;
+    void *context;
+    size_t count, piece, next;
+} shared_work;
+
+static void *take_pieces(void *argument) {
+    shared_work *shared = argument;
+    for (;;) {
+        size_t begin = __atomic_fetch_add(&shared->next, shared->piece, __ATOMIC_RELAXED);
+        if (begin >= shared->count) return NULL;
+        size_t end = begin + shared->piece;
+        shared->work(shared->context, begin, end < shared->count ? end : shared->count);
+    }
+}
+
+void copy_in_parallel(copy_work work, void *context, size_t count, size_t total_bytes, int max_threads) {
+    size_t threads = total_bytes / BYTES_PER_THREAD;
+    if (threads > (size_t)max_threads) threads = max_threads;
+    if (threads > MAX_THREADS) threads = MAX_THREADS;
+    if (threads < 2 || count < 2) {
+        work(context, 0, count);
+        return;
+    }
+    shared_work shared = {work, context, count, count / (threads * 8) + 1, 0};
+    pthread_t helpers[MAX_THREADS];
+    size_t started = 0;
+    sigset_t all, before;
+    sigfillset(&all); /* signals stay with the threads that expect them */
+    pthread_sigmask(SIG_BLOCK, &all, &before);
+    while (started + 1 < threads && !pthread_create(&helpers[started], NULL, take_pieces, &shared)) started++;
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    take_pieces(&shared);
+    while (started) pthread_join(helpers[--started], NULL);
+}

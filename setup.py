@@ -1,0 +1,44 @@
+"""Builds each Cython bridge in csrc/bridges, which is named after the module that it becomes.
+
+SLABLOADER_SANITIZE=1 adds AddressSanitizer and UBSan. SLABLOADER_BUILD_ONLY=TEXT builds only the
+modules whose name contains TEXT. Outside Linux nothing is compiled: see docs/compatibility.md.
+"""
+
+import os
+import sys
+from pathlib import Path
+
+from setuptools import Extension, setup
+
+# Fused multiply-add would round differently from NumPy, which Convert equals bit for bit.
+FLAGS = ["-O3", "-g0", "-ffp-contract=off", "-fvisibility=hidden", "-pthread"]
+SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=undefined", "-O1", "-g1"]
+
+
+def extensions() -> list[Extension]:
+    import numpy
+    from Cython.Build import cythonize
+
+    flags = FLAGS + (SANITIZERS if os.environ.get("SLABLOADER_SANITIZE") == "1" else [])
+    bridges = [
+        Extension(
+            path.stem,
+            [str(path)],
+            include_dirs=["csrc", numpy.get_include()],
+            define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
+            depends=sorted(str(header) for header in Path("csrc").glob("*.h")),
+            extra_compile_args=flags,
+            extra_link_args=flags,
+        )
+        for path in sorted(Path("csrc/bridges").glob("*.pyx"))
+        if os.environ.get("SLABLOADER_BUILD_ONLY", "") in path.stem
+    ]
+    return cythonize(
+        bridges,
+        build_dir="build/cython",
+        include_path=["csrc/bridges"],
+        compiler_directives={"language_level": 3, "auto_pickle": False, "binding": False},
+    )
+
+
+setup(ext_modules=extensions() if sys.platform == "linux" else [])

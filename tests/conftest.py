@@ -1,0 +1,36 @@
+import gc
+import multiprocessing.forkserver
+import multiprocessing.resource_sharer
+import os
+
+import pytest
+
+from tests.leaks import resources, wait_until
+
+
+@pytest.fixture(scope="session", autouse=True)
+def lasting_helpers():
+    """Starts what multiprocessing keeps for good, so that no test is blamed for it."""
+    multiprocessing.forkserver.set_forkserver_preload(["torch"])
+    multiprocessing.forkserver.ensure_running()
+    read, write = os.pipe()
+    os.close(multiprocessing.resource_sharer.DupFd(read).detach())
+    os.close(read)
+    os.close(write)
+    multiprocessing.Value("i", 0, lock=False)  # its heap keeps one arena
+    gc.collect()
+    gc.freeze()  # keeps the collection after each test quick
+
+
+@pytest.fixture(autouse=True)
+def no_leaks(lasting_helpers):
+    before = resources()
+    yield
+
+    def clean():
+        if resources() <= before:
+            return True
+        gc.collect()  # a caught exception's traceback may still hold a loader
+        return False
+
+    assert wait_until(clean, timeout=5), f"leaked: {sorted(resources() - before)}"
