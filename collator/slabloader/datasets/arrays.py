@@ -1,0 +1,78 @@
+"""ArrayDataset: the per-sample reading, which gather.py must equal."""
+
+from typing import Any
+
+import numpy as np
+from torch.utils.data import Dataset
+
+from slabloader.datasets.pickling import pack_column, unpack_column
+
+
+class ArrayDataset(Dataset[Any]):
+    """Rows of arrays, memmaps, tensors or `Convert`s: tuples from `(*columns)`, dicts from `(**columns)`.
+
+    slabloader's DataLoader gathers a whole batch in C. Any other sequence (a list of paths, say) may be a
+    column too, and then the dataset is read sample by sample.
+    """
+
+    def __init__(self, /, *columns: Any, **named_columns: Any) -> None:
+        if columns and named_columns:
+            raise TypeError("ArrayDataset takes its columns all by position or all by name, not a mix.")
+        if not columns and not named_columns:
+            raise TypeError("ArrayDataset needs at least one column, as in ArrayDataset(images, labels).")
+        self.columns = columns or tuple(named_columns.values())
+        self.names = tuple(named_columns) or None
+        labels = self.names or range(len(columns))
+        lengths = [_length(label, column) for label, column in zip(labels, self.columns, strict=True)]
+        for label, length in zip(labels, lengths, strict=True):
+            if length != lengths[0]:
+                raise ValueError(
+                    f"ArrayDataset: column {label!r} has {length} rows, but column {labels[0]!r} has "
+                    f"{lengths[0]}. Every column needs one row per sample, on its first axis."
+                )
+
+    def __len__(self) -> int:
+        return len(self.columns[0])
+
+    def __getitem__(self, index: Any) -> Any:
+        rows = [_read(column, index) for column in self.columns]
+        return tuple(rows) if self.names is None else dict(zip(self.names, rows, strict=True))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "columns": [pack_column(column) for column in self.columns]}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, columns=tuple(unpack_column(column) for column in state["columns"]))
+
+
+def _length(label: object, column: Any) -> int:
+    if isinstance(column, dict):
+        raise TypeError(
+            f"ArrayDataset: column {label!r} is a dict. For named columns, use ArrayDataset(**it)."
+        )
+    is_scalar = getattr(column, "ndim", None) == 0
+    if (
+        is_scalar
+        or isinstance(column, str)
+        or not all(hasattr(column, f"__{m}__") for m in ("len", "getitem"))
+    ):
+        found = "has no dimensions" if is_scalar else f"is a {type(column).__name__}"
+        raise TypeError(
+            f"ArrayDataset: column {label!r} {found}. Expected an array or tensor with one row per sample."
+        )
+    return len(column)
+
+
+def _read(column: Any, index: Any) -> Any:
+    """A view where torch can wrap one. It warns about read-only rows, and refuses the others copied here."""
+    row = column[index]
+    if type(row) not in (np.ndarray, np.memmap):
+        return row
+    if row.flags.writeable and row.dtype.isnative and _has_torch_strides(row):
+        return row
+    return np.array(row, dtype=row.dtype.newbyteorder("="), order="C")
+
+
+def _has_torch_strides(row: np.ndarray[Any, Any]) -> bool:
+    size = row.itemsize or 1
+    return all(stride >= 0 and stride % size == 0 for stride in row.strides)

@@ -1,0 +1,111 @@
+"""Decides whether a dataset can be read a batch at a time, and then does so.
+
+The invariant: a Gather gives exactly what `default_collate` makes of the dataset's own samples. Whatever
+might not is refused, and the loader reads it sample by sample.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Subset, TensorDataset
+
+from slabloader.datasets.arrays import ArrayDataset
+from slabloader.switch import NATIVE
+
+if NATIVE:
+    from slabloader.datasets import _rows
+    from slabloader.datasets.columns import plan_column
+
+Indices = np.ndarray[Any, np.dtype[np.int64]]
+Allocate = Callable[[tuple[int, ...], torch.dtype], Any]
+
+# Taken at import, so that patching one of the classes later counts as changing it too.
+_STOCK_READERS: dict[type, dict[str, object]] = {
+    base: {name: getattr(base, name, None) for name in ("__getitem__", "__getitems__", "__getattribute__")}
+    for base in (Subset, TensorDataset, ArrayDataset)
+}
+
+
+class Gather:
+    """Writes the samples at `indices` into memory from `allocate`, and returns what `allocate` returned."""
+
+    def __init__(
+        self, subsets: list[Any], columns: list[Any], names: tuple[str, ...] | None, length: int
+    ) -> None:
+        self._subsets = subsets  # each Subset's indices, outermost first
+        self._columns = columns
+        self._names = names
+        self._length = length
+
+    def __call__(self, indices: Indices, allocate: Allocate, threads: int) -> list[Any] | dict[str, Any]:
+        for chosen in self._subsets:
+            indices = _look_up(chosen, indices)
+        _rows.check_indices(indices, self._length)
+        count = len(indices)
+        fields = []
+        for row_shape, dtype, write in self._columns:
+            field = allocate((count, *row_shape), dtype)
+            write(indices, field.address, threads)
+            fields.append(field)
+        return fields if self._names is None else dict(zip(self._names, fields, strict=True))
+
+
+def plan_gather(dataset: object) -> Gather | None:
+    """Takes microseconds, whatever the dataset's size."""
+    if not NATIVE:
+        return None
+    subsets = []
+    while _reads_like(dataset, Subset, "dataset", "indices"):
+        state = vars(dataset)
+        if not _holds_integers(state["indices"]):
+            return None
+        subsets.append(state["indices"])
+        dataset = state["dataset"]
+    if _reads_like(dataset, ArrayDataset, "columns", "names"):
+        sources, names = vars(dataset)["columns"], vars(dataset)["names"]
+    elif _reads_like(dataset, TensorDataset, "tensors"):
+        sources, names = vars(dataset)["tensors"], None
+        if type(sources) not in (tuple, list) or not all(map(torch.is_tensor, sources)):
+            return None
+    else:
+        return None
+    columns = [plan_column(source) for source in sources]
+    if None in columns or len({len(source) for source in sources}) != 1:
+        return None
+    return Gather(subsets, columns, names, len(sources[0]))
+
+
+def _reads_like(dataset: object, base: type, *attributes: str) -> bool:
+    kind = type(dataset)
+    if not issubclass(kind, base):
+        return False
+    state, readers = vars(dataset), _STOCK_READERS[base]
+    return (
+        all(getattr(kind, name, None) is stock and name not in state for name, stock in readers.items())
+        and (readers["__getitems__"] is not None or getattr(dataset, "__getitems__", None) is None)
+        and all(name in state and not hasattr(kind, name) for name in attributes)  # not a property
+    )
+
+
+def _holds_integers(indices: Any) -> bool:
+    """Booleans and uint8 tensors are refused, as torch would read them as masks."""
+    if type(indices) in (np.ndarray, np.memmap):
+        return bool(indices.ndim == 1 and indices.dtype.kind in "iu" and np.can_cast(indices.dtype, np.int64))
+    if type(indices) is torch.Tensor:
+        return indices.ndim == 1 and indices.is_cpu and indices.dtype in (torch.int32, torch.int64)
+    if type(indices) not in (list, tuple, range):
+        return False
+    # The first stands for all. A later item that is no integer raises TypeError when it is read.
+    return not indices or type(indices[0]) is int or isinstance(indices[0], np.integer)
+
+
+def _look_up(chosen: Any, indices: Indices) -> Indices:
+    if type(chosen) in (list, tuple):
+        return _rows.look_up(chosen, indices)
+    _rows.check_indices(indices, len(chosen))
+    if type(chosen) is range:
+        return np.asarray(chosen.start + chosen.step * (indices % max(len(chosen), 1)))
+    table = chosen.numpy() if type(chosen) is torch.Tensor else chosen
+    return np.asarray(table[indices], dtype=np.int64)
