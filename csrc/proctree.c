@@ -1,0 +1,193 @@
+#define _GNU_SOURCE
+#include "proctree.h"
+
+#include <fcntl.h>
+#include <signal.h>
+#include <string.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+#ifndef SYS_pidfd_open
+#define SYS_pidfd_open 434
+#endif
+
+bool proctree_fallbacks;
+
+typedef struct {
+    pid_t *pids;
+    int count, capacity;
+} pid_list;
+
+static bool contains(const pid_list *list, pid_t pid) {
+    for (int i = 0; i < list->count; i++)
+        if (list->pids[i] == pid) return true;
+    return false;
+}
+
+static void add(pid_list *list, pid_t pid) {
+    if (pid > 0 && list->count < list->capacity) list->pids[list->count++] = pid;
+}
+
+/* snprintf is not async-signal-safe. */
+static char *join(char *out, const char *before, pid_t pid, const char *after) {
+    char digits[12], *end = stpcpy(out, before);
+    int length = 0;
+    do digits[length++] = (char)('0' + pid % 10);
+    while ((pid /= 10) > 0);
+    while (length > 0) *end++ = digits[--length];
+    strcpy(end, after);
+    return out;
+}
+
+static uint64_t number_at(const char *text) {
+    uint64_t value = 0;
+    while (*text >= '0' && *text <= '9') value = value * 10 + (uint64_t)(*text++ - '0');
+    return value;
+}
+
+/* The numbered entries of a folder, read without opendir, which allocates. */
+typedef struct {
+    int fd;
+    long length, offset;
+    _Alignas(8) char entries[2048];
+} folder;
+
+static bool folder_open(folder *f, const char *path) {
+    f->length = f->offset = 0;
+    return (f->fd = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC)) >= 0;
+}
+
+/* Returns 0 at the end, having closed the folder. */
+static pid_t folder_next(folder *f) {
+    enum { LENGTH_AT = 16, NAME_AT = 19 }; /* in struct linux_dirent64 */
+    for (;;) {
+        if (f->offset >= f->length) {
+            f->offset = 0;
+            if ((f->length = syscall(SYS_getdents64, f->fd, f->entries, sizeof f->entries)) <= 0) break;
+        }
+        const char *entry = f->entries + f->offset;
+        unsigned short length;
+        memcpy(&length, entry + LENGTH_AT, sizeof length);
+        f->offset += length;
+        pid_t pid = (pid_t)number_at(entry + NAME_AT);
+        if (pid > 0) return pid;
+    }
+    close(f->fd);
+    return 0;
+}
+
+bool proc_read(pid_t pid, proc_facts *facts) {
+    char path[48], text[1024];
+    int fd = pid > 0 ? open(join(path, "/proc/", pid, "/stat"), O_RDONLY | O_CLOEXEC) : -1;
+    if (fd < 0) return false;
+    ssize_t length = read(fd, text, sizeof text - 1);
+    close(fd);
+    if (length <= 0) return false;
+    text[length] = '\0';
+    const char *at = strrchr(text, ')'); /* the name before it may hold anything */
+    for (int field = 3; at && (at = strchr(at, ' ')); field++) {
+        at++;
+        if (field == 3) facts->state = *at;
+        if (field == 4) facts->parent = (pid_t)number_at(at);
+        if (field == 6) facts->session = (pid_t)number_at(at);
+        if (field == 20) facts->threads = (long)number_at(at);
+        if (field == 22) return facts->started = number_at(at), true;
+    }
+    return false;
+}
+
+/* A process whose first thread has ended shows as a zombie while its other threads run. */
+static bool running(const proc_facts *facts) {
+    return (facts->state != 'Z' && facts->state != 'X') || facts->threads > 1;
+}
+
+int proc_pidfd(pid_t pid) { return proctree_fallbacks ? -1 : (int)syscall(SYS_pidfd_open, pid, 0); }
+
+int64_t proc_now_ms(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (int64_t)now.tv_sec * 1000 + now.tv_nsec / 1000000;
+}
+
+static void add_children(pid_list *list, pid_t parent) {
+    char path[48], text[512];
+    folder tasks;
+    if (!folder_open(&tasks, join(path, "/proc/", parent, "/task"))) return;
+    for (pid_t task; (task = folder_next(&tasks));) {
+        int fd = openat(tasks.fd, join(path, "", task, "/children"), O_RDONLY | O_CLOEXEC);
+        if (fd < 0) continue;
+        pid_t child = 0;
+        for (ssize_t length; (length = read(fd, text, sizeof text)) > 0;)
+            for (ssize_t i = 0; i < length; i++) {
+                if (text[i] == ' ') add(list, child);
+                child = text[i] == ' ' ? 0 : child * 10 + (text[i] - '0');
+            }
+        close(fd);
+    }
+}
+
+static void add_by_scanning(pid_list *list, pid_t root, bool deep) {
+    int before;
+    do { /* pids wrap around, so a child can come before its parent */
+        folder all;
+        proc_facts facts;
+        before = list->count;
+        if (!folder_open(&all, "/proc")) return;
+        for (pid_t pid; (pid = folder_next(&all));)
+            if (!contains(list, pid) && proc_read(pid, &facts) &&
+                (facts.parent == root || (deep && contains(list, facts.parent))))
+                add(list, pid);
+    } while (deep && list->count > before);
+}
+
+int proctree_list(pid_t root, bool deep, pid_t *found, int capacity) {
+    pid_list list = {found, 0, capacity};
+    if (root <= 0) return 0;
+    if (proctree_fallbacks || access("/proc/thread-self/children", R_OK) != 0) {
+        add_by_scanning(&list, root, deep);
+    } else {
+        add_children(&list, root);
+        for (int i = 0; deep && i < list.count; i++) add_children(&list, found[i]);
+    }
+    return list.count;
+}
+
+static int kill_descendants_once(pid_t root) {
+    pid_t found[PROCTREE_MAX];
+    proc_facts facts;
+    int alive = 0, count = proctree_list(root, true, found, PROCTREE_MAX);
+    for (int i = 0; i < count; i++)
+        if (proc_read(found[i], &facts) && running(&facts)) alive += kill(found[i], SIGKILL) == 0;
+    return alive;
+}
+
+static void nap(void) { nanosleep(&(struct timespec){0, 1000000}, NULL); }
+
+void proctree_kill_descendants(pid_t root) {
+    int64_t deadline = proc_now_ms() + PROCTREE_PATIENCE_MS;
+    /* A walk can miss a process that changes parent under it, so it takes two empty ones. */
+    for (int empty = 0; empty < 2 && proc_now_ms() < deadline;) {
+        empty = kill_descendants_once(root) ? 0 : empty + 1;
+        if (!empty) nap();
+    }
+}
+
+void proctree_kill_session(pid_t session) {
+    int64_t deadline = proc_now_ms() + PROCTREE_PATIENCE_MS;
+    if (session <= 1 || session == getsid(0)) return;
+    for (int alive = 1; alive && proc_now_ms() < deadline; nap()) {
+        folder all;
+        proc_facts facts;
+        if (!folder_open(&all, "/proc")) return;
+        alive = 0;
+        for (pid_t pid; (pid = folder_next(&all));) {
+            if (!proc_read(pid, &facts) || facts.session != session || !running(&facts)) continue;
+            alive++;
+            /* A member dies last: until then it holds together what left the session under it. */
+            kill(pid, SIGSTOP);
+            bool late = proc_now_ms() > deadline - PROCTREE_PATIENCE_MS / 2;
+            if (kill_descendants_once(pid) == 0 || late) kill(pid, SIGKILL);
+        }
+    }
+}

@@ -1,0 +1,87 @@
+#define _GNU_SOURCE
+#include "sigguard.h"
+
+#include <errno.h>
+#include <signal.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "proctree.h"
+
+static const int DEFERRED[] = {SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGALRM, SIGCHLD, SIGXCPU};
+enum { DEFERRED_COUNT = sizeof DEFERRED / sizeof *DEFERRED };
+
+static struct sigaction displaced[DEFERRED_COUNT];
+static volatile sig_atomic_t noted[NSIG];
+static volatile pid_t guarded, expected_parent;
+
+static void install(int signum, void (*handler)(int), struct sigaction *old) {
+    struct sigaction action = {.sa_handler = handler, .sa_flags = SA_RESTART};
+    sigaction(signum, &action, old);
+}
+
+static void (*handler_of(int signum))(int) {
+    struct sigaction action;
+    return sigaction(signum, NULL, &action) == 0 ? action.sa_handler : SIG_DFL;
+}
+
+bool sigguard_has_handler(int signum) {
+    void (*handler)(int) = handler_of(signum);
+    return handler != SIG_DFL && handler != SIG_IGN;
+}
+
+static void note(int signum) { noted[signum] = 1; }
+
+void sigguard_defer(void) {
+    for (int i = 0; i < DEFERRED_COUNT; i++)
+        if (sigguard_has_handler(DEFERRED[i]) && handler_of(DEFERRED[i]) != note)
+            install(DEFERRED[i], note, &displaced[i]);
+}
+
+void sigguard_resume(bool resend) {
+    for (int i = 0; i < DEFERRED_COUNT; i++)
+        if (handler_of(DEFERRED[i]) == note) sigaction(DEFERRED[i], &displaced[i], NULL);
+    for (int i = 0; i < DEFERRED_COUNT; i++) {
+        if (noted[DEFERRED[i]] && resend) kill(getpid(), DEFERRED[i]);
+        noted[DEFERRED[i]] = 0;
+    }
+}
+
+/* SIG_IGN would be inherited by forks and through exec. Checking the pid here, and not in an
+ * at-fork hook, leaves no instant in which a fresh fork loses a signal. */
+static void carry_on(int signum) {
+    int saved = errno;
+    if (getpid() != guarded) {
+        signal(signum, SIG_DFL);
+        raise(signum);
+    } else if (expected_parent && getppid() != expected_parent) {
+        proctree_kill_descendants(guarded);
+        while (waitpid(-1, NULL, WNOHANG) > 0) continue;
+        kill(guarded, SIGKILL);
+    }
+    errno = saved;
+}
+
+void sigguard_carry_on(int signum) {
+    if (guarded != getpid()) expected_parent = 0;
+    guarded = getpid();
+    install(signum, carry_on, NULL);
+}
+
+/* SIGCONT is the one signal that also reaches a stopped process. The kernel sends SIGHUP with it
+ * when the parent's death orphans a stopped group. */
+void sigguard_die_with(pid_t parent) {
+    sigguard_carry_on(SIGCONT);
+    sigguard_carry_on(SIGHUP);
+    expected_parent = parent;
+    prctl(PR_SET_PDEATHSIG, SIGCONT);
+    carry_on(SIGCONT);
+}
+
+static void stop(int signum) {
+    (void)signum;
+    raise(SIGSTOP);
+}
+
+void sigguard_stop_on(int signum) { install(signum, stop, NULL); }

@@ -1,0 +1,24 @@
+/* Signal handling that has to work with no interpreter: while C code holds the GIL, or in a fork. */
+#ifndef SLAB_SIGGUARD_H
+#define SLAB_SIGGUARD_H
+
+#include <stdbool.h>
+#include <sys/types.h>
+
+/* Between these two, signals that have a handler are only noted, whichever thread gets them, and
+ * are then sent again. Blocking them would not do, because another thread would take them. */
+void sigguard_defer(void);
+void sigguard_resume(bool resend);
+
+bool sigguard_has_handler(int signum);
+
+/* This process carries on through the signal. Its forks, and programs that it runs, do not. */
+void sigguard_carry_on(int signum);
+
+/* When `parent` is no longer the parent, kill all descendants and then this process. */
+void sigguard_die_with(pid_t parent);
+
+/* The signal stops this process. faulthandler chains to this, to stop right after a dump. */
+void sigguard_stop_on(int signum);
+
+#endif

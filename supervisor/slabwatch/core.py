@@ -1,0 +1,196 @@
+"""The supervision core, on which a crew's supervisor and `slabwatch run` both stand.
+
+A Reaper makes its process the keeper of a tree: orphans come to it, it sleeps in the kernel until a
+child, its own parent or a descriptor needs attention, and it can kill everything below it. It owns
+the process's children, so there is one for each process, in a process with one thread.
+"""
+
+from __future__ import annotations
+
+import os
+import select
+import signal
+import struct
+import time
+from collections.abc import Collection, Iterable
+
+from slabwatch import linux
+
+_SIGINFO = struct.Struct("Iii I 112x")  # struct signalfd_siginfo: number, errno, code, sender
+
+# Only where the kernel offers neither a pidfd nor a signal for the parent's death.
+_PARENT_POLL_S = 0.05
+
+
+class Reaper:
+    def __init__(self, parent: int | None, signals: Iterable[int] = ()) -> None:
+        """`parent` is the process to outlive by no more than a moment. `signals` arrive through wait()."""
+        self._parent = parent
+        self._statuses: list[tuple[int, int]] = []
+        self._unkillable: set[int] = set()
+        self.signals: list[tuple[int, int]] = []  # (number, sender's pid), for the owner to take
+        self._wanted = set(signals)
+        watched = {signal.SIGCHLD, signal.SIGCONT, *self._wanted}
+        linux.become_subreaper()
+        linux.block_signals(watched)
+        linux.reset_signal(signal.SIGCHLD)  # while it is ignored, children leave no status
+        self._signal_fd = linux.open_signalfd(watched)
+        self._parent_fd = -1
+        self._longest_wait = 3600.0
+        if parent is not None:
+            # This signal also comes when just the parent's thread ends, so it is only a wake-up.
+            # SIGCONT does that even if we are stopped.
+            signalled = linux.signal_on_parent_death(signal.SIGCONT)
+            self._parent_fd = linux.open_pidfd(parent)
+            if self._parent_fd < 0 and not signalled:
+                self._longest_wait = _PARENT_POLL_S
+
+    @property
+    def parent_gone(self) -> bool:
+        return self._parent is not None and os.getppid() != self._parent
+
+    def close_in_child(self) -> None:
+        os.close(self._signal_fd)
+        if self._parent_fd >= 0:
+            os.close(self._parent_fd)
+
+    def wait(self, timeout: float | None, read: Iterable[int] = (), write: Iterable[int] = ()) -> set[int]:
+        """Sleeps until something may have happened. Returns the descriptors that are ready."""
+        masks = dict.fromkeys((self._signal_fd, *read), select.POLLIN)
+        if self._parent_fd >= 0 and not self.parent_gone:
+            masks[self._parent_fd] = select.POLLIN
+        for fd in write:
+            masks[fd] = masks.get(fd, 0) | select.POLLOUT
+        poller = select.poll()
+        for fd, mask in masks.items():
+            poller.register(fd, mask)
+        timeout = self._longest_wait if timeout is None else min(timeout, self._longest_wait)
+        ready = {fd for fd, _ in poller.poll(0 if self._statuses else max(timeout, 0) * 1000)}
+        if self._signal_fd in ready:
+            self._read_signals()
+        return ready
+
+    def reap(self) -> list[tuple[int, int]]:
+        """The (pid, wait status) of each child that ended, stopped or went on since the last call."""
+        self._collect()
+        statuses, self._statuses = self._statuses, []
+        return statuses
+
+    def kill_all(self, spare: Collection[int] = ()) -> list[int]:
+        """Kills and reaps every descendant, but for the children in `spare` and what is below them.
+
+        Returns those that newly outlasted SIGKILL. Nobody waits for them a second time.
+        """
+        deadline = time.monotonic() + linux.PATIENCE
+        while self._collect():
+            doomed = []
+            for child in linux.descendants(os.getpid(), False):
+                if child not in spare:
+                    doomed += [child, *linux.descendants(child)]
+            for pid in doomed:
+                if not send_signal(pid, signal.SIGKILL):
+                    deadline = min(deadline, time.monotonic() + 0.1)  # such as a child of sudo
+            doomed = [pid for pid in doomed if pid not in self._unkillable]
+            if not doomed:
+                break
+            if time.monotonic() > deadline:
+                self._unkillable.update(doomed)
+                return [pid for pid in doomed if linux.start_time(pid) is not None]
+            poller = select.poll()
+            poller.register(self._signal_fd, select.POLLIN)
+            if poller.poll(10):
+                self._read_signals()
+        return []
+
+    def give_up_on(self, pid: int) -> None:
+        self._unkillable.add(pid)
+
+    def _collect(self) -> bool:
+        """Returns whether any child is left."""
+        while True:
+            try:
+                pid, status = os.waitpid(-1, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
+            except ChildProcessError:
+                return False
+            if not pid:
+                return True
+            self._statuses.append((pid, status))
+            if has_ended(status):
+                self._unkillable.discard(pid)
+
+    def _read_signals(self) -> None:
+        for number, _, _, sender in _SIGINFO.iter_unpack(os.read(self._signal_fd, 32 * _SIGINFO.size)):
+            if number in self._wanted:
+                self.signals.append((number, sender))
+
+
+class StallClock:
+    """Counts the time in which progress could have been made.
+
+    Its owner ticks it at least every `interval`. A much longer gap means that the owner was not
+    running either (a suspended machine, a frozen container, a stopped job), so it hardly counts.
+    """
+
+    def __init__(self, shortest_limit: float) -> None:
+        self.interval = min(max(shortest_limit / 8, 0.01), 1.0)
+        self._last = time.monotonic()
+
+    def due_in(self) -> float:
+        return self._last + self.interval - time.monotonic()
+
+    def tick(self) -> float:
+        """The seconds to count since the last tick."""
+        last, self._last = self._last, time.monotonic()
+        return min(self._last - last, 2 * self.interval)
+
+
+class Stall:
+    """How long one process has shown the same sign of life."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self.reported = False
+        self._sign: object = None
+
+    def moved(self, sign: object) -> bool:
+        """Starts again from zero if the sign has changed."""
+        if sign == self._sign:
+            return False
+        self._sign, self.seconds, self.reported = sign, 0.0, False
+        return True
+
+
+def has_ended(status: int) -> bool:
+    return os.WIFEXITED(status) or os.WIFSIGNALED(status)
+
+
+def send_signal(pid: int, signum: int) -> bool:
+    """To a process, or with a negative pid to its group. False if that is not permitted."""
+    try:
+        os.kill(pid, signum)
+    except ProcessLookupError:
+        pass
+    except PermissionError:
+        return False
+    return True
+
+
+def signal_name(signum: int) -> str:
+    try:
+        return signal.Signals(signum).name
+    except ValueError:
+        return f"signal {signum}"
+
+
+def printable(text: str) -> str:
+    """Someone else's text on one line, with nothing in it that a terminal would act on."""
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
+def describe_survivor(pid: int) -> str:
+    return (
+        f"process {pid} ({printable(linux.command_line(pid))[:200]}) survived SIGKILL and was left behind: "
+        "it is stuck in the kernel (a dead network mount or device?) or belongs to another user"
+    )

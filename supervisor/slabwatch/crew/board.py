@@ -1,0 +1,50 @@
+"""The shared memory of a crew: a header, then one row of 32 words for each seat.
+
+A row opens with the worker's pulse, alone on its cache line. The rest is for the supervisor and for
+`slabwatch status`, which opens the memfd through /proc. csrc/tether.h names the words that C touches.
+"""
+
+from __future__ import annotations
+
+MEMFD_NAME = "slabwatch-board"
+LAYOUT = 1  # changes with the words below
+
+ROW = 32
+VERSION, COUNT, CLOSING, BOOTING, CLEAN, TRAINER = range(6)  # the header
+CLOSING_GENTLY, CLOSING_NOW = 1, 2
+
+PULSE_WORDS = 8
+PROGRESS, ALLOWANCE, STOP = 0, 1, 4  # the pulse
+PID, UNPICKLING, MOVED_NS, RESTARTS = range(8, 12)
+_REASON = slice(16, ROW)
+
+
+def size(seats: int) -> int:
+    return (seats + 1) * ROW * 8
+
+
+class Board:
+    def __init__(self, memory: memoryview) -> None:
+        self.header = memory.cast("q")
+
+    def row(self, index: int) -> memoryview:
+        if not 0 <= index < self.header[COUNT]:
+            raise IndexError(f"this crew has no worker {index}")
+        return self.header[(index + 1) * ROW : (index + 2) * ROW]
+
+    def pulse(self, index: int) -> memoryview:
+        return self.row(index)[:PULSE_WORDS]
+
+    def clear(self, index: int) -> None:
+        row = self.row(index)
+        for word in range(RESTARTS):
+            row[word] = 0
+
+    def note_restart(self, index: int, reason: str) -> None:
+        row = self.row(index)
+        row[RESTARTS] += 1
+        room = row[_REASON].cast("B")
+        room[:] = reason.encode(errors="replace")[: len(room)].ljust(len(room), b"\0")
+
+    def reason(self, index: int) -> str:
+        return self.row(index)[_REASON].tobytes().rstrip(b"\0").decode(errors="ignore")

@@ -1,0 +1,52 @@
+"""What a crew reports about its workers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from slabwatch.core import signal_name
+
+
+@dataclass(frozen=True)
+class Exited:
+    """A worker has ended. If `gone`, it writes no more memory, and all that it started is dead too."""
+
+    index: int
+    pid: int | None  # None if it was never started
+    exit_code: int | None
+    signal: int | None
+    cause: Literal["died", "stalled", "killed", "supervisor"]
+    oom_killed: bool
+    stack: str
+    pulse: tuple[int, ...]
+    gone: bool
+
+    def describe(self) -> str:
+        """Goes on from "The worker ..."."""
+        if self.cause == "supervisor":
+            text = "was lost with its supervisor"
+        elif self.cause == "stalled":
+            text = "made no progress and was killed"
+        elif self.pid is None:
+            text = "could not be started"
+        elif self.oom_killed:
+            text = "was killed by SIGKILL from the kernel's out-of-memory killer"
+        elif self.signal is not None:
+            text = f"was killed by {signal_name(self.signal)}"
+        else:
+            text = f"exited with code {self.exit_code}"
+        if not self.gone:
+            text += f" (process {self.pid} survived SIGKILL: it is stuck in the kernel, and is left behind)"
+        return text
+
+
+@dataclass(frozen=True)
+class Stalled:
+    """A worker has made no progress for `seconds`, and is left running. pulse[0] is 0 if it is starting."""
+
+    index: int
+    pid: int
+    seconds: float
+    stack: str
+    pulse: tuple[int, ...]

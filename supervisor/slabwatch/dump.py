@@ -1,0 +1,27 @@
+"""Lets this Python process be asked for its stacks, with no help from the interpreter's loop.
+
+faulthandler answers a signal by writing into a memfd, where stacks.py reads it. This file also
+runs in the Pythons of a job that have no slabwatch installed, so it imports nothing of ours.
+"""
+
+import faulthandler
+import os
+
+MEMFD_NAME = "slabwatch-stacks"
+
+# Real-time signals, which neither schedulers nor frameworks use.
+DUMP_SIGNAL = 61
+DUMP_AND_STOP_SIGNAL = 62
+
+
+def arm() -> int:
+    """Returns the descriptor that the stacks go to. Forks share it, and are asked one at a time."""
+    import fcntl
+
+    first = os.memfd_create(MEMFD_NAME)
+    fd = fcntl.fcntl(first, fcntl.F_DUPFD_CLOEXEC, 3)  # stdin may be closed
+    os.close(first)
+    fcntl.fcntl(fd, fcntl.F_SETFL, os.O_APPEND)  # the reader empties it
+    faulthandler.unregister(DUMP_SIGNAL)
+    faulthandler.register(DUMP_SIGNAL, fd, all_threads=True)
+    return fd

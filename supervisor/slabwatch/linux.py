@@ -1,0 +1,214 @@
+"""What slabwatch asks of Linux: facts from /proc, and the calls of the compiled bridge."""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import os
+import time
+from collections.abc import Iterable
+
+from slabwatch._process import (
+    MAX_PACKET,
+    PATIENCE,
+    Mapping,
+    Tether,
+    become_subreaper,
+    carry_on_through,
+    descendants,
+    die_with,
+    end_all_crews,
+    facts,
+    handled_signals,
+    open_pidfd,
+    open_signalfd,
+    receive,
+    send,
+    signal_main_thread,
+    signal_on_parent_death,
+    stop_on,
+)
+
+__all__ = [
+    "MAX_PACKET",
+    "PATIENCE",
+    "Mapping",
+    "Tether",
+    "become_subreaper",
+    "carry_on_through",
+    "descendants",
+    "die_with",
+    "end_all_crews",
+    "handled_signals",
+    "open_pidfd",
+    "open_signalfd",
+    "receive",
+    "send",
+    "signal_main_thread",
+    "signal_on_parent_death",
+    "stop_on",
+]
+
+
+# The next three skip the `signal` module's enums, which cost a fresh fork many copied pages.
+def block_signals(signals: Iterable[int]) -> None:
+    _signal.pthread_sigmask(_signal.SIG_BLOCK, signals)
+
+
+def unblock_signals(keep: Iterable[int] = ()) -> None:
+    _signal.pthread_sigmask(_signal.SIG_SETMASK, keep)
+
+
+def reset_signal(signum: int, handler: object = _signal.SIG_DFL) -> None:
+    _signal.signal(signum, handler)
+
+
+def read(path: str) -> str:
+    """A small kernel file, or "" if it is not there."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.read().decode(errors="replace")
+    except OSError:
+        return ""
+
+
+def field(text: str, name: str) -> str:
+    """The first word after `name` at the start of a line, or ""."""
+    words = f"\n{text}".partition(f"\n{name}")[2].split(None, 1)
+    return words[0] if words else ""
+
+
+def start_time(pid: int) -> int | None:
+    """With the pid, this names a process until the next boot. None once it runs no more."""
+    found = facts(pid)
+    if found is None or (found[0] in "ZX" and found[3] <= 1):
+        return None
+    return found[4]
+
+
+def parent_of(pid: int) -> int:
+    return found[1] if (found := facts(pid)) else 0
+
+
+def is_stopped(pid: int) -> bool:
+    return (found := facts(pid)) is not None and found[0] in "Tt"
+
+
+def is_traced(pid: int) -> bool:
+    return field(read(f"/proc/{pid}/status"), "TracerPid:") not in ("", "0")
+
+
+def catches(pid: int, signum: int) -> bool:
+    """Whether the signal would run a handler in the process's main thread."""
+    status = read(f"/proc/{pid}/status")
+    caught, blocked = (int(field(status, name) or "0", 16) for name in ("SigCgt:", "SigBlk:"))
+    return bool((caught & ~blocked) >> (signum - 1) & 1)
+
+
+def command_line(pid: int) -> str:
+    return read(f"/proc/{pid}/cmdline").replace("\0", " ").strip() or read(f"/proc/{pid}/comm").strip()
+
+
+def open_files(pid: int) -> dict[int, str]:
+    files = {}
+    try:
+        names = os.listdir(f"/proc/{pid}/fd")
+    except OSError:
+        return {}
+    for name in names:
+        try:
+            files[int(name)] = os.readlink(f"/proc/{pid}/fd/{name}")
+        except OSError:
+            continue
+    return files
+
+
+def open_memfd_of(pid: int, name: str) -> int | None:
+    """Opens a memfd that another process of this user holds. It takes no right to trace it."""
+    for fd, path in open_files(pid).items():
+        if path.split(" ")[0] == f"/memfd:{name}":
+            try:
+                return os.open(f"/proc/{pid}/fd/{fd}", os.O_RDWR)
+            except OSError:
+                break
+    return None
+
+
+def let_go_of_gpus() -> None:
+    """A fork that holds these keeps a dead trainer's GPU memory. The numbers stay taken."""
+    if os.access("/dev/nvidiactl", os.F_OK):
+        null = os.open(os.devnull, os.O_RDWR)
+        for fd, path in open_files(os.getpid()).items():
+            if path.startswith("/dev/nvidia"):
+                os.dup2(null, fd, inheritable=False)
+        os.close(null)
+
+
+def yield_to_others(workers: int) -> None:
+    """Never preempt the trainer, and all together weigh no more than one process for each CPU."""
+    steps, weight = 0, workers / len(os.sched_getaffinity(0))
+    while weight > 1 and steps < 19:
+        steps, weight = steps + 1, weight / 1.25  # the scheduler's ratio between two nice levels
+    try:
+        if steps:
+            os.nice(steps)
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    except OSError:
+        pass  # a sandbox may refuse, and the work is the same
+
+
+def private_memory(pid: int | None = None) -> int:
+    """Bytes that a process (by default this one) alone holds, in memory or swapped out.
+
+    Pages still shared with its parent, shared memory and mapped files do not count.
+    """
+    total = 0
+    # The summary cannot do: it counts a slab's page as private while one process has touched it.
+    private = False
+    for line in read(f"/proc/{pid or 'self'}/smaps").splitlines():
+        if line[0] in "0123456789abcdef":
+            private = line.split(" ", 2)[1].endswith("p")
+        elif private and line.startswith(("Private_Dirty:", "Private_Hugetlb:", "SwapPss:")):
+            total += int(line.split()[1])
+    return total * 1024
+
+
+class OomKills:
+    """Tells whether a SIGKILL came from the kernel's out-of-memory killer, by watching its counter."""
+
+    # A large victim takes seconds to die. A kill older than this was someone else's.
+    MEMORY_S = 10.0
+
+    def __init__(self) -> None:
+        self._path = self._counter_file()
+        self._explained = self._seen = self._count()
+        self._seen_at = time.monotonic()
+
+    def forget_old(self) -> None:
+        if time.monotonic() - self._seen_at > self.MEMORY_S:
+            self._explained = max(self._explained, self._seen)
+            self._seen, self._seen_at = self._count(), time.monotonic()
+
+    def claim(self) -> bool:
+        """Call once for each process that died of a SIGKILL which we did not send."""
+        unexplained = self._count() > self._explained
+        self._explained += unexplained
+        return unexplained
+
+    def _count(self) -> int:
+        return int(field(read(self._path), "oom_kill ") or 0)
+
+    @staticmethod
+    def _counter_file() -> str:
+        for line in read("/proc/self/cgroup").splitlines():
+            _, controllers, group = line.split(":", 2)
+            if "memory" in controllers.split(","):
+                root, name = "/sys/fs/cgroup/memory", "memory.oom_control"
+            elif not controllers:
+                root, name = "/sys/fs/cgroup", "memory.events"
+            else:
+                continue
+            for path in (f"{root}{group}/{name}", f"{root}/{name}"):  # a container sees its own as the root
+                if field(read(path), "oom_kill "):
+                    return path
+        return "/proc/vmstat"

@@ -1,0 +1,80 @@
+"""Takes the Python stacks of other processes that called dump.arm(). It needs neither root nor ptrace."""
+
+from __future__ import annotations
+
+import os
+import signal
+import time
+from collections.abc import Iterable
+
+from slabwatch import dump, linux
+from slabwatch.core import send_signal
+
+_ANSWER_S = 0.5  # a process that takes longer is stuck in the kernel, or starved
+_QUIET_S = 0.03  # faulthandler writes a word at a time and marks no end
+
+
+class _Question:
+    def __init__(self, pid: int, fd: int, halt: bool) -> None:
+        self.pid, self.fd = pid, fd
+        self._size, self._changed = 0, time.monotonic()
+        # A stopped process has to run in order to answer. One that can stops itself right after.
+        self._was_stopped = linux.is_stopped(pid)
+        self._stops = (halt or self._was_stopped) and linux.catches(pid, dump.DUMP_AND_STOP_SIGNAL)
+        os.ftruncate(fd, 0)
+        linux.signal_main_thread(pid, dump.DUMP_AND_STOP_SIGNAL if self._stops else dump.DUMP_SIGNAL)
+        if self._was_stopped:
+            send_signal(pid, signal.SIGCONT)
+
+    def settled(self) -> bool:
+        size, now = os.fstat(self.fd).st_size, time.monotonic()
+        if size != self._size:
+            self._size, self._changed = size, now
+        if size and self._stops and linux.is_stopped(self.pid):
+            return True
+        return now - self._changed > (_QUIET_S if size and not self._stops else _ANSWER_S)
+
+    def answer(self) -> str:
+        if self._was_stopped and not self._stops:
+            send_signal(self.pid, signal.SIGSTOP)
+        return without_launch_frames(os.pread(self.fd, 1 << 20, 0).decode(errors="replace"))
+
+
+def without_launch_frames(stack: str) -> str:
+    """Below its target, a forked worker's stack goes on through the supervisor into the trainer."""
+    lines, skipping = [], False
+    for line in stack.splitlines():
+        launcher = "/slabwatch/crew/worker.py" in line and line.endswith(" in _work") and ", in " not in line
+        skipping = launcher or (skipping and line.startswith("  "))
+        if not skipping and not line.startswith("Extension modules: "):
+            lines.append(line)
+    return "\n".join(lines).strip()
+
+
+def take(pids: Iterable[int], *, halt: bool = False) -> dict[int, str]:
+    """Each process's stacks, or "" where there is no answer. `halt` leaves workers stopped on the spot."""
+    stacks = dict.fromkeys(pids, "")
+    waiting = list(stacks)
+    while waiting:
+        asked: dict[int, _Question] = {}  # by the memfd's inode
+        later = []
+        for pid in waiting:
+            fd = linux.open_memfd_of(pid, dump.MEMFD_NAME) if linux.catches(pid, dump.DUMP_SIGNAL) else None
+            if fd is None:
+                continue
+            inode = os.fstat(fd).st_ino
+            try:
+                if inode not in asked and len(asked) < 32:
+                    asked[inode] = _Question(pid, fd, halt)
+                    continue
+                later.append(pid)
+            except OSError:
+                pass  # it has just ended
+            os.close(fd)
+        while not all([question.settled() for question in asked.values()]):  # noqa: C419
+            time.sleep(0.002)
+        for question in asked.values():
+            stacks[question.pid] = question.answer()
+            os.close(question.fd)
+        waiting = later
+    return stacks
