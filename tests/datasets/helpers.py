@@ -1,3 +1,7 @@
+import contextlib
+import os
+from pathlib import Path
+
 import numpy as np
 import torch
 from slabloader.datasets.gather import plan_gather
@@ -56,3 +60,47 @@ def assert_gathers_like_torch(dataset, indices):
     ours, theirs = gathered(dataset, indices), default_collate([dataset[i] for i in indices])
     assert_same(ours, theirs)
     assert all(field.is_contiguous() for field in (theirs.values() if isinstance(theirs, dict) else theirs))
+
+
+class Logged:
+    """Ragged samples. Each load leaves a line in a file, whichever process makes it."""
+
+    classes = ("cat", "dog")
+
+    def __init__(self, log, length=40, shift=0, before_load=None):
+        self.log, self.length, self.shift, self.before_load = log, length, shift, before_load
+        log.touch()
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        with self.log.open("a") as log:
+            log.write(f"{index}\n")
+        if self.before_load:
+            self.before_load(index)
+        return sample(index + self.shift)
+
+    def describe(self, index):
+        return f"file {index}"
+
+    def loads(self):
+        return sorted(map(int, self.log.read_text().split()))
+
+
+def sample(index):
+    return {
+        "image": torch.full((3, 900), float(index)),
+        "boxes": np.ones((index % 3, 4)),
+        "name": f"n{index}",
+    }
+
+
+def memory_files(pid="self"):
+    """The inodes of the dataset memory that a process holds."""
+    found = set()
+    for path in list(Path(f"/proc/{pid}/fd").iterdir()):
+        with contextlib.suppress(FileNotFoundError):
+            if os.readlink(path).startswith(("/memfd:slabcache", "/memfd:slablist", "/memfd:slabcolumn")):
+                found.add(path.stat().st_ino)
+    return found

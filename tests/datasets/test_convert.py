@@ -1,5 +1,9 @@
 import ctypes
 import mmap
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -143,3 +147,14 @@ def test_the_source_is_never_changed():
 def test_bad_arguments(arguments, error, message):
     with pytest.raises(error, match=message):
         Convert(**{"array": np.zeros((2, 4, 5, 3), np.uint8), "dtype": "float32", **arguments})
+
+
+def test_the_portable_kernels():
+    """The kernels are chosen when the library loads, so this takes a new process."""
+    script = (
+        "from tests.datasets import test_convert as t\n"
+        "for source in ('uint8', 'int64', 'float64'): t.test_every_pair_of_dtypes(source)\n"
+        "t.test_large_batches_stream_on_threads(3, 'float32')"
+    )
+    environment = {**os.environ, "SLABLOADER_KERNELS": "portable"}
+    subprocess.run([sys.executable, "-c", script], env=environment, cwd=Path(__file__).parents[2], check=True)

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 _NAMES = [f"{kind}{bits}" for kind in ("uint", "int") for bits in (8, 16, 32, 64)]
 _NAMES += ["bool", "float16", "float32", "float64", "complex64", "complex128"]
@@ -22,3 +23,10 @@ def is_plain_tensor(value: object) -> bool:
         and not (value.is_conj() or value.is_neg())
         and (value.data_ptr() != 0 or value.numel() == 0)
     )
+
+
+def as_array(tensor: torch.Tensor) -> NDArray[Any]:
+    """A view of a plain tensor. A dtype that NumPy lacks becomes integers of its size."""
+    if tensor.dtype not in NUMPY_DTYPES:
+        tensor = tensor.view(getattr(torch, f"int{8 * tensor.element_size()}"))
+    return tensor.numpy()

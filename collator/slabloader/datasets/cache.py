@@ -1,0 +1,132 @@
+"""SharedCache: the face that users see. read_through.py holds the policy, and store.py the memory."""
+
+import logging
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from slabwatch.units import parse_size
+from torch.utils.data import Dataset, IterableDataset
+
+from slabloader.switch import NATIVE
+
+if NATIVE:
+    from slabloader.datasets.fill import fill
+    from slabloader.datasets.read_through import ReadThrough
+    from slabloader.datasets.store import Notice
+
+_log = logging.getLogger("slabloader.cache")
+
+
+class SharedCache(Dataset[Any]):
+    """Keeps `dataset[i]` once per machine, for all workers, and for a user's processes with one `key`.
+
+    Each read gives a fresh copy, and then runs `transform` on it: random augmentation belongs there. Past
+    `max_bytes` (by default half of the available memory), samples load uncached. Public attributes that the
+    cache lacks, such as `classes` or `describe`, are the dataset's.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        *,
+        key: str | None = None,
+        max_bytes: int | str | None = None,
+        transform: Callable[[Any], Any] | None = None,
+    ) -> None:
+        if isinstance(dataset, IterableDataset) or not all(
+            hasattr(dataset, m) for m in ("__len__", "__getitem__")
+        ):
+            raise TypeError(
+                "SharedCache needs a map-style dataset with __len__ and __getitem__; "
+                f"{type(dataset).__name__} is not one."
+            )
+        if key is not None and not isinstance(key, str):
+            raise TypeError(f"SharedCache: key must be text, such as 'train-v1', not {key!r}.")
+        if key == "":
+            raise ValueError(
+                "SharedCache: key is empty. Name the data, or use None to share with workers only."
+            )
+        if transform is not None and not callable(transform):
+            raise TypeError(f"SharedCache: transform must be callable, not {transform!r}.")
+        self.dataset, self.key, self.transform = dataset, key, transform
+        self._length = len(dataset)
+        self._source = _connect(
+            dataset, key, None if max_bytes is None else parse_size(max_bytes, "max_bytes")
+        )
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: Any) -> Any:
+        sample = self._read(index)
+        # None marks a bad sample, and has to reach the loader as it is.
+        return sample if self.transform is None or sample is None else self.transform(sample)
+
+    def _read(self, index: Any) -> Any:
+        source = self._source
+        try:
+            position = operator.index(index)
+        except TypeError:
+            if source:
+                source.notice(
+                    Notice.NOT_A_POSITION, "indices that are not integers, like %r, load uncached.", index
+                )
+        else:
+            if not -self._length <= position < self._length:
+                raise IndexError(f"index {position} is out of range for a dataset of length {self._length}")
+            index = position % self._length
+            if source:
+                return source.read(index)
+        return self.dataset[index]
+
+    def fill(self, num_workers: int | None = None, progress: bool = True) -> "SharedCache":
+        """Loads every sample that is not cached yet, and returns this cache.
+
+        Processes that fill one key at the same time share the work. `num_workers` defaults to this rank's
+        share of the cores; 0 loads in this process. Bad samples are passed over, and named in one warning.
+        """
+        if num_workers is not None and (not isinstance(num_workers, int) or num_workers < 0):
+            raise ValueError(
+                f"SharedCache.fill: num_workers must be None or a count from 0 up, not {num_workers!r}."
+            )
+        if self._source:
+            fill(self._source, num_workers, progress)
+        return self
+
+    def stats(self) -> dict[str, int]:
+        """`cached` samples of `samples`, and their `bytes` of `max_bytes`, over all the cache's users."""
+        store = self._source.store if self._source else None
+        cached, used, limit = (store.count, store.used, store.limit) if store else (0, 0, 0)
+        return {"samples": self._length, "cached": cached, "bytes": used, "max_bytes": limit}
+
+    def close(self) -> None:
+        """Lets go of the memory, as dropping the cache does. Later reads through this object are uncached."""
+        self._source = None
+
+    def __enter__(self) -> "SharedCache":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __getattr__(self, name: str) -> Any:
+        # Special methods are held back: the dataset's __getitems__ would go around the cache.
+        if name.startswith("_") or "dataset" not in vars(self):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(self.dataset, name)
+
+    def __repr__(self) -> str:
+        kind, cached = type(self.dataset).__name__, self.stats()["cached"]
+        return f"<SharedCache of {kind}, key={self.key!r}, {cached}/{len(self)} cached>"
+
+
+def _connect(dataset: Any, key: str | None, max_bytes: int | None) -> "ReadThrough | None":
+    if not NATIVE:
+        _log.warning("SharedCache: shared memory needs Linux. Samples load uncached.")
+        return None
+    try:
+        return ReadThrough(dataset, key, max_bytes)
+    except (OSError, MemoryError) as error:
+        _log.warning("SharedCache: no shared memory could be had (%s). Samples load uncached.", str(error))
+        return None

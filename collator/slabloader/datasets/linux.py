@@ -1,0 +1,191 @@
+"""This package's Linux calls. Imported on the native path only.
+
+A MemoryFile has no name in any file system. The kernel frees it with its last descriptor or mapping, however
+their processes end. Data goes through read and write calls, not a mapping: a lack of memory is then an
+OSError and never SIGBUS, a new worker pays no page faults, and no page counts as a reader's own.
+"""
+
+import contextlib
+import ctypes
+import fcntl
+import mmap
+import os
+import signal
+from collections.abc import Iterator
+from multiprocessing import context, reduction
+from typing import Any, NamedTuple
+
+from slabloader.datasets._shared import Descriptor
+
+_PR_SET_PDEATHSIG = 1
+_PR_GET_DUMPABLE = 3
+
+
+def is_spawning() -> bool:
+    """Whether the pickle being made is a new process's arguments, which alone can carry descriptors."""
+    return context.get_spawning_popen() is not None
+
+
+class MemoryFile:
+    """Owns one descriptor of a memfd, until it is dropped. It pickles only while `is_spawning()`."""
+
+    def __init__(self, fd: int) -> None:
+        self._owner = Descriptor(fd)
+        self._fd = fd
+
+    @classmethod
+    def create(cls, name: str) -> "MemoryFile":
+        file = cls(os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING))
+        os.fchmod(file._fd, 0o600)
+        fcntl.fcntl(file._fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)  # no mapping can lose its pages
+        return file
+
+    def stat(self) -> os.stat_result:
+        return os.fstat(self._fd)
+
+    def allocate(self, size: int) -> None:
+        os.posix_fallocate(self._fd, 0, size)
+
+    def map(self, size: int, *, private: bool = False) -> mmap.mmap:
+        """Only for bytes that were allocated or written: touching others could raise SIGBUS."""
+        return mmap.mmap(self._fd, size, access=mmap.ACCESS_COPY if private else mmap.ACCESS_WRITE)
+
+    def read(self, offset: int, size: int) -> bytes:
+        data = os.pread(self._fd, size, offset)
+        if 0 < len(data) < size:  # one call moves 2 GiB at most
+            data += self.read(offset + len(data), size - len(data))
+        return data
+
+    def read_into(self, offset: int, buffer: Any) -> None:
+        rest = memoryview(buffer).cast("B")
+        while rest:
+            if not (done := os.preadv(self._fd, [rest], offset)):
+                raise EOFError(f"shared memory ends at byte {offset}")
+            offset, rest = offset + done, rest[done:]
+
+    def write(self, offset: int, buffer: Any) -> int:
+        """Returns the offset after the buffer."""
+        rest = memoryview(buffer).cast("B")
+        while rest:
+            done = os.pwrite(self._fd, rest, offset)
+            offset, rest = offset + done, rest[done:]
+        return offset
+
+    def try_lock(self, byte: int) -> bool:
+        """A POSIX lock: it is the process's, is not inherited by a fork, and is dropped on death."""
+        try:
+            fcntl.lockf(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, byte)
+        except (BlockingIOError, PermissionError):
+            return False
+        except OSError:
+            pass  # a sandbox without locks; they only save work
+        return True
+
+    def unlock(self, byte: int) -> None:
+        with contextlib.suppress(OSError):
+            fcntl.lockf(self._fd, fcntl.LOCK_UN, 1, byte)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        context.assert_spawning(self)
+        return _inherit, (reduction.DupFd(self._fd),)
+
+
+def _inherit(passed: Any) -> MemoryFile:
+    fd = passed.detach()
+    os.set_inheritable(fd, False)  # a program that the dataset starts must not keep the memory alive
+    return MemoryFile(fd)
+
+
+def open_memory_files(name: str) -> Iterator[MemoryFile]:
+    """Each memfd of this name that this user owns and one of this user's processes holds, once.
+
+    It goes through /proc, so the holder takes no part, and may be busy or stopped.
+    """
+    link = f"/memfd:{name} (deleted)"
+    seen = set()
+    for path in _descriptor_paths():
+        try:
+            if os.readlink(path) != link:
+                continue
+            # The holder may reuse the number at any moment. O_PATH pins the file without opening it.
+            pinned = Descriptor(os.open(path, os.O_PATH | os.O_CLOEXEC))
+            own_path, facts = f"/proc/self/fd/{pinned.number}", os.fstat(pinned.number)
+            if os.readlink(own_path) != link or facts.st_uid != os.geteuid() or facts.st_ino in seen:
+                continue
+            file = MemoryFile(os.open(own_path, os.O_RDWR | os.O_CLOEXEC))
+        except (FileNotFoundError, ProcessLookupError, PermissionError):
+            continue
+        seen.add(facts.st_ino)
+        yield file
+
+
+def _descriptor_paths() -> Iterator[str]:
+    try:
+        processes = ["self", *filter(str.isdigit, os.listdir("/proc"))]
+    except OSError:
+        return
+    for process in processes:
+        try:
+            is_ours = process == "self" or os.stat(f"/proc/{process}").st_uid == os.geteuid()
+            numbers = os.listdir(f"/proc/{process}/fd") if is_ours else []
+        except OSError:
+            continue
+        yield from (f"/proc/{process}/fd/{number}" for number in numbers)
+
+
+def can_be_found() -> bool:
+    """False where /proc hides this process's descriptors from its own user, as it does after setuid."""
+    return os.path.isdir("/proc/self/fd") and ctypes.CDLL(None).prctl(_PR_GET_DUMPABLE, 0, 0, 0, 0) == 1
+
+
+def die_with_parent(parent: int) -> None:
+    """Follows the thread that started this process, so that thread must wait for it."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+class FileRange(NamedTuple):
+    path: str
+    offset: int
+    mode: str  # np.memmap's
+
+
+def file_behind(address: int, size: int) -> FileRange | None:
+    """The file that holds the same bytes as this memory, if it is still there to be opened."""
+    try:
+        with open("/proc/self/maps", "rb") as maps:
+            for line in maps:
+                fields = os.fsdecode(line).rstrip("\n").split(maxsplit=5)
+                start, end = (int(bound, 16) for bound in fields[0].split("-"))
+                if start <= address and address + size <= end:
+                    break
+            else:
+                return None
+        if len(fields) < 6 or not os.path.isabs(fields[5]) or not os.path.isfile(fields[5]):
+            return None  # anonymous, or the path ends in " (deleted)"
+        writable, shared = "w" in fields[1], "s" in fields[1]
+        if not shared and _has_changed_pages(fields[0]):
+            return None
+    except OSError:
+        return None
+    mode = "r" if not writable else "r+" if shared else "c"
+    return FileRange(fields[5], int(fields[2], 16) + address - start, mode)
+
+
+def _has_changed_pages(span: str) -> bool:
+    """Pages of a copy-on-write mapping turn anonymous when they are written."""
+    with open("/proc/self/smaps", "rb") as smaps:
+        for line in smaps:
+            if line.startswith(span.encode()):
+                break
+        for line in smaps:
+            if line.startswith((b"Anonymous:", b"Swap:")) and int(line.split()[1]):
+                return True
+            if line.startswith(b"Swap:"):
+                return False
+    return True

@@ -1,0 +1,133 @@
+"""SharedList. Its memory holds the items end to end, and then the offsets at which they start."""
+
+import array
+import itertools
+import operator
+import struct
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeVar, overload
+
+from slabloader.datasets import codec
+from slabloader.switch import NATIVE
+
+if NATIVE:
+    from slabloader.datasets import linux
+
+T = TypeVar("T")
+
+# Text is stored bare. Any other item starts with a byte that UTF-8 never uses, and the size of its head.
+_OBJECT = struct.Struct("=BQ")
+_NOT_TEXT = 0xFF
+_BOUNDS = struct.Struct("=QQ")
+_WRITE_BYTES = 1 << 20
+
+
+class SharedList(Sequence[T]):
+    """A read-only list packed in shared memory.
+
+    Reading a Python list writes its items' reference counts, so each forked worker ends up with a copy of
+    it. Reading this one writes nothing. Each read gives a new object.
+    """
+
+    def __init__(self, items: Iterable[T] = ()) -> None:
+        self._file = linux.MemoryFile.create("slablist") if NATIVE else _PrivateFile()
+        offsets = array.array("Q", [0])
+        pending, written = bytearray(), 0
+        for position, item in enumerate(items):
+            if isinstance(item, str) and type(item) is str:
+                pending += item.encode("utf-8", "surrogatepass")
+            else:
+                pending += _pack(position, item)
+            offsets.append(written + len(pending))
+            if len(pending) >= _WRITE_BYTES:
+                pending, written = bytearray(), self._file.write(written, pending)
+        self._offsets_at = self._file.write(written, pending)
+        self._length = len(offsets) - 1
+        self._file.write(self._offsets_at, offsets)
+
+    @property
+    def nbytes(self) -> int:
+        return self._offsets_at + 8 * (self._length + 1)
+
+    def __len__(self) -> int:
+        return self._length
+
+    @overload
+    def __getitem__(self, index: int) -> T: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[T]: ...
+    def __getitem__(self, index: int | slice) -> Any:
+        if isinstance(index, slice):
+            return [self[at] for at in range(self._length)[index]]
+        index = operator.index(index)
+        if not -self._length <= index < self._length:
+            raise IndexError(f"index {index} is out of range for a SharedList of length {self._length}")
+        start, end = _BOUNDS.unpack(self._file.read(self._offsets_at + 8 * (index % self._length), 16))
+        data = self._file.read(start, end - start)
+        return _unpack(data) if data and data[0] == _NOT_TEXT else data.decode("utf-8", "surrogatepass")
+
+    def __iter__(self) -> Iterator[T]:
+        return map(self.__getitem__, range(self._length))
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, list | SharedList):
+            return NotImplemented
+        return self is other or (len(self) == len(other) and all(map(operator.eq, self, other)))
+
+    def __repr__(self) -> str:
+        shown = [repr(item) for item in itertools.islice(self, 3)] + ["..."] * (self._length > 3)
+        return f"<SharedList of {self._length}: [{', '.join(shown)}]>"
+
+    def __copy__(self) -> "SharedList[T]":
+        return self
+
+    def __deepcopy__(self, memo: object) -> "SharedList[T]":
+        return self
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if NATIVE and linux.is_spawning():
+            return super().__reduce_ex__(protocol)
+        # This pickle may be kept on disk, so it holds the items and not our layout.
+        own = {name: value for name, value in vars(self).items() if name not in _LAYOUT}
+        return _rebuild, (type(self), list(self)), own or None
+
+
+_LAYOUT = ("_file", "_offsets_at", "_length")
+
+
+def _rebuild(kind: type[SharedList[T]], items: list[T]) -> SharedList[T]:
+    shared = kind.__new__(kind)
+    SharedList.__init__(shared, items)
+    return shared
+
+
+def _pack(position: int, item: object) -> bytes:
+    try:
+        head, large = codec.encode(item)
+    except Exception as error:
+        raise TypeError(
+            f"SharedList: item {position} cannot be pickled, so it cannot be shared: {error}"
+        ) from error
+    return b"".join([_OBJECT.pack(_NOT_TEXT, len(head)), head, *(part.data for part in large)])
+
+
+def _unpack(data: bytes) -> Any:
+    def read_into(offset: int, target: Any) -> None:
+        memoryview(target).cast("B")[:] = memoryview(data)[offset : offset + target.nbytes]
+
+    tail = _OBJECT.size + _OBJECT.unpack_from(data)[1]
+    return codec.decode(data[_OBJECT.size : tail], read_into, tail)
+
+
+class _PrivateFile:
+    """Stands in for a MemoryFile outside Linux. It is only ever written at its end."""
+
+    def __init__(self) -> None:
+        self._data = bytearray()
+
+    def read(self, offset: int, size: int) -> bytes:
+        return bytes(self._data[offset : offset + size])
+
+    def write(self, offset: int, buffer: Any) -> int:
+        self._data[offset:] = memoryview(buffer).cast("B")
+        return len(self._data)

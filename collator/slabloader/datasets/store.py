@@ -1,0 +1,238 @@
+"""The shared memory of one cache: a header, one slot for each sample, and then the entries.
+
+A writer reserves a range, writes its entry there, and publishes it with one atomic swap of the slot. An entry
+never changes or moves after that, so readers take no lock, and a writer's death only wastes its range. Claims
+are kernel locks that save others from loading the same sample; nothing is wrong if they are ignored.
+"""
+
+import enum
+import os
+import struct
+import time
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slabloader.datasets import codec, rendezvous
+from slabloader.datasets._shared import Words
+from slabloader.datasets.linux import MemoryFile, is_spawning
+from slabloader.slabs.linux import available_memory
+
+_VERSION = 1  # of this layout and of the codec. It is in the file's name, so other versions never meet.
+
+# The header's words. Word 0 is the rendezvous's.
+_LENGTH, _KIND, _LIMIT, _SPARE, _USED, _COUNT, _SLOWEST_MS, _REFUSED, _WITNESS, _NOTICES = range(1, 11)
+_VOUCHED, _SLOTS = 32, 128
+
+# A published slot holds the entry's offset above its head's size. Lower values count fill()'s attempts.
+_SIZE_BITS = 20
+_LONG_HEAD = (1 << _SIZE_BITS) - 1  # the true size then stands before the head
+_HEAD_SIZE = struct.Struct("=Q")
+_MAX_BYTES = 1 << 43
+_MAX_ATTEMPTS = 2  # a filler may have been killed for reasons that are not the sample's
+_GIVEN_UP = _MAX_ATTEMPTS + 1
+
+_INDEX_BITS = 40
+_CHECK_MEMORY_EVERY = 8 << 20  # asking costs as much as writing half a MiB
+_SHORTAGE_S = 1.0  # how long a shortage is believed before asking again
+_PATIENCE_S = (1.0, 30.0)  # least and most; between them, twice the slowest load so far
+
+MISSING: Any = object()
+
+
+class Notice(enum.IntEnum):
+    """Things that are said once for the whole cache, whichever process meets them first."""
+
+    FULL = 0
+    UNSTORABLE = 1
+    UNREADABLE = 2
+    NOT_A_POSITION = 3
+
+
+class Store:
+    """One process's handle. The memory lives until the last handle on the machine is dropped."""
+
+    def __init__(self, file: MemoryFile, identity: str, max_bytes: int | None) -> None:
+        self._file, self._identity, self._max_bytes = file, identity, max_bytes
+        header = Words(file.map(8 * _SLOTS))
+        self.length, self.kind = header[_LENGTH], header[_KIND]
+        self._entries_at = 8 * (_SLOTS + self.length)
+        self._table = file.map(self._entries_at)
+        self._words = Words(self._table)
+        self._short_until = 0.0
+        self.limit = header[_LIMIT] if max_bytes is None else min(max_bytes, _MAX_BYTES)
+
+    @classmethod
+    def open(
+        cls, identity: str, length: int, kind: int, max_bytes: int | None, is_new: bool = False
+    ) -> "Store":
+        """Joins the cache of that identity, or else makes it. The caller compares length and kind."""
+        name = f"slabcache{_VERSION}-{os.geteuid()}-{identity}"
+
+        def build() -> MemoryFile:
+            available, table_bytes = available_memory(), 8 * (_SLOTS + length)
+            if 8 * length > available // 4:
+                raise MemoryError(f"the table for {length} samples would not fit in memory")
+            file = MemoryFile.create(name)
+            file.allocate(table_bytes)
+            header = Words(file.map(8 * _SLOTS))
+            header[_LENGTH], header[_KIND] = length, kind
+            header[_LIMIT] = min(available // 2 if max_bytes is None else max_bytes, _MAX_BYTES)
+            header[_SPARE] = available // (4 if max_bytes is None else 10)
+            return file
+
+        file = rendezvous.unopposed(build()) if is_new else rendezvous.find_or_build(name, build)
+        return cls(file, identity, max_bytes)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if is_spawning():
+            return Store, (self._file, self._identity, self._max_bytes)
+        return Store.open, (self._identity, self.length, self.kind, self._max_bytes)
+
+    @property
+    def count(self) -> int:
+        return self._words[_COUNT]
+
+    @property
+    def used(self) -> int:
+        return self._words[_USED]
+
+    @property
+    def has_refused(self) -> bool:
+        return bool(self._words[_REFUSED])
+
+    @property
+    def is_full(self) -> bool:
+        """One huge sample that was refused does not make it so."""
+        return self.has_refused and (self.limit - self.used) * self.count < self.used
+
+    def holds(self, index: int) -> bool:
+        return self._words[_SLOTS + index] > _GIVEN_UP
+
+    def get(self, index: int) -> Any:
+        slot = self._words[_SLOTS + index]
+        if slot <= _GIVEN_UP:
+            return MISSING
+        offset, size = slot >> _SIZE_BITS, slot & _LONG_HEAD
+        if size == _LONG_HEAD:
+            (size,) = _HEAD_SIZE.unpack(self._file.read(offset, _HEAD_SIZE.size))
+            offset += _HEAD_SIZE.size
+        return codec.decode(self._file.read(offset, size), self._file.read_into, offset + size)
+
+    def put(self, index: int, head: bytes, large: list[NDArray[Any]]) -> bool:
+        """False if there is no room."""
+        if self.holds(index):
+            return True
+        parts: list[Any] = [head, *large]
+        if len(head) >= _LONG_HEAD:
+            parts.insert(0, _HEAD_SIZE.pack(len(head)))
+        start = self._reserve(sum(map(len, parts)))
+        if start is None or not self._write(start, parts):
+            self._words[_REFUSED] = 1
+            return False
+        if self._set_unless_published(index, start << _SIZE_BITS | min(len(head), _LONG_HEAD)):
+            self._words.add(_COUNT, 1)
+        return True
+
+    def _reserve(self, size: int) -> int | None:
+        while (used := self.used) + size <= self.limit:
+            # The limit was right when the cache was made; other caches and the trainer have grown since.
+            is_time_to_ask = used // _CHECK_MEMORY_EVERY != (used + size) // _CHECK_MEMORY_EVERY
+            if is_time_to_ask and not self._machine_can_spare(size):
+                break
+            if self._words.replace(_USED, used, used + size):
+                return self._entries_at + used
+        return None
+
+    def _machine_can_spare(self, size: int) -> bool:
+        if time.monotonic() < self._short_until:
+            return False
+        spare = available_memory() - self._words[_SPARE]
+        if spare < _CHECK_MEMORY_EVERY:
+            self._short_until = time.monotonic() + _SHORTAGE_S
+        return size <= spare
+
+    def _write(self, offset: int, parts: list[Any]) -> bool:
+        try:
+            for part in parts:
+                offset = self._file.write(offset, part)
+        except OSError:  # the kernel has no more to give
+            return False
+        return True
+
+    def _set_unless_published(self, index: int, value: int) -> bool:
+        while (slot := self._words[_SLOTS + index]) <= _GIVEN_UP:
+            if self._words.replace(_SLOTS + index, slot, value):
+                return True
+        return False
+
+    def claim(self, index: int, *, wait: bool) -> bool:
+        """Whether to load the sample now; if so, `release` it after. Waiting on a stuck loader runs out."""
+        if self._file.try_lock(index):
+            return True
+        least, most = _PATIENCE_S
+        started = time.monotonic()
+        while wait and not self.holds(index):
+            waited = time.monotonic() - started
+            if waited > min(max(least, 2e-3 * self._words[_SLOWEST_MS]), most):
+                return True
+            time.sleep(min(1e-4 + waited / 8, 0.02))  # a blocking lock call has no timeout
+            if self._file.try_lock(index):
+                return True
+        return False
+
+    def release(self, index: int) -> None:
+        self._file.unlock(index)
+
+    def note_load_time(self, seconds: float) -> None:
+        self._words[_SLOWEST_MS] = max(self._words[_SLOWEST_MS], int(seconds * 1000))
+
+    def is_first_to_notice(self, notice: Notice) -> bool:
+        return self._words.replace(_NOTICES + notice, 0, 1)
+
+    # What fill() keeps in the slots of samples that are not cached. Ordinary reads ignore it.
+
+    def begin_attempt(self, index: int) -> bool:
+        slot = self._words[_SLOTS + index]
+        return (
+            slot < _GIVEN_UP and self._words.replace(_SLOTS + index, slot, slot + 1) and slot < _MAX_ATTEMPTS
+        )
+
+    def give_up(self, index: int) -> None:
+        self._set_unless_published(index, _GIVEN_UP)
+
+    def forget_failures(self) -> None:
+        for index in self.failed():
+            self._words.replace(_SLOTS + index, _GIVEN_UP, 0)
+
+    def to_try(self, first: int = 0, step: int = 1) -> NDArray[np.intp]:
+        return np.flatnonzero(self._slots()[first::step] < _GIVEN_UP) * step + first
+
+    def in_hand(self) -> NDArray[np.intp]:
+        return np.flatnonzero((self._slots() > 0) & (self._slots() < _GIVEN_UP))
+
+    def failed(self) -> list[int]:
+        return list(map(int, np.flatnonzero(self._slots() == _GIVEN_UP)))
+
+    def _slots(self) -> NDArray[np.uint64]:
+        return np.frombuffer(self._table, np.uint64)[_SLOTS:]
+
+    # The first entry is the witness against which a dataset with other settings is checked.
+
+    def offer_witness(self, index: int, settings: int) -> None:
+        self._words.replace(_WITNESS, 0, settings << _INDEX_BITS | index)
+
+    def witness(self) -> int | None:
+        word = self._words[_WITNESS]
+        return word % (1 << _INDEX_BITS) if word else None
+
+    def is_vouched_for(self, settings: int) -> bool:
+        return settings in (self._words[_WITNESS] >> _INDEX_BITS, self._words[_vouching_word(settings)])
+
+    def vouch_for(self, settings: int) -> None:
+        self._words[_vouching_word(settings)] = settings
+
+
+def _vouching_word(settings: int) -> int:
+    return _VOUCHED + settings % (_SLOTS - _VOUCHED)  # a collision only repeats a check

@@ -1,0 +1,41 @@
+"""The two things that shared memory needs and Python lacks: atomic words, and a finalizer in C."""
+
+from libc.stdint cimport uint64_t
+from posix.unistd cimport close
+
+cdef extern from *:
+    enum: SEQUENTIAL "__ATOMIC_SEQ_CST"
+    uint64_t atomic_load "__atomic_load_n"(uint64_t *, int)
+    void atomic_store "__atomic_store_n"(uint64_t *, uint64_t, int)
+    uint64_t atomic_add "__atomic_fetch_add"(uint64_t *, uint64_t, int)
+    bint atomic_swap_if "__atomic_compare_exchange_n"(uint64_t *, uint64_t *, uint64_t, bint, int, int)
+
+
+cdef class Descriptor:
+    cdef readonly int number
+
+    def __cinit__(self, number):
+        self.number = -1  # __dealloc__ runs even if the next line raises
+        self.number = number
+
+    def __dealloc__(self):
+        close(self.number)
+
+
+cdef class Words:
+    cdef uint64_t[::1] words
+
+    def __cinit__(self, memory):
+        self.words = memoryview(memory).cast("Q")
+
+    def __getitem__(self, size_t at):
+        return atomic_load(&self.words[at], SEQUENTIAL)
+
+    def __setitem__(self, size_t at, uint64_t value):
+        atomic_store(&self.words[at], value, SEQUENTIAL)
+
+    def add(self, size_t at, uint64_t amount):
+        atomic_add(&self.words[at], amount, SEQUENTIAL)
+
+    def replace(self, size_t at, uint64_t expected, uint64_t value):
+        return atomic_swap_if(&self.words[at], &expected, value, False, SEQUENTIAL, SEQUENTIAL)

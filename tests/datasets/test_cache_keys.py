@@ -1,0 +1,174 @@
+"""Separately started processes that give one key, and their deaths."""
+
+import os
+import random
+import signal
+import time
+
+import pytest
+from slabloader.datasets import SharedCache, linux, rendezvous
+
+from tests.datasets.helpers import Logged, assert_same, memory_files, sample
+
+
+def holder(dataset, key, indices):
+    def run(pipe):
+        cache = SharedCache(dataset, key=key)
+        pipe.send([cache[index]["name"] for index in indices])
+        pipe.recv()
+
+    return run
+
+
+def test_the_cache_outlives_its_maker_and_goes_with_its_last_user(start, key, tmp_path):
+    dataset = Logged(tmp_path / "log")
+    maker, pipe = start(holder(dataset, key, [0]))
+    pipe.recv()
+    os.kill(maker.pid, signal.SIGSTOP)
+    second, pipe = start(holder(dataset, key, [0, 1]))
+    pipe.recv()
+    maker.kill()
+    maker.join()
+    with SharedCache(dataset, key=key) as cache:
+        assert_same([cache[0], cache[1]], [sample(0), sample(1)])
+    assert dataset.loads() == [0, 1]
+    second.kill()
+    second.join()
+    assert SharedCache(dataset, key=key).stats()["cached"] == 0
+
+
+def test_ranks_that_start_together_make_one_cache_and_load_each_sample_once(start, key, tmp_path):
+    dataset = Logged(tmp_path / "log", before_load=lambda index: time.sleep(0.001))
+
+    def rank(pipe):
+        def build_in_step(name, build, original=rendezvous.find_or_build):
+            def once_all_have_found_nothing():
+                if not built:
+                    built.append(pipe.send("found none"))
+                    pipe.recv()
+                return build()
+
+            return original(name, once_all_have_found_nothing)
+
+        built = []
+        rendezvous.find_or_build = build_in_step
+        holder(dataset, key, range(40))(pipe)
+
+    ranks = [start(rank) for _ in range(4)]
+    assert [pipe.recv() for _, pipe in ranks] == ["found none"] * 4
+    for _, pipe in ranks:
+        pipe.send("go")
+    for _, pipe in ranks:
+        assert pipe.recv() == [f"n{index}" for index in range(40)]
+    assert len(set().union(*(memory_files(process.pid) for process, _ in ranks))) == 1
+    assert len(dataset.loads()) <= 44  # a rank that is held up for a second is not waited for
+
+
+def test_a_maker_that_stops_before_it_is_chosen_blocks_nobody(start, key, monkeypatch):
+    monkeypatch.setattr(rendezvous, "_COURTESY_S", 0.05)
+
+    def slow_maker(pipe):
+        def pause_as_a_candidate(name, original=rendezvous._contenders):
+            if memory_files() and not paused:
+                paused.append(pipe.send("candidate"))
+                pipe.recv()
+            return original(name)
+
+        paused = []
+        rendezvous._contenders = pause_as_a_candidate
+        pipe.send(SharedCache([5], key=key).stats()["cached"])
+
+    _, pipe = start(slow_maker)
+    pipe.recv()
+    cache = SharedCache([5], key=key)
+    assert cache[0] == 5
+    pipe.send("go on")
+    assert pipe.recv() == 1
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_writer_halted_halfway_tears_nothing_and_blocks_nobody(how, start, key, tmp_path):
+    dataset = Logged(tmp_path / "log")
+    cache = SharedCache(dataset, key=key)
+
+    def writer(pipe):
+        def write_half(self, offset, buffer, original=linux.MemoryFile.write):
+            original(self, offset, buffer[: len(buffer) // 2])
+            pipe.send("halfway")
+            pipe.recv()
+
+        linux.MemoryFile.write = write_half
+        cache[7]
+
+    process, pipe = start(writer)
+    pipe.recv()
+    os.kill(process.pid, how)
+    assert_same([cache[7], cache[7]], [sample(7)] * 2)
+    assert dataset.loads() == [7, 7]
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root to become another user")
+def test_another_user_gets_a_cache_of_their_own(start, key):
+    cache = SharedCache(["private"], key=key)
+    assert cache[0] == "private"
+
+    def other_user(pipe):
+        name = os.path.basename(next(link for link in links() if "slabcache" in link))
+        cache.close()
+        os.setuid(65534)
+        found = list(linux.open_memory_files(name.removeprefix("memfd:").removesuffix(" (deleted)")))
+        pipe.send((len(found), SharedCache(["theirs"], key=key)[0]))
+
+    def links():
+        return (os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd"))
+
+    assert start(other_user)[1].recv() == (0, "theirs")
+
+
+def test_a_different_dataset_is_refused(key, tmp_path):
+    log = tmp_path / "log"
+    cache = SharedCache(Logged(log), key=key)
+    early = SharedCache(Logged(log, shift=1), key=key)
+    cache[3]
+    for other, message in [
+        (Logged(log, length=41), "has 40 samples, and this one 41"),
+        (list(range(40)), "is not a list"),
+        (Logged(log, shift=1), "sample 3 is not the same"),
+    ]:
+        with pytest.raises(ValueError, match=f"{key}.* different dataset.*{message}"):
+            SharedCache(other, key=key)
+    for use in (lambda: early[3], lambda: early[4], early.fill):
+        with pytest.raises(ValueError, match="sample 3 is not the same"):
+            use()
+    assert cache.stats()["cached"] == 1
+
+
+def test_ranks_may_differ_in_attributes_that_leave_the_samples_alone(key, tmp_path):
+    first, second = Logged(tmp_path / "rank0"), Logged(tmp_path / "rank1")
+    cache = SharedCache(first, key=key)
+    cache[3]
+    for _ in range(2):
+        assert_same(SharedCache(second, key=key)[3], sample(3))
+    assert second.loads() == [3]
+
+
+def test_a_random_dataset_is_not_taken_for_another(key):
+    class Coin(list):
+        def __getitem__(self, index):
+            return random.random() < 0.5
+
+    caches = []
+    for rank in range(12):
+        dataset = Coin([0])
+        dataset.rank = rank
+        random.seed(rank)
+        before = random.getstate()
+        caches.append(SharedCache(dataset, key=key))
+        assert random.getstate() == before
+        assert caches[-1][0] == caches[0][0]
+
+
+def test_any_text_is_a_key(key):
+    keys = [key + tail for tail in ("", "/../%s\0\n\ud800", "x" * 1000)]
+    caches = [SharedCache([text], key=text) for text in keys]
+    assert [cache[0] for cache in caches] == keys

@@ -1,0 +1,130 @@
+import os
+import signal
+import time
+
+import psutil
+import pytest
+from slabloader.datasets import SharedCache, fill
+from torch.utils.data import DataLoader
+
+from tests.datasets.helpers import Logged, assert_same, sample
+from tests.leaks import wait_until
+
+
+@pytest.mark.parametrize("workers", [None, 0, 3])
+def test_fill_loads_each_sample_once(workers, tmp_path, capsys):
+    dataset = Logged(tmp_path / "log")
+    cache = SharedCache(dataset, transform=dict.items)
+    cache[5]
+    assert cache.fill(workers) is cache
+    assert "40/40" in capsys.readouterr().err
+    assert cache.fill(workers, progress=False).stats()["cached"] == 40
+    assert capsys.readouterr() == ("", "")
+    assert_same([dict(items) for items in cache], [sample(index) for index in range(40)])
+    assert dataset.loads() == list(range(40))
+
+
+def test_ranks_share_the_work(start, key, tmp_path):
+    def rank(pipe):
+        def meet_once(index):
+            if not met:
+                met.append(pipe.send(index))
+                pipe.recv()
+
+        met = []
+        cache = SharedCache(Logged(tmp_path / "log", before_load=meet_once), key=key)
+        pipe.send(cache.fill(1, progress=False).stats()["cached"])
+
+    pipes = [start(rank)[1] for _ in range(2)]
+    assert {pipe.recv() for pipe in pipes} == {0, 1}
+    for pipe in pipes:
+        pipe.send("go")
+    assert [pipe.recv() for pipe in pipes] == [40, 40]
+    assert len(Logged(tmp_path / "log").loads()) <= 42  # a rank that is held up is not waited for
+
+
+def test_bad_samples_are_passed_over_and_tried_by_the_next_fill(tmp_path, caplog):
+    def fail(index):
+        if index == 3:
+            raise OSError("corrupt")
+        if index == 20:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    dataset = Logged(tmp_path / "log", before_load=fail)
+    cache = SharedCache(dataset).fill(2, progress=False)
+    assert dataset.loads() == sorted([*range(40), 20])
+    assert "died with signal 9" in caplog.messages[0]
+    assert "2 of 40 samples could not be cached (3, 20)" in caplog.messages[-1]
+    with pytest.raises(OSError, match="corrupt"):
+        cache[3]
+    dataset.before_load = None
+    assert cache.fill(2, progress=False).stats()["cached"] == 40
+
+
+def test_workers_that_keep_dying_end_the_fill(tmp_path):
+    cache = SharedCache(Logged(tmp_path / "log", before_load=lambda index: os._exit(3)))
+    with pytest.raises(RuntimeError, match="keep dying, the last with exit code 3"):
+        cache.fill(1, progress=False)
+
+
+@pytest.mark.parametrize("max_bytes", [0, "50 kB"])
+def test_fill_stops_when_the_cache_is_full(max_bytes, tmp_path, caplog):
+    dataset = Logged(tmp_path / "log")
+    SharedCache(dataset, max_bytes=max_bytes).fill(2, progress=False)
+    assert len(dataset.loads()) <= 16
+    assert ["full at" in message for message in caplog.messages] == [True]
+
+
+def test_a_stall_is_reported(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(fill, "_STALL_S", 0.01)
+    flag, original = tmp_path / "reported", fill.warn
+
+    def warn(message, *arguments):
+        original(message, *arguments)
+        if "Being loaded: [0]" in caplog.text:
+            flag.touch()
+
+    monkeypatch.setattr(fill, "warn", warn)
+    dataset = Logged(tmp_path / "log", length=1, before_load=lambda index: wait_until(flag.exists))
+    SharedCache(dataset).fill(1, progress=False)
+    assert flag.exists()
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
+def test_workers_end_with_their_caller(how, start, tmp_path):
+    def caller(pipe):
+        def hang(index):
+            pipe.send(os.getpid())
+            time.sleep(100)
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        try:
+            SharedCache(Logged(tmp_path / "log", before_load=hang)).fill(1, progress=False)
+        except KeyboardInterrupt:
+            pipe.recv()
+
+    def has_ended():
+        try:
+            return worker.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    process, pipe = start(caller)
+    worker = psutil.Process(pipe.recv())
+    os.kill(process.pid, how)
+    assert wait_until(has_ended)
+
+
+def test_fill_inside_a_loaders_worker():
+    cache = SharedCache(list(range(9)))
+    next(
+        iter(
+            DataLoader(cache, num_workers=1, worker_init_fn=lambda worker: cache.fill(2, False), sampler=[0])
+        )
+    )
+    assert cache.stats()["cached"] == 9
+
+
+def test_a_bad_worker_count():
+    with pytest.raises(ValueError, match="num_workers"):
+        SharedCache([1]).fill(-1)
