@@ -126,6 +126,11 @@ void copy_strided(char *dst, const char *src, int ndim, const int64_t *shape, co
     else memcpy(dst, src, item_bytes);
 }
 
+void copy_fill(char *dst, size_t count, const char *item, size_t item_bytes) {
+    if (!memcmp(item, item + 1, item_bytes - 1)) memset(dst, item[0], count * item_bytes);
+    else pick_items(dst, item, count, 0, item_bytes);
+}
+
 typedef struct {
     char *dst;
     const char *const *rows;

@@ -25,6 +25,9 @@ void copy_strided(char *dst, const char *src, int ndim, const int64_t *shape, co
 /* Packs rows[0..count) into dst. A NULL row is left as it is. Fences by itself. */
 void copy_rows(char *dst, const char *const *rows, size_t count, size_t row_bytes, int max_threads);
 
+/* Writes one item `count` times. */
+void copy_fill(char *dst, size_t count, const char *item, size_t item_bytes);
+
 /* Calls work(context, begin, end) over [0, count), on as many short-lived threads as total_bytes
  * pays for. They are joined on return, so nothing is left running across a fork. */
 typedef void (*copy_work)(void *context, size_t begin, size_t end);

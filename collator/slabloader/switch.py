@@ -3,7 +3,20 @@
 No compiled module is imported while NATIVE is false, because none is built outside Linux.
 """
 
+import functools
+import multiprocessing
 import os
 import sys
 
+from slabloader import messages
+
 NATIVE = sys.platform == "linux" and os.environ.get("SLABLOADER_PORTABLE") != "1"
+
+
+@functools.cache
+def warn_portable() -> None:
+    if multiprocessing.current_process().name == "MainProcess":  # not once more in every worker
+        messages.warn(
+            "slabloader's slabs and supervisor need Linux. Batches are the same, but they come from "
+            "torch's own workers, at torch's speed and without recovery."
+        )

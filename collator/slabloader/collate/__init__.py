@@ -1,0 +1,1 @@
+"""Samples into slabs: the Collator, the layout of a batch, and padding."""

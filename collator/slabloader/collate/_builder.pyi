@@ -1,0 +1,16 @@
+from collections.abc import Iterable
+from typing import Any
+
+from slabloader.collate.fallback import Labels
+from slabloader.collate.padding import PadTree
+from slabloader.slabs._pool import Pool
+
+class Builder:
+    nbytes: int
+    fallbacks: list[tuple[str, str]]
+    holds_tensors: bool
+    def __init__(self, pool: Pool | None, capacity: int, pad: PadTree | None, streaming: bool) -> None: ...
+    def __len__(self) -> int: ...
+    def append(self, sample: Any) -> int: ...
+    def extend(self, samples: Iterable[Any]) -> None: ...
+    def finish(self, labels: Labels = None, bare: bool = False) -> Any: ...

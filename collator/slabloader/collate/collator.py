@@ -1,0 +1,142 @@
+"""The collate_fn plug-in for torch's own DataLoader."""
+
+import collections
+import contextlib
+import multiprocessing
+import multiprocessing.reduction
+import os
+import pickle
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from torch.utils.data import get_worker_info
+
+from slabloader.collate.recipe import Recipe, report_fallback, stack_into
+from slabloader.slabs import cuda
+from slabloader.slabs.pinning import can_pin, pinner
+from slabloader.switch import NATIVE, warn_portable
+from slabloader.torch_internals import is_spawning
+
+if TYPE_CHECKING or NATIVE:
+    from slabloader.slabs import torch_workers
+    from slabloader.slabs._heirs import PoolFamily
+    from slabloader.slabs._pool import Pool
+    from slabloader.slabs.transport import settle
+
+_SEPARATOR = "\x1f"  # between field and reason in the name of a fallback's counter
+
+
+class Collator:
+    """A `collate_fn` that gives the results of `default_collate`, written straight into reused slabs.
+
+    Args:
+        fn: A collate function to run instead. The tensors and arrays in its result travel by slab.
+        pad: `{field: value or Pad(...)}`, where a field is a key, a position, or a tuple of them.
+        pin_memory: Pin the slabs themselves. Leave the loader's own `pin_memory` off.
+    """
+
+    def __init__(
+        self,
+        fn: Callable[[Any], Any] | None = None,
+        *,
+        pad: Mapping[Any, Any] | None = None,
+        pin_memory: bool = False,
+    ) -> None:
+        self.fn, self.pad, self.pin_memory = fn, pad, pin_memory
+        self.recipe = Recipe(fn, pad)
+        self._open()
+        if pin_memory:
+            can_pin()
+
+    def _open(self) -> None:
+        self._private: Pool | None = None
+        self._worker_pid = 0
+        self._portable_batches = 0
+        if NATIVE:
+            self._family = PoolFamily(pinner if self.pin_memory else None)
+            self._family.own()
+        else:
+            warn_portable()
+
+    def __call__(self, samples: Any) -> Any:
+        if get_worker_info() is not None:
+            return self._collate_in_worker(samples)
+        pins = self.pin_memory and cuda.driver.available()
+        batch = self._collate(samples, self._local_pool(pins))
+        return cuda.driver.pin_copy(batch) if pins else batch
+
+    def _local_pool(self, pins: bool) -> "Pool | None":
+        if not NATIVE:
+            return None
+        if pins:  # after a fork, copy-on-write could part private memory from its pinned pages
+            return self._family.own()
+        if self._private is None or not self._private.usable_here:
+            self._private = Pool(False)
+        return self._private
+
+    def _collate_in_worker(self, samples: Any) -> Any:
+        parent = multiprocessing.parent_process()
+        pool = self._family.pools.get(parent.pid or 0) if NATIVE and parent else None
+        if self._worker_pid != os.getpid():
+            self._worker_pid = os.getpid()
+            stack_into(pool)
+            if pool is not None:
+                torch_workers.connect(pool, self.pin_memory)
+        if pool is None:
+            return self._collate(samples, self._local_pool(pins=False))
+        batch = self._collate(samples, pool)
+        if self.recipe.fn is not None:
+            # Copied now, since fn may reuse its buffers before the queue's thread gets to them. What
+            # cannot be pickled stays as it is: a function around this one may still take it out.
+            with contextlib.suppress(pickle.PicklingError, TypeError, AttributeError):
+                batch, nbytes = settle(batch, pool)
+                pool.count("bytes", nbytes)
+        return batch
+
+    def _collate(self, samples: Any, pool: "Pool | None") -> Any:
+        batch, builder = self.recipe.collate(samples, pool)
+        if pool is None:
+            self._portable_batches += 1
+            return batch
+        pool.count("batches")
+        if builder is not None:
+            pool.count("bytes", builder.nbytes)
+            for field, reason in builder.fallbacks:
+                if pool.count(f"{field[:140]}{_SEPARATOR}{reason}"):
+                    report_fallback(field, reason)
+        return batch
+
+    def stats(self) -> dict[str, Any]:
+        """`batches`, `bytes`, `pool_bytes`, and `fallbacks` as `{field: {reason: batches}}`, workers included."""
+        pools = [self._private, self._family.pools.get(os.getpid())] if NATIVE else []
+        counts = collections.Counter(batches=self._portable_batches, bytes=0, pool_bytes=0)
+        for pool in filter(None, pools):
+            counts.update(pool.counts(), pool_bytes=pool.total_bytes)
+        stats: dict[str, Any] = {"fallbacks": {}}
+        for name, count in counts.items():
+            field, separator, reason = name.partition(_SEPARATOR)
+            if separator:
+                stats["fallbacks"].setdefault(field, {})[reason] = count
+            else:
+                stats[name] = count
+        return stats
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The settings alone, and the pool only for a process that is being started."""
+        local = ("_private", "_family", "_worker_pid", "_portable_batches")
+        state = {name: value for name, value in vars(self).items() if name not in local}
+        if NATIVE and is_spawning():
+            fd, owner, token = self._family.own().handle
+            state["_handle"] = multiprocessing.reduction.DupFd(fd), owner, token
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        handle = state.pop("_handle", None)
+        vars(self).update(state)
+        self._open()
+        if handle is not None:
+            duplicate, owner, token = handle
+            self._family.pools[owner] = Pool(True, (duplicate.detach(), owner, token))
+
+    def __repr__(self) -> str:
+        return f"Collator({self.fn!r}, pad={self.pad!r}, pin_memory={self.pin_memory!r})"

@@ -1,0 +1,201 @@
+"""What the compiled collator leaves to Python: odd types, odd containers, and the wording of errors."""
+
+import copy
+import enum
+import json
+from collections.abc import Mapping, MutableMapping, MutableSequence, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import default_collate
+
+from slabloader.errors import CollateError, NestingError, annotate
+from slabloader.torch_internals import HANDLERS, TEXT_HANDLER, is_stock_handler
+
+MAX_DEPTH = 64
+
+Path = tuple[Any, ...]
+Labels = Sequence[Any] | None
+
+
+class Kind(enum.Enum):
+    COLUMN = enum.auto()
+    TEXT = enum.auto()
+    MAPPING = enum.auto()
+    NAMEDTUPLE = enum.auto()
+    SEQUENCE = enum.auto()
+    OTHER = enum.auto()
+
+
+class LengthMismatch(Exception):
+    """(found, expected), noted where it is seen and worded by `located`."""
+
+
+def _handler_key(item: Any) -> Any:
+    if type(item) in HANDLERS:
+        return type(item)
+    return next((key for key in HANDLERS if isinstance(item, key)), None)
+
+
+def classify(item: Any) -> Kind:
+    """Dispatches in the order of default_collate, so that registered handlers win."""
+    if (key := _handler_key(item)) is not None:
+        if HANDLERS[key] is TEXT_HANDLER:
+            return Kind.TEXT
+        # Torch hands arrays on to the handler for tensors.
+        stock = is_stock_handler(key) and (key is not np.ndarray or is_stock_handler(torch.Tensor))
+        return Kind.COLUMN if stock else Kind.OTHER
+    if isinstance(item, Mapping):
+        return Kind.MAPPING
+    if isinstance(item, tuple) and hasattr(item, "_fields"):
+        return Kind.NAMEDTUPLE
+    return Kind.SEQUENCE if isinstance(item, Sequence) else Kind.OTHER
+
+
+def rebuild_mapping(first: Any, values: dict[Any, Any]) -> Any:
+    try:
+        if not isinstance(first, MutableMapping):
+            return type(first)(values)
+        batch = copy.copy(first)
+        batch.update(values)
+    except TypeError:
+        return values
+    return batch
+
+
+def rebuild_sequence(first: Any, values: list[Any]) -> Any:
+    try:
+        if not isinstance(first, MutableSequence):
+            return type(first)(values)
+        batch = copy.copy(first)
+        for position, value in enumerate(values):
+            batch[position] = value
+    except TypeError:
+        return values
+    return batch
+
+
+def snapshot(item: Any) -> Any:
+    """A copy that keeps its values when the dataset writes its next sample into the same buffer."""
+    if isinstance(item, torch.Tensor):
+        return item.clone()
+    if isinstance(item, np.ndarray):
+        refused = any(stride < 0 or stride % (item.itemsize or 1) for stride in item.strides)
+        return item if refused else item.copy(order="K")  # a copy would hide why torch refuses it
+    return item.copy() if type(item) is list else item
+
+
+def same_memory(item: Any, other: Any) -> bool:
+    if isinstance(item, np.ndarray) and isinstance(other, np.ndarray):
+        return np.may_share_memory(item, other)
+    if isinstance(item, torch.Tensor) and isinstance(other, torch.Tensor):
+        try:
+            return item.data_ptr() == other.data_ptr()
+        except RuntimeError:  # it has no storage
+            pass
+    return item is other
+
+
+def quoted(key: Any) -> str:
+    return json.dumps(key, ensure_ascii=False) if isinstance(key, str) else repr(key)
+
+
+def field_name(path: Path) -> str:
+    return "batch" + "".join(f"[{quoted(key)}]" for key in path)
+
+
+def sample_name(labels: Labels, row: int) -> str:
+    return f"sample {row if labels is None else quoted(labels[row])}"
+
+
+def _misfit(path: Path, labels: Labels, row: int, found: str, expected: str) -> str:
+    return (
+        f"{field_name(path)}: {sample_name(labels, row)} {found}, but {sample_name(labels, 0)} {expected}."
+    )
+
+
+def _pad_advice(path: Path) -> str:
+    field = quoted(path[0]) if len(path) == 1 else f"({', '.join(map(quoted, path))})"
+    return f"To pad this field, use Collator(pad={{{field}: 0}})."
+
+
+def nested_too_deeply(path: Path) -> NestingError:
+    return NestingError(
+        f"{field_name(path[:4])}...: the first sample contains itself, or is nested more than {MAX_DEPTH} "
+        "levels deep. Flatten it, or leave this field out."
+    )
+
+
+def located(error: Exception, path: Path, labels: Labels, row: int) -> Exception:
+    """The error to raise for one that was noted while a sample's container was read."""
+    if isinstance(error, LengthMismatch):
+        found, expected = error.args
+        misfit = _misfit(path, labels, row, f"has length {found}", f"has {expected}")
+        # Programs look for torch's words "equal size".
+        return CollateError(
+            f"{misfit} (each element in list of batch should be of equal size)\n{_pad_advice(path)}"
+        )
+    return annotate(
+        error,
+        f"{field_name(path)}: {sample_name(labels, row)} does not have the structure of "
+        f"{sample_name(labels, 0)}. Give every sample the same fields.",
+    )
+
+
+def _description(item: Any) -> str:
+    """What decides whether an item can join a column."""
+    name = type(item).__name__
+    if isinstance(item, np.ndarray):
+        return f"{name} of {item.dtype}"
+    if not isinstance(item, torch.Tensor):
+        return name
+    traits = {
+        "requires_grad": item.requires_grad,
+        "the conjugate bit": item.is_conj(),
+        "the negative bit": item.is_neg(),
+        f"device {item.device}": not item.is_cpu,
+    }
+    return " with ".join([f"{name} of {item.dtype}", *(trait for trait, holds in traits.items() if holds)])
+
+
+def _first_difference(items: Sequence[Any], describe: Any) -> tuple[int, Any, Any] | None:
+    first = describe(items[0])
+    return next(((row, it, first) for row, it in enumerate(map(describe, items)) if it != first), None)
+
+
+def _shape(item: Any) -> tuple[int, ...] | None:
+    plain = isinstance(item, np.ndarray) or (isinstance(item, torch.Tensor) and not item.is_nested)
+    return tuple(item.shape) if plain else None
+
+
+def _explained(error: Exception, items: Sequence[Any], path: Path, labels: Labels) -> Exception:
+    shapes = _first_difference(items, _shape)
+    if type(error) is RuntimeError and shapes and None not in shapes:
+        row, found, expected = shapes
+        misfit = _misfit(path, labels, row, f"has shape {found}", f"has {expected}")
+        return CollateError(f"{misfit} (stack expects each tensor to be equal size)\n{_pad_advice(path)}")
+    if kinds := _first_difference(items, _description):
+        row, found, expected = kinds
+        misfit = _misfit(path, labels, row, f"is {found}", f"is {expected}")
+        advice = f"{misfit} Give this field one type in every sample."
+        return CollateError(f"{advice}\n{error}") if type(error) is RuntimeError else annotate(error, advice)
+    return annotate(error, f"{field_name(path)}: {sample_name(labels, 0)} is {_description(items[0])}.")
+
+
+def _reason(items: Sequence[Any]) -> str:
+    if classify(items[0]) is Kind.OTHER:
+        return f"a registered handler for {type(items[0]).__name__}"
+    if len(set(map(type, items))) > 1:
+        return "mixed types"
+    if type(items[0]) in (np.ndarray, torch.Tensor) and len({item.dtype for item in items}) > 1:
+        return "mixed dtypes"
+    return _description(items[0])
+
+
+def collate_field(items: Any, path: Path, labels: Labels) -> tuple[Any, tuple[str, str]]:
+    """Torch's own result for one field, and (field, reason) for the statistics."""
+    try:
+        return default_collate(items), (field_name(path), _reason(items))
+    except Exception as error:
+        raise _explained(error, items, path, labels) from error.__cause__

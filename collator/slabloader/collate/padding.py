@@ -1,0 +1,141 @@
+"""What to pad and with what. The rows themselves are written by the compiled collator."""
+
+import dataclasses
+import functools
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from slabloader.collate.fallback import Labels, Path, field_name, quoted, sample_name
+from slabloader.errors import CollateError
+
+
+@dataclasses.dataclass(frozen=True)
+class Pad:
+    """How to pad one field along its first axis.
+
+    `mask` and `lengths` name new keys beside the field: a bool tensor that is true for real
+    entries, and an int64 tensor of the lengths before padding.
+    """
+
+    value: Any = 0
+    _: dataclasses.KW_ONLY
+    side: Literal["left", "right"] = "right"
+    multiple_of: int = 1
+    mask: Any = None
+    lengths: Any = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.value, np.generic | torch.Tensor):
+            object.__setattr__(self, "value", self.value.item())
+        if not isinstance(self.value, numbers.Number):
+            raise TypeError(f"A pad value must be a number, such as 0, but got {self.value!r}.")
+        if self.side not in ("left", "right"):
+            raise ValueError(f'Pad\'s side must be "left" or "right", but got {self.side!r}.')
+        if not isinstance(self.multiple_of, numbers.Integral) or self.multiple_of < 1:
+            raise ValueError(f"Pad's multiple_of must be a positive integer, but got {self.multiple_of!r}.")
+        if isinstance(self.mask, bool) or isinstance(self.lengths, bool):
+            raise TypeError('Pad\'s mask and lengths are the names of new keys, as in mask="mask".')
+
+    @property
+    def new_keys(self) -> list[Any]:
+        return [key for key in (self.mask, self.lengths) if key is not None]
+
+
+PadTree = Pad | dict[Any, Any]
+
+
+def pad_tree(pad: Mapping[Any, Any] | None) -> PadTree | None:
+    """The `pad` argument as nested dicts that follow the structure of a sample."""
+    if pad is None:
+        return None
+    if not isinstance(pad, Mapping):
+        raise TypeError(f'pad must map fields to values, as in pad={{"tokens": 0}}, but got {pad!r}.')
+    top: dict[Any, Any] = {}
+    for field, value in pad.items():
+        *parents, last = ("sample", *field) if isinstance(field, tuple) else ("sample", field)
+        branch = top
+        for key in parents:
+            branch = branch.setdefault(key, {}) if isinstance(branch, dict) else branch
+        if not isinstance(branch, dict) or last in branch:
+            raise ValueError(f"pad names {field!r} twice, or both a field and a part of it. Keep one.")
+        branch[last] = value if isinstance(value, Pad) else Pad(value)
+    tree: PadTree | None = top.get("sample")
+    if isinstance(tree, Pad) and tree.new_keys:
+        raise ValueError("mask and lengths are new keys beside a field, so samples must be dicts.")
+    return tree
+
+
+def resolve(tree: dict[Any, Any], container: Any, path: Path) -> dict[Any, Any]:
+    """Checks one level of the tree against the first sample, and gives positions in their plain form."""
+    if isinstance(container, Mapping):
+        known = {key: key for key in container}
+    elif isinstance(container, Sequence) and not isinstance(container, str | bytes):
+        size = len(container)
+        known = {position: position % size for position in range(-size, size)}
+        known |= {name: position for position, name in enumerate(getattr(container, "_fields", ()))}
+    else:
+        known = {}
+    taken = set(known)
+    for key, pad in tree.items():
+        where = field_name((*path, key))
+        if key not in known:
+            fields = ", ".join(map(quoted, list(dict.fromkeys(known.values()))[:20])) or "none"
+            raise CollateError(f"pad names {where}, which the samples lack. The fields there are: {fields}.")
+        for new in pad.new_keys if isinstance(pad, Pad) else ():
+            if not isinstance(container, Mapping):
+                raise CollateError(f"{where}: mask and lengths are new keys, so return this sample as a dict.")
+            if new in taken:
+                raise CollateError(
+                    f"{where}: the key {quoted(new)} for its mask or lengths is already in use. "
+                    "Choose another name, or pad the existing field instead."
+                )
+            taken.add(new)
+    return {known[key]: pad for key, pad in tree.items()}
+
+
+@functools.lru_cache(maxsize=256, typed=True)
+def filler(value: Any, dtype: torch.dtype, path: Path) -> bytes:
+    """The bytes of one padding item."""
+    try:
+        item = torch.tensor([value], dtype=dtype, device="cpu")
+        fits = dtype.is_floating_point or dtype.is_complex or item.item() == value
+    except (RuntimeError, TypeError, ValueError, OverflowError):
+        fits = False
+    if not fits:
+        raise CollateError(
+            f"{field_name(path)}: the pad value {value!r} does not fit {dtype}. "
+            "Choose another value, or a wider dtype for the samples."
+        )
+    return item.view(torch.uint8).numpy().tobytes()
+
+
+def _as_tensor(item: Any, where: str) -> torch.Tensor:
+    try:
+        tensor = torch.as_tensor(np.array(item) if isinstance(item, np.ndarray) else item, device="cpu")
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise CollateError(f"{where} is not an array or a list of numbers, so it cannot be padded: {error}") from None
+    if tensor.ndim == 0 or tensor.layout is not torch.strided or tensor.is_quantized:
+        raise CollateError(f"{where} has no plain first axis to pad. Take this field out of pad.")
+    return tensor.detach().as_subclass(torch.Tensor).resolve_conj().resolve_neg()
+
+
+def as_uniform_tensors(items: list[Any], path: Path, labels: Labels) -> list[torch.Tensor]:
+    """Plain tensors of one dtype. An empty row, such as `[]`, takes the others' dtype and columns."""
+    name = field_name(path)
+    tensors = [_as_tensor(item, f"{name}: {sample_name(labels, row)}") for row, item in enumerate(items)]
+    rows = [row for row, tensor in enumerate(tensors) if len(tensor)]
+    rows = rows or [max(range(len(tensors)), key=lambda row: tensors[row].ndim)]
+    model = tensors[rows[0]]
+    for row in rows:
+        if tensors[row].shape[1:] != model.shape[1:]:
+            raise CollateError(
+                f"{name}: {sample_name(labels, row)} has shape {tuple(tensors[row].shape)}, but "
+                f"{sample_name(labels, rows[0])} has {tuple(model.shape)}. Only the first axis is padded, "
+                "so the others must be of equal size."
+            )
+    dtype = functools.reduce(torch.promote_types, {tensors[row].dtype for row in rows})
+    return [(tensor if len(tensor) else model[:0]).to(dtype) for tensor in tensors]

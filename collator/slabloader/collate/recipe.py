@@ -1,0 +1,61 @@
+"""How samples become a batch. The Collator and the DataLoader both go through this."""
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.utils.data import default_collate
+
+from slabloader import messages
+from slabloader.collate.fallback import Labels
+from slabloader.collate.padding import pad_tree
+from slabloader.switch import NATIVE
+from slabloader.torch_internals import replace_tensor_handler, stack_in_torch
+
+if TYPE_CHECKING or NATIVE:
+    from slabloader.collate._builder import Builder
+    from slabloader.collate._columns import stack_natively
+    from slabloader.slabs._pool import Pool
+else:
+    from slabloader.collate.portable import Builder
+
+
+class Recipe:
+    def __init__(self, fn: Callable[[Any], Any] | None = None, pad: Mapping[Any, Any] | None = None) -> None:
+        if fn is not None and not callable(fn):
+            raise TypeError(f"A collate function must be callable, but got {fn!r}. Padding goes in pad=.")
+        if fn is not None and pad is not None:
+            raise ValueError("Collator takes fn or pad, not both: fn runs instead of the collator that pads.")
+        self.fn = None if fn is default_collate else fn
+        self.pad = pad_tree(pad)
+
+    def collate(
+        self, samples: Any, pool: "Pool | None", labels: Labels = None, bare: bool = False
+    ) -> tuple[Any, Builder | None]:
+        """The batch, and the Builder that knows about it, unless another function made it."""
+        if self.fn is not None:
+            return self.fn(samples), None
+        if not isinstance(samples, list | tuple):  # what __getitems__ returns can be anything
+            if self.pad is None:
+                return default_collate(samples), None
+            samples = list(samples)
+        builder = Builder(pool, len(samples), self.pad, False)
+        builder.extend(samples)
+        return builder.finish(labels, bare), builder
+
+
+def stack_into(pool: "Pool | None") -> None:
+    """In a worker, makes default_collate stack into `pool`, with the main process's results.
+
+    Torch's handler would allocate in /dev/shm there, and cast every sample to the first one's dtype.
+    """
+
+    def stack(batch: Any, *, collate_fn_map: Any = None) -> torch.Tensor:
+        stacked = stack_natively(pool, batch) if NATIVE else None
+        return stack_in_torch(batch) if stacked is None else stacked
+
+    replace_tensor_handler(stack)
+
+
+def report_fallback(field: str, reason: str) -> None:
+    messages.warn(f"{field} is collated by torch, which is slower. The reason: {reason}.")

@@ -1,0 +1,28 @@
+"""The package's log, which names the rank where there is one."""
+
+import logging
+import os
+
+import torch.distributed
+
+_logger = logging.getLogger("slabloader")
+
+
+def distributed() -> tuple[int, int]:
+    """(world size, rank) of torch.distributed, or (1, 0) while it is not running."""
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_world_size(), torch.distributed.get_rank()
+    return 1, 0
+
+
+def rank() -> int | None:
+    world_size, own = distributed()
+    if world_size > 1:
+        return own
+    text = os.environ.get("RANK", "")
+    return int(text) if text.isdecimal() else None
+
+
+def warn(text: str) -> None:
+    own = rank()
+    _logger.warning("%s%s", "" if own is None else f"[rank {own}] ", text)

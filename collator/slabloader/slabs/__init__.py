@@ -1,0 +1,1 @@
+"""Memory: the pool, its leases, pinning, and how a slab crosses processes."""

@@ -1,0 +1,22 @@
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+
+from slabloader.slabs._pool import Lease, Pool
+
+SMALL_BYTES: int
+DTYPES: frozenset[torch.dtype]
+
+class Field:
+    address: int
+    nbytes: int
+    shape: tuple[int, ...]
+    lease: Lease | None
+    def array(self) -> NDArray[Any]: ...
+    def tensor(self) -> torch.Tensor: ...
+    def travel(self, pool: Pool | None) -> tuple[int, tuple[int, ...], Any]: ...
+
+def allocate(pool: Pool | None, shape: Sequence[int], dtype: torch.dtype) -> Field: ...
+def received(code: int, shape: tuple[int, ...], source: Any) -> Field: ...

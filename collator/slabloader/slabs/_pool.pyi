@@ -1,0 +1,29 @@
+from collections.abc import Callable, Iterable
+from typing import Any
+
+class Mapping:
+    address: int
+    size: int
+    retired: bool
+
+class Lease:
+    mapping: Mapping
+    release_into: list[Lease] | None
+
+class Pool:
+    token: int
+    pinner: Any
+    wait_for_room: Callable[[], bool] | None
+    sent: list[tuple[int, int, int]] | None
+    due: int
+    handle: tuple[int, int, int]
+    shared: bool
+    usable_here: bool
+    total_bytes: int
+    def __init__(self, shared: bool, attach: tuple[int, int, int] | None = None) -> None: ...
+    def close(self) -> None: ...
+    def note_batch(self, size: int) -> None: ...
+    def discard(self, references: Iterable[tuple[int, int, int]]) -> None: ...
+    def reclaim(self, dead: int) -> None: ...
+    def count(self, name: str, amount: int = 1) -> bool: ...
+    def counts(self) -> dict[str, int]: ...

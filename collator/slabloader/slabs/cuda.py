@@ -1,0 +1,120 @@
+"""The one seam to the accelerator. Tests put a simulated driver in its place."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+import torch
+
+from slabloader.torch_internals import pin_in_torch
+
+_FENCE_VERSION = 12050  # the driver that brought cuCtxRecordEvent
+
+
+class Driver(Protocol):
+    """Only `capturing` and `pin_copy` may be called while a graph is being captured."""
+
+    def available(self) -> bool:
+        """Whether there is an accelerator that pinned memory helps."""
+
+    def why_no_fence(self) -> str | None:
+        """None if slabs can be registered and fenced, else what is missing."""
+
+    def capturing(self) -> bool: ...
+
+    def register(self, address: int, size: int) -> None:
+        """Raises RuntimeError if the driver refuses."""
+
+    def unregister(self, address: int) -> None: ...
+
+    def fence(self) -> Any:
+        """Marks all work queued so far, on every stream of every device in use."""
+
+    def has_passed(self, fence: Any, wait: bool) -> bool:
+        """Once true, the fence is used up."""
+
+    def pin_copy(self, batch: Any) -> Any:
+        """The batch with every tensor that is not pinned yet copied into torch's pinned memory."""
+
+
+class CudaDriver:
+    """Uses the driver API, whose errors are not sticky: torch's next call never sees one of ours."""
+
+    _api: Any
+
+    def available(self) -> bool:
+        accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+        return accelerator is not None and accelerator.type != "mps"
+
+    def why_no_fence(self) -> str | None:
+        if not torch.cuda.is_available() or torch.version.hip:
+            return "the accelerator is not a CUDA device"
+        try:
+            from cuda.bindings import driver as api
+        except ImportError:
+            return "the cuda-bindings package is not installed"
+        self._api = api
+        torch.cuda.init()
+        if self._call("cuDriverGetVersion") < _FENCE_VERSION or not hasattr(api, "cuCtxRecordEvent"):
+            return "the CUDA driver or the cuda-bindings package is older than 12.5"
+        return None
+
+    def capturing(self) -> bool:
+        return torch.cuda.is_available() and torch.cuda.is_current_stream_capturing()
+
+    def register(self, address: int, size: int) -> None:
+        torch.empty(1, pin_memory=True)  # makes torch create, and keep, the current device's context
+        with self._context(torch.cuda.current_device()):
+            self._call("cuMemHostRegister", address, size, self._api.CU_MEMHOSTREGISTER_PORTABLE)
+
+    def unregister(self, address: int) -> None:
+        for ordinal in self._devices_in_use()[:1]:
+            with self._context(ordinal):
+                self._call("cuMemHostUnregister", address)
+
+    def fence(self) -> list[Any]:
+        events = []
+        for ordinal in self._devices_in_use():
+            with self._context(ordinal) as context:
+                events.append(self._call("cuEventCreate", self._api.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+                self._call("cuCtxRecordEvent", context, events[-1])
+        return events
+
+    def has_passed(self, fence: list[Any], wait: bool) -> bool:
+        while fence:
+            if not wait and self._api.cuEventQuery(fence[-1])[0] == self._api.CUresult.CUDA_ERROR_NOT_READY:
+                return False
+            self._call("cuEventSynchronize", fence[-1])
+            self._call("cuEventDestroy", fence.pop())
+        return True
+
+    def pin_copy(self, batch: Any) -> Any:
+        return pin_in_torch(batch)
+
+    def _devices_in_use(self) -> list[int]:
+        return [
+            ordinal
+            for ordinal in range(torch.cuda.device_count())
+            if self._call("cuDevicePrimaryCtxGetState", self._call("cuDeviceGet", ordinal))
+        ]
+
+    @contextlib.contextmanager
+    def _context(self, ordinal: int) -> Iterator[Any]:
+        device = self._call("cuDeviceGet", ordinal)
+        context = self._call("cuDevicePrimaryCtxRetain", device)
+        self._call("cuCtxPushCurrent", context)
+        try:
+            yield context
+        finally:
+            self._call("cuCtxPopCurrent")
+            self._call("cuDevicePrimaryCtxRelease", device)
+
+    def _call(self, name: str, *arguments: Any) -> Any:
+        """The call's last result."""
+        status, *results = getattr(self._api, name)(*arguments)
+        if status != self._api.CUresult.CUDA_SUCCESS:
+            raise RuntimeError(f"{name} failed with {status.name}")
+        return results[-1] if results else None
+
+
+driver: Driver = CudaDriver()

@@ -1,0 +1,45 @@
+"""Sends batches by slab out of torch's own workers, which offer no channel but their result queue."""
+
+import os
+from typing import Any
+
+import torch
+
+from slabloader.slabs._pool import Pool
+from slabloader.slabs.pinning import pin_received
+from slabloader.slabs.transport import Packing
+from slabloader.torch_internals import ForkingPickler, is_feeding, result_queue
+
+_connected_pid = 0
+
+
+def connect(pool: Pool, pin: bool) -> None:
+    """From now on, what this worker puts on the result queue travels through `pool`.
+
+    Any other queue keeps torch's reducers, which copy a tensor out of its slab: its reader may not
+    have the pool.
+    """
+    global _connected_pid
+    if _connected_pid == os.getpid():
+        return
+    _connected_pid = os.getpid()
+    if (queue := result_queue()) is None:
+        return
+
+    def reducer_override(pickler: Any, value: Any) -> Any:
+        if not is_feeding(queue):
+            return NotImplemented
+        packing = vars(pickler).get("packing") or vars(pickler).setdefault("packing", Packing(pool))
+        try:
+            reduction = packing.reduce(value)
+        except MemoryError as error:  # the queue's thread would print it, and the trainer wait for ever
+            return _raise, (error,)
+        if pin and isinstance(value, torch.Tensor) and reduction is not NotImplemented:
+            return pin_received, reduction
+        return reduction
+
+    ForkingPickler.reducer_override = reducer_override  # type: ignore[method-assign, assignment]
+
+
+def _raise(error: BaseException) -> None:
+    raise error

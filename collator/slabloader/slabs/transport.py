@@ -1,0 +1,164 @@
+"""How a batch crosses processes: its structure by pickle, its tensors and arrays by slab.
+
+A tensor that already lies in a slab is sent as a reference. Any other is copied into one, and only
+its own bytes are, however large the storage that it views.
+"""
+
+import io
+import pickle
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+import torch
+
+from slabloader.slabs._field import DTYPES, SMALL_BYTES, Field, allocate, received
+from slabloader.slabs._pool import Pool
+from slabloader.torch_internals import forking_reducers
+
+Reduction = tuple[Callable[..., Any], tuple[Any, ...]]
+Layout = tuple[int, tuple[int, ...], tuple[int, ...]]  # offset, shape, strides
+
+_kept_fields: ContextVar[list[Field]] = ContextVar("kept_fields")
+
+
+class _Cargo:
+    """A Field that arrives as a Field. One that is pickled bare arrives as its tensor."""
+
+    def __init__(self, field: Field) -> None:
+        self.field = field
+
+
+class Packing:
+    """Reduces the tensors and arrays of one pickle."""
+
+    def __init__(self, pool: Pool | None) -> None:
+        self._pool = pool
+        self._cargo: dict[int, _Cargo] = {}  # so that two views of one slab still share it
+        self.nbytes = 0
+
+    def reduce(self, value: Any) -> Any:
+        if type(value) is _Cargo:
+            self.nbytes += value.field.nbytes
+            return self._ship(value.field)
+        if isinstance(value, torch.Tensor):
+            return self._reduce_tensor(value)
+        if type(value) is np.ndarray and value.nbytes > SMALL_BYTES and not value.dtype.hasobject:
+            order = "F" if np.isfortran(value) else "C"
+            field = allocate(self._pool, (value.nbytes,), torch.uint8)
+            _array(field, value.shape, value.dtype, order)[...] = value
+            return _array, (_Cargo(field), value.shape, value.dtype, order)
+        if type(value) is torch.UntypedStorage and value.device.type == "cpu":  # of a tensor that torch reduced
+            return _storage, (torch.empty(0, dtype=torch.uint8, device="cpu").set_(value),)
+        return NotImplemented
+
+    def _ship(self, field: Field) -> Reduction:
+        return received, field.travel(self._pool)
+
+    def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
+        kind = type(tensor)
+        if kind is not torch.Tensor:
+            ordinary = (
+                kind.__reduce_ex__ is torch.Tensor.__reduce_ex__
+                and kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+                and kind.__setstate__ is torch.Tensor.__setstate__
+                and not getattr(kind, "__slots__", ())
+            )
+            if not ordinary:
+                return NotImplemented
+            plain = torch.Tensor.as_subclass(tensor, torch.Tensor)
+            return _subclass, (plain, kind, vars(tensor))
+        if tensor.is_quantized:
+            return tensor.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        if not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_nested or tensor.dtype not in DTYPES:
+            return NotImplemented
+        field, layout = self._in_place(tensor) or self._copied(tensor)
+        cargo = self._cargo.setdefault(id(field), _Cargo(field))
+        return _tensor, (cargo, tensor.dtype, layout, tensor.requires_grad)
+
+    def _in_place(self, tensor: torch.Tensor) -> tuple[Field, Layout] | None:
+        storage = tensor.untyped_storage()
+        field = getattr(storage, "slab_field", None)
+        if field is None or storage.data_ptr() != field.address or tensor.is_conj() or tensor.is_neg():
+            return None
+        if 2 * tensor.nbytes < field.nbytes:
+            return None
+        return field, (int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride())
+
+    def _copied(self, tensor: torch.Tensor) -> tuple[Field, Layout]:
+        field = allocate(self._pool, tensor.shape, tensor.dtype)
+        # A dense tensor keeps its strides, as channels-last images need.
+        strides = tensor.stride() if tensor.is_contiguous() else torch.empty_like(tensor, device="meta").stride()
+        field.tensor().as_strided(tensor.shape, strides).copy_(tensor.detach())
+        return field, (0, field.shape, strides)
+
+
+def _tensor(field: Field, dtype: torch.dtype, layout: Layout, requires_grad: bool) -> torch.Tensor:
+    tensor = field.tensor()
+    if tensor.dtype != dtype or layout != (0, field.shape, tensor.stride()):
+        tensor = torch.empty(0, dtype=dtype, device="cpu").set_(tensor.untyped_storage(), *layout)
+    return tensor.requires_grad_() if requires_grad else tensor
+
+
+def _subclass(tensor: torch.Tensor, kind: type[torch.Tensor], attributes: dict[str, Any]) -> torch.Tensor:
+    tensor = tensor.as_subclass(kind)
+    vars(tensor).update(attributes)
+    return tensor
+
+
+def _storage(tensor: torch.Tensor) -> torch.UntypedStorage:
+    return tensor.untyped_storage()
+
+
+def _array(field: Field, shape: tuple[int, ...], dtype: np.dtype[Any], order: Any) -> np.ndarray[Any, Any]:
+    return np.ndarray(shape, dtype, field.array(), order=order)
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO, packing: Packing) -> None:
+        self.dispatch_table = forking_reducers()  # read by the constructor, so set before it
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self.reducer_override = packing.reduce  # type: ignore[method-assign, assignment]
+
+
+def _dumps(value: Any, packing: Packing) -> bytes:
+    file = io.BytesIO()
+    _Pickler(file, packing).dump(value)
+    return file.getvalue()
+
+
+def pack(value: Any, pool: Pool | None) -> bytes:
+    """A pickle that the pool's owner can load once. With no pool, it holds all the bytes itself."""
+    packing = Packing(pool)
+    payload = _dumps(value, packing)
+    if pool is not None:
+        pool.note_batch(packing.nbytes)
+    return payload
+
+
+class _Settling(Packing):
+    """Keeps the fields in this process, and pickles their positions."""
+
+    def __init__(self, pool: Pool) -> None:
+        super().__init__(pool)
+        self.fields: list[Field] = []
+
+    def _ship(self, field: Field) -> Reduction:
+        self.fields.append(field)
+        return _kept_field, (len(self.fields) - 1,)
+
+
+def _kept_field(position: int) -> Field:
+    return _kept_fields.get()[position]
+
+
+def settle(value: Any, pool: Pool) -> tuple[Any, int]:
+    """A copy of `value` whose tensors lie in slabs, in this same process, and their size in bytes."""
+    packing = _Settling(pool)
+    token = _kept_fields.set(packing.fields)
+    try:
+        return pickle.loads(_dumps(value, packing)), packing.nbytes
+    finally:
+        _kept_fields.reset(token)
+        pool.note_batch(packing.nbytes)

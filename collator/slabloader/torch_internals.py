@@ -1,0 +1,144 @@
+"""Every private name of torch and multiprocessing that the collator and the loader rely on."""
+
+import copyreg
+import multiprocessing.context
+import multiprocessing.reduction
+import random
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe, graph_settings
+from torch.utils.data import dataloader as _dataloader
+from torch.utils.data._utils import collate as _collate
+from torch.utils.data._utils import pin_memory as _pin_memory
+from torch.utils.data._utils import worker as _worker
+
+ForkingPickler = multiprocessing.reduction.ForkingPickler
+BaseIterator = _dataloader._BaseDataLoaderIter
+
+# Collation
+
+HANDLERS: dict[Any, Callable[..., Any]] = _collate.default_collate_fn_map
+TEXT_HANDLER = _collate.collate_str_fn
+_STOCK_HANDLERS: dict[Any, Callable[..., Any]] = {
+    torch.Tensor: _collate.collate_tensor_fn,
+    np.ndarray: _collate.collate_numpy_array_fn,
+    (np.bool_, np.number, np.object_): _collate.collate_numpy_scalar_fn,
+    float: _collate.collate_float_fn,
+    int: _collate.collate_int_fn,
+    str: TEXT_HANDLER,
+    bytes: TEXT_HANDLER,
+}
+
+
+def handlers_are_stock() -> bool:
+    return HANDLERS == _STOCK_HANDLERS
+
+
+def is_stock_handler(key: Any) -> bool:
+    return key in HANDLERS and HANDLERS[key] is _STOCK_HANDLERS.get(key)
+
+
+def replace_tensor_handler(handler: Callable[..., Any]) -> None:
+    """For workers alone. A handler that the user has registered stays."""
+    if is_stock_handler(torch.Tensor):
+        HANDLERS[torch.Tensor] = _STOCK_HANDLERS[torch.Tensor] = handler
+
+
+def stack_in_torch(batch: Any) -> Any:
+    """Torch's tensor handler as it behaves in the main process, wherever it is called."""
+    first = batch[0]
+    if first.is_nested or "sparse" in str(first.layout):
+        return _collate.collate_tensor_fn(batch)  # raises torch's own refusal
+    return torch.stack(batch, 0)
+
+
+def pin_in_torch(batch: Any) -> Any:
+    """Copies what is not pinned yet into torch's pinned allocator."""
+    return _pin_memory.pin_memory(batch)
+
+
+# Torch's own workers
+
+
+def result_queue() -> Any:
+    """The queue through which this torch worker's batches leave, or None in any other process."""
+    frame: Any = sys._current_frames().get(threading.main_thread().ident or 0)
+    while frame is not None and frame.f_code is not _worker._worker_loop.__code__:
+        frame = frame.f_back
+    return frame and frame.f_locals.get("data_queue")
+
+
+def is_feeding(queue: Any) -> bool:
+    """Whether this is the thread that pickles what is put on `queue`."""
+    return threading.current_thread() is queue._thread
+
+
+def in_pin_thread() -> bool:
+    return getattr(threading.current_thread(), "_target", None) is _pin_memory._pin_memory_loop
+
+
+def forking_reducers() -> dict[type, Any]:
+    """How multiprocessing pickles what pickle cannot, such as a CUDA tensor or a Connection."""
+    return {**copyreg.dispatch_table, **ForkingPickler._extra_reducers}  # type: ignore[attr-defined]
+
+
+def is_spawning() -> bool:
+    """Whether the pickle in progress starts a process, and so may carry descriptors."""
+    return multiprocessing.context.get_spawning_popen() is not None
+
+
+# Our workers, set up as torch sets up its own
+
+
+def become_worker(worker_id: int, count: int, base_seed: int, dataset: Any) -> None:
+    seed = base_seed + worker_id
+    torch.set_num_threads(1)
+    random.seed(seed)
+    torch.manual_seed(seed)
+    np.random.seed(_worker._generate_state(base_seed, worker_id))
+    _worker._worker_info = _worker.WorkerInfo(id=worker_id, num_workers=count, seed=seed, dataset=dataset)
+
+
+def seed_datapipe(dataset: Any, shared_seed: int | None) -> None:
+    if shared_seed is not None:
+        graph_settings.apply_random_seed(dataset, torch.Generator().manual_seed(shared_seed))
+
+
+def shard_datapipe(dataset: Any, world_size: int, rank: int, worker_id: int = 0, workers: int = 1) -> None:
+    if isinstance(dataset, IterDataPipe | MapDataPipe):
+        graph_settings.apply_sharding(dataset, workers * world_size, worker_id * world_size + rank)
+
+
+def share_datapipe_seed(loader: DataLoader[Any]) -> int | None:
+    """The seed that all ranks give an IterDataPipe for one epoch. None for any other dataset."""
+    if not isinstance(loader.dataset, IterDataPipe):
+        return None
+    distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    if distributed and "_datapipe_group" not in vars(loader):
+        vars(loader)["_datapipe_group"] = torch.distributed.new_group(backend="gloo")
+    return int(_dataloader._share_dist_seed(loader.generator, vars(loader).get("_datapipe_group")))
+
+
+def index_sampler(loader: DataLoader[Any]) -> Any:
+    return loader._index_sampler
+
+
+def promised_length(loader: DataLoader[Any]) -> int | None:
+    """What a stream's __len__ said when len(loader) was last called."""
+    return loader._IterableDataset_len_called
+
+
+def numpy_global_generator() -> np.random.RandomState:
+    return np.random.mtrand._rand
+
+
+def python_global_generator() -> random.Random:
+    return random._inst  # type: ignore[attr-defined, no-any-return]
+
+
+profiler_is_on: Callable[[], bool] = torch.autograd._profiler_enabled

@@ -1,0 +1,66 @@
+# The C headers that the pool and the collator use, as Cython sees them.
+from libc.stdint cimport int64_t, uint32_t, uint64_t
+
+
+cdef extern from "copy.h" nogil:
+    enum: COPY_MAX_DIMS
+    const char *copy_kernel_name()
+    bint copy_should_stream(size_t row_bytes, size_t total_bytes)
+    void copy_streaming(void *dst, const void *src, size_t size)
+    void copy_fence()
+    void copy_strided(char *dst, const char *src, int ndim, const int64_t *shape, const int64_t *strides,
+                      size_t item_bytes)
+    void copy_rows(char *dst, const char **rows, size_t count, size_t row_bytes, int max_threads)
+    void copy_fill(char *dst, size_t count, const char *item, size_t item_bytes)
+
+
+cdef extern from "tally.h" nogil:
+    enum: TALLY_SLOTS
+    ctypedef struct tally_slot:
+        uint64_t named, count
+        char *name
+    ctypedef struct tally:
+        tally_slot *slots
+    int64_t tally_add(tally *counts, const char *name, uint64_t amount)
+
+
+cdef extern from "slab_table.h" nogil:
+    enum: SLAB_COUNT, SLAB_BACKED, SLAB_WRITER, SLAB_SENT, SLAB_READER
+    ctypedef struct slab_entry:
+        uint64_t offset, capacity
+    ctypedef struct slab_table:
+        uint64_t used, largest_batch
+        int64_t due
+        tally counts
+        slab_entry *slabs
+    ctypedef struct slab_usage:
+        uint64_t total, spare, in_flight, growing
+    uint64_t slab_table_bytes()
+    slab_usage slab_table_usage(slab_table *table)
+    void slab_note_batch(slab_table *table, uint64_t size)
+    int slab_take_free(slab_table *table, uint64_t size, unsigned hold, int pid, const uint64_t *mapped)
+    int slab_take_empty(slab_table *table, uint64_t size, unsigned hold, int pid)
+    int slab_take_spare(slab_table *table, bint everything, int pid)
+    unsigned slab_flags(slab_table *table, int index)
+    int slab_taker(slab_table *table, int index)
+    void slab_mark_backed(slab_table *table, int index)
+    void slab_mark_empty(slab_table *table, int index)
+    void slab_drop(slab_table *table, int index, unsigned holds)
+    uint32_t slab_send(slab_table *table, int index)
+    bint slab_receive(slab_table *table, int index, uint32_t ticket, unsigned hold)
+    bint slab_reclaim(slab_table *table, int index, int dead, int pid)
+
+
+cdef extern from "slab_memory.h" nogil:
+    int memory_create()
+    bint memory_reserve(int fd, uint64_t offset, uint64_t size)
+    void memory_punch(int fd, uint64_t offset, uint64_t size)
+    void memory_punch_mapped(void *address, uint64_t size)
+    void *memory_map(int fd, uint64_t offset, uint64_t size, bint populate)
+    void memory_unmap(void *address, uint64_t size)
+    bint process_is_gone(int pid)
+    int guard_open(int fd)
+    bint guard_add(int guard, int index)
+    void *guard_seal(int guard)
+    void guard_leave(void *sealed)
+    bint guard_holds(int fd, int index)

@@ -1,0 +1,38 @@
+cimport cython
+
+from slabloader.slabs._field cimport Dtype, Field
+from slabloader.slabs._pool cimport Pool
+
+
+@cython.final
+cdef class Plan:
+    cdef Pool pool
+    cdef Py_ssize_t capacity, row, nbytes
+    cdef bint streaming, stock_handlers, holds_tensors
+    cdef object labels
+    cdef list fallbacks
+    cdef object result(self, Field field, bint bare)
+
+
+@cython.no_gc
+cdef class Node:
+    cdef Plan plan
+    cdef tuple path
+    cdef object error
+    cdef Py_ssize_t error_row
+    cdef int add(self, object item) except -1
+    cdef object finish(self, bint bare)
+
+
+cdef class Text(Node):
+    cdef list items
+    cdef bint as_tuple
+
+
+cdef class Objects(Text):
+    cdef bint snapshots
+    cdef object first
+
+
+cdef Node new_column(Plan plan, tuple path, object first)
+cdef Objects new_objects(Plan plan, tuple path, bint as_tuple)

@@ -1,0 +1,264 @@
+# distutils: sources = csrc/copy.c
+"""The leaves of a batch: each takes one field of every sample, and writes it into its row.
+
+A column is planned from the first sample. When a later one does not fit, the column turns its rows
+back into objects and torch finishes that field. So adding never fails on a sample's account, and
+errors come at the end, in the order in which torch would raise them.
+"""
+
+import numpy
+import torch
+
+from slabloader.collate import fallback
+
+cimport cython
+cimport numpy as cnp
+from cpython.float cimport PyFloat_AS_DOUBLE
+from cpython.long cimport PyLong_AsLongLongAndOverflow
+from cpython.object cimport PyObject
+from libc.stdint cimport int64_t
+from libc.stdlib cimport calloc, free
+from libc.string cimport memcpy
+
+from kernels cimport copy_fence, copy_rows, copy_should_stream
+from slabloader.collate._views cimport View, copy_view, dtype_of, move_channels_last, read_view
+from slabloader.slabs._field cimport dtype_of_numpy, dtype_of_torch, new_field
+
+cnp.import_array()
+
+cdef enum:
+    DEFERRED_ROW_BYTES = 256  # shorter rows are copied at once, while their sample is in the cache
+    DEFERRED_BYTES = 1 << 20
+
+cdef dict number_dtypes = {
+    int: dtype_of_torch(torch.int64), float: dtype_of_torch(torch.float64), bool: dtype_of_torch(torch.bool)
+}
+for code in "?bBhHiIlqefdFD":  # not uint64, whose scalars torch refuses
+    number_dtypes[numpy.dtype(code).type] = dtype_of_numpy(numpy.dtype(code).num)
+
+
+@cython.final
+cdef class Plan:
+    """What the nodes of one batch share. It does not refer to them, so a batch dies without the GC."""
+
+    cdef object result(self, Field field, bint bare):
+        self.nbytes += field.nbytes
+        if bare:
+            return field
+        self.holds_tensors = True
+        return field.tensor()
+
+
+@cython.no_gc
+cdef class Node:
+    """One place in the structure of a sample. With `bare`, finish() may give a Field for a tensor."""
+
+    cdef int add(self, object item) except -1:
+        raise NotImplementedError
+
+    cdef object finish(self, bint bare):
+        raise NotImplementedError
+
+
+cdef class Text(Node):
+    """Passes its items through: as in torch, in a tuple under a sequence and in a list elsewhere."""
+
+    cdef int add(self, object item) except -1:
+        self.items.append(item)
+        return 0
+
+    cdef object finish(self, bint bare):
+        return tuple(self.items) if self.as_tuple else self.items
+
+
+cdef class Objects(Text):
+    """Keeps the items themselves, and copies them only if the dataset turns out to reuse a buffer."""
+
+    cdef int add(self, object item) except -1:
+        cdef Py_ssize_t count = len(self.items)
+        if count < 2 and self.plan.streaming and self.plan.capacity > 1 and not self.snapshots:
+            if count == 0:
+                self.first = fallback.snapshot(item)
+            elif fallback.same_memory(item, self.items[0]):
+                self.items[0], self.snapshots = self.first, True
+        self.items.append(fallback.snapshot(item) if self.snapshots else item)
+        return 0
+
+    cdef object finish(self, bint bare):
+        self.plan.holds_tensors = True
+        result, note = fallback.collate_field(Text.finish(self, bare), self.path, self.plan.labels)
+        self.plan.fallbacks.append(note)
+        if isinstance(result, torch.Tensor) and result.layout is torch.strided:
+            self.plan.nbytes += result.numel() * result.element_size()
+        return result
+
+
+cdef Objects new_objects(Plan plan, tuple path, bint as_tuple):
+    cdef Objects node = Objects.__new__(Objects)
+    node.plan, node.path, node.items, node.as_tuple = plan, path, [], as_tuple
+    return node
+
+
+cdef class Column(Node):
+    cdef Field field
+    cdef Py_ssize_t row_bytes
+    cdef Objects objects  # set once a sample did not fit
+
+    cdef list rows_as_objects(self):
+        raise NotImplementedError
+
+    cdef int give_up(self, object item) except -1:
+        if self.objects is None:
+            self.objects = new_objects(self.plan, self.path, False)
+            self.field.keep_rows(self.plan.row)
+            self.objects.items = self.rows_as_objects()
+            self.objects.snapshots = self.plan.streaming
+        return self.objects.add(item)
+
+    cdef object finish(self, bint bare):
+        if self.objects is not None:
+            return self.objects.finish(bare)
+        self.field.keep_rows(self.plan.row)
+        return self.plan.result(self.field, bare)
+
+
+@cython.final
+cdef class Numbers(Column):
+    """Python's ints, floats and bools, and NumPy's scalars, all of exactly one type."""
+
+    cdef object kind
+
+    cdef int add(self, object item) except -1:
+        cdef int overflow = 0
+        cdef char *target = self.field.start + self.plan.row * self.row_bytes
+        cdef char *value
+        if type(item) is not self.kind or self.objects is not None:
+            return self.give_up(item)
+        if type(item) is int:
+            (<int64_t *>target)[0] = PyLong_AsLongLongAndOverflow(item, &overflow)
+            if overflow:
+                return self.give_up(item)
+        elif type(item) is float:
+            (<double *>target)[0] = PyFloat_AS_DOUBLE(item)
+        elif type(item) is bool:
+            target[0] = item is True
+        else:
+            value = <char *><PyObject *>item + sizeof(PyObject)  # where PyArrayScalar_VAL reads
+            if self.row_bytes == 8:
+                memcpy(target, value, 8)
+            elif self.row_bytes == 4:
+                memcpy(target, value, 4)
+            else:
+                memcpy(target, value, self.row_bytes)
+        return 0
+
+    cdef list rows_as_objects(self):
+        return list(map(self.kind, self.field.array()))
+
+
+@cython.final
+cdef class Arrays(Column):
+    """Arrays or tensors of one dtype and shape.
+
+    Rows of a finished list are only noted, and copied together at the end: without the GIL, with
+    prefetching, and on several threads. Rows of a stream are copied at once, and the sample dropped.
+    """
+
+    cdef View first
+    cdef bint are_tensors, channels_last, stream
+    cdef const char **sources
+    cdef list held
+
+    def __dealloc__(self):
+        free(self.sources)
+
+    cdef int add(self, object item) except -1:
+        cdef View view
+        cdef int axis
+        if self.objects is not None or not read_view(item, &view):
+            return self.give_up(item)
+        if view.kind != self.first.kind or view.ndim != self.first.ndim:
+            return self.give_up(item)
+        if self.channels_last:
+            move_channels_last(&view)
+            if not view.contiguous:
+                return self.give_up(item)
+        for axis in range(view.ndim):
+            if view.shape[axis] != self.first.shape[axis]:
+                return self.give_up(item)
+        if self.sources and view.contiguous:
+            self.sources[self.plan.row] = view.data
+            self.held.append(item)
+        else:
+            copy_view(self.field.start + self.plan.row * self.row_bytes, &view, self.row_bytes, self.stream)
+        return 0
+
+    cdef int flush(self) except -1:
+        cdef int threads
+        if self.sources:
+            threads = torch.get_num_threads()
+            with nogil:
+                copy_rows(self.field.start, self.sources, self.plan.row, self.row_bytes, threads)
+        if self.stream:
+            copy_fence()
+        return 0
+
+    cdef list rows_as_objects(self):
+        self.flush()
+        rows = self.field.tensor()
+        if self.channels_last:
+            rows = rows.movedim(-1, 2)
+        return [row if self.are_tensors else row.numpy() for row in rows.unbind()]
+
+    cdef object finish(self, bint bare):
+        if self.objects is not None:
+            return self.objects.finish(bare)
+        self.flush()
+        if self.channels_last:  # torch keeps this layout
+            return Column.finish(self, False).movedim(-1, 2)
+        return Column.finish(self, bare)
+
+
+cdef Node new_column(Plan plan, tuple path, object first):
+    cdef Dtype dtype = number_dtypes.get(type(first))
+    cdef Numbers numbers
+    if dtype is not None:
+        numbers = Numbers.__new__(Numbers)
+        numbers.plan, numbers.path, numbers.kind, numbers.row_bytes = plan, path, type(first), dtype.size
+        numbers.field = new_field(plan.pool, (plan.capacity,), dtype)
+        return numbers
+
+    cdef Arrays arrays = Arrays.__new__(Arrays)
+    cdef View *view = &arrays.first
+    if not read_view(first, view) or (dtype := dtype_of(first)) is None:
+        return new_objects(plan, path, False)
+    if 4 <= view.ndim <= 5 and not view.contiguous and view.strides[1] < view.strides[view.ndim - 1]:
+        move_channels_last(view)
+        arrays.channels_last = True
+        if not view.contiguous:
+            return new_objects(plan, path, False)
+    arrays.plan, arrays.path, arrays.are_tensors = plan, path, not cnp.PyArray_Check(first)
+    shape = [plan.capacity] + [view.shape[axis] for axis in range(view.ndim)]
+    arrays.field = new_field(plan.pool, tuple(shape), dtype)
+    arrays.row_bytes = arrays.field.nbytes // plan.capacity
+    arrays.stream = copy_should_stream(arrays.row_bytes, arrays.field.nbytes)
+    if not plan.streaming and arrays.row_bytes >= DEFERRED_ROW_BYTES and arrays.field.nbytes >= DEFERRED_BYTES:
+        arrays.sources, arrays.held = <const char **>calloc(plan.capacity, sizeof(char *)), []
+    return arrays
+
+
+def stack_natively(Pool pool, tensors):
+    """torch.stack into a slab, or None unless the tensors are plain and alike."""
+    cdef Plan plan = Plan.__new__(Plan)
+    if not isinstance(tensors, (list, tuple)) or type(tensors[0]) is not torch.Tensor:
+        return None
+    plan.pool, plan.capacity = pool, len(tensors)
+    cdef Node column = new_column(plan, (), tensors[0])
+    if type(column) is not Arrays:
+        return None
+    for tensor in tuple(tensors):
+        column.add(tensor)
+        plan.row += 1
+        if (<Arrays>column).objects is not None:
+            return None
+    return column.finish(False)

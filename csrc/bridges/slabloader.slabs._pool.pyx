@@ -1,0 +1,418 @@
+# distutils: sources = csrc/slab_table.c csrc/slab_memory.c csrc/tally.c
+"""The slab pool.
+
+Ownership: a Pool belongs to the process that made it, which alone reads batches and gives memory
+back. Workers inherit it or attach to it, and write. Dropping the Pool closes it; the Slabs under it
+last until the last Lease has gone. Every finalizer here is C, because a Ctrl-C that lands in a
+Python one is swallowed, and each checks its pid, because a forked child owns none of this.
+"""
+
+import os
+from weakref import ref
+
+from slabloader.slabs.linux import available_memory
+from slabwatch.units import format_size
+
+cimport cython
+from cpython.exc cimport PyErr_SetFromErrno
+from libc.errno cimport errno
+from libc.stdlib cimport calloc, free
+from libc.string cimport memset
+from posix.unistd cimport close, getpid
+
+from kernels cimport *
+
+
+cdef extern from "pthread.h":
+    int pthread_atfork(void (*prepare)() noexcept, void (*parent)() noexcept, void (*child)() noexcept)
+
+cdef extern from "Python.h":
+    int PyGILState_Check()
+
+cdef enum:
+    MAX_LEASES = 1024  # each is a mapping, and a process may have 65,530; further batches are copied out
+    CHECKED_SIZE = 1 << 20  # reading the memory limits costs more than allocating less than this
+    HEADROOM = 32 << 20  # what a new slab must leave for the interpreter
+
+cdef dict open_pools = {}  # token -> weak reference
+cdef int live_leases = 0
+cdef uint64_t forks = 0  # a closed pool has no descriptor to guard with, and goes by this count
+
+
+cdef bint too_many_leases() noexcept:
+    return live_leases >= MAX_LEASES
+
+
+cdef Pool find_pool(uint64_t token):
+    found = open_pools.get(token)
+    return None if found is None else found()
+
+
+@cython.final
+@cython.no_gc
+cdef class Mapping:
+    """One slab as this process sees it. `retired` means that the pool will not use it again."""
+
+    @property
+    def address(self):
+        return <size_t>self.start
+
+    def __dealloc__(self):
+        if self.start and self.pid == getpid():
+            memory_unmap(self.start, self.size)
+
+
+cdef Mapping map_range(int fd, uint64_t offset, uint64_t size, bint populate):
+    cdef Mapping mapping = Mapping.__new__(Mapping)
+    with nogil:
+        mapping.start = <char *>memory_map(fd, offset, size, populate)
+    if not mapping.start:
+        raise MemoryError(f"Cannot map {format_size(size)} for a batch: {os.strerror(errno)}. "
+                          "Use a smaller batch_size, or raise the address-space limit (ulimit -v).")
+    mapping.size, mapping.pid = size, getpid()
+    return mapping
+
+
+@cython.final
+@cython.no_gc
+cdef class Slabs:
+    """The table, the file and this process's mappings of it."""
+
+    def __cinit__(self):
+        self.fd = -1
+        self.mappings = {}
+        self.parked = []
+        self.mapped_offsets = <uint64_t *>calloc(SLAB_COUNT, sizeof(uint64_t))
+        if not self.mapped_offsets:
+            raise MemoryError()
+
+    cdef int enter(self) except -1:
+        """A forked worker maps slabs anew: it inherits no page tables, and perhaps no pinned range."""
+        cdef int pid = getpid()
+        if pid != self.pid:
+            self.pid = pid
+            self.mappings = {}
+            self.parked = []
+            memset(self.mapped_offsets, 0, self.table.used * sizeof(uint64_t))
+        return pid
+
+    cdef Mapping mapping(self, int index):
+        cdef slab_entry *slab = &self.table.slabs[index]
+        cdef Mapping mapping
+        if self.mapped_offsets[index] != slab.offset:
+            self.retire(index)
+            mapping = map_range(self.fd, slab.offset, slab.capacity, True)
+            mapping.index = index
+            self.mappings[index] = mapping
+            self.mapped_offsets[index] = slab.offset
+        return self.mappings[index]
+
+    cdef void retire(self, int index) noexcept:
+        cdef Mapping mapping = self.mappings.pop(index, None)
+        self.mapped_offsets[index] = 0
+        if mapping is not None:
+            mapping.retired = True
+
+    cdef void give_back(self, int index) noexcept:
+        self.retire(index)
+        memory_punch(self.fd, self.table.slabs[index].offset, self.table.slabs[index].capacity)
+        slab_mark_empty(self.table, index)
+
+    cdef void trim(self, bint everything) noexcept:
+        cdef int index
+        while (index := slab_take_spare(self.table, everything, self.pid)) >= 0:
+            self.give_back(index)
+
+    cdef void release(self, Mapping mapping, unsigned hold) noexcept:
+        mapping.held = False
+        if hold == SLAB_WRITER:
+            slab_drop(self.table, mapping.index, hold)
+        elif self.closed:
+            if self.shared and not mapping.forked and self.forks_at_close == forks:
+                memory_punch_mapped(mapping.start, mapping.size)
+            self.retire(mapping.index)
+        else:
+            self.parked.append(mapping)
+            self.unpark()
+            self.trim(False)
+
+    cdef void unpark(self) noexcept:
+        """Frees the released slabs that no forked child can still read."""
+        cdef Mapping mapping
+        cdef Py_ssize_t at
+        for at in range(len(self.parked) - 1, -1, -1):
+            mapping = self.parked[at]
+            if not (mapping.unguarded or mapping.forked and guard_holds(self.fd, mapping.index)):
+                mapping.forked = False
+                slab_drop(self.table, mapping.index, SLAB_READER)
+                del self.parked[at]
+
+    cdef void reclaim(self, int dead) noexcept:
+        cdef int index
+        for index in range(<int>self.table.used):
+            if slab_reclaim(self.table, index, dead, self.pid):
+                self.give_back(index)
+
+    cdef void reclaim_from_dead(self) noexcept:
+        cdef int index
+        for index in range(<int>self.table.used):
+            if slab_flags(self.table, index) & (SLAB_WRITER | SLAB_SENT):
+                if process_is_gone(slab_taker(self.table, index)):
+                    self.reclaim(slab_taker(self.table, index))
+
+    cdef void close(self) noexcept:
+        cdef int index
+        cdef Mapping mapping
+        if self.closed:
+            return
+        if self.table and self.owner == getpid():
+            # Forked children keep the file open, so closing it would free nothing.
+            self.unpark()
+            for mapping in self.parked:
+                self.retire(mapping.index)
+            self.parked.clear()
+            for index in range(<int>self.table.used):
+                if not slab_flags(self.table, index) & SLAB_READER:
+                    self.give_back(index)
+        self.closed, self.forks_at_close = True, forks
+        # A child may have closed its descriptors and opened others under the same numbers.
+        if self.fd >= 0 and self.pid == getpid():
+            close(self.fd)
+        self.fd = -1
+
+    def __dealloc__(self):
+        free(self.mapped_offsets)
+
+
+@cython.final
+@cython.no_gc
+cdef class Lease:
+    """One hold on one slab. If `release_into` is a list, the hold moves there instead of ending."""
+
+    def __dealloc__(self):
+        global live_leases
+        cdef Lease heir
+        if self.mapping is None or self.mapping.pid != getpid():
+            return
+        if self.release_into is not None:
+            heir = Lease.__new__(Lease)
+            heir.slabs, heir.mapping, heir.hold = self.slabs, self.mapping, self.hold
+            self.release_into.append(heir)
+        else:
+            live_leases -= 1
+            self.slabs.release(self.mapping, self.hold)
+
+
+@cython.final
+cdef class Pool:
+    """Slabs in an anonymous file if `shared`, else in private memory.
+
+    `attach` is the `handle` of another process's pool. A worker that sets `sent` to a list finds there
+    what it has sent, and leaves dead workers' slabs to the owner, who may still have their messages.
+    """
+
+    def __cinit__(self, bint shared, attach=None):
+        cdef Slabs slabs = Slabs()
+        self.slabs = slabs
+        slabs.shared, slabs.pid = shared, getpid()
+        if attach is not None:
+            slabs.fd, slabs.owner, self.token = attach
+            os.set_inheritable(slabs.fd, False)
+        else:
+            slabs.owner, self.token = slabs.pid, int.from_bytes(os.urandom(7), "little")
+            if shared:
+                slabs.fd = memory_create()
+                if slabs.fd < 0 or not memory_reserve(slabs.fd, slab_table_bytes() - 1, 1):
+                    PyErr_SetFromErrno(OSError)
+        slabs.table_mapping = map_range(slabs.fd, 0, slab_table_bytes(), False)
+        slabs.table = <slab_table *>slabs.table_mapping.start
+        open_pools[self.token] = ref(self)
+
+    def __dealloc__(self):
+        open_pools.pop(self.token, None)
+        if self.slabs is not None:
+            self.slabs.close()
+
+    def close(self):
+        """Gives back all memory but the batches still held, which stay valid."""
+        self.slabs.close()
+
+    @property
+    def handle(self):
+        return self.slabs.fd, self.slabs.owner, self.token
+
+    @property
+    def shared(self):
+        return self.slabs.shared
+
+    @property
+    def usable_here(self):
+        """Whether this process can read batches from it."""
+        return self.slabs.owner == getpid() and not self.slabs.closed
+
+    @property
+    def total_bytes(self):
+        return slab_table_usage(self.slabs.table).total
+
+    @property
+    def due(self):
+        return self.slabs.table.due
+
+    @due.setter
+    def due(self, number):
+        self.slabs.table.due = number
+
+    cpdef note_batch(self, uint64_t size):
+        """The pool keeps spare memory in proportion to the largest batch."""
+        slab_note_batch(self.slabs.table, size)
+
+    cdef Lease lease(self, int index, unsigned hold):
+        global live_leases
+        cdef Lease lease = Lease.__new__(Lease)
+        try:
+            lease.mapping = self.slabs.mapping(index)
+        except BaseException:
+            slab_drop(self.slabs.table, index, hold)
+            raise
+        lease.slabs, lease.hold = self.slabs, hold
+        lease.mapping.held = hold == SLAB_READER
+        live_leases += 1
+        if self.pinner is not None and hold == SLAB_READER:
+            self.pinner.adopt(lease)
+        return lease
+
+    cdef Lease take(self, uint64_t size):
+        """A slab to write into, or None when the caller should use the heap."""
+        cdef Slabs slabs = self.slabs
+        cdef int index, pid = slabs.enter()
+        cdef unsigned hold = SLAB_READER if pid == slabs.owner else SLAB_WRITER
+        if slabs.closed or too_many_leases():
+            return None
+        while True:
+            index = slab_take_free(slabs.table, size, hold, pid, slabs.mapped_offsets)
+            if index < 0 and slabs.shared:
+                slabs.unpark()
+                if self.sent is None:
+                    slabs.reclaim_from_dead()
+                index = slab_take_free(slabs.table, size, hold, pid, slabs.mapped_offsets)
+            try:
+                if index < 0:
+                    index = self.grow(size, hold)
+                return None if index < 0 else self.lease(index, hold)
+            except MemoryError:
+                if slab_table_usage(slabs.table).spare:
+                    slabs.trim(True)
+                elif self.wait_for_room is None or not self.wait_for_room():
+                    raise
+
+    cdef int grow(self, uint64_t size, unsigned hold) except -2:
+        cdef Slabs slabs = self.slabs
+        cdef int index = slab_take_empty(slabs.table, size, hold, slabs.pid)
+        cdef slab_usage usage = slab_table_usage(slabs.table)
+        cdef bint reserved = False
+        if index < 0:
+            return -1
+        try:
+            if size < CHECKED_SIZE or usage.growing + HEADROOM <= available_memory():
+                with nogil:
+                    reserved = memory_reserve(
+                        slabs.fd, slabs.table.slabs[index].offset, slabs.table.slabs[index].capacity)
+        finally:
+            if not reserved:
+                slabs.give_back(index)
+        if not reserved:
+            raise MemoryError(
+                f"One field of this batch needs {format_size(size)} ({size} bytes), but only "
+                f"{format_size(available_memory())} of memory is available, and the pool already holds "
+                f"{format_size(usage.total)}. Use a smaller batch_size, or hold fewer batches.")
+        slab_mark_backed(slabs.table, index)
+        return index
+
+    cdef tuple send(self, Lease lease):
+        """The reference that lets the owner receive this slab, once. None if it must be copied instead."""
+        if lease.slabs is not self.slabs or lease.sent or lease.hold != SLAB_WRITER:
+            return None
+        lease.sent = True
+        reference = lease.mapping.index, slab_send(self.slabs.table, lease.mapping.index)
+        if self.sent is not None:
+            self.sent.append((*reference, lease.mapping.size))
+        return reference
+
+    cdef Lease receive(self, int index, uint32_t ticket):
+        if not (self.usable_here and slab_receive(self.slabs.table, index, ticket, SLAB_READER)):
+            raise RuntimeError("The memory of this batch was taken back, because its worker has ended.")
+        return self.lease(index, SLAB_READER)
+
+    def discard(self, references):
+        """Frees slabs that were sent and will not be received."""
+        for index, ticket, _ in references:
+            slab_receive(self.slabs.table, index, ticket, 0)
+
+    def reclaim(self, int dead):
+        """Frees the slabs of a process that is known to have ended."""
+        self.slabs.reclaim(dead)
+
+    def count(self, str name, uint64_t amount=1):
+        """Adds to a counter that all processes share. True the first time that it is used."""
+        return tally_add(&self.slabs.table.counts, name.encode("utf-8", "replace"), amount) == 0
+
+    def counts(self):
+        cdef tally_slot *slots = self.slabs.table.counts.slots
+        return {
+            slots[at].name.decode("utf-8", "replace"): slots[at].count
+            for at in range(TALLY_SLOTS) if slots[at].named
+        }
+
+
+cdef list owned_shared_slabs():
+    cdef Pool pool
+    return [
+        pool.slabs for pool in [found() for found in list(open_pools.values())]
+        if pool is not None and pool.slabs.shared and pool.usable_here
+    ]
+
+
+cdef list guarded = []  # the Slabs whose guard the fork in progress hands to its child
+
+
+cdef void guard_held_slabs(Slabs slabs) noexcept:
+    cdef Mapping mapping
+    cdef list held = [mapping for mapping in slabs.mappings.values() if mapping.held]
+    if not held:
+        return
+    cdef int guard = guard_open(slabs.fd)
+    cdef bint locked = all([guard_add(guard, mapping.index) for mapping in held])
+    slabs.guard = guard_seal(guard)
+    guarded.append(slabs)
+    for mapping in held:
+        mapping.forked = True
+        mapping.unguarded |= not (locked and slabs.guard)  # then the slab is never reused
+
+
+cdef void before_fork() noexcept:
+    if PyGILState_Check():  # a child forked without the GIL can run no Python, and so reads no batch
+        start_guards()
+
+
+cdef void after_fork_in_parent() noexcept:
+    if PyGILState_Check():
+        leave_guards()
+
+
+cdef void start_guards() noexcept:
+    global forks
+    forks += 1
+    guarded.clear()
+    for slabs in owned_shared_slabs():
+        guard_held_slabs(slabs)
+
+
+cdef void leave_guards() noexcept:
+    cdef Slabs slabs
+    for slabs in guarded:
+        if slabs.guard:
+            guard_leave(slabs.guard)
+    guarded.clear()
+
+
+pthread_atfork(before_fork, after_fork_in_parent, NULL)

@@ -1,0 +1,29 @@
+/* The Linux calls behind a pool. An fd of -1 means private memory. Failures leave errno set. */
+#ifndef SLAB_MEMORY_H
+#define SLAB_MEMORY_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+int memory_create(void);
+/* Allocates the pages now, so that a shortage is an error here and never a SIGBUS later. */
+bool memory_reserve(int fd, uint64_t offset, uint64_t bytes);
+void memory_punch(int fd, uint64_t offset, uint64_t bytes);
+void memory_punch_mapped(void *address, uint64_t bytes);
+void *memory_map(int fd, uint64_t offset, uint64_t bytes, bool populate);
+void memory_unmap(void *address, uint64_t bytes);
+bool process_is_gone(int pid);
+
+/* A fork guard tells whether a forked child may still read a slab.
+ *
+ * Before the fork we open the file again, lock one byte per held slab through that description,
+ * map it, and close the descriptor. The locks then last as long as the mapping, which the parent
+ * drops and every descendant inherits until it exits or execs. A pipe would do the same, but a
+ * child that closes all its descriptors would look dead, and each fork would cost us one. */
+int guard_open(int fd);
+bool guard_add(int guard, int index);
+void *guard_seal(int guard);
+void guard_leave(void *sealed);
+bool guard_holds(int fd, int index);
+
+#endif

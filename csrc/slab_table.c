@@ -1,0 +1,130 @@
+#include "slab_table.h"
+
+#include <stdatomic.h>
+
+enum {
+    GRAIN = 64 << 10,         /* a multiple of every page size in use */
+    MIN_ALLOWANCE = 32 << 20, /* spare memory below this is not worth giving back */
+    BATCHES_IN_HAND = 4,      /* the reader's current and last batch, and two that wait for the GPU */
+};
+
+static unsigned flags_of(uint64_t state) { return state & 0xff; }
+static int pid_of(uint64_t state) { return (state >> 8) & 0xffffff; }
+static uint32_t ticket_of(uint64_t state) { return state >> 32; }
+static uint64_t round_up(uint64_t value, uint64_t step) { return (value + step - 1) / step * step; }
+
+static void raise_to(_Atomic uint64_t *peak, uint64_t value) {
+    uint64_t seen = *peak;
+    while (seen < value && !atomic_compare_exchange_weak(peak, &seen, value)) {}
+}
+
+static bool take(slab_entry *slab, uint64_t seen, unsigned flags, int pid) {
+    uint64_t taken = (uint64_t)(ticket_of(seen) + 1) << 32 | (uint64_t)pid << 8 | flags;
+    return atomic_compare_exchange_strong(&slab->state, &seen, taken);
+}
+
+uint64_t slab_table_bytes(void) { return round_up(sizeof(slab_table), GRAIN); }
+
+slab_usage slab_table_usage(slab_table *table) {
+    slab_usage usage = {0};
+    for (uint64_t i = 0, used = table->used; i < used; i++) {
+        unsigned flags = flags_of(table->slabs[i].state);
+        uint64_t capacity = table->slabs[i].capacity;
+        if (flags & SLAB_BACKED) usage.total += capacity;
+        else if (flags) usage.growing += capacity;
+        if (flags == SLAB_BACKED) usage.spare += capacity;
+        if (flags & (SLAB_WRITER | SLAB_SENT)) usage.in_flight += capacity;
+    }
+    return usage;
+}
+
+void slab_note_batch(slab_table *table, uint64_t bytes) { raise_to(&table->largest_batch, bytes); }
+
+int slab_take_free(slab_table *table, uint64_t bytes, unsigned hold, int pid, const uint64_t *mapped) {
+    for (;;) {
+        int best = -1;
+        uint64_t best_cost = UINT64_MAX, best_state = 0;
+        for (uint64_t i = 0, used = table->used; i < used; i++) {
+            uint64_t state = table->slabs[i].state, capacity = table->slabs[i].capacity;
+            /* A small field in a large slab would keep all of it for as long as it is held. */
+            if (flags_of(state) != SLAB_BACKED || capacity < bytes || capacity > 2 * bytes) continue;
+            uint64_t cost = capacity + (mapped[i] != table->slabs[i].offset);
+            if (cost < best_cost) best = i, best_cost = cost, best_state = state;
+        }
+        if (best < 0) return -1;
+        if (take(&table->slabs[best], best_state, SLAB_BACKED | hold, pid)) {
+            table->slabs[best].last_used = ++table->clock;
+            return best;
+        }
+    }
+}
+
+int slab_take_empty(slab_table *table, uint64_t bytes, unsigned hold, int pid) {
+    /* Sixteen sizes per doubling: batches that vary a little share slabs, and waste 6% at most. */
+    uint64_t step = (uint64_t)1 << (63 - __builtin_clzll(bytes | GRAIN) - 4);
+    for (int i = 0; i < SLAB_COUNT; i++) {
+        slab_entry *slab = &table->slabs[i];
+        uint64_t state = slab->state;
+        if (flags_of(state)) continue;
+        raise_to(&table->used, i + 1);
+        if (!take(slab, state, hold, pid)) continue;
+        /* The capacity is still 0, so a death between these stores leaves no wrong range. */
+        uint64_t capacity = round_up(bytes, step);
+        slab->offset = slab_table_bytes() + atomic_fetch_add(&table->end, round_up(capacity, GRAIN));
+        slab->capacity = capacity;
+        slab->last_used = ++table->clock;
+        return i;
+    }
+    return -1;
+}
+
+int slab_take_spare(slab_table *table, bool all, int pid) {
+    for (;;) {
+        uint64_t allowance = 2 * table->peak_in_flight + BATCHES_IN_HAND * table->largest_batch;
+        uint64_t spare = 0, oldest_use = UINT64_MAX, oldest_state = 0;
+        int oldest = -1;
+        for (uint64_t i = 0, used = table->used; i < used; i++) {
+            uint64_t state = table->slabs[i].state, last_used = table->slabs[i].last_used;
+            if (flags_of(state) != SLAB_BACKED) continue;
+            spare += table->slabs[i].capacity;
+            if (last_used < oldest_use) oldest = i, oldest_use = last_used, oldest_state = state;
+        }
+        if (oldest < 0 || (!all && (spare <= allowance || spare <= MIN_ALLOWANCE))) return -1;
+        if (take(&table->slabs[oldest], oldest_state, SLAB_WRITER, pid)) return oldest;
+    }
+}
+
+unsigned slab_flags(slab_table *table, int index) { return flags_of(table->slabs[index].state); }
+int slab_taker(slab_table *table, int index) { return pid_of(table->slabs[index].state); }
+void slab_mark_backed(slab_table *table, int index) { table->slabs[index].state |= SLAB_BACKED; }
+
+void slab_mark_empty(slab_table *table, int index) {
+    table->slabs[index].capacity = 0;
+    slab_drop(table, index, 0xff);
+}
+
+void slab_drop(slab_table *table, int index, unsigned holds) { table->slabs[index].state &= ~(uint64_t)holds; }
+
+uint32_t slab_send(slab_table *table, int index) {
+    raise_to(&table->peak_in_flight, slab_table_usage(table).in_flight);
+    return ticket_of(table->slabs[index].state |= SLAB_SENT);
+}
+
+bool slab_receive(slab_table *table, int index, uint32_t ticket, unsigned hold) {
+    if (index < 0 || index >= SLAB_COUNT) return false;
+    _Atomic uint64_t *state = &table->slabs[index].state;
+    for (uint64_t seen = *state; ticket_of(seen) == ticket && (seen & SLAB_SENT);)
+        if (atomic_compare_exchange_weak(state, &seen, (seen & ~(uint64_t)SLAB_SENT) | hold)) return true;
+    return false;
+}
+
+bool slab_reclaim(slab_table *table, int index, int dead, int pid) {
+    slab_entry *slab = &table->slabs[index];
+    const uint64_t holds = SLAB_WRITER | SLAB_SENT;
+    for (;;) {
+        uint64_t seen = slab->state;
+        if (pid_of(seen) != dead || !(seen & holds)) return false;
+        if (!(seen & SLAB_BACKED)) return take(slab, seen, SLAB_WRITER, pid);
+        if (atomic_compare_exchange_strong(&slab->state, &seen, seen & ~holds)) return false;
+    }
+}

@@ -1,0 +1,65 @@
+/* The table of a pool's slabs, shared by every process that uses the pool.
+ *
+ * There is no lock: each change of hands is one compare-and-swap on the slab's state, so a process
+ * that is killed or stopped at any instant blocks nobody. A slab is free once all its holds are gone:
+ *
+ *     free -> WRITER -> WRITER|SENT -> WRITER|READER -> READER -> free
+ *
+ * The state also has the pid of its taker, so that a dead worker's slabs can be found, and a ticket
+ * that changes with each use, so that a late message cannot claim a slab that has been reused. */
+#ifndef SLAB_TABLE_H
+#define SLAB_TABLE_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "tally.h"
+
+#define SLAB_COUNT 8192
+
+enum { SLAB_BACKED = 1, SLAB_WRITER = 2, SLAB_SENT = 4, SLAB_READER = 8 };
+
+typedef struct {
+    _Atomic uint64_t state;
+    _Atomic uint64_t offset; /* in the pool's file. Never used twice, so it also names the memory. */
+    _Atomic uint64_t capacity;
+    _Atomic uint64_t last_used;
+} slab_entry;
+
+typedef struct {
+    _Atomic uint64_t used, end, clock, peak_in_flight, largest_batch;
+    _Atomic int64_t due; /* the batch that the reader needs next */
+    tally counts;
+    slab_entry slabs[SLAB_COUNT];
+} slab_table;
+
+typedef struct {
+    uint64_t total, spare, in_flight, growing;
+} slab_usage;
+
+uint64_t slab_table_bytes(void);
+slab_usage slab_table_usage(slab_table *table);
+void slab_note_batch(slab_table *table, uint64_t bytes);
+
+/* Each returns the index of a slab that the caller now holds, or -1.
+ * free:  the best fit. `mapped` has the offsets that the caller has mapped, which win a tie.
+ * empty: a new range of the file, which the caller must back with memory.
+ * spare: the longest unused, for the caller to give back; unless `all`, only past the allowance. */
+int slab_take_free(slab_table *table, uint64_t bytes, unsigned hold, int pid, const uint64_t *mapped);
+int slab_take_empty(slab_table *table, uint64_t bytes, unsigned hold, int pid);
+int slab_take_spare(slab_table *table, bool all, int pid);
+
+unsigned slab_flags(slab_table *table, int index);
+int slab_taker(slab_table *table, int index);
+void slab_mark_backed(slab_table *table, int index);
+void slab_mark_empty(slab_table *table, int index);
+void slab_drop(slab_table *table, int index, unsigned holds);
+
+uint32_t slab_send(slab_table *table, int index);
+/* Turns SENT into `hold` (0 discards the message). False if the ticket is out of date. */
+bool slab_receive(slab_table *table, int index, uint32_t ticket, unsigned hold);
+/* Drops the holds of `dead` on one slab. True if it died while backing it: then it is now held by
+ * `pid`, who must give its memory back. */
+bool slab_reclaim(slab_table *table, int index, int dead, int pid);
+
+#endif
