@@ -1,4 +1,4 @@
-"""Builds each Cython bridge in csrc/bridges, which is named after the module that it becomes.
+"""Builds each Cython bridge in csrc/bridges, whose folders mirror the packages.
 
 SLABLOADER_SANITIZE=1 adds AddressSanitizer and UBSan. SLABLOADER_BUILD_ONLY=TEXT builds only the
 modules whose name contains TEXT. Outside Linux nothing is compiled: see docs/compatibility.md.
@@ -12,6 +12,7 @@ from setuptools import Extension, setup
 
 # Fused multiply-add would round differently from NumPy, which Convert equals bit for bit.
 FLAGS = ["-O3", "-g0", "-ffp-contract=off", "-fvisibility=hidden", "-pthread"]
+BRIDGES = Path("csrc/bridges")
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=undefined", "-O1", "-g1"]
 
 
@@ -20,9 +21,12 @@ def extensions() -> list[Extension]:
     from Cython.Build import cythonize
 
     flags = FLAGS + (SANITIZERS if os.environ.get("SLABLOADER_SANITIZE") == "1" else [])
+    modules = {
+        ".".join(path.relative_to(BRIDGES).with_suffix("").parts): path for path in BRIDGES.rglob("*.pyx")
+    }
     bridges = [
         Extension(
-            path.stem,
+            name,
             [str(path)],
             include_dirs=["csrc", numpy.get_include()],
             define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
@@ -30,13 +34,13 @@ def extensions() -> list[Extension]:
             extra_compile_args=flags,
             extra_link_args=flags,
         )
-        for path in sorted(Path("csrc/bridges").glob("*.pyx"))
-        if os.environ.get("SLABLOADER_BUILD_ONLY", "") in path.stem
+        for name, path in sorted(modules.items())
+        if os.environ.get("SLABLOADER_BUILD_ONLY", "") in name
     ]
     return cythonize(
         bridges,
         build_dir="build/cython",
-        include_path=["csrc/bridges"],
+        include_path=[str(BRIDGES)],
         compiler_directives={"language_level": 3, "auto_pickle": False, "binding": False},
     )
 

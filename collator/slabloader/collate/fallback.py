@@ -110,9 +110,7 @@ def sample_name(labels: Labels, row: int) -> str:
 
 
 def _misfit(path: Path, labels: Labels, row: int, found: str, expected: str) -> str:
-    return (
-        f"{field_name(path)}: {sample_name(labels, row)} {found}, but {sample_name(labels, 0)} {expected}."
-    )
+    return f"{field_name(path)}: {sample_name(labels, row)} {found}, but {sample_name(labels, 0)} {expected}."
 
 
 def _pad_advice(path: Path) -> str:

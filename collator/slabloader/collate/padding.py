@@ -87,7 +87,9 @@ def resolve(tree: dict[Any, Any], container: Any, path: Path) -> dict[Any, Any]:
             raise CollateError(f"pad names {where}, which the samples lack. The fields there are: {fields}.")
         for new in pad.new_keys if isinstance(pad, Pad) else ():
             if not isinstance(container, Mapping):
-                raise CollateError(f"{where}: mask and lengths are new keys, so return this sample as a dict.")
+                raise CollateError(
+                    f"{where}: mask and lengths are new keys, so return this sample as a dict."
+                )
             if new in taken:
                 raise CollateError(
                     f"{where}: the key {quoted(new)} for its mask or lengths is already in use. "
@@ -117,7 +119,9 @@ def _as_tensor(item: Any, where: str) -> torch.Tensor:
     try:
         tensor = torch.as_tensor(np.array(item) if isinstance(item, np.ndarray) else item, device="cpu")
     except (RuntimeError, TypeError, ValueError) as error:
-        raise CollateError(f"{where} is not an array or a list of numbers, so it cannot be padded: {error}") from None
+        raise CollateError(
+            f"{where} is not an array or a list of numbers, so it cannot be padded: {error}"
+        ) from None
     if tensor.ndim == 0 or tensor.layout is not torch.strided or tensor.is_quantized:
         raise CollateError(f"{where} has no plain first axis to pad. Take this field out of pad.")
     return tensor.detach().as_subclass(torch.Tensor).resolve_conj().resolve_neg()

@@ -67,7 +67,9 @@ class Pinner:
             except RuntimeError as error:
                 del self._registered[mapping.address]
                 self._registers = False
-                messages.warn(f"Pinning a slab failed ({error}). Batches are copied into torch's pinned memory.")
+                messages.warn(
+                    f"Pinning a slab failed ({error}). Batches are copied into torch's pinned memory."
+                )
 
     def collect(self, wait: bool = False) -> None:
         """Frees the slabs that the GPU has finished with, and unpins those that no pool will use again."""

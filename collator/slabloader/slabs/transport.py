@@ -49,7 +49,9 @@ class Packing:
             field = allocate(self._pool, (value.nbytes,), torch.uint8)
             _array(field, value.shape, value.dtype, order)[...] = value
             return _array, (_Cargo(field), value.shape, value.dtype, order)
-        if type(value) is torch.UntypedStorage and value.device.type == "cpu":  # of a tensor that torch reduced
+        if (
+            type(value) is torch.UntypedStorage and value.device.type == "cpu"
+        ):  # of a tensor that torch reduced
             return _storage, (torch.empty(0, dtype=torch.uint8, device="cpu").set_(value),)
         return NotImplemented
 
@@ -71,7 +73,12 @@ class Packing:
             return _subclass, (plain, kind, vars(tensor))
         if tensor.is_quantized:
             return tensor.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
-        if not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_nested or tensor.dtype not in DTYPES:
+        if (
+            not tensor.is_cpu
+            or tensor.layout is not torch.strided
+            or tensor.is_nested
+            or tensor.dtype not in DTYPES
+        ):
             return NotImplemented
         field, layout = self._in_place(tensor) or self._copied(tensor)
         cargo = self._cargo.setdefault(id(field), _Cargo(field))
@@ -89,7 +96,9 @@ class Packing:
     def _copied(self, tensor: torch.Tensor) -> tuple[Field, Layout]:
         field = allocate(self._pool, tensor.shape, tensor.dtype)
         # A dense tensor keeps its strides, as channels-last images need.
-        strides = tensor.stride() if tensor.is_contiguous() else torch.empty_like(tensor, device="meta").stride()
+        strides = (
+            tensor.stride() if tensor.is_contiguous() else torch.empty_like(tensor, device="meta").stride()
+        )
         field.tensor().as_strided(tensor.shape, strides).copy_(tensor.detach())
         return field, (0, field.shape, strides)
 
