@@ -34,7 +34,7 @@ cdef class Slabs:
     cdef void release(self, Mapping mapping, unsigned hold) noexcept
     cdef void unpark(self) noexcept
     cdef void reclaim(self, int dead) noexcept
-    cdef void reclaim_from_dead(self) noexcept
+    cdef void reclaim_from_dead(self, keep) noexcept
     cdef void close(self) noexcept
 
 

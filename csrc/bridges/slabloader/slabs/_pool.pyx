@@ -153,12 +153,13 @@ cdef class Slabs:
             if slab_reclaim(self.table, index, dead, self.pid):
                 self.give_back(index)
 
-    cdef void reclaim_from_dead(self) noexcept:
-        cdef int index
+    cdef void reclaim_from_dead(self, keep) noexcept:
+        cdef int index, taker
         for index in range(<int>self.table.used):
             if slab_flags(self.table, index) & (SLAB_WRITER | SLAB_SENT):
-                if process_is_gone(slab_taker(self.table, index)):
-                    self.reclaim(slab_taker(self.table, index))
+                taker = slab_taker(self.table, index)
+                if taker not in keep and process_is_gone(taker):
+                    self.reclaim(taker)
 
     cdef void close(self) noexcept:
         cdef int index
@@ -293,7 +294,7 @@ cdef class Pool:
             if index < 0 and slabs.shared:
                 slabs.unpark()
                 if self.sent is None:
-                    slabs.reclaim_from_dead()
+                    slabs.reclaim_from_dead(())
                 index = slab_take_free(slabs.table, size, hold, pid, slabs.mapped_offsets)
             try:
                 if index < 0:
@@ -351,6 +352,10 @@ cdef class Pool:
     def reclaim(self, int dead):
         """Frees the slabs of a process that is known to have ended."""
         self.slabs.reclaim(dead)
+
+    def reclaim_from_dead(self, keep):
+        """Frees the slabs of every process that has ended, but for the pids in `keep`."""
+        self.slabs.reclaim_from_dead(keep)
 
     def count(self, str name, uint64_t amount=1):
         """Adds to a counter that all processes share. True the first time that it is used."""
