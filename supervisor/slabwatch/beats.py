@@ -1,31 +1,134 @@
-"""What a job calls to show that it is alive."""
+"""What a job calls to show that it is alive.
 
+A beat is a store into this process's row of the table in pulses.py. Outside `slabwatch run` there is
+no row, and nothing of Linux is imported.
+"""
+
+from __future__ import annotations
+
+import contextlib
 import os
+import sys
+from collections.abc import Iterator
+from time import monotonic_ns
+
+from slabwatch import pulses
+from slabwatch.pulses import BEAT_NS, SAMPLES, WAIT_NS
+
+_row: memoryview | None = None
+_header: memoryview | None = None
+_beating: memoryview | None = None  # the row again, from the first beat on
+_silent = False  # known to have nobody to beat for
+_loader_worker = False
 
 
 def heartbeat() -> None:
-    """Tells `slabwatch run` that this process made progress."""
+    """Tells `slabwatch run` that this process made progress. From then on it has to keep doing so."""
+    if _beating is not None:
+        _beating[BEAT_NS] = monotonic_ns()
+    elif not _silent:
+        _first_beat()
 
 
 def batch_delivered(samples: int, wait_s: float) -> None:
     """A heartbeat that also feeds `slabwatch status`."""
+    row = _beating
+    if row is None and (_silent or (row := _first_beat()) is None):
+        return
+    row[BEAT_NS] = monotonic_ns()
+    row[SAMPLES] += samples
+    row[WAIT_NS] += int(wait_s * 1e9)
 
 
 def worker_restarted(reason: str) -> None:
     """Counts a replaced worker for `slabwatch status`."""
+    if (row := _own_row()) is not None:
+        pulses.write_text(row[pulses.REASON], reason)
+        row[pulses.RESTARTS] += 1
 
 
-class no_heartbeat:
-    """Suspends the whole job's deadline."""
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, *exception: object) -> None:
-        pass
+@contextlib.contextmanager
+def no_heartbeat() -> Iterator[None]:
+    """Suspends the whole job's deadline, until the block ends or this process does."""
+    row = _own_row()
+    if row is not None:
+        row[pulses.SUSPENDED] += 1
+    try:
+        yield
+    finally:
+        if row is not None and row is _row:  # a fork leaves its parent's row alone
+            if _beating is not None:
+                heartbeat()
+            row[pulses.SUSPENDED] -= 1
 
 
 def restart_count() -> int:
     """How often `slabwatch run` has restarted this job."""
     text = os.environ.get("SLABWATCH_RESTART_COUNT", "")
     return int(text) if text.isdecimal() else 0
+
+
+def become_loader_worker() -> None:
+    """A worker rests whenever its trainer does not need it, so its silence means nothing."""
+    global _loader_worker
+    _loader_worker = True
+
+
+def _first_beat() -> memoryview | None:
+    global _beating, _silent
+    worker_info = getattr(sys.modules.get("torch.utils.data"), "get_worker_info", None)
+    if _loader_worker or (worker_info and worker_info()) or (row := _own_row()) is None:
+        _silent = True
+        return None
+    assert _header is not None
+    row[BEAT_NS] = monotonic_ns()
+    _header[pulses.BEGUN] = 1
+    _beating = row
+    return row
+
+
+def _own_row() -> memoryview | None:
+    if _row is None and sys.platform == "linux" and os.environ.get(pulses.ENVIRONMENT):
+        try:
+            _claim_row(os.environ[pulses.ENVIRONMENT])
+        except (OSError, ValueError, ImportError) as error:
+            import logging
+
+            os.environ.pop(pulses.ENVIRONMENT, None)  # one warning is enough
+            logging.getLogger("slabwatch").warning(
+                "the heartbeats of process %d do not reach `slabwatch run`: %s", os.getpid(), error
+            )
+    return _row
+
+
+def _claim_row(address: str) -> None:
+    global _row, _header
+    from slabwatch import dump, linux
+
+    keeper, _, name = address.partition(":")
+    # Never closed: closing any descriptor of the table would drop this process's lock.
+    fd = linux.open_memfd_of(int(keeper), name)
+    if fd is None:
+        raise OSError(f"its process {keeper} has ended, or runs in another container or as another user")
+    table = memoryview(linux.Mapping(fd, pulses.SIZE)).cast("q")
+    if table[pulses.VERSION] != pulses.LAYOUT:
+        raise ValueError("it is of another version of slabwatch")
+    # Threads that race to here all get the same row, because the lock is the process's.
+    index = next((index for index in range(1, pulses.ROWS) if linux.lock_byte(fd, index)), None)
+    if index is None:
+        raise OSError(f"{pulses.ROWS - 1} processes of this job are beating already")
+    row, rank = pulses.row(table, index), os.environ.get("RANK", "")
+    if _row is None:
+        if _header is None:
+            os.register_at_fork(after_in_child=_forget_row)
+        _row, _header = row, table
+        pulses.write_text(row, "")
+        row[pulses.RANK] = int(rank) if rank.isdecimal() and len(rank) < 18 else -1
+        row[pulses.CLAIMED] = 1
+        if not linux.catches(os.getpid(), dump.DUMP_SIGNAL):  # `python -I` skips boot/sitecustomize.py
+            dump.arm()
+
+
+def _forget_row() -> None:
+    global _row, _beating, _silent
+    _row, _beating, _silent = None, None, False

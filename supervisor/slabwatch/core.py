@@ -16,7 +16,8 @@ from collections.abc import Collection, Iterable
 
 from slabwatch import linux
 
-_SIGINFO = struct.Struct("Iii I 112x")  # struct signalfd_siginfo: number, errno, code, sender
+_SIGINFO = struct.Struct("I 4x i 116x")  # struct signalfd_siginfo: number and code
+_SI_KERNEL = 0x80
 
 # Only where the kernel offers neither a pidfd nor a signal for the parent's death.
 _PARENT_POLL_S = 0.05
@@ -24,11 +25,11 @@ _PARENT_POLL_S = 0.05
 
 class Reaper:
     def __init__(self, parent: int | None, signals: Iterable[int] = ()) -> None:
-        """`parent` is the process to outlive by no more than a moment. `signals` arrive through wait()."""
+        """`parent` is the process to outlive by no more than a moment. `signals` wake wait()."""
         self._parent = parent
         self._statuses: list[tuple[int, int]] = []
         self._unkillable: set[int] = set()
-        self.signals: list[tuple[int, int]] = []  # (number, sender's pid), for the owner to take
+        self._signals: list[tuple[int, bool]] = []
         self._wanted = set(signals)
         watched = {signal.SIGCHLD, signal.SIGCONT, *self._wanted}
         linux.become_subreaper()
@@ -69,6 +70,11 @@ class Reaper:
         if self._signal_fd in ready:
             self._read_signals()
         return ready
+
+    def take_signals(self) -> list[tuple[int, bool]]:
+        """Each signal since the last call, and whether it came from the terminal and not from a process."""
+        signals, self._signals = self._signals, []
+        return signals
 
     def reap(self) -> list[tuple[int, int]]:
         """The (pid, wait status) of each child that ended, stopped or went on since the last call."""
@@ -119,9 +125,9 @@ class Reaper:
                 self._unkillable.discard(pid)
 
     def _read_signals(self) -> None:
-        for number, _, _, sender in _SIGINFO.iter_unpack(os.read(self._signal_fd, 32 * _SIGINFO.size)):
+        for number, code in _SIGINFO.iter_unpack(os.read(self._signal_fd, 32 * _SIGINFO.size)):
             if number in self._wanted:
-                self.signals.append((number, sender))
+                self._signals.append((number, code == _SI_KERNEL))
 
 
 class StallClock:

@@ -18,10 +18,16 @@ def arm() -> int:
     """Returns the descriptor that the stacks go to. Forks share it, and are asked one at a time."""
     import fcntl
 
+    faulthandler.unregister(DUMP_SIGNAL)
+    for name in os.listdir("/proc/self/fd"):  # the reader must find just one, and not a parent's
+        try:
+            if os.readlink("/proc/self/fd/" + name).split(" ")[0] == "/memfd:" + MEMFD_NAME:
+                os.close(int(name))
+        except OSError:
+            continue
     first = os.memfd_create(MEMFD_NAME)
     fd = fcntl.fcntl(first, fcntl.F_DUPFD_CLOEXEC, 3)  # stdin may be closed
     os.close(first)
     fcntl.fcntl(fd, fcntl.F_SETFL, os.O_APPEND)  # the reader empties it
-    faulthandler.unregister(DUMP_SIGNAL)
     faulthandler.register(DUMP_SIGNAL, fd, all_threads=True)
     return fd

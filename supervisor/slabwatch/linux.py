@@ -3,9 +3,15 @@
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
+import contextlib
+import fcntl
 import os
+import socket
+import stat
+import struct
+import termios
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from slabwatch._process import (
     MAX_PACKET,
@@ -48,6 +54,9 @@ __all__ = [
     "stop_on",
 ]
 
+_FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, pid
+_CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
+
 
 # The next three skip the `signal` module's enums, which cost a fresh fork many copied pages.
 def block_signals(signals: Iterable[int]) -> None:
@@ -89,8 +98,41 @@ def parent_of(pid: int) -> int:
     return found[1] if (found := facts(pid)) else 0
 
 
+def state_of(pid: int) -> str:
+    """The letter that ps shows, or ""."""
+    return found[0] if (found := facts(pid)) else ""
+
+
 def is_stopped(pid: int) -> bool:
-    return (found := facts(pid)) is not None and found[0] in "Tt"
+    return state_of(pid) in ("T", "t")
+
+
+def boot_id() -> str:
+    return read("/proc/sys/kernel/random/boot_id").strip()
+
+
+def working_folder() -> str:
+    """Unlike os.getcwd, this has an answer for a folder that was deleted."""
+    return os.readlink("/proc/self/cwd")
+
+
+def environment_of(pid: int) -> dict[str, str]:
+    """As it was when the process started."""
+    entries = (entry.partition("=") for entry in read(f"/proc/{pid}/environ").split("\0"))
+    return {key: value for key, _, value in entries}
+
+
+def rank_of(pid: int) -> int | None:
+    text = environment_of(pid).get("RANK", "")
+    return int(text) if text.isdecimal() else None
+
+
+def fair_memory(pid: int) -> int:
+    """Resident bytes, with each shared page divided among its users, so that a job's figures add up."""
+    kilobytes = field(read(f"/proc/{pid}/smaps_rollup"), "Pss:") or field(
+        read(f"/proc/{pid}/status"), "VmRSS:"
+    )
+    return int(kilobytes or 0) * 1024
 
 
 def is_traced(pid: int) -> bool:
@@ -122,15 +164,98 @@ def open_files(pid: int) -> dict[int, str]:
     return files
 
 
-def open_memfd_of(pid: int, name: str) -> int | None:
-    """Opens a memfd that another process of this user holds. It takes no right to trace it."""
+def new_memfd(name: str) -> int:
+    return os.memfd_create(name)
+
+
+def open_memfds_of(pid: int, name: str) -> Iterator[int]:
+    """Opens the memfds of that name that a process of this user holds. It takes no right to trace it."""
     for fd, path in open_files(pid).items():
         if path.split(" ")[0] == f"/memfd:{name}":
             try:
-                return os.open(f"/proc/{pid}/fd/{fd}", os.O_RDWR)
+                opened = os.open(f"/proc/{pid}/fd/{fd}", os.O_RDWR | os.O_NOCTTY | os.O_NONBLOCK)
             except OSError:
-                break
-    return None
+                continue
+            if os.readlink(f"/proc/self/fd/{opened}") == path:
+                yield opened
+            else:  # the number has just gone to another file
+                os.close(opened)
+
+
+def open_memfd_of(pid: int, name: str) -> int | None:
+    return next(open_memfds_of(pid, name), None)
+
+
+def lock_file(fd: int) -> bool:
+    """Until every copy of the descriptor is closed. False if another has the lock."""
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def lock_byte(fd: int, offset: int) -> bool:
+    """For this process alone, not for its forks. False if another has the lock."""
+    try:
+        fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, offset)
+    except (BlockingIOError, PermissionError):
+        return False
+    return True
+
+
+def byte_owner(fd: int, offset: int) -> int | None:
+    answer = fcntl.fcntl(fd, fcntl.F_GETLK, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, offset, 1, 0))
+    kind, *_, pid = _FLOCK.unpack(answer)
+    return None if kind == fcntl.F_UNLCK else int(pid)
+
+
+def datagram_socket_with_senders() -> socket.socket:
+    receiver = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+    receiver.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
+    receiver.setblocking(False)
+    return receiver
+
+
+def receive_with_sender(receiver: socket.socket) -> tuple[bytes, int, int] | None:
+    """A datagram, and its sender's pid and uid. None if nothing is waiting."""
+    try:
+        # With no room for descriptors the kernel closes them, which is the answer that BARRIER=1 wants.
+        data, extras, _, _ = receiver.recvmsg(4096, socket.CMSG_LEN(_CREDENTIALS.size))
+    except BlockingIOError:
+        return None
+    pid, uid, _ = _CREDENTIALS.unpack(extras[0][2])
+    return data, pid, uid
+
+
+def has_terminal() -> bool:
+    return read("/proc/self/stat").rpartition(")")[2].split()[4] != "0"
+
+
+def reopen_without_blocking(fd: int) -> int:
+    """Our own way into a pipe or terminal, since O_NONBLOCK on `fd` would change it for all who share it."""
+    if stat.S_ISFIFO(os.fstat(fd).st_mode) or os.isatty(fd):
+        with contextlib.suppress(OSError):
+            return os.open(f"/proc/self/fd/{fd}", os.O_WRONLY | os.O_NONBLOCK | os.O_NOCTTY)
+    return fd
+
+
+def terminal_like(fd: int) -> tuple[int, int] | None:
+    """If `fd` is a terminal, the two ends of a new one of its size, which passes output on unchanged."""
+    try:
+        settings = termios.tcgetattr(fd)
+        near, far = os.openpty()
+    except (termios.error, OSError):
+        return None
+    settings[1] &= ~termios.OPOST
+    termios.tcsetattr(far, termios.TCSANOW, settings)
+    copy_window_size(fd, near)
+    return near, far
+
+
+def copy_window_size(source: int, target: int) -> None:
+    with contextlib.suppress(OSError):
+        fcntl.ioctl(target, termios.TIOCSWINSZ, fcntl.ioctl(source, termios.TIOCGWINSZ, bytes(8)))
 
 
 def let_go_of_gpus() -> None:

@@ -35,17 +35,27 @@ def parse_size(value: object, name: str = "size") -> int:
 
 
 def parse_time(value: object, name: str = "time") -> float:
-    """Seconds, from a number, a timedelta or text such as "90 s", "1.5h" or "1h30m"."""
+    """Seconds, from a number, a timedelta or text such as "90 s", "1.5h", "1h30m" or "01:30:00"."""
     expected = 'a number of seconds or text such as "90s", "10m" or "1.5h"'
     if hasattr(value, "total_seconds"):
         value = value.total_seconds()
     if not isinstance(value, str):
         return float(_number(value, name, expected))
+    clock = value.strip().split(":")
+    if len(clock) == 2 and all(part.isdecimal() for part in clock):
+        first, second = map(int, clock)
+        raise ValueError(f'{name} is unclear: write {value!r} as "{first}m{second}s" or "{first}h{second}m"')
+    if len(clock) == 3 and all(part.isdecimal() for part in clock):  # as schedulers write it
+        return parse_time("{}h{}m{}s".format(*clock), name)
     terms = _terms(value)
     units = [unit for _, unit in terms]
     if not terms or not all(unit in _TIMES for unit in units) or (len(terms) > 1 and "" in units):
         raise ValueError(f"{name} must be {expected}, not {value!r}")
     return _checked(sum(float(digits) * _TIMES[unit] for digits, unit in terms), value, name)
+
+
+def is_time_unit(word: str) -> bool:
+    return bool(word) and word.lower() in _TIMES
 
 
 def format_size(n: float) -> str:

@@ -6,6 +6,8 @@ A row opens with the worker's pulse, alone on its cache line. The rest is for th
 
 from __future__ import annotations
 
+from slabwatch.pulses import read_text, write_text
+
 MEMFD_NAME = "slabwatch-board"
 LAYOUT = 1  # changes with the words below
 
@@ -43,8 +45,7 @@ class Board:
     def note_restart(self, index: int, reason: str) -> None:
         row = self.row(index)
         row[RESTARTS] += 1
-        room = row[_REASON].cast("B")
-        room[:] = reason.encode(errors="replace")[: len(room)].ljust(len(room), b"\0")
+        write_text(row[_REASON], reason)
 
     def reason(self, index: int) -> str:
-        return self.row(index)[_REASON].tobytes().rstrip(b"\0").decode(errors="ignore")
+        return read_text(self.row(index)[_REASON])

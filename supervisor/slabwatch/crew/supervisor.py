@@ -20,7 +20,7 @@ from typing import Any, NoReturn
 
 from setproctitle import setproctitle
 
-from slabwatch import core, dump, linux, stacks
+from slabwatch import beats, core, dump, linux, stacks
 from slabwatch.crew import board, mp_private, worker
 from slabwatch.crew.worker import Berth, Plan, Seat
 
@@ -77,6 +77,7 @@ def _drop_what_is_the_trainers(plan: Plan) -> None:
 
 def _preload(plan: Plan) -> None:
     """We are the crew's fork server. Workers of multiprocessing's own would not be our children."""
+    beats.become_loader_worker()
     linux.die_with(plan.trainer)  # imports can take seconds, in which we watch nothing
     linux.unblock_signals(signal.valid_signals() - {signal.SIGCONT})
     for name in plan.preload:
@@ -137,7 +138,7 @@ class _Supervisor:
         try:
             if channel < 0:
                 raise OSError("too many open files: raise `ulimit -n`")
-            last_words = os.memfd_create("slabwatch-last-words")
+            last_words = linux.new_memfd("slabwatch-last-words")
             berth = Berth(index, os.getpid(), channel, last_words, self._sentinel)
             if plan.start_method == "spawn":
                 fds = (*berth[2:], plan.board_fd, plan.payload_fd, *plan.inherited)

@@ -147,7 +147,7 @@ class Crew:
         beats.worker_restarted(f"worker {index} {reason}")
 
     def close(self) -> None:
-        """Asks all workers to end, waits `grace` at most, and kills what is left. A fork's call does nothing."""
+        """Asks all workers to end, waits `grace` at most, and kills the rest. In a fork it does nothing."""
         self._tether.close()
 
     def _open(self) -> linux.Tether:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from setproctitle import setproctitle
 
-from slabwatch import dump, linux
+from slabwatch import beats, dump, linux
 from slabwatch.crew import board, mp_private
 
 # Terminals and schedulers send these to every process of a job. They are the trainer's business.
@@ -111,6 +111,7 @@ def _leave_traceback(berth: Berth) -> None:
 
 def _settle(plan: Plan, berth: Berth) -> None:
     os.setpgid(0, 0)
+    beats.become_loader_worker()
     linux.become_subreaper()  # so that what it starts stays below it, and can be told from the others'
     for signum in _JOB_SIGNALS:
         linux.reset_signal(signum, _carry_on)  # what a dataset saves and restores

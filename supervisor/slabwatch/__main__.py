@@ -1,0 +1,5 @@
+import sys
+
+from slabwatch.cli import main
+
+sys.exit(main())

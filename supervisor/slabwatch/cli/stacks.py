@@ -1,0 +1,22 @@
+"""Prints the Python stacks of a running job's processes, with identical ones grouped. The job goes on."""
+
+from __future__ import annotations
+
+import argparse
+
+from slabwatch.core import printable
+from slabwatch.errors import Refusal
+from slabwatch.job import records, report
+
+
+def describe(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("name", metavar="NAME")
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    record = records.load(arguments.name)
+    if record["state"] in records.ENDED or (keeper := records.keeper_of(record)) is None:
+        saved = f" The stacks of its last hang are in {record['stacks']}" if record["stacks"] else ""
+        raise Refusal(printable(f"job {record['name']!r} is not running: {record['outcome']}.{saved}"))
+    print(report.stacks_below(keeper))
+    return 0

@@ -1,0 +1,46 @@
+"""Stops a job for good: SIGTERM, the grace, then SIGKILL. Returns once all of it is gone."""
+
+from __future__ import annotations
+
+import argparse
+import time
+
+from slabwatch.cli import seconds
+from slabwatch.core import printable
+from slabwatch.errors import Refusal
+from slabwatch.job import mailbox, records
+
+_CLEAR_UP_S = 15.0  # beyond the grace, for taking stacks and for processes that SIGKILL is slow to end
+
+
+def describe(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("name", metavar="NAME")
+    parser.add_argument(
+        "--grace", metavar="T", type=seconds, help="from SIGTERM to SIGKILL (default: the job's)"
+    )
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    record = records.load(arguments.name)
+    name = record["name"]
+    if record["state"] in records.ENDED:
+        print(printable(f"job {name!r} had already ended: {record['outcome']}"))
+        return 0
+    grace = record["grace"] if arguments.grace is None else arguments.grace
+    # The keeper does the signalling. We signal nobody, so no record can make us hit a stranger.
+    try:
+        mailbox.ask_to_stop(record["socket"], grace)
+    except OSError as error:
+        if records.load(arguments.name)["state"] not in records.ENDED:
+            raise Refusal(
+                f"job {name!r} cannot be reached at {printable(record['socket'])}: {error}"
+            ) from None
+    deadline = time.monotonic() + grace + _CLEAR_UP_S
+    while records.keeper_of(record) is not None:
+        if time.monotonic() > deadline:
+            raise Refusal(
+                f"job {name!r} was told to stop, but its keeper (process {record['keeper_pid']}) runs on"
+            )
+        time.sleep(0.01)
+    print(printable(f"job {name!r} has ended: {records.load(arguments.name)['outcome']}"))
+    return 0

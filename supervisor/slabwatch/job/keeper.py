@@ -1,0 +1,274 @@
+"""A job's keeper: the process that starts it, watches it, restarts it and outlives none of it.
+
+It is the runner's child, in a process group of its own and deaf to all signals, so that it is still
+there to clear up when the runner or the runner's group is killed. The runner sends it each signal
+that it gets as two bytes: the number, and whether it came from the terminal.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import signal
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from slabwatch import core, linux
+from slabwatch.job import launch, mailbox
+from slabwatch.job.journal import Journal
+from slabwatch.job.options import Options
+from slabwatch.job.policy import CRASH_LOOP, RestartPolicy
+from slabwatch.job.watch import Watch
+from slabwatch.units import format_time, parse_time
+
+HUNG, OWN_FAILURE = 124, 125
+
+_SECOND_INTERRUPT_S = 10.0  # a Ctrl-C later than this is a first one again, as at a debugger's prompt
+_ECHO_S = 0.02  # timeout(1) sends one signal twice: to its child, and to its group
+_LEFTOVER_GRACE_S = 0.5  # between SIGTERM and SIGKILL, for what a job left running when it ended
+_SLOWEST_CLOCK_S = 2.0  # ticks four times a second, which keeps `status` fresh
+# Someone meant these, also when they went straight to the job. systemd draws the same line.
+_DELIBERATE = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGPIPE)
+
+
+class _Ending(NamedTuple):
+    state: str
+    exit_code: int
+    outcome: str
+
+
+class _RunnerGone(Exception):
+    pass
+
+
+class Keeper:
+    def __init__(
+        self, options: Options, origin: launch.Origin, orders: int, journal: Journal, inbox: mailbox.Mailbox
+    ) -> None:
+        self._options, self._origin, self._orders = options, origin, orders
+        self._journal, self._inbox = journal, inbox
+        self._reaper = core.Reaper(origin.runner)
+        limits = (options.heartbeat_timeout, options.startup_timeout, _SLOWEST_CLOCK_S)
+        self._clock = core.StallClock(min(limit for limit in limits if limit is not None))
+        self._stop: tuple[int, str] | None = None  # the signal, and who asked
+        self._interrupted_at = -math.inf
+        # Of the current attempt:
+        self._watch: Watch | None = None
+        self._pid: int | None = None
+        self._status = 0
+        self._hang: str | None = None
+        self._kill_at = math.inf
+
+    def serve(self, on_start: Callable[[], None]) -> int:
+        """Returns the exit code. `on_start` is called each time that the command has been started."""
+        ending = _Ending("failed", OWN_FAILURE, "slabwatch itself failed")
+        try:
+            ending = self._attempts(on_start)
+        except launch.CannotRun as error:
+            ending = _Ending("failed", error.exit_code, str(error))
+            self._journal.say(str(error))
+        except _RunnerGone:
+            ending = _Ending("stopped", 128 + signal.SIGKILL, "killed, because `slabwatch run` was")
+        finally:
+            self._kill_all()
+            self._inbox.close()
+            self._journal.end(*ending)
+        if self._stop and not self._reaper.parent_gone:
+            core.send_signal(self._origin.runner, signal.SIGCONT)
+        while (unsaid := self._journal.flush()) and not self._reaper.parent_gone:
+            self._reaper.wait(None, write=unsaid)
+        return ending.exit_code
+
+    def _attempts(self, on_start: Callable[[], None]) -> _Ending:
+        journal, allowed = self._journal, self._options.restarts
+        policy = RestartPolicy(allowed)
+        while True:
+            began = time.monotonic()
+            ending, beaten = self._attempt(on_start)
+            if ending.state in ("finished", "stopped") or self._stop:
+                return ending
+            delay = policy.after_failure(time.monotonic() - began, beaten)
+            if delay is None:
+                return self._give_up(ending, policy.crash_loop)
+            restarts = journal.record["restarts"]
+            journal.say(
+                f"{ending.outcome}. Restart {len(restarts) + 1} of {allowed} in {format_time(delay)}."
+            )
+            journal.event("restart", reason=ending.outcome, delay_s=delay)
+            journal.update(state="restarting", job_pid=None)
+            start_at = time.monotonic() + delay
+            while not self._stop and (time.monotonic() < start_at or linux.is_stopped(self._origin.runner)):
+                self._step(start_at if time.monotonic() < start_at else math.inf)
+            if self._stop:
+                signum, who = self._stop
+                return _Ending("stopped", 128 + signum, f"{ending.outcome}, and {who} cancelled the restart")
+            restarts.append({"time": time.time(), "reason": ending.outcome})
+
+    def _give_up(self, ending: _Ending, crash_loop: bool) -> _Ending:
+        if crash_loop:
+            why = f"a crash loop: it failed soon after its start {CRASH_LOOP} times in a row"
+            ending = ending._replace(outcome=f"{ending.outcome} ({why})")
+        if self._options.restarts:
+            self._journal.say(
+                f"{ending.outcome}. " + ("Giving up." if crash_loop else "No restarts are left.")
+            )
+        elif os.WIFSIGNALED(self._status) and not self._hang:
+            self._journal.say(ending.outcome)  # as a shell would
+        return ending
+
+    def _attempt(self, on_start: Callable[[], None]) -> tuple[_Ending, bool]:
+        journal, options = self._journal, self._options
+        self._hang, self._kill_at = None, math.inf
+        self._watch = watch = Watch(options)
+        oom = linux.OomKills()
+        name, count = journal.record["name"], len(journal.record["restarts"])
+        variables = launch.environment(options, name, count, watch.address, self._inbox.address)
+        journal.update(state="running")  # before the job can ask about itself
+        self._pid = pid = launch.start(options.command, variables, self._origin)
+        journal.update(job_pid=self._pid)
+        journal.event("start", pid=self._pid, command=options.command)
+        on_start()
+        self._clock.tick()
+        while self._pid is not None and time.monotonic() < self._kill_at:
+            self._step(self._kill_at)
+            oom.forget_old()
+        forced = self._pid is not None
+        if forced:
+            journal.say("the job has not ended, so it is killed")
+            journal.event("kill")
+            self._status = signal.SIGKILL  # stands if even that does not end it
+        else:
+            self._end_leftovers(self._origin.group or pid)
+        self._kill_all()
+        self._pid = self._watch = None
+        journal.publish([])
+        ending, beaten = self._ending(not forced and self._status != 0 and oom.claim()), watch.begun
+        watch.close()
+        journal.event("exit", exit_code=ending.exit_code, outcome=ending.outcome)
+        return ending, beaten
+
+    def _ending(self, out_of_memory: bool) -> _Ending:
+        if self._hang:
+            return _Ending("hung", HUNG, f"hung: {self._hang}")
+        code = os.waitstatus_to_exitcode(self._status)
+        outcome = f"exited with code {code}" if code >= 0 else f"killed by {core.signal_name(-code)}"
+        if out_of_memory:
+            outcome += ", just after the kernel's out-of-memory killer struck"
+        state = "stopped" if -code in _DELIBERATE else "failed" if code else "finished"
+        if self._stop:
+            state, outcome = "stopped", f"{outcome} after {self._stop[1]}"
+        return _Ending(state, code if code >= 0 else 128 - code, outcome)
+
+    def _end_leftovers(self, group: int) -> None:
+        # A wrapper script dies of the signal that was meant for its program, which is then owed the
+        # grace. A daemon is not, and has left the job's process group.
+        wrapper = os.waitstatus_to_exitcode(self._status) in (-signal.SIGTERM, -signal.SIGHUP)
+        self._kill_at = min(self._kill_at, time.monotonic() + self._options.grace)
+        soon = time.monotonic() + _LEFTOVER_GRACE_S
+        told: set[int] = set()
+        while orphans := set(linux.descendants(os.getpid(), False)):
+            owed = wrapper and any(os.getpgid(pid) == group for pid in orphans)
+            deadline = self._kill_at if owed else min(self._kill_at, soon)
+            if time.monotonic() >= deadline:
+                break
+            for pid in orphans - told:
+                core.send_signal(pid, signal.SIGTERM)
+                core.send_signal(pid, signal.SIGCONT)
+            told = orphans
+            self._step(deadline)
+
+    def _kill_all(self) -> None:
+        for pid in self._reaper.kill_all():
+            self._journal.say(core.describe_survivor(pid))
+            self._journal.event("survivor", pid=pid)
+        self._reap()
+
+    def _step(self, until: float) -> None:
+        """Sleeps until something happens, and deals with it."""
+        timeout = min(until - time.monotonic(), self._clock.due_in())
+        ready = self._reaper.wait(timeout, (self._orders, self._inbox.fileno()), self._journal.flush())
+        if self._reaper.parent_gone:
+            raise _RunnerGone
+        for pid, message in self._inbox.take():
+            if mailbox.STOP in message:
+                with contextlib.suppress(ValueError):
+                    self._halt(signal.SIGTERM, "`slabwatch stop`", parse_time(message[mailbox.STOP]))
+            elif self._watch is not None:
+                self._watch.notify(pid, message)
+        if self._orders in ready:
+            if not (orders := os.read(self._orders, 512)):
+                raise _RunnerGone
+            for signum, from_terminal in zip(orders[::2], orders[1::2], strict=True):
+                self._on_signal(signum, bool(from_terminal))
+        self._reap()
+        if self._clock.due_in() <= 0:
+            self._check(self._clock.tick())
+
+    def _reap(self) -> None:
+        for pid, status in self._reaper.reap():
+            if pid == self._pid and core.has_ended(status):
+                self._pid, self._status = None, status
+
+    def _check(self, elapsed: float) -> None:
+        if self._watch is None or self._pid is None:
+            return
+        paused = linux.is_stopped(self._origin.runner)  # by Ctrl-Z
+        hang = self._watch.check(0.0 if paused else elapsed)
+        self._journal.publish(self._watch.view())
+        if (
+            hang
+            and self._kill_at == math.inf
+            and time.monotonic() > self._interrupted_at + self._options.grace
+        ):
+            self._on_hang(hang)
+
+    def _on_hang(self, hang: str) -> None:
+        from slabwatch.job import report
+
+        self._hang, journal = hang, self._journal
+        text = report.stacks_below(os.getpid())
+        path = journal.save_stacks(text)
+        journal.say(f"the job hangs: {hang}. Its stacks:\n\n{text}\n")
+        journal.say("stopping the job" + (f". The stacks are in {core.printable(path)}" if path else ""))
+        journal.event("hang", reason=hang, stacks=path)
+        self._terminate(signal.SIGTERM, self._options.grace)
+
+    def _on_signal(self, signum: int, from_terminal: bool) -> None:
+        if signum in (signal.SIGTERM, signal.SIGHUP):
+            self._halt(signum, core.signal_name(signum), self._options.grace)
+            return
+        since = time.monotonic() - self._interrupted_at
+        if signum == signal.SIGINT and since < _ECHO_S and not from_terminal:
+            return
+        self._journal.event("signal", signal=core.signal_name(signum))
+        if signum in (signal.SIGINT, signal.SIGQUIT):
+            who = "Ctrl-C" if from_terminal and signum == signal.SIGINT else core.signal_name(signum)
+            self._stop = self._stop or (signum, who)
+        if signum == signal.SIGINT:
+            self._interrupted_at = time.monotonic()
+            if since < _SECOND_INTERRUPT_S:
+                self._kill_at = 0.0
+                return
+        if self._pid is not None:
+            group = os.getpgid(self._pid)
+            if signum in (signal.SIGINT, signal.SIGQUIT) and group == self._pid:
+                core.send_signal(-group, signum)  # as a terminal would
+            elif not from_terminal or group != self._origin.group:  # else it has had it already
+                core.send_signal(self._pid, signum)
+
+    def _halt(self, signum: int, who: str, grace: float) -> None:
+        self._stop = self._stop or (signum, who)
+        self._journal.event("stop", by=who, grace_s=grace)
+        self._terminate(signum, grace)
+
+    def _terminate(self, signum: int, grace: float) -> None:
+        first = self._kill_at == math.inf  # a second signal could break into the handler that is saving
+        self._kill_at = min(self._kill_at, time.monotonic() + grace)
+        if first and self._pid is not None:
+            core.send_signal(self._pid, signum)
+            for pid in (self._origin.runner, *linux.descendants(os.getpid())):
+                if linux.is_stopped(pid):
+                    core.send_signal(pid, signal.SIGCONT)
+            self._journal.update(state="stopping")

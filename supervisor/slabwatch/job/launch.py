@@ -1,0 +1,91 @@
+"""Starts a job's command as a shell would have, in the environment that lets it beat."""
+
+from __future__ import annotations
+
+import errno
+import os
+import signal
+from typing import NamedTuple, NoReturn
+
+from slabwatch import linux, pulses
+from slabwatch.core import printable
+from slabwatch.job.options import Options
+
+_BOOT = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "boot")
+
+
+class Origin(NamedTuple):
+    """What the runner was started with, and the job inherits in its place."""
+
+    runner: int
+    group: int  # the terminal's job, or 0 where there is no terminal and the job gets its own group
+    blocked: frozenset[int]
+
+
+class CannotRun(Exception):
+    def __init__(self, program: str, code: int) -> None:
+        self.exit_code = 127 if code == errno.ENOENT else 126
+        text = os.strerror(code)
+        if code == errno.ENOENT and os.path.isfile(program):
+            text = (
+                f"try ./{program}" if "/" not in program else "the interpreter on its #! line was not found"
+            )
+        elif code == errno.ENOENT and "=" in program.split(" ")[0]:
+            text = "command not found. To set a variable, put `env` in front"
+        elif code == errno.ENOENT and " " in program:
+            text = "command not found. Give its words without quotes, or after `sh -c`"
+        elif code == errno.ENOENT:
+            text = "command not found"
+        super().__init__(printable(f"cannot run {program!r}: {text}"))
+
+
+def environment(options: Options, name: str, restarts: int, table: str, mailbox: str) -> dict[str, str]:
+    variables = {
+        key: value for key, value in os.environ.items() if key not in ("WATCHDOG_PID", "WATCHDOG_USEC")
+    }
+    variables |= {
+        "SLABWATCH_NAME": name,
+        "SLABWATCH_RESTART_COUNT": str(restarts),
+        pulses.ENVIRONMENT: table,
+        "NOTIFY_SOCKET": mailbox,
+        "PYTHONPATH": os.pathsep.join(filter(None, (_BOOT, variables.get("PYTHONPATH")))),
+    }
+    if options.heartbeat_timeout is not None:
+        variables["WATCHDOG_USEC"] = str(int(options.heartbeat_timeout * 1e6))
+    return variables
+
+
+def start(command: list[str], variables: dict[str, str], origin: Origin) -> int:
+    """Returns the pid once the program runs."""
+    failure, failure_end = os.pipe()
+    with open(failure, "rb") as file:
+        try:
+            if (pid := os.fork()) == 0:
+                _become(command, variables, origin, failure_end)
+        finally:
+            os.close(failure_end)
+        if code := file.read():
+            raise CannotRun(command[0], int(code))
+    return pid
+
+
+def _become(command: list[str], variables: dict[str, str], origin: Origin, failure: int) -> NoReturn:
+    try:
+        linux.signal_on_parent_death(signal.SIGKILL)  # for when the runner and the keeper die together
+        os.setpgid(0, origin.group)
+        for signum in (*linux.handled_signals(), signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores those two
+            linux.reset_signal(signum)
+        # A Ctrl-Z just now would stop us short of the exec, for which the keeper waits.
+        linux.reset_signal(signal.SIGTSTP, signal.getsignal(signal.SIGTSTP) or (lambda *_: None))
+        linux.unblock_signals(origin.blocked)
+        try:
+            os.execvpe(command[0], command, variables)
+        except OSError as error:
+            if error.errno != errno.ENOEXEC:
+                raise
+            # A script with no #! line is the shell's to run.
+            os.execve("/bin/sh", ["sh", "-c", 'exec "$0" "$@"', *command], variables)
+    except OSError as error:
+        os.write(failure, b"%d" % (error.errno or errno.EINVAL))
+    finally:
+        os._exit(126)

@@ -1,0 +1,16 @@
+"""What `slabwatch run` was asked to do. Times are seconds, and None is no limit."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Options(NamedTuple):
+    command: list[str]
+    name: str | None
+    restarts: int
+    heartbeat_timeout: float | None
+    startup_timeout: float | None
+    grace: float
+    log_dir: str | None
+    detach: bool

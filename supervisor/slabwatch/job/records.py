@@ -1,0 +1,197 @@
+"""Job records: one folder for each name, inside a folder that only the user can enter.
+
+A running job holds a lock on its folder, which keeps the name its own. Nothing here is trusted to
+be current: keeper_of() says whether the process in a record is still that very process.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import stat
+import time
+import unicodedata
+from typing import Any, TypedDict, cast
+
+from slabwatch import linux
+from slabwatch.errors import Refusal
+
+VERSION = 1
+ENDED = ("finished", "failed", "hung", "stopped", "lost")
+_FILE = "record.json"
+_NAME_BYTES = 120
+
+
+class Restart(TypedDict):
+    time: float
+    reason: str
+
+
+class Record(TypedDict):
+    version: int
+    name: str
+    command: list[str]
+    cwd: str
+    state: str
+    started: float
+    ended: float | None
+    exit_code: int | None
+    outcome: str | None
+    restarts: list[Restart]
+    max_restarts: int
+    grace: float
+    boot_id: str
+    runner_pid: int
+    keeper_pid: int
+    keeper_started: int
+    job_pid: int | None
+    socket: str
+    output: str | None
+    stacks: str | None
+
+
+_NUMBER, _NONE = (int, float), type(None)
+_TYPES: dict[str, Any] = {
+    **dict.fromkeys(("name", "cwd", "state", "boot_id", "socket"), str),
+    **dict.fromkeys(("max_restarts", "runner_pid", "keeper_pid", "keeper_started"), int),
+    **dict.fromkeys(("outcome", "output", "stacks"), (str, _NONE)),
+    **dict.fromkeys(("exit_code", "job_pid"), (int, _NONE)),
+    **dict.fromkeys(("command", "restarts"), list),
+    **dict.fromkeys(("started", "grace"), _NUMBER),
+    "ended": (*_NUMBER, _NONE),
+}
+
+
+def root() -> str:
+    # Not XDG_RUNTIME_DIR, which goes at logout, nor TMPDIR, which a scheduler sets for each job,
+    # nor the home folder, which a cluster's machines share.
+    path = os.path.abspath(os.environ.get("SLABWATCH_DIR") or f"/tmp/slabwatch-{os.geteuid()}")
+    try:
+        found = os.lstat(path)
+    except OSError:
+        return path
+    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid() or found.st_mode & 0o022:
+        raise Refusal(
+            f"{path} cannot hold job records: it must be a folder, not a link, that belongs to you and "
+            "that nobody else can write to. Fix that, or set SLABWATCH_DIR to another place."
+        )
+    return path
+
+
+def checked_name(text: str) -> str:
+    name = unicodedata.normalize("NFC", text.strip())
+    if not name or name[0] in ".-" or "/" in name or not name.isprintable():
+        raise Refusal(
+            f"{text!r} cannot be a job's name. Use printable text with no '/' that does not start "
+            "with '.' or '-', such as 'resnet-lr0.1'."
+        )
+    if len(name.encode()) > _NAME_BYTES:
+        raise Refusal(f"a job's name can have {_NAME_BYTES} bytes, but {name!r} has {len(name.encode())}")
+    return name
+
+
+def default_name(command: list[str]) -> str:
+    """The script's name if the command has one, else the program's."""
+    scripts = [word[:-3] for word in command if word.endswith((".py", ".sh")) and not word.startswith("-")]
+    words = [os.path.basename(word) for word in (*scripts, command[0]) if len(word.split()) == 1]
+    for word in words:
+        with contextlib.suppress(Refusal):
+            return checked_name(word[:24])
+    return "job"
+
+
+def folder(name: str) -> str:
+    return os.path.join(root(), checked_name(name))
+
+
+def claim(name: str) -> int | None:
+    """A descriptor that holds the name until it is closed, or None if a running job has the name."""
+    os.makedirs(root(), 0o700, exist_ok=True)
+    path = folder(name)
+    with contextlib.suppress(FileExistsError):
+        os.mkdir(path, 0o700)
+    fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    if os.listdir(fd) and not any(
+        entry.startswith((_FILE, "socket", "output.log")) for entry in os.listdir(fd)
+    ):
+        os.close(fd)
+        raise Refusal(f"{path} holds files that are not a job's. Choose another --name or SLABWATCH_DIR.")
+    if not linux.lock_file(fd):
+        os.close(fd)
+        return None
+    os.fchmod(fd, 0o700)
+    return fd
+
+
+def save(record: Record) -> None:
+    path = os.path.join(folder(record["name"]), _FILE)
+    data = json.dumps(record, indent=1).encode() + b"\n"
+    try:
+        with open(os.open(f"{path}.new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+            file.write(data)
+        os.replace(f"{path}.new", path)
+    except OSError:
+        # On a full disk the old record's own block may still take it. load() allows for a torn read.
+        with open(path, "r+b") as file:
+            file.write(data)
+            file.truncate()
+
+
+def names() -> list[str]:
+    path = root()
+    try:
+        return sorted(name for name in os.listdir(path) if os.path.isfile(os.path.join(path, name, _FILE)))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def load(name: str) -> Record:
+    """A job whose keeper vanished without a word comes back as "lost"."""
+    record = _read(name)
+    if record["state"] not in ENDED and keeper_of(record) is None:
+        time.sleep(0.01)
+        record = _read(name)  # it may have ended, or started anew, since the first look
+        if record["state"] not in ENDED and keeper_of(record) is None:
+            record["state"], record["job_pid"] = "lost", None
+            record["outcome"] = "ended unrecorded: the machine went down, or slabwatch was killed with it"
+    return record
+
+
+def keeper_of(record: Record) -> int | None:
+    pid = record["keeper_pid"]
+    same = 0 < pid < 1 << 31 and linux.start_time(pid) == record["keeper_started"]
+    return pid if same and record["boot_id"] == linux.boot_id() else None
+
+
+def _read(name: str) -> Record:
+    path = os.path.join(folder(name), _FILE)
+    for _ in range(3):
+        try:
+            with open(path, "rb") as file:
+                found = json.load(file)
+        except (FileNotFoundError, NotADirectoryError):
+            known = ", ".join(map(repr, names()))
+            raise Refusal(
+                f"no job is named {name!r}. " + (f"There are: {known}" if known else "There are none.")
+            ) from None
+        except ValueError:
+            time.sleep(0.01)
+            continue
+        if isinstance(found, dict) and found.get("version", VERSION) != VERSION:
+            raise Refusal(
+                f"{path} has format {found['version']!r}, but this slabwatch reads format {VERSION}. "
+                "Use the slabwatch that started that job."
+            )
+        if _is_whole(found):
+            return cast(Record, found)
+    raise Refusal(f"{path} is damaged. Remove it, or run a new job under that name.")
+
+
+def _is_whole(found: Any) -> bool:
+    return (
+        isinstance(found, dict)
+        and all(isinstance(found.get(key, ...), types) for key, types in _TYPES.items())
+        and all(isinstance(word, str) for word in found["command"])
+        and all(isinstance(each, dict) and isinstance(each.get("reason"), str) for each in found["restarts"])
+    )

@@ -1,0 +1,34 @@
+"""The stacks of a whole job as text, with identical ones grouped."""
+
+from __future__ import annotations
+
+import re
+
+from slabwatch import linux, stacks
+from slabwatch.core import printable
+
+_THREAD = re.compile(r"^(?:Current thread|Thread) 0x[0-9a-f]+", re.MULTILINE)
+
+
+def stacks_below(keeper: int) -> str:
+    pids = [pid for pid in linux.descendants(keeper) if linux.start_time(pid) is not None]
+    labels = {pid: _label(pid) for pid in pids}  # first, because a stopped process runs in order to answer
+    groups: dict[str, list[int]] = {}
+    for pid, stack in stacks.take(pids).items():
+        groups.setdefault(_THREAD.sub("Thread", stack), []).append(pid)
+    sections = []
+    # The odd one out is the likely culprit, so small groups come first.
+    for stack, members in sorted(groups.items(), key=lambda group: (not group[0], len(group[1]))):
+        count = "1 process" if len(members) == 1 else f"{len(members)} processes"
+        heading = f"=== {count} with {'this' if stack else 'no Python'} stack"
+        body = [printable(line) for line in stack.splitlines()]
+        sections.append("\n".join([heading, *(labels[pid] for pid in members), *body]))
+    return "\n\n".join(sections) or "The job has no processes just now."
+
+
+def _label(pid: int) -> str:
+    rank, state = linux.rank_of(pid), linux.state_of(pid)
+    notes = [f"pid {pid}", *([] if rank is None else [f"rank {rank}"])]
+    if state in ("T", "t", "D"):
+        notes.append("waiting in the kernel" if state == "D" else "stopped")
+    return f"{', '.join(notes)}: {printable(linux.command_line(pid))[:160]}"

@@ -1,0 +1,223 @@
+"""The process that the user started. It stands in for the job towards the shell and the scheduler.
+
+It forks the keeper, passes signals on to it, and exits as it does. Each of the two clears up the
+whole job if the other is killed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import itertools
+import os
+import signal
+import sys
+import time
+from typing import TYPE_CHECKING, NoReturn
+
+from slabwatch import core, linux
+from slabwatch.errors import Refusal
+from slabwatch.job import records
+from slabwatch.job.journal import Journal, cannot_write
+from slabwatch.job.keeper import OWN_FAILURE, Keeper
+from slabwatch.job.launch import Origin
+from slabwatch.job.mailbox import Mailbox
+from slabwatch.job.options import Options
+
+if TYPE_CHECKING:
+    from slabwatch.job.output import Copier
+
+_PASSED_ON = (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
+
+
+class Runner:
+    def __init__(self, options: Options) -> None:
+        _fill_standard_streams()
+        if "LC_CTYPE" not in linux.environment_of(os.getpid()):
+            os.environ.pop("LC_CTYPE", None)  # Python added it for its own sake
+        self._options = options
+        self._name = records.checked_name(options.name or records.default_name(options.command))
+        self._folder: str | None = None
+        self._output: str | None = None
+        self._copier: Copier | None = None
+        self._lock = -1  # on the name, which is free again as soon as the keeper has ended
+        self._started_end = -1  # where a detached job says that it runs
+
+    def run(self) -> int:
+        self._claim_name()
+        if place := self._options.log_dir or (self._options.detach and self._folder):
+            self._open_log(place)
+        return self._detach() if self._options.detach else self._supervise()
+
+    def _claim_name(self) -> None:
+        base = self._name
+        try:
+            for number in itertools.count(2):
+                if (lock := records.claim(self._name)) is not None:
+                    self._lock = lock
+                    break
+                if self._options.name is not None:
+                    raise Refusal(
+                        f"a job named {base!r} is running. Stop it first, or choose another --name."
+                    )
+                self._name = f"{base}-{number}"
+            self._folder = records.folder(self._name)
+        except OSError as error:
+            if self._options.detach:
+                raise Refusal(
+                    f"cannot keep a record in {records.root()} ({error.strerror}), so a detached job could "
+                    "not be found again. Set SLABWATCH_DIR to another place."
+                ) from None
+            _say(cannot_write(f"the job's record in {records.root()}", error))
+
+    def _open_log(self, place: str) -> None:
+        from slabwatch.job.output import Copier
+
+        path = os.path.join(place, "output.log")
+        try:
+            os.makedirs(place, exist_ok=True)
+            self._copier, self._output = Copier(path), path
+        except OSError as error:
+            if error.errno not in _NO_ROOM:
+                raise Refusal(f"cannot write {path} ({error.strerror}). Choose another --log-dir.") from None
+            _say(cannot_write(path, error))
+
+    def _detach(self) -> int:
+        started, self._started_end = os.pipe()
+        if (pid := os.fork()) == 0:
+            os.setsid()
+            null = os.open(os.devnull, os.O_RDWR)
+            for fd in range(3):
+                os.dup2(null, fd)
+            for fd in linux.open_files(os.getpid()):
+                with contextlib.suppress(OSError):
+                    if fd > 2 and os.get_inheritable(fd):  # the caller's, who may wait for its end
+                        os.close(fd)
+            return self._supervise()
+        os.close(self._started_end)
+        if not os.read(started, 1):
+            code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+            _say(records.load(self._name)["outcome"] or "the job did not start")
+            return code if code > 0 else OWN_FAILURE
+        _say(
+            f"job {self._name!r} runs detached"
+            + (f". Its output goes to {self._output}" if self._output else "")
+        )
+        print(self._name)
+        return 0
+
+    def _supervise(self) -> int:
+        group = os.getpgrp() if linux.has_terminal() else 0
+        origin = Origin(os.getpid(), group, frozenset(signal.pthread_sigmask(signal.SIG_BLOCK, ())))
+        # What is ignored stays so, for us and for the job: that is how nohup works.
+        wanted = [signum for signum in _PASSED_ON if signal.getsignal(signum) != signal.SIG_IGN]
+        reaper = core.Reaper(None, (*wanted, signal.SIGWINCH))
+        strangers = linux.descendants(os.getpid(), False)  # of a shell that ran us with exec
+        if self._copier:
+            self._copier.open_streams()
+        orders, orders_end = os.pipe()
+        if (keeper := os.fork()) == 0:
+            reaper.close_in_child()
+            os.close(orders_end)
+            self._become_keeper(origin, orders)
+        for fd in (orders, self._lock, self._started_end):
+            if fd >= 0:
+                os.close(fd)
+        if self._copier:
+            self._copier.start()
+        code = self._pass_signals_on(reaper, keeper, orders_end)
+        if code < 0:
+            code = self._clear_up_after_keeper(reaper, strangers, -code)
+        if self._copier:
+            linux.reset_signal(signal.SIGINT)
+            linux.unblock_signals()  # the job is over, and a reader that never reads must not trap us
+            self._copier.finish()
+        return code
+
+    def _pass_signals_on(self, reaper: core.Reaper, keeper: int, orders: int) -> int:
+        while True:
+            reaper.wait(None)
+            for signum, from_terminal in reaper.take_signals():
+                if signum != signal.SIGWINCH:
+                    with contextlib.suppress(BrokenPipeError):
+                        os.write(orders, bytes((signum, from_terminal)))
+                elif self._copier:
+                    self._copier.resize()
+            for pid, status in reaper.reap():
+                if pid == keeper and core.has_ended(status):
+                    return os.waitstatus_to_exitcode(status)
+
+    def _clear_up_after_keeper(self, reaper: core.Reaper, strangers: list[int], signum: int) -> int:
+        for pid in reaper.kill_all(spare=strangers):
+            _say(core.describe_survivor(pid))
+        outcome = f"killed, because its keeper was killed by {core.signal_name(signum)}"
+        _say(f"the job was {outcome}")
+        with contextlib.suppress(Refusal, OSError):
+            record = records.load(self._name)
+            Journal(record, self._folder, self._options.log_dir).end("failed", OWN_FAILURE, outcome)
+        return OWN_FAILURE
+
+    def _become_keeper(self, origin: Origin, orders: int) -> NoReturn:
+        code = OWN_FAILURE
+        try:
+            linux.block_signals(signal.valid_signals())
+            os.setpgid(0, 0)
+            if self._copier:
+                self._copier.redirect()
+            inbox = Mailbox(self._folder)
+            journal = Journal(self._first_record(origin, inbox.address), self._folder, self._options.log_dir)
+            code = Keeper(self._options, origin, orders, journal, inbox).serve(self._job_started)
+        except OSError as error:
+            _say(f"cannot supervise the job: {error}")
+        except BaseException:
+            sys.excepthook(*sys.exc_info())
+        finally:
+            os._exit(code)
+
+    def _job_started(self) -> None:
+        if self._started_end >= 0:
+            with contextlib.suppress(BrokenPipeError):
+                os.write(self._started_end, b"1")
+            os.close(self._started_end)
+            self._started_end = -1
+        from setproctitle import setproctitle  # only now, because the import would delay the job
+
+        # Without "slabwatch" or the command in it, so that killing those by name spares the keeper.
+        setproctitle("slab-keeper")
+
+    def _first_record(self, origin: Origin, socket: str) -> records.Record:
+        return records.Record(
+            version=records.VERSION,
+            name=self._name,
+            command=self._options.command,
+            cwd=linux.working_folder(),
+            state="running",
+            started=time.time(),
+            ended=None,
+            exit_code=None,
+            outcome=None,
+            restarts=[],
+            max_restarts=self._options.restarts,
+            grace=self._options.grace,
+            boot_id=linux.boot_id(),
+            runner_pid=origin.runner,
+            keeper_pid=os.getpid(),
+            keeper_started=linux.start_time(os.getpid()) or 0,
+            job_pid=None,
+            socket=socket,
+            output=self._output,
+            stacks=None,
+        )
+
+
+def _fill_standard_streams() -> None:
+    """Where one is closed, the next file that we open would take its place."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) < 3:
+        os.set_inheritable(fd, True)
+    os.close(fd)
+
+
+def _say(text: str) -> None:
+    with contextlib.suppress(OSError):
+        os.write(2, f"slabwatch: {core.printable(text)}\n".encode())
