@@ -1,0 +1,25 @@
+import multiprocessing.forkserver
+import shutil
+import tempfile
+
+import pytest
+
+from tests.supervisor.programs import Programs
+
+
+@pytest.fixture
+def programs(monkeypatch):
+    """Starts programs, with job records of their own, and ends what a failed test leaves."""
+    folder = tempfile.mkdtemp(prefix="slabwatch-test-")  # short enough for a socket's path
+    monkeypatch.setenv("SLABWATCH_DIR", f"{folder}/jobs")
+    monkeypatch.setenv("PYTHONUNBUFFERED", "1")
+    monkeypatch.delenv("RANK", raising=False)
+    started = Programs(folder)
+    yield started
+    started.end_all()
+    shutil.rmtree(folder)
+
+
+@pytest.fixture(autouse=True)
+def no_preloaded_torch(monkeypatch):
+    monkeypatch.setattr(multiprocessing.forkserver._forkserver, "_preload_modules", ["json"])

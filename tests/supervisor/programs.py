@@ -1,0 +1,167 @@
+"""Real programs for the tests to start, read and signal."""
+
+import contextlib
+import json
+import os
+import select
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import psutil
+from slabwatch.errors import Refusal
+from slabwatch.job import records
+from slabwatch.job.survey import survey
+
+from tests.leaks import wait_until
+
+SLABWATCH = (sys.executable, "-m", "slabwatch")
+REPOSITORY = Path(__file__).parents[2]
+
+PRELUDE = """
+import os, signal, sys, time
+from slabwatch import heartbeat, no_heartbeat, restart_count
+
+def say(*words):
+    os.write(1, " ".join(map(str, words)).encode() + b"\\n")
+
+def rest():
+    time.sleep(60)
+
+def beat_for(seconds):
+    end = time.monotonic() + seconds
+    while time.monotonic() < end:
+        heartbeat()
+        time.sleep(0.01)
+
+def in_fork(function):
+    if (pid := os.fork()) == 0:
+        function()
+        os._exit(0)
+    return pid
+"""
+
+# Ranks in sessions of their own, as torchrun's are, and a double-forked daemon that ignores SIGTERM.
+TREE = """
+ready, ready_end = os.pipe()
+
+def settle():
+    os.write(ready_end, b"1")
+    rest()
+
+def rank():
+    os.setsid()
+    in_fork(settle)
+    settle()
+
+def daemon():
+    os.setsid()
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    in_fork(settle)
+
+in_fork(rank), in_fork(rank), os.waitpid(in_fork(daemon), 0)
+for _ in range(5):
+    os.read(ready, 1)
+say("ready")
+"""
+
+
+class Program:
+    """All that it starts inherits its stdout, so the end of that stream shows that nothing is left."""
+
+    def __init__(self, command, **options):
+        streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        self.popen = subprocess.Popen(command, bufsize=0, start_new_session=True, **streams | options)
+        self.pid = self.popen.pid
+
+    def line(self):
+        assert select.select([self.popen.stdout], [], [], 20)[0], "the program says nothing"
+        return self.popen.stdout.readline().decode().strip()
+
+    def tell(self):
+        self.popen.stdin.write(b"\n")
+
+    def signal(self, signum):
+        os.kill(self.pid, signum)
+
+    def finish(self, timeout=20, stdin=None):
+        out, err = self.popen.communicate(stdin, timeout)
+        self.out, self.err = ((text or b"").decode(errors="surrogateescape") for text in (out, err))
+        self.code = self.popen.returncode
+        return self
+
+    def kill(self):
+        if self.popen.poll() is None:
+            for each in (*psutil.Process(self.pid).children(recursive=True), self.popen):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    each.kill()
+        with self.popen:
+            pass
+
+
+class Programs:
+    def __init__(self, folder):
+        self.folder = Path(folder)
+        self._started = []
+
+    def python(self, *parts, name="train"):
+        path = self.folder / f"{name}.py"
+        path.write_text(PRELUDE + "".join(map(textwrap.dedent, parts)))
+        return [sys.executable, str(path)]
+
+    def start(self, *command, **options):
+        self._started.append(Program(command, **{"cwd": self.folder} | options))
+        return self._started[-1]
+
+    def run(self, flags, command, **options):
+        return self.start(*SLABWATCH, "run", *flags.split(), "--", *command, **options)
+
+    def ask(self, *words):
+        return self.start(*SLABWATCH, *words).finish()
+
+    def events(self, log_dir="logs"):
+        return [
+            json.loads(line) for line in (self.folder / log_dir / "events.jsonl").read_text().splitlines()
+        ]
+
+    def end_all(self):
+        for each in self._started:
+            each.kill()
+        with contextlib.suppress(Refusal):
+            for name in records.names():
+                with contextlib.suppress(Refusal, psutil.NoSuchProcess):
+                    record = records.load(name)
+                    if (keeper := records.keeper_of(record)) is not None:  # a detached one
+                        psutil.Process(keeper).parent().kill()
+                        wait_until(lambda record=record: records.keeper_of(record) is None)
+
+
+def job(name="train"):
+    return survey(records.load(name))
+
+
+def await_job(condition, name="train"):
+    def look():
+        return name in records.names() and condition(found := job(name)) and found
+
+    found = wait_until(look)
+    assert found, job(name)
+    return found
+
+
+def running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def await_stopped(pid):
+    assert wait_until(lambda: psutil.Process(pid).status() == psutil.STATUS_STOPPED)
+
+
+def outlast(limit):
+    """Lets a deadline pass, to show that nothing happens."""
+    time.sleep(2 * limit)

@@ -1,0 +1,79 @@
+"""What the tests' workers run. It is a module of its own, so that spawned workers import little."""
+
+import contextlib
+import ctypes
+import functools
+import os
+import signal
+import subprocess
+import time
+
+
+def serve(seat):
+    """Answers each line with the repr of its value, as one unit of work."""
+    seat.pulse[0] += 1
+    with open(seat.fd, closefd=False) as requests, contextlib.suppress(ConnectionError):
+        for request in requests:
+            seat.pulse[1] = 1
+            answer = eval(request, globals(), {"seat": seat})
+            seat.pulse[0] += 1
+            seat.pulse[1] = 0
+            os.write(seat.fd, f"{answer!r}\n".encode())
+
+
+def serve_and_tidy(path, seat):
+    left_open = open(f"{path}.open", "w")  # noqa: SIM115
+    globals()["kept"] = left_open
+    left_open.write("flushed")
+    try:
+        serve(seat)
+    finally:
+        with open(path, "w") as file:
+            file.write("finally")
+
+
+def serve_with(shared, seat):
+    globals()["shared"] = shared
+    serve(seat)
+
+
+def start_daemons():
+    """A child in a session of its own, and one that has lost its parent too."""
+    child = subprocess.Popen(["sleep", "60"], start_new_session=True)
+    globals().setdefault("children", []).append(child)
+    script = "sleep 60 >&2 & echo $!"
+    return [child.pid, int(subprocess.check_output(["sh", "-c", script], start_new_session=True))]
+
+
+def stuck_in_sleep():
+    time.sleep(60)
+
+
+def stuck_in_c():
+    while True:
+        ctypes.PyDLL(None).sleep(60)  # which keeps the GIL
+
+
+def stuck_under_sigstop():
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def crash():
+    ctypes.string_at(0)
+
+
+def make_progress(seat, seconds):
+    for _ in range(int(seconds * 100)):
+        time.sleep(0.01)
+        seat.pulse[0] += 1
+
+
+def start_daemons_and_stick(seat):
+    start_daemons()
+    os.write(seat.fd, b"1")
+    [stuck_in_sleep, stuck_in_c, stuck_under_sigstop][seat.index % 3]()
+
+
+class FailsToLoad:
+    def __reduce__(self):
+        return functools.partial(int, "cannot be loaded"), ()
