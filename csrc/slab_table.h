@@ -28,7 +28,6 @@ typedef struct {
 
 typedef struct {
     _Atomic uint64_t used, end, clock, peak_in_flight, largest_batch;
-    _Atomic int64_t due; /* the batch that the reader needs next */
     tally counts;
     slab_entry slabs[SLAB_COUNT];
 } slab_table;

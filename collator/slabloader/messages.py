@@ -8,9 +8,13 @@ import torch.distributed
 _logger = logging.getLogger("slabloader")
 
 
+def is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
 def distributed() -> tuple[int, int]:
     """(world size, rank) of torch.distributed, or (1, 0) while it is not running."""
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
+    if is_distributed():
         return torch.distributed.get_world_size(), torch.distributed.get_rank()
     return 1, 0
 

@@ -114,14 +114,17 @@ def shard_datapipe(dataset: Any, world_size: int, rank: int, worker_id: int = 0,
         graph_settings.apply_sharding(dataset, workers * world_size, worker_id * world_size + rank)
 
 
-def share_datapipe_seed(loader: DataLoader[Any]) -> int | None:
-    """The seed that all ranks give an IterDataPipe for one epoch. None for any other dataset."""
-    if not isinstance(loader.dataset, IterDataPipe):
+def share_datapipe_seed(dataset: Any, generator: torch.Generator | None, group: list[Any]) -> int | None:
+    """The seed that all ranks give an IterDataPipe for one epoch. `group` keeps their process group."""
+    if not isinstance(dataset, IterDataPipe):
         return None
-    distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    if distributed and "_datapipe_group" not in vars(loader):
-        vars(loader)["_datapipe_group"] = torch.distributed.new_group(backend="gloo")
-    return int(_dataloader._share_dist_seed(loader.generator, vars(loader).get("_datapipe_group")))
+    if not group and torch.distributed.is_available() and torch.distributed.is_initialized():
+        group.append(torch.distributed.new_group(backend="gloo"))
+    return int(_dataloader._share_dist_seed(generator, group[0] if group else None))
+
+
+def distributed_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
 
 
 def index_sampler(loader: DataLoader[Any]) -> Any:
@@ -137,8 +140,12 @@ def numpy_global_generator() -> np.random.RandomState:
     return np.random.mtrand._rand
 
 
+def numpy_bit_generator(generator: np.random.RandomState) -> Any:
+    return generator._bit_generator
+
+
 def python_global_generator() -> random.Random:
-    return random._inst  # type: ignore[attr-defined, no-any-return]
+    return random._inst
 
 
 profiler_is_on: Callable[[], bool] = torch.autograd._profiler_enabled

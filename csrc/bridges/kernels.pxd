@@ -30,7 +30,6 @@ cdef extern from "slab_table.h" nogil:
         uint64_t offset, capacity
     ctypedef struct slab_table:
         uint64_t used, largest_batch
-        int64_t due
         tally counts
         slab_entry *slabs
     ctypedef struct slab_usage:

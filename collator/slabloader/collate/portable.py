@@ -18,6 +18,12 @@ class Builder:
         self.nbytes = 0
         self.fallbacks: list[tuple[str, str]] = []
 
+    def __len__(self) -> int:
+        return len(self._samples)
+
+    def append(self, sample: Any) -> None:
+        self._samples.append(sample)
+
     def extend(self, samples: Iterable[Any]) -> None:
         self._samples.extend(samples)
 

@@ -13,9 +13,9 @@ class Lease:
 class Pool:
     token: int
     pinner: Any
-    wait_for_room: Callable[[], bool] | None
+    wait_for_room: Callable[[int, bool], bool] | None
     sent: list[tuple[int, int, int]] | None
-    due: int
+    bytes_in_flight: int
     handle: tuple[int, int, int]
     shared: bool
     usable_here: bool

@@ -210,6 +210,8 @@ cdef class Pool:
 
     `attach` is the `handle` of another process's pool. A worker that sets `sent` to a list finds there
     what it has sent, and leaves dead workers' slabs to the owner, who may still have their messages.
+    `wait_for_room(size, refused)` is called before the pool grows, and after it could not. It returns
+    true if it has waited, so that the pool should look again.
     """
 
     def __cinit__(self, bint shared, attach=None):
@@ -256,12 +258,9 @@ cdef class Pool:
         return slab_table_usage(self.slabs.table).total
 
     @property
-    def due(self):
-        return self.slabs.table.due
-
-    @due.setter
-    def due(self, number):
-        self.slabs.table.due = number
+    def bytes_in_flight(self):
+        """What workers are writing, or have sent and nobody has received."""
+        return slab_table_usage(self.slabs.table).in_flight
 
     cpdef note_batch(self, uint64_t size):
         """The pool keeps spare memory in proportion to the largest batch."""
@@ -296,6 +295,8 @@ cdef class Pool:
                 if self.sent is None:
                     slabs.reclaim_from_dead(())
                 index = slab_take_free(slabs.table, size, hold, pid, slabs.mapped_offsets)
+            if index < 0 and self.wait_for_room is not None and self.wait_for_room(size, False):
+                continue
             try:
                 if index < 0:
                     index = self.grow(size, hold)
@@ -303,7 +304,7 @@ cdef class Pool:
             except MemoryError:
                 if slab_table_usage(slabs.table).spare:
                     slabs.trim(True)
-                elif self.wait_for_room is None or not self.wait_for_room():
+                elif self.wait_for_room is None or not self.wait_for_room(size, True):
                     raise
 
     cdef int grow(self, uint64_t size, unsigned hold) except -2:

@@ -1,0 +1,1 @@
+"""The drop-in DataLoader. docs/architecture.md shows how its parts work together."""

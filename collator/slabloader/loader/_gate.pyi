@@ -1,0 +1,3 @@
+from contextlib import AbstractContextManager
+
+gate: AbstractContextManager[None, None]

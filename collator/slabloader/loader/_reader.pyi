@@ -1,0 +1,3 @@
+from slabloader.loader.plain_reader import PlainReader
+
+class Reader(PlainReader): ...

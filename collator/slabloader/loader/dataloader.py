@@ -1,0 +1,178 @@
+"""The drop-in for torch's DataLoader."""
+
+import os
+import warnings
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
+
+import torch.utils.data
+from torch.utils.data import Dataset, Sampler
+
+from slabloader import messages
+from slabloader.loader import lightning, resume
+from slabloader.loader.bad_samples import BadSample
+from slabloader.loader.iterator import EpochIterator
+from slabloader.loader.local import LocalIterator
+from slabloader.loader.order import Order
+from slabloader.loader.runtime import Runtime
+from slabloader.loader.settings import own_options, read_settings
+from slabloader.switch import NATIVE, warn_portable
+
+if TYPE_CHECKING or NATIVE:
+    from slabloader.loader.parallel import ParallelIterator
+if TYPE_CHECKING or not NATIVE:
+    from slabloader.loader.portable import portable_iterator
+
+_T_co = TypeVar("_T_co", covariant=True)
+_Self = TypeVar("_Self", bound="DataLoader[Any]")
+
+
+class DataLoader(torch.utils.data.DataLoader[_T_co]):
+    """Torch's DataLoader, with the same batches, written into reused slabs by supervised workers.
+
+    It takes every argument of torch's. Sizes are bytes or text ("2GiB"), and times seconds or text ("10m").
+
+    Args:
+        sample_timeout: Replace a worker that spends this long on one sample. With None, warn after 60 s.
+        max_retries: How often a batch is tried again after its worker died or stuck.
+        on_error: What a bad sample gets: "raise", "skip" or "replace".
+        max_bad_fraction: Under "skip" and "replace", an epoch fails once a larger share than this is bad.
+        worker_memory_limit: Replace a worker, between batches, whose private memory passes this.
+        prefetch_memory: A cap on the batches prepared ahead. By default a quarter of the free memory.
+        batch_transform: Called on each collated batch, in the worker, before pinning.
+    """
+
+    __module__ = "slabloader"
+
+    # Lightning rebuilds a loader from the attributes that are named after its arguments, so each is
+    # named here, and stored as it was given.
+    def __init__(
+        self,
+        dataset: Dataset[_T_co],
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: Sampler[Any] | Iterable[Any] | None = None,
+        batch_sampler: Sampler[list[Any]] | Iterable[list[Any]] | None = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+        generator: torch.Generator | None = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
+        sample_timeout: float | str | None = None,
+        max_retries: int = 2,
+        on_error: Literal["raise", "skip", "replace"] = "raise",
+        max_bad_fraction: float = 0.05,
+        worker_memory_limit: int | str | None = None,
+        prefetch_memory: int | str | None = None,
+        batch_transform: Callable[[Any], Any] | None = None,
+    ) -> None:
+        super().__init__(
+            dataset,
+            batch_size,
+            shuffle,
+            sampler,
+            batch_sampler,
+            num_workers,
+            collate_fn,
+            pin_memory,
+            drop_last,
+            timeout,
+            worker_init_fn,
+            multiprocessing_context,
+            generator,
+            prefetch_factor=prefetch_factor,
+            persistent_workers=persistent_workers,
+            pin_memory_device=pin_memory_device,
+            in_order=in_order,
+        )
+        self.sample_timeout = sample_timeout
+        self.max_retries = max_retries
+        self.on_error = on_error
+        self.max_bad_fraction = max_bad_fraction
+        self.worker_memory_limit = worker_memory_limit
+        self.prefetch_memory = prefetch_memory
+        self.batch_transform = batch_transform
+        own_options(self)
+
+    @property
+    def _runtime(self) -> Runtime:
+        runtime: Runtime | None = vars(self).get("_own_runtime")
+        if runtime is None or runtime.pid != os.getpid():
+            saved = None if runtime is None else runtime.saved
+            runtime = Runtime()
+            runtime.saved = saved
+            vars(self).update(_own_runtime=runtime, _iterator=None)
+        return runtime
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the arguments alone."""
+        return {**vars(self), "_own_runtime": None, "_iterator": None}
+
+    def __iter__(self) -> EpochIterator:
+        runtime, settings = self._runtime, read_settings(self)
+        if isinstance(iterator := self._iterator, EpochIterator) and settings.persistent:
+            iterator._reset(self)
+            return iterator
+        if settings.timeout and not settings.workers:
+            raise AssertionError("timeout needs workers: a loader with num_workers=0 requires timeout == 0")
+        if settings.workers and settings.prefetch_factor <= 0:
+            raise AssertionError("prefetch_factor must be greater than 0 for a loader with workers")
+        if self.pin_memory and self.pin_memory_device:
+            warnings.warn("pin_memory_device is deprecated: the current accelerator is used.", stacklevel=2)
+        if not settings.workers and runtime.epoch is None:
+            for name in ("sample_timeout", "worker_memory_limit"):
+                if getattr(self, name) is not None:
+                    messages.warn(f"{name} has no effect with num_workers=0: there is no worker to replace.")
+        self.check_worker_number_rationality()
+        if not NATIVE:
+            warn_portable()
+            iterator = portable_iterator(self, settings, runtime)
+        else:
+            iterator = (ParallelIterator if settings.workers else LocalIterator)(self, settings, runtime)
+        if settings.persistent:
+            vars(self)["_iterator"] = iterator  # not through __setattr__, whose calls Lightning replays
+        return iterator
+
+    def close(self) -> None:
+        """Ends the workers and frees the slabs. Batches stay valid, and iter() starts again."""
+        self._runtime.close()
+        vars(self)["_iterator"] = None
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def bad_samples(self) -> list[BadSample]:
+        """Those of the latest epoch, in the order in which their batches were delivered."""
+        epoch = self._runtime.epoch
+        return [] if epoch is None else list(epoch.ledger.records)
+
+    def stats(self) -> dict[str, Any]:
+        """Counts and times since the loader was made. docs/loader.md explains each."""
+        runtime = self._runtime
+        return runtime.stats.as_dict(runtime.pool_bytes(), runtime.pins)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The batches delivered so far, in plain values that `torch.load(weights_only=True)` accepts."""
+        runtime, settings, caller = self._runtime, read_settings(self), lightning.checkpointing()
+        if runtime.saved is not None:
+            state = runtime.saved.as_given()
+        else:
+            state = resume.save(settings, Order(self, settings), runtime.epoch, caller)
+        return state if caller is None else lightning.with_other_ranks(state)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """The next iter() goes on from there. An empty dict means a fresh start."""
+        settings = read_settings(self)
+        self._runtime.saved = resume.load(state_dict, settings, Order(self, settings))

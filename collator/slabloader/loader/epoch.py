@@ -1,0 +1,108 @@
+"""One pass over the data: how it began, and how far it has come. It outlives its iterator."""
+
+import dataclasses
+from typing import NamedTuple
+
+from slabloader import messages
+from slabloader.loader.bad_samples import Ledger, Limit
+from slabloader.loader.feeds import Feed
+from slabloader.loader.fetcher import DROPPED, GAVE_UP, Findings, Terms
+from slabloader.loader.order import Order
+from slabloader.loader.randomness import Snapshot, differing
+from slabloader.loader.settings import Settings
+from slabloader.loader.stats import Stats
+from slabloader.loader.stream_fetcher import START, Place
+
+
+@dataclasses.dataclass
+class Opening:
+    number: int
+    base_seed: int
+    datapipe_seed: int | None
+    sampler_epoch: int | None
+    before_iter: Snapshot  # the generators that iter(sampler) used, as they were
+
+
+class Progress(NamedTuple):
+    """What has been delivered. It is replaced whole, so an interrupt never sees half a step."""
+
+    position: int  # every batch numbered below this
+    beyond: frozenset[int]  # and these, with in_order=False
+    samples: int
+    turn: int  # the worker whose batch comes next
+    places: tuple[Place, ...]
+
+
+class Epoch:
+    def __init__(
+        self, settings: Settings, order: Order, opening: Opening, feed: Feed, progress: Progress
+    ) -> None:
+        self.settings, self.order, self.opening, self.feed = settings, order, opening, feed
+        self.progress = self.previous = progress  # `previous` is from before the latest batch
+        self.finished = False
+        length = None if settings.on_error == "raise" else order.samples_per_epoch()
+        self.ledger = Ledger(settings, Limit(settings.max_bad_fraction, length))
+
+    def terms(self) -> Terms:
+        opening = self.opening
+        return Terms((opening.base_seed, opening.number), self.ledger.limit, opening.datapipe_seed)
+
+    def review(
+        self, findings: Findings | None, outcome: object, samples: int, stats: Stats
+    ) -> Exception | None:
+        """Takes in what came with a batch. Returns the error that fails the epoch, if there is one."""
+        ledger = self.ledger
+        if findings is not None:
+            stats.note_fallbacks(findings.fallbacks)
+            stats.bad_samples += len(findings.bad)
+            ledger.add(findings.bad)
+            for text in findings.warnings:
+                messages.warn(text)
+        if outcome == GAVE_UP:
+            return ledger.excess(self.progress.samples) or ledger.no_replacement()
+        if excess := ledger.excess(self.progress.samples + samples):
+            return excess
+        return ledger.stranded_ranks() if outcome == DROPPED and messages.is_distributed() else None
+
+    def finish(self, check: bool) -> None:
+        """With `check`, raises if too many samples were bad, now that the epoch's length is known."""
+        self.finished = True
+        self.ledger.sum_up()
+        samples = self.progress.samples
+        if check and not self.order.knows_length and (excess := self.ledger.excess(samples, ended=True)):
+            try:
+                raise excess
+            finally:
+                del excess
+
+
+class Heritage(NamedTuple):
+    """What an epoch takes over from the last one."""
+
+    number: int = 0
+    base_seed: int | None = None  # kept by persistent workers
+    places: tuple[Place, ...] = ()
+
+
+def begin_epoch(settings: Settings, order: Order, heritage: Heritage) -> Epoch:
+    """Makes torch's draws from the generators, in torch's order."""
+    base_seed, datapipe_seed = heritage.base_seed, None
+    if base_seed is None:
+        datapipe_seed = order.draw_datapipe_seed()
+        feed, before_iter = _open(order, rehearsal=settings.workers > 0)
+        base_seed = order.draw_base_seed()
+    if settings.workers:  # torch calls iter(sampler) again once its workers are there
+        feed, before_iter = _open(order, rehearsal=False)
+        later_seed = order.draw_datapipe_seed()
+        datapipe_seed = later_seed if datapipe_seed is None else datapipe_seed
+    opening = Opening(heritage.number, base_seed, datapipe_seed, order.epoch(), before_iter)
+    places = tuple(place.for_next_epoch() for place in heritage.places) or (START,) * max(settings.workers, 1)
+    return Epoch(settings, order, opening, feed, Progress(0, frozenset(), 0, 0, places))
+
+
+def _open(order: Order, rehearsal: bool) -> tuple[Feed, Snapshot]:
+    if rehearsal:
+        iter(order.sampler)
+        return Feed(), {}
+    before = order.generators.snapshot()
+    return order.open(), differing(before, order.generators.snapshot())

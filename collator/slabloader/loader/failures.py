@@ -1,0 +1,116 @@
+"""How an exception says which sample it is about, and how it crosses processes with its type."""
+
+import contextlib
+import pickle
+import pickletools
+import reprlib
+import traceback
+from typing import Any
+
+from slabloader.errors import annotate, message_of
+from slabloader.loader.settings import Settings
+
+_brief = reprlib.Repr()
+_brief.maxlist = _brief.maxtuple = 16
+_brief.maxstring = _brief.maxother = 200
+
+
+def describe(settings: Settings, index: Any) -> str | None:
+    """What the dataset's own describe(index) says."""
+    with contextlib.suppress(Exception):  # it may be missing, or fail as the sample did
+        if not settings.is_stream and (description := settings.dataset.describe(index)) is not None:
+            return str(description)
+    return None
+
+
+def name_sample(settings: Settings, index: Any, description: str | None = None) -> str:
+    if settings.is_stream:
+        return f"sample {index} of the stream"
+    description = description or describe(settings, index)
+    return f"sample {_brief.repr(index)}" + (f" ({description})" if description else "")
+
+
+def name_batch(settings: Settings, indices: Any) -> str:
+    if indices is None:
+        return "a batch of the stream"
+    if not settings.batched:
+        return name_sample(settings, indices)
+    if isinstance(indices, memoryview | range):
+        indices = list(indices[: _brief.maxlist + 1])
+    return f"the batch of samples {_brief.repr(indices)}"
+
+
+def name_process(settings: Settings, worker: int | None) -> str:
+    process = "the main process" if worker is None else f"DataLoader worker process {worker}"
+    return process if settings.log_rank is None else f"{process} of rank {settings.log_rank}"
+
+
+def explain(error: Exception, settings: Settings, worker: int | None, doing: str) -> Exception:
+    """Adds where it happened. A worker also adds the traceback, which cannot be pickled."""
+    text = f"Caught {type(error).__name__} in {name_process(settings, worker)}, while {doing}."
+    if worker is not None:
+        text += "\nOriginal " + "".join(traceback.format_exception(error)).rstrip()
+    return annotate(error, text)
+
+
+def summary(error: BaseException) -> str:
+    message = message_of(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {message}" if message else type(error).__name__
+
+
+def _picklable(value: Any) -> bool:
+    try:
+        pickle.loads(pickle.dumps(value))
+    except Exception:
+        return False
+    return True
+
+
+def _rebuilt(kind: type[Exception], arguments: tuple[Any, ...], attributes: dict[str, Any]) -> Exception:
+    error = kind.__new__(kind)  # its __init__ may take other arguments than it stores
+    error.args = arguments
+    vars(error).update(attributes)
+    return error
+
+
+class _InParts:
+    def __init__(self, *parts: Any) -> None:
+        self._parts = parts
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuilt, self._parts
+
+
+def _forms(error: Exception, message: str) -> Any:
+    yield error
+    attributes = {name: value for name, value in vars(error).items() if _picklable(value)}
+    yield _InParts(type(error), error.args, attributes)
+    for kind in type(error).__mro__:
+        if kind is not Exception and issubclass(kind, Exception):
+            text = message if kind is type(error) else f"{type(error).__name__}: {message}"
+            yield _InParts(kind, annotate(Exception(), text).args, attributes)
+
+
+def freeze(error: Exception) -> bytes:
+    """A pickle of the closest likeness that loads again with its message. It holds no frames."""
+    message = message_of(error)
+    for form in _forms(error, message):
+        with contextlib.suppress(Exception):
+            frozen = pickle.dumps(form)
+            copy = pickle.loads(frozen)
+            kept = message_of(copy)
+            if isinstance(copy, Exception) and (kept == message or (form is not error and message in kept)):
+                return frozen
+    return pickle.dumps(RuntimeError("\n".join([f"{type(error).__name__}: {message}", *_notes(error)])))
+
+
+def _notes(error: Exception) -> list[str]:
+    return [str(note) for note in getattr(error, "__notes__", ())]
+
+
+def thaw(frozen: bytes) -> Exception:
+    try:
+        return pickle.loads(frozen)  # type: ignore[no-any-return]
+    except Exception as error:  # its class may exist in the worker alone
+        texts = [text for _, text, _ in pickletools.genops(frozen) if isinstance(text, str)]
+        return RuntimeError(f"{max(texts, key=len, default='')}\n(Its type could not be loaded: {error})")

@@ -1,0 +1,114 @@
+"""The iterator of a loader that has no workers."""
+
+import time
+from typing import Any
+
+from slabloader import messages
+from slabloader.loader import failures, pulse
+from slabloader.loader.epoch import Progress
+from slabloader.loader.fetcher import ENDED, Fetcher
+from slabloader.loader.iterator import INTERRUPTED, EpochIterator
+from slabloader.loader.map_fetcher import MapFetcher
+from slabloader.loader.randomness import Generators
+from slabloader.loader.stream_fetcher import Place, StreamFetcher
+from slabloader.slabs import cuda
+from slabloader.torch_internals import seed_datapipe, shard_datapipe
+from slabwatch.beats import batch_delivered
+
+STOPPED_BY_DATASET = "The dataset raised StopIteration, which ends the loop as it does with torch's loader: "
+
+_new_progress = tuple.__new__  # a third of the cost of Progress(...)
+
+
+class LocalIterator(EpochIterator):
+    _fetcher: Fetcher | None = None
+
+    def _start(self) -> None:
+        settings, epoch = self._settings, self._epoch
+        seed_datapipe(settings.dataset, epoch.opening.datapipe_seed)
+        shard_datapipe(settings.dataset, settings.world_size, settings.rank)
+        pool = self._runtime.pool(shared=self._pins, pins=self._pins)
+        kind = StreamFetcher if settings.is_stream else MapFetcher
+        fetcher = self._fetcher = kind(settings, pool, pulse.unwatched(), self._stats.slowest, False)
+        fetcher.begin(epoch.terms(), epoch.feed.spares)
+        self._is_streaming = False
+        if isinstance(fetcher, StreamFetcher):
+            now, (_, opening, cursor) = Generators().snapshot(), epoch.progress.places[0]
+            self._opening_random = opening if cursor.consumed else now
+            fetcher.go_to(Place(now, self._opening_random, cursor))
+            fetcher.open()
+
+    def _release(self) -> None:
+        self._fetcher = None
+
+    def _next(self) -> Any:
+        began = time.perf_counter()
+        while True:
+            if not self._is_running:
+                self._resume_or_stop()
+            epoch, fetcher, stats = self._epoch, self._fetcher, self._stats
+            assert fetcher is not None
+            progress, feed = epoch.progress, epoch.feed
+            number = progress.position
+            feed.reach(number + 1)
+            if number >= feed.drawn:
+                if not feed.exhausted:
+                    raise RuntimeError(INTERRUPTED.format("the sampler"))
+                self._finish()
+                raise StopIteration
+            indices = feed.get(number)
+            # An interrupted stream has lost samples. An interrupted map-style batch is simply made again.
+            self._is_running = not self._settings.is_stream
+            try:
+                batch = fetcher.fetch(number, indices)
+            except Exception as error:
+                self._is_running = True
+                epoch.progress = self._advanced(progress, fetcher, 0)
+                failures.explain(error, self._settings, None, fetcher.doing(indices))
+                if isinstance(error, StopIteration):
+                    messages.warn(STOPPED_BY_DATASET + str(error))
+                raise
+            if epoch.progress is not progress:  # a signal handler has taken this batch meanwhile
+                fetcher.findings = None
+                continue
+            samples = fetcher.samples
+            if fetcher.findings is not None or not samples:
+                self._review(fetcher, None if samples else batch)
+            if self._pins and samples:
+                batch = cuda.driver.pin_copy(batch)
+            advanced = self._advanced(progress, fetcher, samples)
+            if not samples:
+                epoch.progress, self._is_running = advanced, True
+                continue
+            seconds, reader = time.perf_counter() - began, fetcher.reader
+            batch_delivered(samples, seconds)
+            # No call from here on: Python runs no signal handler between these lines.
+            stats.batches += 1
+            stats.samples += samples
+            stats.wait_s += seconds
+            stats.busy_s += seconds
+            stats.fetch_s += reader.fetch_s
+            reader.fetch_s = 0.0
+            epoch.previous, epoch.progress, self._is_running = progress, advanced, True
+            return batch
+
+    def _advanced(self, progress: Progress, fetcher: Fetcher, samples: int) -> Progress:
+        position, beyond, total, turn, places = progress
+        self._epoch.feed.forget(position - 1)
+        position += 1
+        while position in beyond:  # delivered before a resume, out of order
+            position += 1
+        if type(fetcher) is StreamFetcher:
+            places = (Place({}, self._opening_random, fetcher.cursor),)
+        return _new_progress(Progress, (position, beyond, total + samples, turn, places))
+
+    def _review(self, fetcher: Fetcher, outcome: str | None) -> None:
+        findings, fetcher.findings = fetcher.findings, None
+        error = self._epoch.review(findings, outcome, fetcher.samples, self._stats)
+        if error is not None or outcome == ENDED:
+            self._epoch.progress = self._advanced(self._epoch.progress, fetcher, 0)
+            self._finish(check=error is None)
+            try:
+                raise error or StopIteration
+            finally:
+                del error

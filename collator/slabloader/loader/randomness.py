@@ -1,0 +1,131 @@
+"""Snapshots of random generators, as bytes that are the same on every version and fit a state_dict.
+
+A worker takes one after every batch, and the official getters are too slow for small batches. So the
+Mersenne Twisters of Python and NumPy are read where they lie, once a probe has confirmed the layout.
+"""
+
+import array
+import ctypes
+import json
+import random
+import struct
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from slabloader.torch_internals import numpy_bit_generator, numpy_global_generator, python_global_generator
+
+Snapshot = dict[str, bytes]
+
+GLOBALS = ("python", "numpy", "torch")
+
+_KEY_BYTES = 624 * 4
+_DOUBLE = struct.Struct("d")
+_NUMPY_TAIL = struct.Struct("=iid")  # position, whether a Gaussian is cached, and its value
+
+
+def _memory(address: int, size: int) -> "ctypes.Array[ctypes.c_char]":
+    return (ctypes.c_char * size).from_address(address)
+
+
+def _python_by_getter(generator: random.Random) -> bytes:
+    _, words, gauss = generator.getstate()
+    return array.array("I", words).tobytes() + (b"" if gauss is None else _DOUBLE.pack(gauss))
+
+
+def _python_in_place(generator: Any) -> Callable[[], bytes]:
+    start = id(generator) + object.__basicsize__
+    position, key = _memory(start, 4), _memory(start + 4, _KEY_BYTES)
+
+    def read() -> bytes:
+        gauss = generator.gauss_next
+        return key.raw + position.raw + (b"" if gauss is None else _DOUBLE.pack(gauss))
+
+    return read
+
+
+def _python_reader() -> Callable[[], bytes]:
+    probe, generator = random.Random(1), python_global_generator()
+    probe.gauss(0, 1)
+    large_enough = type(probe).__basicsize__ >= object.__basicsize__ + 4 + _KEY_BYTES
+    if large_enough and _python_in_place(probe)() == _python_by_getter(probe):
+        return _python_in_place(generator)
+    return lambda: _python_by_getter(generator)
+
+
+def _restore_python(state: bytes) -> None:
+    words, gauss = state[: _KEY_BYTES + 4], state[_KEY_BYTES + 4 :]
+    random.setstate((3, tuple(array.array("I", words)), _DOUBLE.unpack(gauss)[0] if gauss else None))
+
+
+def _numpy_by_getter(generator: np.random.RandomState) -> bytes:
+    state: Any = generator.get_state(legacy=False)
+    if state["bit_generator"] != "MT19937":
+        return b"J" + json.dumps(state, default=np.ndarray.tolist).encode()
+    tail = _NUMPY_TAIL.pack(state["state"]["pos"], state["has_gauss"], state["gauss"])
+    return b"M" + bytes(state["state"]["key"].tobytes()) + tail
+
+
+def _numpy_in_place(generator: np.random.RandomState, gauss_offset: int) -> Callable[[], bytes]:
+    bits = numpy_bit_generator(generator)
+    twister = _memory(bits.ctypes.state_address, _KEY_BYTES + 4)
+    cached, gauss = _memory(id(generator) + gauss_offset - 8, 4), _memory(id(generator) + gauss_offset, 8)
+
+    def read() -> bytes:
+        if numpy_bit_generator(generator) is not bits:
+            return _numpy_by_getter(generator)
+        return b"".join((b"M", twister.raw, cached.raw, gauss.raw))
+
+    return read
+
+
+def _numpy_reader() -> Callable[[], bytes]:
+    probe, generator = np.random.RandomState(1), numpy_global_generator()
+    probe.standard_normal()  # caches a second value, by which its place is found
+    expected = _numpy_by_getter(probe)
+    offset = _memory(id(probe), type(probe).__basicsize__).raw.find(expected[-8:])
+    is_twister = type(numpy_bit_generator(generator)) is np.random.MT19937
+    if is_twister and offset >= 8 and _numpy_in_place(probe, offset)() == expected:
+        return _numpy_in_place(generator, offset)
+    return lambda: _numpy_by_getter(generator)
+
+
+def _restore_numpy(state: bytes) -> None:
+    if state.startswith(b"J"):
+        np.random.set_state(json.loads(state[1:]))
+    else:
+        key = np.frombuffer(state, np.uint32, 624, 1)
+        position, has_gauss, gauss = _NUMPY_TAIL.unpack(state[1 + _KEY_BYTES :])
+        np.random.set_state(("MT19937", key, position, has_gauss, gauss))
+
+
+_read_python, _read_numpy = _python_reader(), _numpy_reader()
+
+
+class Generators:
+    """The three global generators, and any torch generators given by name."""
+
+    def __init__(self, own: Mapping[str, torch.Generator] | None = None) -> None:
+        self._torch = {"torch": torch.default_generator, **(own or {})}
+
+    def snapshot(self) -> Snapshot:
+        snapshot = {"python": _read_python(), "numpy": _read_numpy()}
+        for name, generator in self._torch.items():
+            snapshot[name] = generator.get_state().numpy().tobytes()
+        return snapshot
+
+    def restore(self, snapshot: Snapshot) -> None:
+        for name, state in snapshot.items():
+            if name == "python":
+                _restore_python(state)
+            elif name == "numpy":
+                _restore_numpy(state)
+            elif name in self._torch:
+                self._torch[name].set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+
+
+def differing(snapshot: Snapshot, other: Snapshot) -> Snapshot:
+    """The part of `snapshot` that `other` does not share."""
+    return {name: state for name, state in snapshot.items() if other.get(name) != state}

@@ -1,0 +1,100 @@
+"""A loader's arguments, checked, and as they stood at iter(). Workers get them, so no sampler is here."""
+
+import dataclasses
+import numbers
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from torch.utils.data import IterableDataset
+
+from slabloader import messages
+from slabloader.collate.collator import Collator
+from slabloader.collate.recipe import Recipe
+from slabwatch.units import parse_size, parse_time
+
+if TYPE_CHECKING:
+    from slabloader.loader.dataloader import DataLoader
+
+_POLICIES = ("raise", "skip", "replace")
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    dataset: Any
+    is_stream: bool
+    batched: bool
+    batch_size: int | None
+    drop_last: bool
+    recipe: Recipe
+    pin_memory: bool
+    workers: int
+    worker_init_fn: Callable[[int], None] | None
+    persistent: bool
+    prefetch_factor: int
+    in_order: bool
+    timeout: float
+    start_method: str | None
+    world_size: int
+    rank: int
+    log_rank: int | None
+
+    sample_timeout: float | None
+    max_retries: int
+    on_error: str
+    max_bad_fraction: float
+    worker_memory_limit: int | None
+    prefetch_memory: int | None
+    batch_transform: Callable[[Any], Any] | None
+
+
+def own_options(loader: "DataLoader[Any]") -> dict[str, Any]:
+    """The arguments that torch's loader lacks, parsed."""
+    retries, fraction, transform = loader.max_retries, loader.max_bad_fraction, loader.batch_transform
+    if loader.on_error not in _POLICIES:
+        raise ValueError(f'on_error must be "raise", "skip" or "replace", but got {loader.on_error!r}.')
+    if isinstance(retries, bool) or not isinstance(retries, numbers.Integral) or retries < 0:
+        raise ValueError(f"max_retries must be an integer, 0 or more, but got {retries!r}.")
+    if isinstance(fraction, bool) or not isinstance(fraction, numbers.Real) or not 0 <= fraction <= 1:
+        raise ValueError(f"max_bad_fraction must be from 0 to 1, as in 0.05 for 5%, but got {fraction!r}.")
+    if transform is not None and not callable(transform):
+        raise TypeError(f"batch_transform must be a function of one batch, but got {transform!r}.")
+    options = {
+        "max_retries": int(retries),
+        "on_error": loader.on_error,
+        "max_bad_fraction": float(fraction),
+        "batch_transform": transform,
+    }
+    parsers = {"sample_timeout": parse_time, "worker_memory_limit": parse_size, "prefetch_memory": parse_size}
+    for name, parse in parsers.items():
+        given = getattr(loader, name)
+        options[name] = None if given is None else parse(given, name)
+        if options[name] == 0:
+            raise ValueError(f"{name} must be more than zero, but got {given!r}. Use None for the default.")
+    return options
+
+
+def read_settings(loader: "DataLoader[Any]") -> Settings:
+    collate: Any = loader.collate_fn
+    plug_in = isinstance(collate, Collator) and type(collate).__call__ is Collator.__call__
+    context = loader.multiprocessing_context
+    world_size, rank = messages.distributed()
+    return Settings(
+        dataset=loader.dataset,
+        is_stream=isinstance(loader.dataset, IterableDataset),
+        batched=loader.batch_sampler is not None,
+        batch_size=loader.batch_size,
+        drop_last=loader.drop_last,
+        recipe=collate.recipe if plug_in else Recipe(collate),
+        pin_memory=bool(loader.pin_memory or (plug_in and collate.pin_memory)),
+        workers=loader.num_workers,
+        worker_init_fn=loader.worker_init_fn,
+        persistent=bool(loader.persistent_workers and loader.num_workers),
+        prefetch_factor=2 if loader.prefetch_factor is None else loader.prefetch_factor,
+        in_order=loader.in_order,
+        timeout=loader.timeout,
+        start_method=context and context.get_start_method(),
+        world_size=world_size,
+        rank=rank,
+        log_rank=messages.rank(),
+        **own_options(loader),
+    )

@@ -1,0 +1,60 @@
+"""Where a loader's time goes, over its whole life."""
+
+import collections
+from typing import Any
+
+from slabloader.collate.recipe import report_fallback
+
+_KEPT = 10
+
+
+class Slowest:
+    """The slowest samples so far, as (index, seconds). `news` has those that nobody has taken yet."""
+
+    def __init__(self) -> None:
+        self.samples: list[tuple[Any, float]] = []
+        self.news = False
+
+    def note(self, index: Any, seconds: float) -> float:
+        """Returns the time that a sample must exceed to be worth noting."""
+        samples = self.samples
+        if len(samples) < _KEPT or seconds > samples[-1][1]:
+            name = index if type(index) in (int, str) else repr(index)[:200]  # the index itself may be large
+            best = dict(samples)
+            best[name] = max(seconds, best.get(name, 0.0))
+            samples = self.samples = sorted(best.items(), key=lambda item: -item[1])[:_KEPT]
+            self.news = True
+        return samples[-1][1] if len(samples) == _KEPT else 0.0
+
+    def merge(self, samples: list[tuple[Any, float]]) -> None:
+        for index, seconds in samples:
+            self.note(index, seconds)
+
+
+class Stats:
+    def __init__(self) -> None:
+        self.batches = self.samples = self.restarts = self.bad_samples = 0
+        self.wait_s = self.busy_s = self.fetch_s = 0.0
+        self.slowest = Slowest()
+        self._fallbacks: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+
+    def note_fallbacks(self, fallbacks: list[tuple[str, str]]) -> None:
+        for field, reason in fallbacks:
+            if not self._fallbacks[field][reason]:
+                report_fallback(field, reason)
+            self._fallbacks[field][reason] += 1
+
+    def as_dict(self, pool_bytes: int, pinned: bool) -> dict[str, Any]:
+        return {
+            "batches": self.batches,
+            "samples": self.samples,
+            "wait_s": self.wait_s,
+            "fetch_s": self.fetch_s,
+            "collate_s": max(self.busy_s - self.fetch_s, 0.0),
+            "pool_bytes": pool_bytes,
+            "pinned": pinned,
+            "restarts": self.restarts,
+            "bad_samples": self.bad_samples,
+            "fallbacks": {field: dict(reasons) for field, reasons in self._fallbacks.items()},
+            "slowest_samples": list(self.slowest.samples),
+        }
