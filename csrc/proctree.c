@@ -5,6 +5,7 @@
 #include <signal.h>
 #include <string.h>
 #include <sys/syscall.h>
+#include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -182,7 +183,11 @@ void proctree_kill_session(pid_t session) {
         if (!folder_open(&all, "/proc")) return;
         alive = 0;
         for (pid_t pid; (pid = folder_next(&all));) {
-            if (!proc_read(pid, &facts) || facts.session != session || !running(&facts)) continue;
+            if (!proc_read(pid, &facts) || facts.session != session) continue;
+            if (!running(&facts)) {
+                waitpid(pid, NULL, WNOHANG); /* it is ours if we are a container's first process */
+                continue;
+            }
             alive++;
             /* A member dies last: until then it holds together what left the session under it. */
             kill(pid, SIGSTOP);

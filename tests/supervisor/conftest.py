@@ -14,6 +14,7 @@ def programs(monkeypatch):
     monkeypatch.setenv("SLABWATCH_DIR", f"{folder}/jobs")
     monkeypatch.setenv("PYTHONUNBUFFERED", "1")
     monkeypatch.delenv("RANK", raising=False)
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # or each of them compiles slabwatch
     started = Programs(folder)
     yield started
     started.end_all()

@@ -151,6 +151,11 @@ def await_job(condition, name="train"):
     return found
 
 
+def pid_of(role, name="train"):
+    """The job can speak before its pid is on record."""
+    return await_job(lambda found: found["job_pid"], name)[role]
+
+
 def running(pid):
     try:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE

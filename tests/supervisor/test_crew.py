@@ -12,6 +12,7 @@ import time
 
 import psutil
 import pytest
+from slabwatch import core, linux
 from slabwatch.crew import Crew, Exited, Stalled, private_memory
 
 from tests.leaks import wait_until
@@ -78,8 +79,6 @@ def test_a_dead_worker_is_reported_with_all_it_started_gone_and_is_replaced(star
     ],
 )
 def test_how_a_worker_died(start, capfd, code, description, stack):
-    if code == "crash()" and "asan" in os.environ.get("LD_PRELOAD", ""):
-        pytest.skip("AddressSanitizer takes over SIGSEGV")
     tell(crew := start(), 0, code)
     [event] = await_events(crew)
     assert event.describe() == description
@@ -156,6 +155,35 @@ def test_without_a_timeout_stuck_workers_are_reported_once_and_left(start):
     outlast(0.1)
     assert crew.events() == []
     assert psutil.Process(events[2].pid).status() == psutil.STATUS_STOPPED
+
+
+def test_a_worker_that_outlasts_sigkill_is_named_and_not_waited_for(start, monkeypatch):
+    monkeypatch.setattr(core, "send_signal", lambda pid, signum: True)  # as if it were stuck in the kernel
+    monkeypatch.setattr(linux, "PATIENCE", 0.05)
+    crew = start(report_after=0.4)
+    pid = ask(crew, 0, "os.getpid()")
+    tell(crew, 0, "stuck_in_sleep()")
+    crew.kill(0)
+    while not crew.exited(0):
+        await_events(crew)
+    assert f"process {pid} survived SIGKILL" in crew.exited(0).describe()
+    crew.restart(0)
+    assert ask(crew, 0, "os.getpid()") != pid and running(pid)
+    crew.close()
+    assert wait_until(lambda: not running(pid))
+
+
+def test_a_sigkill_is_the_oom_killers_only_if_its_counter_rose(start, monkeypatch, tmp_path):
+    (counter := tmp_path / "memory.events").write_text("oom 9\noom_kill 4\n")
+    monkeypatch.setattr(linux.OomKills, "_counter_file", staticmethod(lambda: str(counter)))
+    crew, verdicts = start(), []
+    for count in (4, 5, 5):
+        pid = ask(crew, 0, "os.getpid()")
+        counter.write_text(f"oom 9\noom_kill {count}\n")
+        os.kill(pid, signal.SIGKILL)
+        verdicts.append(await_events(crew)[0].oom_killed)
+        crew.restart(0)
+    assert verdicts == [False, True, False]
 
 
 def test_workers_carry_on_through_a_schedulers_signals_but_their_programs_do_not(start):

@@ -84,6 +84,19 @@ def test_without_pidfds_a_killed_supervisor_is_noticed(trainer, monkeypatch):
     assert program.finish(timeout=10).out == "supervisor supervisor supervisor\n"
 
 
+def test_a_trainer_that_adopts_orphans_gets_no_zombies_from_a_killed_supervisor(trainer):
+    program = trainer("""
+        from slabwatch import linux
+        linux.become_subreaper()
+        crew = Crew(targets.serve, 3, start_method="fork", title="test")
+        while not all(crew.pids()): time.sleep(0.001)
+        os.kill(crew.supervisor_pid, signal.SIGKILL)
+        select.select([crew], [], [])
+        say(len(crew.events()), linux.descendants(os.getpid()))
+    """)
+    assert program.finish().out == "3 []\n"
+
+
 def test_a_stopped_trainer_is_no_hang(trainer):
     program = trainer("""
         crew = Crew(targets.serve, 1, start_method="fork", title="test", stall_timeout=0.3)

@@ -49,6 +49,15 @@ def test_a_job_is_supervised_even_with_no_place_for_its_record(programs, monkeyp
     assert programs.run("--detach", ["true"]).finish().code == 125
 
 
+def test_a_job_is_not_detached_if_a_full_disk_would_lose_it(programs):
+    (programs.folder / "jobs").mkdir(0o700)
+    (programs.folder / "jobs/touch").mkdir()
+    (programs.folder / "jobs/touch/record.json.new").symlink_to("/dev/full")
+    done = programs.run("--detach", ["touch", "started"]).finish()
+    assert done.code == 125 and "No space left" in done.err
+    assert not (programs.folder / "started").exists()
+
+
 def test_a_reader_that_has_gone_ends_the_job_as_it_would_have(programs):
     script = f"{shlex.join(SLABWATCH)} run --restarts 3 --log-dir logs yes | head -1"
     assert programs.start("sh", "-c", script).finish().out == "y\n"

@@ -9,7 +9,7 @@ import sys
 import pytest
 from slabwatch.job import policy
 
-from tests.supervisor.programs import SLABWATCH, TREE, await_job, await_stopped, job
+from tests.supervisor.programs import SLABWATCH, TREE, await_job, await_stopped, job, pid_of
 
 SAVES_ON_TERM = """
 def save(signum, frame):
@@ -61,7 +61,7 @@ def test_it_imports_nothing_heavy(programs):
         ("no-such-program", 127, "command not found"),
         ("python train.py", 127, "without quotes"),
         ("A=1", 127, "`env`"),
-        ("./plain", 126, "Permission denied"),
+        ("./plain", 126, "not executable"),
         ("./bad-interpreter", 127, "#! line"),
         ("./no-interpreter", 5, ""),
     ],
@@ -159,7 +159,7 @@ def test_the_program_below_a_wrapper_script_gets_the_signal_and_the_grace(progra
     script = shlex.join(programs.python(SAVES_ON_TERM)) + "; echo never"
     runner = programs.run("--restarts 3", ["sh", "-c", script])
     assert runner.line() == "ready"
-    os.kill(job("sh")[victim], signal.SIGTERM)
+    os.kill(pid_of(victim, "sh"), signal.SIGTERM)
     assert runner.line() == "saving"
     with pytest.raises(subprocess.TimeoutExpired):
         runner.popen.wait(0.7)  # longer than leftovers get
@@ -203,7 +203,7 @@ def test_kill_9_leaves_nothing(programs, monkeypatch, victim, code, fallbacks):
     monkeypatch.setenv("SLABWATCH_FALLBACKS", fallbacks)
     runner = programs.run("", programs.python(TREE, "rest()"))
     assert runner.line() == "ready"
-    os.kill(-runner.pid if victim == "group" else job()[victim], signal.SIGKILL)
+    os.kill(-runner.pid if victim == "group" else pid_of(victim), signal.SIGKILL)
     assert runner.finish(timeout=5).code == code
     assert "killed" in job()["outcome"]
 
@@ -211,7 +211,7 @@ def test_kill_9_leaves_nothing(programs, monkeypatch, victim, code, fallbacks):
 def test_kill_9_of_a_runner_whose_keeper_is_stopped_leaves_nothing(programs):
     runner = programs.run("", programs.python(TREE, "rest()"))
     assert runner.line() == "ready"
-    os.kill(keeper := job()["keeper_pid"], signal.SIGSTOP)
+    os.kill(keeper := pid_of("keeper_pid"), signal.SIGSTOP)
     await_stopped(keeper)
     runner.signal(signal.SIGKILL)
     assert runner.finish(timeout=5).code == -9

@@ -12,7 +12,7 @@ from slabwatch import cli, linux
 from slabwatch.errors import Refusal
 from slabwatch.job import records
 
-from tests.supervisor.programs import SLABWATCH, await_job, job, running
+from tests.supervisor.programs import SLABWATCH, await_job, job, pid_of, running
 
 SAMPLE = Path(__file__).parent / "fixtures/record-v1.json"
 
@@ -94,7 +94,7 @@ def test_stop_takes_its_own_grace_and_frees_the_name(programs, ask):
     assert runner.line() == "ready"
     refused = programs.run("--name one", ["true"]).finish()
     assert refused.code == 125 and "is running" in refused.err
-    pid = job("one")["job_pid"]
+    pid = pid_of("job_pid", "one")
     assert ask("stop", "one", "--grace", "50 ms")[0] == 0
     assert not running(pid)
     os.close(records.claim("one"))

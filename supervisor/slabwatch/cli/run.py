@@ -54,10 +54,17 @@ def execute(arguments: argparse.Namespace) -> int:
         heartbeat_timeout=arguments.heartbeat_timeout or None,  # 0 is no limit, as for timeout(1)
         startup_timeout=arguments.startup_timeout or None,
         grace=arguments.grace,
-        log_dir=arguments.log_dir and os.path.abspath(os.path.expanduser(arguments.log_dir)),
+        log_dir=arguments.log_dir and _absolute(arguments.log_dir),
         detach=arguments.detach,
     )
     return Runner(options).run()
+
+
+def _absolute(path: str) -> str:
+    try:
+        return os.path.abspath(os.path.expanduser(path))
+    except FileNotFoundError:
+        raise Refusal(f"the working folder has been deleted, so --log-dir {path!r} leads nowhere") from None
 
 
 def _count(text: str) -> int:

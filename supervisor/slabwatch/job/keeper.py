@@ -70,7 +70,7 @@ class Keeper:
             ending = _Ending("failed", error.exit_code, str(error))
             self._journal.say(str(error))
         except _RunnerGone:
-            ending = _Ending("stopped", 128 + signal.SIGKILL, "killed, because `slabwatch run` was")
+            ending = _Ending("stopped", 128 + signal.SIGKILL, "ended, because `slabwatch run` was killed")
         finally:
             self._kill_all()
             self._inbox.close()
@@ -87,6 +87,8 @@ class Keeper:
         while True:
             began = time.monotonic()
             ending, beaten = self._attempt(on_start)
+            if ending.state == "stopped" and allowed and not self._stop:
+                journal.say(f"{ending.outcome}. That counts as a deliberate stop, so there is no restart.")
             if ending.state in ("finished", "stopped") or self._stop:
                 return ending
             delay = policy.after_failure(time.monotonic() - began, beaten)

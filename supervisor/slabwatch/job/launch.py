@@ -26,10 +26,10 @@ class CannotRun(Exception):
     def __init__(self, program: str, code: int) -> None:
         self.exit_code = 127 if code == errno.ENOENT else 126
         text = os.strerror(code)
-        if code == errno.ENOENT and os.path.isfile(program):
-            text = (
-                f"try ./{program}" if "/" not in program else "the interpreter on its #! line was not found"
-            )
+        if os.path.isfile(program) and not os.access(program, os.X_OK):
+            text = "it is not executable. Put its interpreter in front, such as `python`"
+        elif code == errno.ENOENT and os.path.isfile(program):
+            text = "the interpreter on its #! line was not found" if "/" in program else f"try ./{program}"
         elif code == errno.ENOENT and "=" in program.split(" ")[0]:
             text = "command not found. To set a variable, put `env` in front"
         elif code == errno.ENOENT and " " in program:

@@ -124,18 +124,27 @@ def claim(name: str) -> int | None:
     return fd
 
 
+def reserve(name: str) -> None:
+    """Raises OSError if the disk has no room for a record."""
+    _write(os.path.join(folder(name), f"{_FILE}.new"), b"\n")
+
+
 def save(record: Record) -> None:
     path = os.path.join(folder(record["name"]), _FILE)
     data = json.dumps(record, indent=1).encode() + b"\n"
     try:
-        with open(os.open(f"{path}.new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
-            file.write(data)
+        _write(f"{path}.new", data)
         os.replace(f"{path}.new", path)
     except OSError:
-        # On a full disk the old record's own block may still take it. load() allows for a torn read.
-        with open(path, "r+b") as file:
-            file.write(data)
-            file.truncate()
+        if not os.path.exists(path):
+            raise
+        _write(path, data)  # on a full disk its own block may still take it. load() allows for a torn read.
+
+
+def _write(path: str, data: bytes) -> None:
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+        file.write(data)
+        file.truncate()
 
 
 def names() -> list[str]:

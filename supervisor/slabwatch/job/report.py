@@ -15,7 +15,8 @@ def stacks_below(keeper: int) -> str:
     labels = {pid: _label(pid) for pid in pids}  # first, because a stopped process runs in order to answer
     groups: dict[str, list[int]] = {}
     for pid, stack in stacks.take(pids).items():
-        groups.setdefault(_THREAD.sub("Thread", stack), []).append(pid)
+        threads = _THREAD.sub("Thread", stack).split("\n\n")
+        groups.setdefault("\n\n".join(reversed(threads)), []).append(pid)  # the main thread first
     sections = []
     # The odd one out is the likely culprit, so small groups come first.
     for stack, members in sorted(groups.items(), key=lambda group: (not group[0], len(group[1]))):

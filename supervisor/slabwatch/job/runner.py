@@ -62,6 +62,8 @@ class Runner:
                         f"a job named {base!r} is running. Stop it first, or choose another --name."
                     )
                 self._name = f"{base}-{number}"
+            if self._options.detach:
+                records.reserve(self._name)
             self._folder = records.folder(self._name)
         except OSError as error:
             if self._options.detach:
@@ -151,7 +153,7 @@ class Runner:
     def _clear_up_after_keeper(self, reaper: core.Reaper, strangers: list[int], signum: int) -> int:
         for pid in reaper.kill_all(spare=strangers):
             _say(core.describe_survivor(pid))
-        outcome = f"killed, because its keeper was killed by {core.signal_name(signum)}"
+        outcome = f"ended, because its keeper was killed by {core.signal_name(signum)}"
         _say(f"the job was {outcome}")
         with contextlib.suppress(Refusal, OSError):
             record = records.load(self._name)

@@ -125,7 +125,7 @@ class Watch:
             for each in overdue:  # the others wait for the one in the debugger
                 each.stall.seconds = 0.0
         elif overdue and limit is not None:
-            overdue.sort(key=lambda each: each.beat_ns)
+            overdue = sorted([each for each in overdue if each.pid] or overdue, key=lambda each: each.beat_ns)
             names = ", ".join(each.label() for each in overdue[:4]) + (" and more" if overdue[4:] else "")
             return f"no heartbeat from {names} for {format_time(limit)}"
         self._starting_s += elapsed
