@@ -37,6 +37,8 @@ def extensions() -> list[Extension]:
         for name, path in sorted(modules.items())
         if os.environ.get("SLABLOADER_BUILD_ONLY", "") in name
     ]
+    if not bridges:
+        return []
     return cythonize(
         bridges,
         build_dir="build/cython",
