@@ -11,10 +11,10 @@ import time
 from pathlib import Path
 
 import psutil
+
 from slabwatch.errors import Refusal
 from slabwatch.job import records
 from slabwatch.job.survey import survey
-
 from tests.leaks import wait_until
 
 SLABWATCH = (sys.executable, "-m", "slabwatch")

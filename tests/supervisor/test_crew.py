@@ -12,9 +12,9 @@ import time
 
 import psutil
 import pytest
+
 from slabwatch import core, linux
 from slabwatch.crew import Crew, Exited, Stalled, private_memory
-
 from tests.leaks import wait_until
 from tests.supervisor import targets
 from tests.supervisor.programs import outlast, running

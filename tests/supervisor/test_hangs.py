@@ -8,9 +8,9 @@ import sys
 from pathlib import Path
 
 import pytest
+
 import slabwatch
 from slabwatch import beats
-
 from tests.supervisor.programs import await_stopped, job
 
 LIMIT = "--heartbeat-timeout 0.3"
@@ -130,6 +130,9 @@ def test_what_is_no_hang(programs):
         " with no_heartbeat(): pass\n"
         " time.sleep(1)",
         "a fork leaves the block": "with no_heartbeat():\n heartbeat()\n if os.fork(): time.sleep(1)",
+        "traced": "import ctypes\n"
+        "traced = lambda: ctypes.CDLL(None).ptrace(0, 0, 0, 0) or (heartbeat(), time.sleep(1))\n"
+        "os.waitpid(in_fork(traced), 0)",
         "a loader's worker": "from slabwatch.crew import Crew\n"
         "crew = Crew(lambda seat: (heartbeat(), os.read(seat.fd, 1)), 1, start_method='fork', title='t')\n"
         "beat_for(1)",

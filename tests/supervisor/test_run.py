@@ -7,8 +7,9 @@ import subprocess
 import sys
 
 import pytest
-from slabwatch.job import policy
 
+from slabwatch.job import policy
+from tests.leaks import wait_until
 from tests.supervisor.programs import SLABWATCH, TREE, await_job, await_stopped, job, pid_of
 
 SAVES_ON_TERM = """
@@ -171,6 +172,18 @@ def test_a_stop_between_two_attempts_cancels_the_restart(programs):
     await_job(lambda found: found["state"] == "restarting" and found["restarts"], "sh")
     runner.signal(signal.SIGTERM)
     assert (runner.finish().code, job("sh")["state"]) == (143, "stopped")
+
+
+def test_a_stop_counts_even_if_the_job_ends_of_it_before_the_runner_wakes(programs):
+    runner = programs.run("--restarts 3", ["sh", "-c", "read line; exit 1"])
+    pid = pid_of("job_pid", "sh")
+    runner.signal(signal.SIGSTOP)
+    await_stopped(runner.pid)
+    runner.signal(signal.SIGINT)
+    runner.tell()
+    assert wait_until(lambda: not os.path.exists(f"/proc/{pid}"))
+    runner.signal(signal.SIGCONT)
+    assert (runner.finish().code, runner.err, job("sh")["state"]) == (1, "", "stopped")
 
 
 def test_user_signals_are_passed_on_and_stop_nothing(programs):

@@ -8,10 +8,10 @@ import stat
 from pathlib import Path
 
 import pytest
+
 from slabwatch import cli, linux
 from slabwatch.errors import Refusal
 from slabwatch.job import records
-
 from tests.supervisor.programs import SLABWATCH, await_job, job, pid_of, running
 
 SAMPLE = Path(__file__).parent / "fixtures/record-v1.json"

@@ -1,6 +1,7 @@
 import datetime
 
 import pytest
+
 from slabwatch.units import format_size, format_time, parse_size, parse_time
 
 TIMES = {

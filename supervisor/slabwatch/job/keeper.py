@@ -24,10 +24,13 @@ from slabwatch.job.watch import Watch
 from slabwatch.units import format_time, parse_time
 
 HUNG, OWN_FAILURE = 124, 125
+# The runner passes this back like any signal, behind all that it had been sent before.
+MARKER = signal.SIGRTMIN
 
 _SECOND_INTERRUPT_S = 10.0  # a Ctrl-C later than this is a first one again, as at a debugger's prompt
 _ECHO_S = 0.02  # timeout(1) sends one signal twice: to its child, and to its group
 _LEFTOVER_GRACE_S = 0.5  # between SIGTERM and SIGKILL, for what a job left running when it ended
+_MARKER_WAIT_S = 1.0  # the runner may be stopped
 _SLOWEST_CLOCK_S = 2.0  # ticks four times a second, which keeps `status` fresh
 # Someone meant these, also when they went straight to the job. systemd draws the same line.
 _DELIBERATE = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGPIPE)
@@ -54,6 +57,7 @@ class Keeper:
         self._clock = core.StallClock(min(limit for limit in limits if limit is not None))
         self._stop: tuple[int, str] | None = None  # the signal, and who asked
         self._interrupted_at = -math.inf
+        self._markers_out = 0
         # Of the current attempt:
         self._watch: Watch | None = None
         self._pid: int | None = None
@@ -142,6 +146,7 @@ class Keeper:
             journal.event("kill")
             self._status = signal.SIGKILL  # stands if even that does not end it
         else:
+            self._catch_up_with_runner()
             self._end_leftovers(self._origin.group or pid)
         self._kill_all()
         self._pid = self._watch = None
@@ -162,6 +167,14 @@ class Keeper:
         if self._stop:
             state, outcome = "stopped", f"{outcome} after {self._stop[1]}"
         return _Ending(state, code if code >= 0 else 128 - code, outcome)
+
+    def _catch_up_with_runner(self) -> None:
+        """A job can end of a Ctrl-C before the runner has told us of it, and would look failed."""
+        self._markers_out += 1
+        core.send_signal(self._origin.runner, MARKER)
+        deadline = time.monotonic() + _MARKER_WAIT_S
+        while self._markers_out > 0 and time.monotonic() < deadline:
+            self._step(deadline)
 
     def _end_leftovers(self, group: int) -> None:
         # A wrapper script dies of the signal that was meant for its program, which is then owed the
@@ -203,7 +216,10 @@ class Keeper:
             if not (orders := os.read(self._orders, 512)):
                 raise _RunnerGone
             for signum, from_terminal in zip(orders[::2], orders[1::2], strict=True):
-                self._on_signal(signum, bool(from_terminal))
+                if signum == MARKER:
+                    self._markers_out -= 1
+                else:
+                    self._on_signal(signum, bool(from_terminal))
         self._reap()
         if self._clock.due_in() <= 0:
             self._check(self._clock.tick())

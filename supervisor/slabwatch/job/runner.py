@@ -19,7 +19,7 @@ from slabwatch import core, linux
 from slabwatch.errors import Refusal
 from slabwatch.job import records
 from slabwatch.job.journal import Journal, cannot_write
-from slabwatch.job.keeper import OWN_FAILURE, Keeper
+from slabwatch.job.keeper import MARKER, OWN_FAILURE, Keeper
 from slabwatch.job.launch import Origin
 from slabwatch.job.mailbox import Mailbox
 from slabwatch.job.options import Options
@@ -114,7 +114,7 @@ class Runner:
         origin = Origin(os.getpid(), group, frozenset(signal.pthread_sigmask(signal.SIG_BLOCK, ())))
         # What is ignored stays so, for us and for the job: that is how nohup works.
         wanted = [signum for signum in _PASSED_ON if signal.getsignal(signum) != signal.SIG_IGN]
-        reaper = core.Reaper(None, (*wanted, signal.SIGWINCH))
+        reaper = core.Reaper(None, (*wanted, MARKER, signal.SIGWINCH))
         strangers = linux.descendants(os.getpid(), False)  # of a shell that ran us with exec
         if self._copier:
             self._copier.open_streams()
@@ -132,8 +132,9 @@ class Runner:
         if code < 0:
             code = self._clear_up_after_keeper(reaper, strangers, -code)
         if self._copier:
+            # The job is over, and a reader that never reads must not trap us.
             linux.reset_signal(signal.SIGINT)
-            linux.unblock_signals()  # the job is over, and a reader that never reads must not trap us
+            linux.unblock_signals(keep=[MARKER])
             self._copier.finish()
         return code
 
