@@ -83,8 +83,9 @@ def _page(jobs: list[_Entry]) -> RenderableType:
     if not jobs:
         return Text("No jobs. Start one with: slabwatch run -- COMMAND")
     table = Table(box=None, pad_edge=False, padding=(0, 1, 0, 0))
-    for title in _COLUMNS:
-        table.add_column(title, justify="left" if title in ("JOB", "STATE") else "right", overflow="fold")
+    table.add_column(_COLUMNS[0], overflow="fold")  # the one that gives way on a narrow terminal
+    for title in _COLUMNS[1:]:
+        table.add_column(title, justify="left" if title == "STATE" else "right", no_wrap=True)
     notes = []
     for job in jobs:
         for label, entry in _rows(job):
