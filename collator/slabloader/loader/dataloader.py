@@ -10,10 +10,12 @@ from torch.utils.data import Dataset, Sampler
 
 from slabloader import messages
 from slabloader.loader import lightning, resume
+from slabloader.loader.accelerate_notice import AccelerateNotice
 from slabloader.loader.bad_samples import BadSample
 from slabloader.loader.iterator import EpochIterator
 from slabloader.loader.local import LocalIterator
 from slabloader.loader.order import Order
+from slabloader.loader.read_ahead import Checkpoint
 from slabloader.loader.runtime import Runtime
 from slabloader.loader.settings import own_options, read_settings
 from slabloader.switch import NATIVE, warn_portable
@@ -43,6 +45,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
     """
 
     __module__ = "slabloader"
+    _is_accelerate_prepared = AccelerateNotice()
 
     # Lightning rebuilds a loader from the attributes that are named after its arguments, so each is
     # named here, and stored as it was given.
@@ -117,6 +120,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         return {**vars(self), "_own_runtime": None, "_iterator": None}
 
     def __iter__(self) -> EpochIterator:
+        lightning.before_iter(self)
         runtime, settings = self._runtime, read_settings(self)
         if isinstance(iterator := self._iterator, EpochIterator) and settings.persistent:
             iterator._reset(self)
@@ -139,6 +143,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             iterator = (ParallelIterator if settings.workers else LocalIterator)(self, settings, runtime)
         if settings.persistent:
             vars(self)["_iterator"] = iterator  # not through __setattr__, whose calls Lightning replays
+        if runtime.read_ahead is not None and not settings.workers:
+            iterator = runtime.read_ahead.watch(iterator, runtime.saved and runtime.saved.own)
         return iterator
 
     def close(self) -> None:
@@ -165,12 +171,14 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
 
     def state_dict(self) -> dict[str, Any]:
         """The batches delivered so far, in plain values that `torch.load(weights_only=True)` accepts."""
-        runtime, settings, caller = self._runtime, read_settings(self), lightning.checkpointing()
+        return lightning.checkpoint(self) or self._state_for(None)
+
+    def _state_for(self, caller: Checkpoint | None) -> dict[str, Any]:
+        runtime, settings = self._runtime, read_settings(self)
         if runtime.saved is not None:
-            state = runtime.saved.as_given()
-        else:
-            state = resume.save(settings, Order(self, settings), runtime.epoch, caller)
-        return state if caller is None else lightning.with_other_ranks(state)
+            return runtime.saved.as_given()
+        state = resume.save(settings, Order(self, settings), runtime.epoch, caller)
+        return runtime.read_ahead.amend(state, caller) if caller and runtime.read_ahead else state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """The next iter() goes on from there. An empty dict means a fresh start."""

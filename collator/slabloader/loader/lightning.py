@@ -1,54 +1,138 @@
-"""Lightning calls state_dict() by itself, knows more about the epoch, and saves rank 0's state alone."""
+"""Makes the checkpoints that Lightning takes by itself resume exactly.
+
+Lightning calls state_dict() and load_state_dict(), but knows more about the epoch than it tells, saves
+rank 0's state alone, and does not load a state from the end of an epoch. It has no hook for a loader,
+so its fit loop is found on the call stack. Every private name of Lightning is in this file.
+"""
 
 import datetime
-import itertools
 import pickle
 import sys
-from typing import Any, NamedTuple
+import weakref
+from typing import TYPE_CHECKING, Any
 
 from slabloader import messages
-from slabloader.loader.state_format import seal
+from slabloader.loader.order import is_stateful
+from slabloader.loader.read_ahead import Checkpoint, ReadAhead
+from slabloader.loader.state_format import seal, verify
 from slabloader.torch_internals import distributed_store
 
-_FRAMES_SEARCHED = 6
+if TYPE_CHECKING:
+    from slabloader.loader.dataloader import DataLoader
+
+_FRAMES_SEARCHED = 16  # iter() is ten calls below the fit loop, and a subclass may add some
+_PACKAGES = ("lightning.pytorch.", "pytorch_lightning.")
 _OTHER_RANKS_TIMEOUT = datetime.timedelta(seconds=60)
-_checkpoints = itertools.count()
+
+# For each loader: how many batches had been trained on at its resume, and the state that it was given.
+_resumes: "weakref.WeakKeyDictionary[Any, tuple[int, Any]]" = weakref.WeakKeyDictionary()
+# For each fit loop: the step of the latest checkpoint, and how many states were gathered at that step.
+_gathered: "weakref.WeakKeyDictionary[Any, tuple[int, int]]" = weakref.WeakKeyDictionary()
 
 
-class Checkpoint(NamedTuple):
-    epoch_is_over: bool  # Lightning counts batches, and does not ask for the one after the last
-    holds_a_batch: bool  # it reads one batch ahead where there is no length
-
-
-def checkpointing() -> Checkpoint | None:
-    """What Lightning's fit loop knows, if it is the caller."""
-    frame: Any = sys._getframe(1)
+def _calling_loop() -> tuple[Any, str]:
+    """The fit loop and its method, if that is the caller, rather than a callback or a validation loop."""
+    frame: Any = sys._getframe(2)
+    through_its_loaders = False
     for _ in range(_FRAMES_SEARCHED):
         if frame is None:
             break
-        if frame.f_globals.get("__name__", "").endswith(
-            (".pytorch.loops.fit_loop", "lightning.loops.fit_loop")
-        ):
-            loop = frame.f_locals["self"]
-            progress = loop.epoch_loop.batch_progress
-            is_over = progress.is_last_batch or progress.current.ready >= loop.max_batches
-            return Checkpoint(bool(is_over), bool(getattr(loop._data_fetcher, "batches", None)))
+        module = str(frame.f_globals.get("__name__"))
+        if module.startswith(_PACKAGES) and not module.endswith(".fetchers"):
+            if module.endswith(".combined_loader"):
+                through_its_loaders = True
+            elif through_its_loaders and module.endswith((".fit_loop", ".training_epoch_loop")):
+                return frame.f_locals["self"].trainer.fit_loop, frame.f_code.co_name
+            else:
+                break
         frame = frame.f_back
-    return None
+    return None, ""
 
 
-def with_other_ranks(state: dict[str, Any]) -> dict[str, Any]:
+def before_iter(loader: "DataLoader[Any]") -> None:
+    loop, method = _calling_loop()
+    if loop is None:
+        return
+    runtime = loader._runtime
+    runtime.read_ahead = runtime.read_ahead or ReadAhead()
+    if method == "setup_data":
+        _resumes.pop(runtime, None)
+        if loop.is_resuming:
+            _load_what_was_passed_over(loader, loop)
+        if runtime.saved is not None:
+            _resumes[runtime] = _step(loop), runtime.saved
+    elif method == "on_run_start":  # it may have read ahead from the last iterator, and now drops that batch
+        runtime.saved = _unused_state(runtime, loop) or runtime.saved
+
+
+def _step(loop: Any) -> int:
+    return int(loop.epoch_loop.batch_progress.total.processed)
+
+
+def _unused_state(runtime: Any, loop: Any) -> Any:
+    """The state that was resumed from, while no batch has been trained on since."""
+    step, saved = _resumes.get(runtime, (None, None))
+    return saved if step == _step(loop) else None
+
+
+def _load_what_was_passed_over(loader: "DataLoader[Any]", loop: Any) -> None:
+    """Between epochs Lightning loads no state, so the shuffle and the augmentations would start over."""
+    states = loop._combined_loader_states_to_load
+    loaders = [each for each in loop._combined_loader.flattened if is_stateful(each)]
+    reload_every = loop.trainer.reload_dataloaders_every_n_epochs
+    is_due_anew = reload_every and loop.trainer.current_epoch % reload_every == 0
+    if len(states) != len(loaders) or loader not in loaders or is_due_anew:
+        return
+    try:
+        state = states[loaders.index(loader)]
+        verify(state)
+        others = [_as_finished(other) for other in state["other_ranks"]]
+        loader.load_state_dict(_as_finished({**state, "other_ranks": others}))
+    except ValueError as error:  # between epochs, another dataset or batch size is no mistake
+        messages.warn(f"The loader starts afresh, without its state from the checkpoint: {error}")
+
+
+def _as_finished(state: dict[str, Any]) -> dict[str, Any]:
+    """Lightning begins a new epoch, also where max_steps or an early stop cut the saved one short."""
+    epoch = state["epoch"] and {**state["epoch"], "finished": True}
+    return seal({**state, "epoch": epoch, "random_after_held_batch": {}})
+
+
+def checkpoint(loader: "DataLoader[Any]") -> dict[str, Any] | None:
+    """The state of every rank, if Lightning is the one who asks."""
+    loop, method = _calling_loop()
+    if method != "on_save_checkpoint":
+        return None
+    runtime = loader._runtime
+    if saved := runtime.saved or _unused_state(runtime, loop):
+        return saved.as_given()  # type: ignore[no-any-return]
+    progress = loop.epoch_loop.batch_progress
+    in_a_step = progress.current.processed < progress.current.ready  # a resume repeats that step
+    is_over = not in_a_step and (progress.is_last_batch or progress.current.ready >= loop.max_batches)
+    if is_over and loader._iterator is not None and runtime.epoch is not None:
+        # Persistent workers finish what they prefetched past limit_train_batches, and their generators show it.
+        places = loader._iterator._hand_over().places  # type: ignore[attr-defined]
+        runtime.epoch.progress = runtime.epoch.progress._replace(
+            places=places or runtime.epoch.progress.places
+        )
+    holds_a_batch = in_a_step or bool(getattr(loop._data_fetcher, "batches", None))
+    return _with_other_ranks(loader._state_for(Checkpoint(bool(is_over), holds_a_batch)), loop)
+
+
+def _with_other_ranks(state: dict[str, Any], loop: Any) -> dict[str, Any]:
     """On rank 0, adds the states that the other ranks give for the same checkpoint.
 
     They come through the process group's store, where a rank that is missing costs a timeout. A
-    collective would hang.
+    collective would hang. Keys are named by step, so the ranks agree again after such a miss.
     """
     world_size, rank = messages.distributed()
     if world_size == 1:
         return state
-    store, prefix = distributed_store(), f"slabloader/checkpoint/{next(_checkpoints)}"
+    step, count = _gathered.get(loop, (None, 0))
+    _gathered[loop] = step, count = _step(loop), count + 1 if step == _step(loop) else 0
+    store, prefix = distributed_store(), f"slabloader/checkpoint/{step}/{count}"
     if rank:
-        store.set(f"{prefix}/{rank}", pickle.dumps({**state, "other_ranks": []}))
+        store.set(f"{prefix}/{rank}", pickle.dumps(state))
         return state
     keys = [f"{prefix}/{other}" for other in range(1, world_size)]
     try:

@@ -13,9 +13,9 @@ from typing import Any
 from slabloader import messages
 from slabloader.loader.epoch import Epoch, Heritage, Opening, Progress, begin_epoch
 from slabloader.loader.feeds import Feed
-from slabloader.loader.lightning import Checkpoint
 from slabloader.loader.order import Order, length_of
 from slabloader.loader.randomness import GLOBALS, Snapshot
+from slabloader.loader.read_ahead import Checkpoint
 from slabloader.loader.settings import Settings
 from slabloader.loader.state_format import (
     decode_place,

@@ -14,6 +14,7 @@ if TYPE_CHECKING or NATIVE:
 
 if TYPE_CHECKING:
     from slabloader.loader.iterator import EpochIterator
+    from slabloader.loader.read_ahead import ReadAhead
     from slabloader.loader.resume import Saved
 
 
@@ -23,6 +24,7 @@ class Runtime:
         self.stats = Stats()
         self.epoch: Epoch | None = None  # the latest
         self.saved: Saved | None = None  # loaded, and not yet applied
+        self.read_ahead: ReadAhead | None = None  # under a framework that takes batches early
         self.pins = False
         self._pools: dict[bool, Pool] = {}
         # With no callbacks: a Ctrl-C that lands in one is swallowed.
