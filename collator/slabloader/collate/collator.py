@@ -24,6 +24,7 @@ if TYPE_CHECKING or NATIVE:
     from slabloader.slabs.transport import settle
 
 _SEPARATOR = "\x1f"  # between field and reason in the name of a fallback's counter
+_FIELD_BYTES = 140  # leaves room for the reason in that name
 
 
 class Collator:
@@ -102,7 +103,8 @@ class Collator:
         if builder is not None:
             pool.count("bytes", builder.nbytes)
             for field, reason in builder.fallbacks:
-                if pool.count(f"{field[:140]}{_SEPARATOR}{reason}"):
+                short = field.encode(errors="replace")[:_FIELD_BYTES].decode(errors="ignore")
+                if pool.count(f"{short}{_SEPARATOR}{reason}"):
                     report_fallback(field, reason)
         return batch
 

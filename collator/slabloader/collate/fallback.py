@@ -86,12 +86,22 @@ def snapshot(item: Any) -> Any:
     return item.copy() if type(item) is list else item
 
 
+def is_empty_array(item: Any) -> bool:
+    return item.size == 0 if isinstance(item, np.ndarray) else torch.is_tensor(item) and item.numel() == 0
+
+
+def _byte_range(tensor: torch.Tensor) -> tuple[int, int]:
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
+
+
 def same_memory(item: Any, other: Any) -> bool:
     if isinstance(item, np.ndarray) and isinstance(other, np.ndarray):
         return np.may_share_memory(item, other)
-    if isinstance(item, torch.Tensor) and isinstance(other, torch.Tensor):
+    if all(isinstance(it, torch.Tensor) and not it.is_nested for it in (item, other)):
         try:
-            return item.data_ptr() == other.data_ptr()
+            (start, end), (other_start, other_end) = _byte_range(item), _byte_range(other)
+            return start < other_end and other_start < end
         except RuntimeError:  # it has no storage
             pass
     return item is other

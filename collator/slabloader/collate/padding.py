@@ -115,9 +115,18 @@ def filler(value: Any, dtype: torch.dtype, path: Path) -> bytes:
     return item.view(torch.uint8).numpy().tobytes()
 
 
+def cannot_pad(row: torch.Tensor, path: Path) -> CollateError:
+    return CollateError(
+        f"{field_name(path)}: rows of {row.dtype} with {row.ndim} axes cannot be padded. "
+        "Pad this field in a function of your own, with Collator(fn)."
+    )
+
+
 def _as_tensor(item: Any, where: str) -> torch.Tensor:
     try:
-        tensor = torch.as_tensor(np.array(item) if isinstance(item, np.ndarray) else item, device="cpu")
+        if isinstance(item, np.ndarray):  # torch refuses negative strides and foreign byte order
+            item = np.array(item, item.dtype.newbyteorder("="))
+        tensor = torch.as_tensor(item, device="cpu")
     except (RuntimeError, TypeError, ValueError) as error:
         raise CollateError(
             f"{where} is not an array or a list of numbers, so it cannot be padded: {error}"

@@ -47,7 +47,7 @@ def _collate(items: Any, tree: PadTree | None, path: Path, labels: Labels) -> An
                 fields.update(beside)
             else:
                 fields[key] = _collate(column, pad, (*path, key), labels)
-        return fallback.rebuild_mapping(first, fields)
+        return fields if type(first) is dict else fallback.rebuild_mapping(first, fields)
     columns = enumerate(zip(*items, strict=True))
     values = [_collate(column, tree.get(at), (*path, at), labels) for at, column in columns]
     if hasattr(first, "_fields"):

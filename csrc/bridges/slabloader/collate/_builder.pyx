@@ -50,6 +50,8 @@ cdef class Padded(Objects):
         if padded is None:
             items = padding.as_uniform_tensors(self.items, self.path, self.plan.labels)
             padded = pad_rows(self.plan.pool, items, self.pad, self.path)
+            if padded is None:
+                raise padding.cannot_pad(items[0], self.path)
         values, beside = padded
         self.beside = {key: self.plan.result(field, bare) for key, field in beside.items()}
         return self.plan.result(values, bare)

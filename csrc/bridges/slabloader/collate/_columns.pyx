@@ -75,12 +75,16 @@ cdef class Objects(Text):
     """Keeps the items themselves, and copies them only if the dataset turns out to reuse a buffer."""
 
     cdef int add(self, object item) except -1:
-        cdef Py_ssize_t count = len(self.items)
-        if count < 2 and self.plan.streaming and self.plan.capacity > 1 and not self.snapshots:
-            if count == 0:
-                self.first = fallback.snapshot(item)
-            elif fallback.same_memory(item, self.items[0]):
-                self.items[0], self.snapshots = self.first, True
+        # The first two items that hold any bytes decide. `first` is None, then (row, copy), then False.
+        if self.first is not False and self.plan.streaming and self.plan.capacity > 1 and not self.snapshots:
+            if fallback.is_empty_array(item):
+                pass
+            elif self.first is None:
+                self.first = len(self.items), fallback.snapshot(item)
+            else:
+                (row, copy), self.first = self.first, False
+                if fallback.same_memory(item, self.items[row]):
+                    self.items[row], self.snapshots = copy, True
         self.items.append(fallback.snapshot(item) if self.snapshots else item)
         return 0
 
@@ -91,6 +95,21 @@ cdef class Objects(Text):
         if isinstance(result, torch.Tensor) and result.layout is torch.strided:
             self.plan.nbytes += result.numel() * result.element_size()
         return result
+
+
+cdef bint looks_channels_last(View *view) noexcept:
+    """Torch's test, by which stack keeps that layout. False too where the layout is C order anyway."""
+    cdef int64_t least, pixels = 1
+    cdef int axis
+    if not 4 <= view.ndim <= 5 or view.shape[1] < 2 or not view.strides[1]:
+        return False
+    least = view.strides[1] * view.shape[1]
+    for axis in range(view.ndim - 1, 1, -1):
+        if view.strides[axis] < least:
+            return False
+        least = view.strides[axis] * view.shape[axis]
+        pixels *= view.shape[axis]
+    return pixels > 1 and view.shape[0] > 0 and view.strides[0] >= least
 
 
 cdef Objects new_objects(Plan plan, tuple path, bint as_tuple):
@@ -180,9 +199,9 @@ cdef class Arrays(Column):
         if view.kind != self.first.kind or view.ndim != self.first.ndim:
             return self.give_up(item)
         if self.channels_last:
-            move_channels_last(&view)
-            if not view.contiguous:
+            if not looks_channels_last(&view):
                 return self.give_up(item)
+            move_channels_last(&view)
         for axis in range(view.ndim):
             if view.shape[axis] != self.first.shape[axis]:
                 return self.give_up(item)
@@ -232,11 +251,9 @@ cdef Node new_column(Plan plan, tuple path, object first):
     cdef View *view = &arrays.first
     if not read_view(first, view) or (dtype := dtype_of(first)) is None:
         return new_objects(plan, path, False)
-    if 4 <= view.ndim <= 5 and not view.contiguous and view.strides[1] < view.strides[view.ndim - 1]:
+    if looks_channels_last(view):
         move_channels_last(view)
         arrays.channels_last = True
-        if not view.contiguous:
-            return new_objects(plan, path, False)
     arrays.plan, arrays.path, arrays.are_tensors = plan, path, not cnp.PyArray_Check(first)
     shape = [plan.capacity] + [view.shape[axis] for axis in range(view.ndim)]
     arrays.field = new_field(plan.pool, tuple(shape), dtype)

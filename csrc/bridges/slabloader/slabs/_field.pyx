@@ -135,7 +135,7 @@ cdef Field describe(tuple shape, Dtype dtype):
     try:
         for size in shape:
             with cython.overflowcheck(True):
-                field.nbytes *= size
+                field.nbytes = field.nbytes * size  # Cython does not check `*=`
     except OverflowError:
         raise MemoryError(f"A batch of shape {shape} is larger than any memory. Use a smaller one.") from None
     return field
@@ -149,7 +149,7 @@ cdef Field new_field(Pool pool, tuple shape, Dtype dtype):
     if field.lease is not None:
         field.start = field.lease.mapping.start
         return field
-    field.heap = malloc(field.nbytes + ALIGNMENT)
+    field.heap = malloc(<size_t>field.nbytes + ALIGNMENT)
     if not field.heap:
         raise MemoryError(f"Cannot allocate {field.nbytes} bytes for a batch. Hold fewer batches.")
     field.start = <char *>field.heap + -<size_t>field.heap % ALIGNMENT
