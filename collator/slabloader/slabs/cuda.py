@@ -25,7 +25,8 @@ class Driver(Protocol):
     def register(self, address: int, size: int) -> None:
         """Raises RuntimeError if the driver refuses."""
 
-    def unregister(self, address: int) -> None: ...
+    def unregister(self, address: int) -> None:
+        """Also takes an address whose registration a Ctrl-C cut short."""
 
     def fence(self) -> Any:
         """Marks all work queued so far, on every stream of every device in use."""
@@ -41,6 +42,9 @@ class CudaDriver:
     """Uses the driver API, whose errors are not sticky: torch's next call never sees one of ours."""
 
     _api: Any
+
+    def __init__(self) -> None:
+        self._registered_on: dict[int, int] = {}  # address -> the device whose context registered it
 
     def available(self) -> bool:
         accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
@@ -63,29 +67,41 @@ class CudaDriver:
         return torch.cuda.is_available() and torch.cuda.is_current_stream_capturing()
 
     def register(self, address: int, size: int) -> None:
-        torch.empty(1, pin_memory=True)  # makes torch create, and keep, the current device's context
-        with self._context(torch.cuda.current_device()):
+        # A registration ends with its context, so it needs one that torch keeps. Torch makes one for
+        # pinned memory only if it has none, and the current device need not be among those that it has.
+        torch.empty(1, device="cpu", pin_memory=True)
+        in_use, current = self._devices_in_use(), torch.cuda.current_device()
+        if not in_use:
+            raise RuntimeError("torch has no CUDA context")
+        ordinal = current if current in in_use else in_use[0]
+        with self._context(ordinal):
+            self._registered_on[address] = ordinal
             self._call("cuMemHostRegister", address, size, self._api.CU_MEMHOSTREGISTER_PORTABLE)
 
     def unregister(self, address: int) -> None:
-        for ordinal in self._devices_in_use()[:1]:
+        if (ordinal := self._registered_on.get(address)) is not None:
             with self._context(ordinal):
-                self._call("cuMemHostUnregister", address)
+                self._call("cuMemHostUnregister", address, harmless="CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED")
+            del self._registered_on[address]
 
-    def fence(self) -> list[Any]:
+    def fence(self) -> list[tuple[int, Any]]:
         events = []
         for ordinal in self._devices_in_use():
             with self._context(ordinal) as context:
-                events.append(self._call("cuEventCreate", self._api.CUevent_flags.CU_EVENT_DISABLE_TIMING))
-                self._call("cuCtxRecordEvent", context, events[-1])
+                event = self._call("cuEventCreate", int(self._api.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+                self._call("cuCtxRecordEvent", context, event)
+                events.append((ordinal, event))
         return events
 
-    def has_passed(self, fence: list[Any], wait: bool) -> bool:
+    def has_passed(self, fence: list[tuple[int, Any]], wait: bool) -> bool:
         while fence:
-            if not wait and self._api.cuEventQuery(fence[-1])[0] == self._api.CUresult.CUDA_ERROR_NOT_READY:
-                return False
-            self._call("cuEventSynchronize", fence[-1])
-            self._call("cuEventDestroy", fence.pop())
+            ordinal, event = fence[-1]
+            with self._context(ordinal):
+                if not wait and self._api.cuEventQuery(event)[0] == self._api.CUresult.CUDA_ERROR_NOT_READY:
+                    return False
+                self._call("cuEventSynchronize", event)
+                fence.pop()
+                self._call("cuEventDestroy", event)
         return True
 
     def pin_copy(self, batch: Any) -> Any:
@@ -109,10 +125,10 @@ class CudaDriver:
             self._call("cuCtxPopCurrent")
             self._call("cuDevicePrimaryCtxRelease", device)
 
-    def _call(self, name: str, *arguments: Any) -> Any:
+    def _call(self, name: str, *arguments: Any, harmless: str = "") -> Any:
         """The call's last result."""
         status, *results = getattr(self._api, name)(*arguments)
-        if status != self._api.CUresult.CUDA_SUCCESS:
+        if status != self._api.CUresult.CUDA_SUCCESS and status.name != harmless:
             raise RuntimeError(f"{name} failed with {status.name}")
         return results[-1] if results else None
 

@@ -36,6 +36,8 @@ class Pinner:
         self._released: list[Lease] = []
         self._fenced: collections.deque[tuple[Any, list[Lease]]] = collections.deque()
         self._registers: bool | None = None
+        self._collecting = False
+        self._consumer = 0  # the thread that last took a batch
 
     @property
     def registers(self) -> bool:
@@ -46,12 +48,12 @@ class Pinner:
         """Called by a pool for each slab that is about to reach the consumer."""
         if self._pid != os.getpid():
             self._reset()
-        if in_pin_thread() or not cuda.driver.available():
-            return
         with self._lock:
-            if not cuda.driver.capturing():
+            if not in_pin_thread() and cuda.driver.available() and not cuda.driver.capturing():
+                self._consumer = threading.get_ident()
                 self.collect()
                 self._register(lease.mapping)
+            # Also in torch's pin thread, which passes a slab on as it is if it was pinned earlier.
             if lease.mapping.address in self._registered:
                 lease.release_into = self._released
 
@@ -76,17 +78,34 @@ class Pinner:
         if self._pid != os.getpid() or not self._registered or cuda.driver.capturing():
             return
         with self._lock:
-            if count := len(self._released):  # other threads may append meanwhile
-                leases = self._released[:count]
-                self._fenced.append((cuda.driver.fence(), leases))
-                del self._released[:count], leases
-            while self._fenced:
-                if not cuda.driver.has_passed(self._fenced[0][0], wait or len(self._fenced) > _MAX_FENCES):
-                    break
-                self._fenced.popleft()
-            for address in [address for address, mapping in self._registered.items() if mapping.retired]:
-                cuda.driver.unregister(address)
-                del self._registered[address]
+            if self._collecting:  # the garbage collector ran a finalizer in the middle of this
+                return
+            try:
+                self._collecting = True
+                self._collect(wait)
+            finally:
+                self._collecting = False
+
+    def _collect(self, wait: bool) -> None:
+        if count := len(self._released):  # other threads may append meanwhile
+            leases = self._released[:count]
+            self._fenced.append((cuda.driver.fence(), leases))
+            del self._released[:count], leases
+        while self._fenced:
+            if not cuda.driver.has_passed(self._fenced[0][0], wait or len(self._fenced) > _MAX_FENCES):
+                break
+            self._fenced.popleft()
+        for address in [address for address, mapping in self._registered.items() if mapping.retired]:
+            cuda.driver.unregister(address)
+            del self._registered[address]
+
+    def after_close(self) -> None:
+        """Called by a pool that is dropped, and so has no next batch at which to unpin its slabs.
+
+        Any thread may drop it, and only the consumer can tell whether it is capturing.
+        """
+        if threading.get_ident() == self._consumer:
+            self.collect(wait=True)
 
 
 pinner = Pinner()

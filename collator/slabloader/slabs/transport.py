@@ -46,12 +46,11 @@ class Packing:
             return self._reduce_tensor(value)
         if type(value) is np.ndarray and value.nbytes > SMALL_BYTES and not value.dtype.hasobject:
             order = "F" if np.isfortran(value) else "C"
-            field = allocate(self._pool, (value.nbytes,), torch.uint8)
-            _array(field, value.shape, value.dtype, order)[...] = value
+            if (field := _field_filled_by(value)) is None:
+                field = allocate(self._pool, (value.nbytes,), torch.uint8)
+                _array(field, value.shape, value.dtype, order)[...] = value
             return _array, (_Cargo(field), value.shape, value.dtype, order)
-        if (
-            type(value) is torch.UntypedStorage and value.device.type == "cpu"
-        ):  # of a tensor that torch reduced
+        if type(value) is torch.UntypedStorage and value.device.type == "cpu":  # torch reduced its tensor
             return _storage, (torch.empty(0, dtype=torch.uint8, device="cpu").set_(value),)
         return NotImplemented
 
@@ -65,6 +64,7 @@ class Packing:
                 kind.__reduce_ex__ is torch.Tensor.__reduce_ex__
                 and kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
                 and kind.__setstate__ is torch.Tensor.__setstate__
+                and getattr(kind, "__getstate__", None) is getattr(torch.Tensor, "__getstate__", None)
                 and not getattr(kind, "__slots__", ())
             )
             if not ordinary:
@@ -101,6 +101,13 @@ class Packing:
         )
         field.tensor().as_strided(tensor.shape, strides).copy_(tensor.detach())
         return field, (0, field.shape, strides)
+
+
+def _field_filled_by(array: np.ndarray[Any, Any]) -> Field | None:
+    """Finds the field under what `_array` returned, so that a settled array is not copied again."""
+    field = getattr(array.base, "base", None)
+    fills = type(field) is Field and (field.address, field.nbytes) == (array.ctypes.data, array.nbytes)
+    return field if fills and array.flags.forc else None
 
 
 def _tensor(field: Field, dtype: torch.dtype, layout: Layout, requires_grad: bool) -> torch.Tensor:

@@ -28,6 +28,7 @@ cdef extern from "pthread.h":
 
 cdef extern from "Python.h":
     int PyGILState_Check()
+    int Py_IsInitialized()
 
 cdef enum:
     MAX_LEASES = 1024  # each is a mapping, and a process may have 65,530; further batches are copied out
@@ -205,6 +206,7 @@ cdef class Lease:
 
 
 @cython.final
+@cython.no_gc_clear  # __dealloc__ needs `slabs` and `pinner`
 cdef class Pool:
     """Slabs in an anonymous file if `shared`, else in private memory.
 
@@ -235,6 +237,8 @@ cdef class Pool:
         open_pools.pop(self.token, None)
         if self.slabs is not None:
             self.slabs.close()
+        if self.pinner is not None and Py_IsInitialized():  # which is false while Python exits
+            self.pinner.after_close()
 
     def close(self):
         """Gives back all memory but the batches still held, which stay valid."""
@@ -421,4 +425,9 @@ cdef void leave_guards() noexcept:
     guarded.clear()
 
 
-pthread_atfork(before_fork, after_fork_in_parent, NULL)
+cdef void after_fork_in_child() noexcept nogil:
+    global live_leases
+    live_leases = 0  # the inherited ones are the parent's, and never end here
+
+
+pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child)

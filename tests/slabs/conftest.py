@@ -1,0 +1,16 @@
+import functools
+
+import pytest
+
+from tests.slabs.helpers import drop_in, plug_in
+
+
+@pytest.fixture(params=[plug_in, drop_in])
+def way(request):
+    return request.param
+
+
+@pytest.fixture(params=[0, 2], ids=["alone", "workers"])
+def load(request, way):
+    """Makes a loader of each kind. Its workers persist, which spares the tests their start."""
+    return functools.partial(way, num_workers=request.param, persistent_workers=request.param > 0)

@@ -1,0 +1,98 @@
+"""Stands in for slabs.cuda.driver: a GPU whose copies happen late, and that notes every misuse."""
+
+import ctypes
+import os
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+
+class SimulatedGpu:
+    def __init__(self):
+        self.missing = None
+        self.registrations_allowed = 1000
+        self.is_capturing = False
+        self.registered = {}
+        self.registrations = self.staged_bytes = self.waits = 0
+        self.misuses = []
+        self.results = []
+        self._pid = os.getpid()
+        self._queue = []
+
+    # What a trainer does
+
+    def is_pinned(self, tensor):
+        return hasattr(tensor.untyped_storage(), "in_torchs_allocator") or self.in_registered_slab(tensor)
+
+    def in_registered_slab(self, tensor):
+        return self._covers(tensor.data_ptr(), tensor.nbytes)
+
+    def copy_later(self, tensor):
+        """A non_blocking copy. Like CUDA's, it keeps only an address; torch guards its own memory."""
+        assert self.is_pinned(tensor)
+        source = (tensor.data_ptr(), tensor.nbytes) if self.in_registered_slab(tensor) else tensor
+        self._queue.append((source, tensor.shape))
+
+    def run(self, copies=None):
+        """Carries out the oldest queued copies, or all."""
+        for source, shape in self._queue[len(self.results) :][:copies]:
+            if isinstance(source, tuple):
+                assert self._covers(*source), "a slab was unregistered under a copy"
+                source = torch.frombuffer(bytearray(ctypes.string_at(*source)), dtype=torch.float32)
+            self.results.append(source.reshape(shape).clone())
+
+    # The seam
+
+    def available(self):
+        return True
+
+    def why_no_fence(self):
+        self._called("why_no_fence")
+        return self.missing
+
+    def capturing(self):
+        return self.is_capturing
+
+    def register(self, address, size):
+        self._called("register")
+        if self.registrations == self.registrations_allowed:
+            raise RuntimeError("cuMemHostRegister failed with CUDA_ERROR_OUT_OF_MEMORY")
+        if any(
+            address < start + length and start < address + size for start, length in self.registered.items()
+        ):
+            self.misuses.append("a range was registered twice")
+        self.registered[address] = size
+        self.registrations += 1
+
+    def unregister(self, address):
+        self._called("unregister")
+        del self.registered[address]
+
+    def fence(self):
+        self._called("fence")
+        return len(self._queue)
+
+    def has_passed(self, fence, wait):
+        self._called("has_passed")
+        if wait and fence > len(self.results):
+            self.waits += 1
+            self.run(fence - len(self.results))
+        return fence <= len(self.results)
+
+    def pin_copy(self, batch):
+        return tree_map_only(torch.Tensor, self._pinned, batch)
+
+    def _pinned(self, tensor):
+        if not self.is_pinned(tensor):
+            tensor = tensor.clone()
+            tensor.untyped_storage().in_torchs_allocator = True
+            self.staged_bytes += tensor.nbytes
+        return tensor
+
+    def _covers(self, address, size):
+        return any(start <= address <= start + length - size for start, length in self.registered.items())
+
+    def _called(self, name):
+        assert os.getpid() == self._pid, f"{name} in a worker"
+        if self.is_capturing:
+            self.misuses.append(f"{name} during a capture")
