@@ -5,7 +5,7 @@ import math
 from typing import Any, NamedTuple
 
 from slabloader import messages
-from slabloader.loader.failures import name_sample, summary, thaw
+from slabloader.loader.failures import Frozen, name_sample, summary, thaw
 from slabloader.loader.settings import Settings
 from slabwatch.core import printable
 
@@ -24,7 +24,7 @@ class BadSample:
     description: str | None
 
 
-Finding = tuple[Any, bytes, str | None]  # a BadSample on its way, with the error frozen
+Finding = tuple[Any, Frozen, str | None]  # a BadSample on its way, with the error frozen
 
 
 class Limit(NamedTuple):
@@ -55,14 +55,15 @@ class Ledger:
         name = name_sample(self._settings, record.index, record.description)
         return printable(f"{name}: {summary(record.error)}")
 
-    def excess(self, good: int, ended: bool = False) -> RuntimeError | None:
-        """The error that ends the epoch, if too many are bad beside `good` delivered samples."""
+    def seen(self, delivered: int) -> int:
         replaces_rows = self._settings.on_error == "replace" and not self._settings.is_stream
-        seen = good if replaces_rows else good + self.count
-        allowed = (self.limit._replace(length=seen) if ended else self.limit).allowed(seen)
-        return self.too_many(allowed) if self.count > allowed else None
+        return delivered if replaces_rows else delivered + self.count
 
-    def too_many(self, allowed: int) -> RuntimeError:
+    def excess(self, seen: int, ended: bool = False) -> RuntimeError | None:
+        """The error that ends the epoch, if too many of the samples seen are bad."""
+        allowed = (self.limit._replace(length=seen) if ended else self.limit).allowed(seen)
+        if self.count <= allowed:
+            return None
         return self._error(
             f"Too many bad samples: {self.count} in this epoch, where max_bad_fraction="
             f"{self.limit.fraction:g} allows {allowed}. Repair the data, or raise max_bad_fraction."

@@ -58,18 +58,19 @@ class Epoch:
             ledger.add(findings.bad)
             for text in findings.warnings:
                 messages.warn(text)
-        if outcome == GAVE_UP:
-            return ledger.excess(self.progress.samples) or ledger.no_replacement()
-        if excess := ledger.excess(self.progress.samples + samples):
+        if excess := ledger.excess(ledger.seen(self.progress.samples + samples)):
             return excess
+        if outcome == GAVE_UP:
+            return ledger.no_replacement()
         return ledger.stranded_ranks() if outcome == DROPPED and messages.is_distributed() else None
 
     def finish(self, check: bool) -> None:
         """With `check`, raises if too many samples were bad, now that the epoch's length is known."""
         self.finished = True
         self.ledger.sum_up()
-        samples = self.progress.samples
-        if check and not self.order.knows_length and (excess := self.ledger.excess(samples, ended=True)):
+        consumed = sum(place.cursor.consumed for place in self.progress.places)  # drop_last hides some
+        seen = max(consumed, self.ledger.seen(self.progress.samples))
+        if check and not self.order.knows_length and (excess := self.ledger.excess(seen, ended=True)):
             try:
                 raise excess
             finally:

@@ -2,13 +2,14 @@
 
 import contextlib
 import pickle
-import pickletools
 import reprlib
 import traceback
 from typing import Any
 
 from slabloader.errors import annotate, message_of
 from slabloader.loader.settings import Settings
+
+Frozen = tuple[bytes, str, str, str]  # a pickle, its type and message, and what to add to that
 
 _brief = reprlib.Repr()
 _brief.maxlist = _brief.maxtuple = 16
@@ -45,12 +46,14 @@ def name_process(settings: Settings, worker: int | None) -> str:
     return process if settings.log_rank is None else f"{process} of rank {settings.log_rank}"
 
 
-def explain(error: Exception, settings: Settings, worker: int | None, doing: str) -> Exception:
-    """Adds where it happened. A worker also adds the traceback, which cannot be pickled."""
+def whereabouts(error: Exception, settings: Settings, worker: int | None, doing: str) -> str:
+    """What to add to its message. A worker adds the traceback too, which cannot be pickled."""
     text = f"Caught {type(error).__name__} in {name_process(settings, worker)}, while {doing}."
-    if worker is not None:
-        text += "\nOriginal " + "".join(traceback.format_exception(error)).rstrip()
-    return annotate(error, text)
+    return text if worker is None else f"{text}\n{original_traceback(error)}"
+
+
+def original_traceback(error: Exception) -> str:
+    return "Original " + "".join(traceback.format_exception(error)).rstrip()
 
 
 def summary(error: BaseException) -> str:
@@ -86,31 +89,28 @@ def _forms(error: Exception, message: str) -> Any:
     attributes = {name: value for name, value in vars(error).items() if _picklable(value)}
     yield _InParts(type(error), error.args, attributes)
     for kind in type(error).__mro__:
-        if kind is not Exception and issubclass(kind, Exception):
+        if issubclass(kind, Exception):
             text = message if kind is type(error) else f"{type(error).__name__}: {message}"
             yield _InParts(kind, annotate(Exception(), text).args, attributes)
 
 
-def freeze(error: Exception) -> bytes:
-    """A pickle of the closest likeness that loads again with its message. It holds no frames."""
+def freeze(error: Exception, addition: str = "") -> Frozen:
+    """The closest likeness that loads again with its message. It holds no frames."""
     message = message_of(error)
     for form in _forms(error, message):
         with contextlib.suppress(Exception):
-            frozen = pickle.dumps(form)
-            copy = pickle.loads(frozen)
+            pickled = pickle.dumps(form)
+            copy = pickle.loads(pickled)
             kept = message_of(copy)
             if isinstance(copy, Exception) and (kept == message or (form is not error and message in kept)):
-                return frozen
-    return pickle.dumps(RuntimeError("\n".join([f"{type(error).__name__}: {message}", *_notes(error)])))
+                return pickled, type(error).__name__, message, addition
+    return b"", type(error).__name__, message, addition
 
 
-def _notes(error: Exception) -> list[str]:
-    return [str(note) for note in getattr(error, "__notes__", ())]
-
-
-def thaw(frozen: bytes) -> Exception:
+def thaw(frozen: Frozen) -> Exception:
+    pickled, kind, message, addition = frozen
     try:
-        return pickle.loads(frozen)  # type: ignore[no-any-return]
-    except Exception as error:  # its class may exist in the worker alone
-        texts = [text for _, text, _ in pickletools.genops(frozen) if isinstance(text, str)]
-        return RuntimeError(f"{max(texts, key=len, default='')}\n(Its type could not be loaded: {error})")
+        error: Exception = pickle.loads(pickled)
+    except Exception:  # its class may exist in the worker alone
+        error = RuntimeError(f"{kind}: {message}")
+    return annotate(error, addition) if addition else error

@@ -1,12 +1,10 @@
 """What turns a batch of indices into a batch, in a worker or in the trainer alike."""
 
 import dataclasses
-import traceback
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Final, NamedTuple
 
 from slabloader.collate.recipe import Builder
-from slabloader.errors import annotate
 from slabloader.loader import failures
 from slabloader.loader.bad_samples import Finding, Limit
 from slabloader.loader.settings import Settings
@@ -130,12 +128,15 @@ class Fetcher:
                 raise error
             finally:
                 del error  # or this frame and the error would keep each other, and the iterator, alive
+        addition = ""
         if error is None:
             error = ValueError("the sample is None")
         elif self._tracebacks_left and error.__traceback__ is not None:
             self._tracebacks_left -= 1
-            annotate(error, "Original " + "".join(traceback.format_exception(error)).rstrip())
-        self.found().bad.append((index, failures.freeze(error), failures.describe(self._settings, index)))
+            addition = failures.original_traceback(error)
+        self.found().bad.append(
+            (index, failures.freeze(error, addition), failures.describe(self._settings, index))
+        )
 
     def _nothing(self, reason: str) -> str:
         self.samples = 0

@@ -4,6 +4,7 @@ import time
 from typing import Any
 
 from slabloader import messages
+from slabloader.errors import annotate
 from slabloader.loader import failures, pulse
 from slabloader.loader.epoch import Progress
 from slabloader.loader.fetcher import ENDED, Fetcher
@@ -64,7 +65,7 @@ class LocalIterator(EpochIterator):
             except Exception as error:
                 self._is_running = True
                 epoch.progress = self._advanced(progress, fetcher, 0)
-                failures.explain(error, self._settings, None, fetcher.doing(indices))
+                annotate(error, failures.whereabouts(error, self._settings, None, fetcher.doing(indices)))
                 if isinstance(error, StopIteration):
                     messages.warn(STOPPED_BY_DATASET + str(error))
                 raise

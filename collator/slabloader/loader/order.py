@@ -70,7 +70,7 @@ class Order:
         settings = self._settings
         if settings.is_stream:
             return Feed()
-        if not self._stateful and ArrayFeed.can_stand_for(self.sampler):
+        if settings.batched and not self._stateful and ArrayFeed.can_stand_for(self.sampler):
             return ArrayFeed(self.sampler, self.generators)
         if state is not None:
             self.load_state(state, may_be_spent=ran_out or not first)

@@ -206,7 +206,9 @@ class ParallelIterator(EpochIterator):
                     name = failures.name_batch(self._settings, epoch.feed.get(number))
                     doing = f"pickling the indices of {name}"
                     task.outcome = ERROR
-                    task.value = failures.freeze(failures.explain(error, self._settings, None, doing))
+                    task.value = failures.freeze(
+                        error, failures.whereabouts(error, self._settings, None, doing)
+                    )
             self._number = number + 1
         while unsent and (len(tasks) - len(unsent) < team.window.size or unsent[0] is tasks[0]):
             team.send(unsent.popleft())

@@ -59,9 +59,10 @@ def _fingerprint(feed: Feed, position: int) -> int | None:
 def save(settings: Settings, order: Order, epoch: Epoch | None, caller: Checkpoint | None) -> dict[str, Any]:
     now = order.generators.snapshot()
     # Of the trainer's global generators, only those that the loader itself draws from.
-    used = set(GLOBALS) if not settings.workers else {"torch"} if order.generator is None else set()
-    if epoch is not None:
-        used |= {*epoch.opening.before_iter, *epoch.feed.before_draw}
+    used = set(GLOBALS)
+    if settings.workers and epoch is not None:
+        used = {*epoch.opening.before_iter, *epoch.feed.before_draw}
+        used |= {"torch"} if order.generator is None else set()
     state = {
         "shape": _shape(settings, order),
         "rank": settings.rank,

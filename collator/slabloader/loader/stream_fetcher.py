@@ -143,6 +143,6 @@ class StreamFetcher(Fetcher):
         except Exception as error:
             self._keeps_state = False
             self.found().warnings.append(
-                f"The stream is treated as having no state_dict(), which failed with {failures.summary(error)}"
+                f"The stream's state_dict() failed, and is not used again. {failures.summary(error)}"
             )
             return None

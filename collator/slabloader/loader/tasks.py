@@ -5,6 +5,7 @@ import pickle
 from typing import Any
 
 from slabloader.loader._channel import Channel
+from slabloader.loader.failures import Frozen
 from slabloader.loader.fetcher import Findings, Setback
 from slabloader.loader.stream_fetcher import Place
 
@@ -37,4 +38,5 @@ class Link:
         self.tasks: collections.deque[Task] = collections.deque()  # sent, and not yet answered
         self.retiring: str | None = None
         self.blameless_deaths = 0  # in a row, with no task to blame
-        self.lost: bytes | None = None  # the frozen error, once this seat has been given up
+        self.is_lost = False  # no worker takes this seat any more
+        self.error: Frozen | None = None  # what its tasks get then

@@ -64,7 +64,7 @@ class Team:
     def send(self, task: Task) -> None:
         link = self.links[task.worker]
         link.tasks.append(task)
-        if link.lost is None:
+        if not link.is_lost:
             self._send(link, task.frame())
         else:
             self._answer_for_lost(link)
@@ -122,8 +122,8 @@ class Team:
                 return True
             except Exception as error:
                 name = failures.name_batch(self._settings, decode_indices(task.indices))
-                error = failures.explain(error, self._settings, None, f"unpickling {name}")
-                outcome, payload = ERROR, failures.freeze(error)
+                where = failures.whereabouts(error, self._settings, None, f"unpickling {name}")
+                outcome, payload = ERROR, failures.freeze(error, where)
         self._pool.discard(slabs)
         if outcome in (ERROR, BAD_START):
             task.outcome, task.value = ERROR, payload
@@ -170,7 +170,7 @@ class Team:
         verdict = recovery.Verdict(self._settings, link, event, self._briefing.spares)
         self._backlogged.discard(link.index)
         if verdict.error is not None and verdict.seat_is_lost:
-            self.is_sound, link.lost = False, failures.freeze(verdict.error)
+            self.is_sound, link.is_lost, link.error = False, True, failures.freeze(verdict.error)
             self._answer_for_lost(link)
             return None
         if verdict.error is not None:
@@ -189,6 +189,6 @@ class Team:
         """Each batch of a lost seat is an error. A stream has one error, and then ends."""
         while link.tasks:
             task = link.tasks.popleft()
-            task.outcome, task.value = (ERROR, link.lost) if link.lost else (ENDED, None)
+            task.outcome, task.value = (ERROR, link.error) if link.error else (ENDED, None)
             if self._settings.is_stream:
-                link.lost = b""
+                link.error = None

@@ -70,7 +70,7 @@ class _Worker:
         kind = StreamFetcher if settings.is_stream else MapFetcher
         self._fetcher = kind(settings, self._pool, seat.pulse, self._slowest, True)
         self._memory_limit = settings.worker_memory_limit and MemoryLimit(settings.worker_memory_limit)
-        self._bad_start: bytes | None = None
+        self._bad_start: failures.Frozen | None = None
         try:
             seed_datapipe(settings.dataset, assignment.datapipe_seed)
             shard_datapipe(settings.dataset, settings.world_size, settings.rank, self._id, settings.workers)
@@ -155,8 +155,8 @@ class _Worker:
             return failures.name_batch(self._settings, indices)
         return failures.name_sample(self._settings, labels[row])
 
-    def _frozen(self, error: Exception, doing: str) -> bytes:
-        return failures.freeze(failures.explain(error, self._settings, self._id, doing))
+    def _frozen(self, error: Exception, doing: str) -> failures.Frozen:
+        return failures.freeze(error, failures.whereabouts(error, self._settings, self._id, doing))
 
 
 def _unpicklable_row(value: Any, rows: int, depth: int = 8) -> int | None:

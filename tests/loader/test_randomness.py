@@ -1,0 +1,37 @@
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from slabloader.loader import randomness
+from tests.loader.helpers import seed_all
+
+
+def draws():
+    return random.gauss(0, 1), np.random.standard_normal(), float(torch.randn(()))
+
+
+@pytest.mark.parametrize("warm_up", [0, 1, 700])
+def test_a_snapshot_repeats_every_generator_with_its_cached_gaussian(warm_up):
+    seed_all()
+    for _ in range(warm_up):
+        draws()
+    generators = randomness.Generators()
+    snapshot = generators.snapshot()
+    assert snapshot["python"] == randomness._python_by_getter(random._inst)
+    assert snapshot["numpy"] == randomness._numpy_by_getter(np.random.mtrand._rand)
+    expected = [draws() for _ in range(3)]
+    generators.restore(snapshot)
+    assert [draws() for _ in range(3)] == expected
+
+
+def test_another_bit_generator_of_numpys():
+    stock, generators = np.random.get_bit_generator(), randomness.Generators()
+    np.random.set_bit_generator(np.random.PCG64(1))
+    try:
+        snapshot, expected = generators.snapshot(), draws()
+        generators.restore(snapshot)
+        assert draws() == expected
+    finally:
+        np.random.set_bit_generator(stock)

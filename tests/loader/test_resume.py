@@ -1,0 +1,274 @@
+"""Saved at any batch, and resumed any number of times, a run equals an unbroken one."""
+
+import io
+import itertools
+import json
+import multiprocessing
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DistributedSampler, RandomSampler
+
+from slabloader import DataLoader, messages
+from tests.collate.helpers import assert_same
+from tests.loader import datasets
+from tests.loader.datasets import Augmented, Calls, StatefulStream, Stream, Trouble, Troubled
+from tests.loader.helpers import every_mode, indices_of, logged, seed_all, seeded, with_and_without_workers
+
+EPOCHS = 3
+
+
+class StatefulSampler:
+    """Has its own randomness, which nothing but its state can repeat."""
+
+    def __init__(self, rewinds):
+        self.rewinds, self.round, self.position, self.start = rewinds, 0, 0, 0
+
+    def __len__(self):
+        return 14
+
+    def __iter__(self):
+        self.position, self.start = self.start, 0
+        for index in random.Random(self.round).sample(range(14), 14)[self.position :]:
+            self.position += 1
+            yield index
+        if self.rewinds:
+            self.round, self.position = self.round + 1, 0
+
+    def state_dict(self):
+        return {"round": self.round, "position": self.position}
+
+    def load_state_dict(self, state):
+        self.round, self.start = state["round"], state["position"]
+
+
+class EagerSampler:
+    def __iter__(self):
+        return iter(np.random.permutation(14).tolist())
+
+
+CASES = {
+    "own generator": lambda: (Augmented(12), {"shuffle": True, "generator": seeded()}),
+    "global generator": lambda: (Augmented(14), {"shuffle": True}),
+    "distributed": lambda: (Augmented(28), {"sampler": DistributedSampler(range(28), 2, 1)}),
+    "replacement": lambda: (Augmented(), {"sampler": RandomSampler(range(40), True, 14, seeded())}),
+    "eager sampler": lambda: (Augmented(), {"sampler": EagerSampler()}),
+    "sampler that rewinds": lambda: (Augmented(), {"sampler": StatefulSampler(True)}),
+    "sampler that stays": lambda: (Augmented(), {"sampler": StatefulSampler(False)}),
+    "stream that rewinds": lambda: (StatefulStream(10), {}),
+    "stream that stays": lambda: (StatefulStream(12, rewinds=False), {}),
+    "stream with no state": lambda: (Stream(10), {}),
+    "replace": lambda: (
+        Calls(lambda index: None if index == 3 else datasets.augmented(index), 14),
+        {"shuffle": True, "on_error": "replace", "generator": seeded()},
+    ),
+}
+
+
+def through_a_file(state):
+    torch.save(state, file := io.BytesIO())
+    file.seek(0)
+    return torch.load(file, weights_only=True)
+
+
+def begin(loader, epoch):
+    if hasattr(loader.sampler, "set_epoch"):
+        loader.sampler.set_epoch(epoch)
+    return iter(loader)
+
+
+@every_mode
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_resumed_before_and_after_every_batch(case, mode):
+    def make():
+        dataset, options = case()
+        return DataLoader(dataset, 4, **options, **mode)
+
+    def resumed(loader):
+        state = through_a_file(loader.state_dict())
+        loader.close()
+        seed_all(random.getrandbits(16))
+        loader = make()
+        loader.load_state_dict(state)
+        return loader
+
+    seed_all()
+    loader = make()
+    expected = [list(begin(loader, epoch)) for epoch in range(EPOCHS)]
+    seed_all()
+    loader, found = make(), []
+    for epoch in range(EPOCHS):
+        found.append([])
+        loader = resumed(loader)
+        while (batch := next(begin(loader, epoch), None)) is not None:
+            found[-1].append(batch)
+            loader = resumed(loader)
+    assert_same(found, expected)
+
+
+@every_mode
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_resumed_once_and_run_to_the_end(case, mode):
+    def make():
+        dataset, options = case()
+        return DataLoader(dataset, 4, **options, **mode)
+
+    seed_all()
+    loader = make()
+    list(begin(loader, 0))
+    iterator = begin(loader, 1)
+    next(iterator)
+    state = json.loads(json.dumps(loader.state_dict()))
+    expected = [list(iterator), list(begin(loader, 2))]
+    seed_all(9)
+    loader = make()
+    loader.load_state_dict(state)
+    assert_same([list(begin(loader, epoch)) for epoch in (1, 2)], expected)
+
+
+def state_after(loader, batches):
+    delivered = list(itertools.islice(loader, batches))
+    return delivered, loader.state_dict()
+
+
+@with_and_without_workers
+def test_delivered_samples_are_not_loaded_again(workers, tmp_path):
+    delivered, state = state_after(DataLoader(Augmented(), 4, True, num_workers=workers), 6)
+    dataset = Troubled(Trouble(tmp_path, indices_of(delivered), datasets.fail))
+    loader = DataLoader(dataset, 4, True, num_workers=workers)
+    loader.load_state_dict(state)
+    assert sorted(indices_of([*delivered, *loader])) == list(range(40))
+
+
+def test_out_of_order():
+    go = multiprocessing.get_context("fork").Event()
+    dataset = Calls(lambda index: (index or go.wait()) and index, 12)
+    loader = DataLoader(dataset, None, num_workers=2, in_order=False)
+    iterator = iter(loader)
+    early, state = [next(iterator) for _ in range(5)], loader.state_dict()
+    go.set()
+    for workers in (2, 0):
+        loader = DataLoader(dataset, None, num_workers=workers, in_order=False)
+        loader.load_state_dict(state)
+        assert sorted([*early, *loader]) == list(range(12))
+
+
+@pytest.mark.parametrize(("before", "after"), [(2, 3), (2, 0), (0, 2)])
+def test_another_worker_count_keeps_the_order_and_warns(before, after, caplog):
+    loader = DataLoader(Augmented(), 4, True, num_workers=before, generator=seeded())
+    iterator = iter(loader)
+    next(iterator)
+    state, expected = loader.state_dict(), indices_of([*iterator, *loader])
+    loader = DataLoader(Augmented(), 4, True, num_workers=after, generator=seeded(1))
+    loader.load_state_dict(state)
+    assert indices_of([*loader, *loader]) == expected
+    assert [("augmentations will differ" in line) for line in logged(caplog)] == [True]
+
+
+def test_another_ranks_state_keeps_this_ranks_order(monkeypatch, caplog):
+    def make(rank):
+        monkeypatch.setattr(messages, "distributed", lambda: (2, rank))
+        return DataLoader(Augmented(), 4, sampler=DistributedSampler(range(40), 2, rank), num_workers=1)
+
+    first = make(0)
+    first.sampler.set_epoch(7)
+    _, state = state_after(first, 2)
+    second = make(1)
+    second.load_state_dict(state)
+    assert indices_of(second) == list(second.sampler)[8:]
+    assert second.sampler.epoch == 7
+    assert "another rank" in logged(caplog)[0]
+
+
+def test_set_epoch_for_a_later_epoch_begins_that_one():
+    def make():
+        return DataLoader(Augmented(), 4, sampler=DistributedSampler(range(40), 2, 0))
+
+    _, state = state_after(make(), 5)
+    loader = make()
+    loader.load_state_dict(state)
+    assert indices_of(begin(loader, 1)) == list(loader.sampler)
+
+
+@every_mode
+def test_a_live_loader_is_rewound_and_a_second_iter_loses_nothing(mode):
+    loader = DataLoader(Augmented(), 4, True, generator=seeded(), **mode)
+    iterator = iter(loader)
+    next(iterator)
+    state, expected = loader.state_dict(), list(iterator)
+    next(iter(loader))
+    loader.load_state_dict(state)
+    assert loader.state_dict() == state
+    iter(loader)
+    assert_same(list(loader), expected)
+    loader.load_state_dict(state)
+    loader.load_state_dict({})
+    assert len(list(loader)) == 10
+
+
+def test_a_sampler_that_does_not_repeat_itself_is_reported(caplog):
+    _, state = state_after(DataLoader(range(8), 2, sampler=range(8)), 1)
+    loader = DataLoader(range(8), 2, sampler=range(7, -1, -1))
+    loader.load_state_dict(state)
+    list(loader)
+    assert "did not repeat its order" in logged(caplog)[0]
+
+
+def test_the_state_does_not_grow_with_the_dataset():
+    sizes = [len(json.dumps(state_after(DataLoader(range(n), 2, True), 2)[1])) for n in (10, 10**6)]
+    assert abs(sizes[1] - sizes[0]) < 0.1 * sizes[0]
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda state: state["epoch"].update(position=3), "damaged"),
+        (lambda state: state.pop("random"), "damaged"),
+        (lambda state: state.pop("version"), "damaged"),
+        (lambda state: state.update(version=2), "Upgrade"),
+        (lambda state: (state.clear(), state.update(_num_yielded=3)), "not the state of a slabloader"),
+    ],
+)
+def test_a_damaged_state_is_refused_and_changes_nothing(damage, message):
+    loader = DataLoader(range(8), 2)
+    _, state = state_after(loader, 1)
+    damage(state)
+    with pytest.raises(ValueError, match=message):
+        loader.load_state_dict(state)
+    assert len(list(loader)) == 4
+
+
+@pytest.mark.parametrize(
+    ("saved", "other", "message"),
+    [
+        ((range(8), 2), (range(9), 2), "dataset length is 8, but here it is 9"),
+        ((range(8), 2), (range(8), 3), "batch_size is 2, but here it is 3"),
+        ((range(8), 2), (range(8), 2, False, range(4)), "number of batches"),
+        ((Stream(), 2), (Stream(), 2, None, None, None, 2), "num_workers=0"),
+    ],
+)
+def test_another_loaders_state_is_refused(saved, other, message):
+    _, state = state_after(DataLoader(*saved), 1)
+    with pytest.raises(ValueError, match=message):
+        DataLoader(*other).load_state_dict(state)
+
+
+FIXTURES = Path(__file__).parent / "fixtures"
+RELEASED = {
+    "map": lambda: DataLoader(Augmented(), 4, True, num_workers=2, generator=seeded()),
+    "stream": lambda: DataLoader(StatefulStream(), 4, num_workers=2, generator=seeded()),
+    "sampler": lambda: DataLoader(Augmented(), 4, sampler=StatefulSampler(True), generator=seeded()),
+}
+
+
+@pytest.mark.parametrize("name", RELEASED)
+def test_states_of_format_1_still_load(name):
+    """Each was saved after three batches, with the global generators seeded with 0."""
+    seed_all()
+    expected = list(RELEASED[name]())[3:]
+    loader = RELEASED[name]()
+    loader.load_state_dict(json.loads((FIXTURES / f"state-1-{name}.json").read_text()))
+    assert_same(list(loader), expected)
