@@ -1,0 +1,43 @@
+"""The `slabloader` command. Each subcommand is a module with `describe(parser)` and `execute(arguments)`."""
+
+import argparse
+import io
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+
+from slabloader.cli import compare, demo, doctor
+from slabloader.cli.errors import BadInput, CheckFailed
+from slabloader.cli.output import printable, version_of
+
+_COMMANDS = {"demo": demo, "compare": compare, "doctor": doctor}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    arguments = _parser().parse_args(argv)
+    try:
+        _COMMANDS[arguments.command].execute(arguments)
+        return 0
+    except (BadInput, CheckFailed) as error:
+        if error.__cause__ is not None:
+            traceback.print_exception(error.__cause__)
+        print(f"slabloader {arguments.command}: {printable(str(error))}", file=sys.stderr)
+        return 2 if isinstance(error, BadInput) else 1
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or the flush at exit would complain
+        return 128 + 13
+    except KeyboardInterrupt:
+        return 128 + 2
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("slabloader", description="A fast, supervised data loader for PyTorch.")
+    parser.add_argument("--version", action="version", version=f"slabloader {version_of('slabloader')}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, module in _COMMANDS.items():
+        module.describe(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
+    return parser
