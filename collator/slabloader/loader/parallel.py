@@ -152,7 +152,7 @@ class ParallelIterator(EpochIterator):
         self._loads[task.worker] -= 1
         if task.outcome == ENDED:
             self._ended.add(task.worker)
-        self._ready = task, self._after(task)
+        self._ready, self._wait_was_broken = (task, self._after(task)), False
         self._top_up(team)
 
     def _after(self, task: Task) -> Progress:

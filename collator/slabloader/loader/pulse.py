@@ -13,6 +13,7 @@ PID: Final = 5
 AWAITED: Final = 6  # written by the trainer: the serial number of the task that it waits for
 
 WHOLE_BATCH: Final = -1  # the POSITION during __getitems__, a gather, collation and batch_transform
+INIT_FN: Final = -2  # the POSITION during worker_init_fn
 
 
 class Stopped(BaseException):

@@ -81,8 +81,13 @@ class Verdict:
         link, event, retries = self._link, self._event, self._settings.max_retries
         link.blameless_deaths += 1
         if event.cause == "died" and not event.pulse[pulse.PROGRESS]:
-            # A SIGKILL comes from outside. Any other failure to start would only happen again.
-            if event.signal != signal.SIGKILL or link.blameless_deaths > retries:
+            in_users_code = event.pulse[pulse.POSITION] == pulse.INIT_FN or (
+                link.unpickles and not event.pulse[pulse.PID]
+            )
+            from_outside = event.signal == signal.SIGKILL or (event.signal is not None and not in_users_code)
+            if (
+                not from_outside or link.blameless_deaths > retries
+            ):  # any other failure would only happen again
                 self._lose("Check worker_init_fn, and that the dataset can be loaded in a new process.")
         elif link.blameless_deaths > retries + _BLAMELESS_DEATHS:
             self._lose(f"That was the {link.blameless_deaths}th in a row. Find out what keeps killing them.")

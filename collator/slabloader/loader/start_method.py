@@ -57,5 +57,5 @@ def start_crew(assignment: Assignment) -> Crew:
         try:
             return start(default)
         except (pickle.PicklingError, AttributeError, TypeError):
-            pass
+            assignment.was_pickled = False
     return start("fork")

@@ -32,8 +32,11 @@ class Task:
 class Link:
     """One seat of the crew, through all the workers that take it."""
 
-    def __init__(self, index: int, channel: Channel, pulse: memoryview, place: Place) -> None:
+    def __init__(
+        self, index: int, channel: Channel, pulse: memoryview, place: Place, unpickles: bool
+    ) -> None:
         self.index, self.channel, self.pulse = index, channel, pulse
+        self.unpickles = unpickles  # whether its workers begin by loading the dataset
         self.place = place  # after its last reply
         self.tasks: collections.deque[Task] = collections.deque()  # sent, and not yet answered
         self.retiring: str | None = None

@@ -33,7 +33,7 @@ class Team:
         self._settings, self._pool, self._stats = assignment.settings, assignment.pool, stats
         self._crew = crew = start_crew(assignment)
         self.links = [
-            Link(index, Channel(crew.channel(index), False), crew.pulse(index), place)
+            Link(index, Channel(crew.channel(index), False), crew.pulse(index), place, assignment.was_pickled)
             for index, place in enumerate(places)
         ]
         self.window = Window(self._settings)

@@ -29,6 +29,8 @@ from slabwatch.crew import Seat
 class Assignment:
     """What every worker of a crew starts from."""
 
+    was_pickled = False
+
     def __init__(self, settings: Settings, pool: Pool, base_seed: int, datapipe_seed: int | None) -> None:
         self.settings, self.pool, self.base_seed, self.datapipe_seed = (
             settings,
@@ -45,6 +47,7 @@ class Assignment:
 
     def __reduce__(self) -> tuple[Any, ...]:
         assert is_spawning()
+        self.was_pickled = True
         fd, *owner = self.pool.handle
         handle = multiprocessing.reduction.DupFd(fd), *owner
         return _attached, (self.settings, handle, self.base_seed, self.datapipe_seed)
@@ -75,6 +78,7 @@ class _Worker:
             seed_datapipe(settings.dataset, assignment.datapipe_seed)
             shard_datapipe(settings.dataset, settings.world_size, settings.rank, self._id, settings.workers)
             if settings.worker_init_fn is not None:
+                self._pulse[pulse.POSITION] = pulse.INIT_FN
                 settings.worker_init_fn(self._id)
         except Exception as error:
             self._bad_start = self._frozen(error, "running worker_init_fn")
