@@ -1,0 +1,94 @@
+"""Prints Markdown tables, and writes them with the raw figures and a chart into a folder."""
+
+import argparse
+import dataclasses
+import json
+import logging
+import sys
+import time
+import warnings
+from pathlib import Path
+
+from tools.benchmark import chart, collate_calls, epochs, lifecycle, never_slower, scaling
+from tools.benchmark.contenders import CONTENDERS
+from tools.benchmark.isolation import TrialFailed
+from tools.benchmark.report import Options, machine
+from tools.benchmark.workloads import WORKLOADS
+
+FORMAT = 1
+SUITES = {
+    "epochs": epochs.run,
+    "collate": collate_calls.run,
+    "never-slower": never_slower.run,
+    "scaling": scaling.run,
+    "cycle": lifecycle.cycle,
+    "teardown": lifecycle.teardown,
+    "bad-samples": lifecycle.bad_samples,
+}
+
+
+def parse(argv):
+    parser = argparse.ArgumentParser("python -m tools.benchmark", description=__doc__)
+
+    def add_list(flag, names):
+        def chosen(text):
+            words = text.replace(",", " ").split()
+            if unknown := [word for word in words or [text] if word not in names]:
+                raise argparse.ArgumentTypeError(f"{unknown[0]!r} is not one of {', '.join(names)}")
+            return words
+
+        parser.add_argument(flag, type=chosen, metavar="A,B", help=f"of {', '.join(names)}")
+
+    def positive(text):
+        if int(text) < 1:
+            raise ValueError
+        return int(text)
+
+    add_list("--suites", SUITES)
+    add_list("--workloads", [*WORKLOADS, *never_slower.WORKLOADS])
+    add_list("--contenders", CONTENDERS)
+    parser.add_argument("--rounds", type=positive, default=3, help="fresh processes for each figure (3)")
+    parser.add_argument("--workers", type=positive, default=2, help="the setting that is tried beside 0 (2)")
+    parser.add_argument("--shrink", type=positive, default=1, help="divides the data, for a trial run")
+    parser.add_argument("--out", type=Path, default=Path("build/benchmark"), help="(build/benchmark)")
+    parser.add_argument("--redraw", action="store_true", help="only draw the chart of an earlier run")
+    return parser.parse_args(argv)
+
+
+def main(argv=None):
+    arguments = parse(argv)
+    results_file = arguments.out / "results.json"
+    if arguments.redraw:
+        chart.draw(json.loads(results_file.read_text()), arguments.out)
+        return
+    options = Options(**{field.name: getattr(arguments, field.name) for field in dataclasses.fields(Options)})
+    # Naming workloads leaves out the suites that have none.
+    suites = arguments.suites or (["epochs", "never-slower"] if options.workloads else SUITES)
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    warnings.filterwarnings("ignore", "This DataLoader will create")
+    logging.getLogger("slabloader").addHandler(logging.NullHandler())  # fallbacks here are on purpose
+
+    start = time.monotonic()
+    results = {"format": FORMAT, "machine": machine(), "options": dataclasses.asdict(options), "suites": {}}
+    pages = [f"{results['machine']}. Rounds: {options.rounds}."]
+    if options.shrink > 1:
+        pages[0] += f" The data is {options.shrink} times too small, so the targets do not apply."
+    print(pages[0], end="\n\n", flush=True)
+    for name in suites:
+        results["suites"][name], page = SUITES[name](options)
+        if page:
+            pages.append(page)
+            print(page, end="\n\n", flush=True)
+        results_file.write_text(json.dumps(results, indent=1) + "\n")
+        (arguments.out / "results.md").write_text("\n\n".join(pages) + "\n")
+    chart.draw(results, arguments.out)
+    print(f"Wrote {arguments.out} in {time.monotonic() - start:.0f} s.", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except (TrialFailed, OSError) as error:
+        sys.exit(f"benchmark: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

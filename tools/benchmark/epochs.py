@@ -1,0 +1,96 @@
+"""Every workload through every contender, each at its best setting."""
+
+from slabwatch.units import format_size
+from tools.benchmark.contenders import CONTENDERS
+from tools.benchmark.race import Entry, best, race
+from tools.benchmark.report import against, ms, section, spread, table, times
+from tools.benchmark.workloads import WORKLOADS
+
+_PEERS = [name for name, contender in CONTENDERS.items() if contender.kind == "peer"]
+
+
+def run(options):
+    if not (names := options.pick_workloads(WORKLOADS)):
+        return {}, ""
+    missing = {name: CONTENDERS[name].missing() for name in options.pick_contenders(CONTENDERS)}
+    notes, workloads = [note for note in missing.values() if note], {}
+    for name in names:
+        try:
+            workloads[name] = WORKLOADS[name](options.size)
+        except ImportError as error:
+            notes.append(f"`{name}` is left out: {error}. `make benchmark` installs what it needs.")
+    entries = [
+        Entry(name, workload, contender, setting)
+        for name, workload in workloads.items()
+        for contender, note in missing.items()
+        if not note and _takes_part(contender, workload)
+        for setting in CONTENDERS[contender].settings(options.workers)
+        if setting.has_workers or not workload.workers_only
+    ]
+    race(entries, options.rounds, drop_slow_settings=True)
+    notes += [entry.failure for entry in entries if entry.failure]
+    winners = {
+        name: {contender: entry for contender in CONTENDERS if (entry := best(entries, name, contender))}
+        for name in workloads
+    }
+    figures = {
+        "best": {name: {c: entry.as_json() for c, entry in each.items()} for name, each in winners.items()},
+        "entries": [entry.as_json() for entry in entries],
+        "notes": notes,
+    }
+    summary = table(
+        ("workload", "torch", "best peer", "plug-in", "drop-in", "torch / drop-in", "targets"),
+        [_summary(entries, name, workload) for name, workload in workloads.items()],
+    )
+    intro = (
+        "Median milliseconds per epoch, each at its best setting. The drop-in's may be persistent workers."
+    )
+    pages = [section("Epochs", intro, summary, "\n".join(f"- {note}" for note in notes))]
+    pages += [_details(name, workloads[name], each) for name, each in winners.items()]
+    return figures, "\n\n".join(pages)
+
+
+def _takes_part(contender, workload):
+    if contender == "plug-in" and workload.drop_in_dataset is not None:
+        return False  # it gets finished samples, so there is nothing to fuse
+    if contender == "limit":
+        return not workload.workers_only
+    return workload.stack is not None or not CONTENDERS[contender].needs_stack
+
+
+def _summary(entries, name, workload):
+    stock, plug_in, limit = (best(entries, name, each) for each in ("torch", "plug-in", "limit"))
+    peer, ours = best(entries, name, *_PEERS), best(entries, name, "drop-in", "persistent")
+    targets = []
+    if ours and stock and workload.target:
+        targets.append(f"torch {against(stock.median() / ours.median(), workload.target)}")
+    if ours and peer and workload.peer_target:
+        ratio = peer.median() / ours.median()
+        targets.append(f"best peer {against(ratio, workload.peer_target)} ({times(ratio)})")
+    if ours and limit and workload.limit_target:
+        ratio = ours.median() / limit.median()
+        verdict = "met" if ratio <= workload.limit_target else "**missed**"
+        targets.append(f"within {workload.limit_target}x of the limit: {verdict} ({times(ratio)})")
+    cells = [ms(entry.median()) if entry else "" for entry in (stock, peer, plug_in, ours)]
+    if peer:
+        cells[1] += f" {CONTENDERS[peer.contender].title}"
+    return [name, *cells, times(stock.median() / ours.median()) if stock and ours else "", "; ".join(targets)]
+
+
+def _details(name, workload, winners):
+    rows = []
+    for contender, entry in winners.items():
+        ratio = times(winners["torch"].median() / entry.median()) if "torch" in winners else ""
+        start = [CONTENDERS[contender].title, entry.setting.label, spread(entry.values()), ratio]
+        if contender == "limit":
+            start[0] += ": a plain copy" if workload.copy_is_the_limit else ": `__getitem__` alone"
+            rows.append([*start, "", "", "", ""])
+            continue
+        seconds = (entry.median(key) for key in ("cold_epoch_s", "first_batch_s", "cpu_s"))
+        rows.append([*start, *(ms(s) if s else "" for s in seconds), format_size(entry.median("peak_bytes"))])
+    header = "loader", "setting", "epoch ms (range)", "speed-up", "first epoch ms", "first batch ms"
+    return section(
+        f"`{name}`",
+        f"{len(workload.dataset):,} samples in batches of {workload.batch_size:,}: {workload.about}.",
+        table((*header, "trainer CPU ms", "peak added memory"), rows),
+    )

@@ -1,0 +1,54 @@
+"""The cases that suit slabloader least, with the same arguments on both sides."""
+
+import numpy as np
+import torch
+
+from tools.benchmark.contenders import drop_in, plug_in, setting, stock_torch
+from tools.benchmark.race import Entry, race
+from tools.benchmark.report import section, spread, table, times
+from tools.benchmark.samples import Listed, Records
+from tools.benchmark.workloads import Workload, ready_rows
+
+_LOADERS = {"torch": stock_torch, "plug-in": plug_in, "drop-in": drop_in}
+
+
+def _falling_back(count):
+    """Rows of mixed dtypes, which only torch can promote."""
+    values = np.random.default_rng(0).random((count, 16))
+    rows = (row.astype(np.float32) if index % 2 else row for index, row in enumerate(values))
+    return Listed([(torch.from_numpy(row), torch.from_numpy(row[:4])) for row in rows])
+
+
+WORKLOADS = {
+    "batch-of-1": lambda size: Workload("batch size 1", Records(size(500)), 1),
+    "ordinary": lambda size: Workload("images in batches of 64", ready_rows(size(12_800)), 64),
+    "strings": lambda size: Workload("strings only", Listed([f"{i}.jpg" for i in range(size(64_000))]), 64),
+    "fallback": lambda size: Workload("every field falls back", _falling_back(size(12_800)), 64),
+}
+
+
+def run(options):
+    names = options.pick_contenders(_LOADERS)
+    workloads = {name: WORKLOADS[name](options.size) for name in options.pick_workloads(WORKLOADS)}
+    if not names or not workloads:
+        return [], ""
+    lines = [
+        {each: Entry(name, workload, each, setting(_LOADERS[each], workers, False)) for each in names}
+        for name, workload in workloads.items()
+        for workers in (0, options.workers)
+    ]
+    entries = [entry for line in lines for entry in line.values()]
+    race(entries, options.rounds)
+    rows = []
+    for line in lines:
+        first = line[names[0]]
+        rows.append([first.workload.about, first.setting.label])
+        for name, entry in line.items():
+            cell = spread(entry.values())
+            if name != "torch" and "torch" in line:
+                ratio = line["torch"].median() / entry.median()
+                cell += f", {times(ratio)}" if ratio >= 1 else f", **{times(ratio)}**"
+            rows[-1].append(cell)
+    intro = "Milliseconds per epoch (range), and the speed-up, in bold where it is below 1."
+    page = section("Never slower than torch", intro, table(("case", "setting", *names), rows))
+    return [entry.as_json() for entry in entries], page
