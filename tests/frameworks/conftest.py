@@ -1,0 +1,49 @@
+"""The frameworks are imported by fixtures, so a run that does not use them does not wait for them."""
+
+import gc
+import importlib
+
+import pytest
+
+# Each is about the frameworks' own code, or their advice for a real training run.
+THIRD_PARTY_WARNINGS = [
+    "ignore:.*does not have many workers",
+    "ignore:.*LeafSpec.* is deprecated",
+]
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.nodeid.startswith("tests/frameworks/"):
+            for rule in THIRD_PARTY_WARNINGS:
+                item.add_marker(pytest.mark.filterwarnings(rule))
+
+
+@pytest.fixture(autouse=True)
+def offline(monkeypatch, tmp_path):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "huggingface"))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.delenv("RANK", raising=False)
+
+
+def _import(name):
+    module = importlib.import_module(name)
+    gc.collect()
+    gc.freeze()  # keeps collections quick, here and in the forks
+    return module
+
+
+@pytest.fixture(scope="session")
+def lit():
+    return _import("tests.frameworks.lightning_runs")
+
+
+@pytest.fixture(scope="session")
+def hf():
+    return _import("tests.frameworks.huggingface_runs")
+
+
+@pytest.fixture(scope="session")
+def datasets():
+    return _import("datasets")

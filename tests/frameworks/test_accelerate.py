@@ -1,0 +1,164 @@
+import io
+import subprocess
+import sys
+
+import psutil
+import pytest
+import torch
+
+from slabloader import Collator, DataLoader
+from tests.frameworks.data import (
+    OPTIONS,
+    WORKER_OPTIONS,
+    Augmented,
+    Stream,
+    listed,
+    options_of,
+    plain,
+    seed_all,
+)
+from tests.frameworks.ranks import in_ranks, own_rank, run_in_ranks
+from tests.leaks import wait_until
+
+TorchLoader = torch.utils.data.DataLoader
+
+MODES = {
+    "sharded": {},
+    "split": {"split_batches": True},
+    "seedable": {"use_seedable_sampler": True, "data_seed": 3},
+    "dispatched": {"dispatch_batches": True},
+    "stream, dispatched": {},
+    "stream, sharded": {"dispatch_batches": False},
+}
+
+
+def make(kind, mode="sharded", seed=0, **arguments):
+    seed_all(seed + own_rank())
+    if mode.startswith("stream"):
+        return kind(Stream(16), batch_size=2, **arguments)
+    return kind(Augmented(14), batch_size=2, shuffle=True, **arguments)
+
+
+def test_slabloader_imports_no_framework():
+    code = "import sys, slabloader; print(*{name.partition('.')[0] for name in sys.modules})"
+    imported = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert "torch" in imported.stdout.split()
+    assert not {"accelerate", "transformers", "lightning", "datasets"} & set(imported.stdout.split())
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_batches_equal_torchs_in_every_mode(hf, ranks, caplog):
+    def run(prepared, accelerator):
+        batches, skipping = [*prepared, *prepared], accelerator.skip_first_batches(prepared, 1)
+        return [*batches, *skipping, *hf.skip_first_batches(skipping, 2)], skipping
+
+    def check():
+        for mode, configuration in MODES.items():
+            accelerator = hf.accelerator(**configuration)
+            has_workers = mode == ("sharded" if ranks == 2 else "stream, dispatched")  # forks are slow
+            workers, options = {"num_workers": int(has_workers)}, WORKER_OPTIONS if has_workers else OPTIONS
+            expected, _ = run(accelerator.prepare(make(TorchLoader, mode, **workers)), accelerator)
+            plug_in = accelerator.prepare(make(TorchLoader, mode, **workers, collate_fn=Collator()))
+            assert listed(run(plug_in, accelerator)[0]) == listed(expected), mode
+
+            prepared = hf.prepare(accelerator, make(DataLoader, mode, **workers, **options))
+            found, skipping = run(prepared, accelerator)
+            assert listed(found) == listed(expected), mode
+            assert all("stamp" in batch for batch in found), mode
+            for each in (prepared, skipping):
+                assert isinstance(each, DataLoader)
+                assert options_of(each).items() >= options.items()
+        assert not [record for record in caplog.records if record.name == "slabloader"]
+
+    run_in_ranks(ranks, check)
+
+
+@in_ranks(2)
+def test_bad_samples_are_replaced_and_metrics_are_gathered(hf):
+    accelerator = hf.accelerator()
+    loader = DataLoader(Augmented(11, bad={2, 3}), batch_size=2, num_workers=1, **WORKER_OPTIONS)
+    with hf.prepare(accelerator, loader) as prepared:
+        assert accelerator.prepare(prepared) is hf.prepare(accelerator, prepared) is prepared
+        gathered = torch.cat([accelerator.gather_for_metrics(batch["index"]) for batch in prepared])
+        assert len(gathered) == 11
+        assert set(gathered.tolist()) == set(range(11)) - {2, 3}
+        assert [record.index for record in prepared.bad_samples] == [[], [2, 3]][own_rank()]
+        assert prepared.stats()["batches"] == len(prepared) == 3
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_state_dict_leaves_out_the_batch_that_accelerate_holds(hf, ranks):
+    def steps(prepared, epochs):
+        for _ in range(epochs):
+            for batch in prepared:
+                yield {**plain(batch), "dropout": torch.rand(()).item()}
+
+    def check():
+        for mode, workers in [("sharded", 0), ("sharded", 1), ("seedable", 0), ("stream, sharded", 0)]:
+            accelerator = hf.accelerator(**MODES[mode])
+            prepared = hf.prepare(accelerator, make(DataLoader, mode, num_workers=workers))
+            unbroken, states = [], []
+            for step in steps(prepared, 3):
+                unbroken.append(step)
+                torch.save(prepared.state_dict(), stored := io.BytesIO())
+                states.append(torch.load(io.BytesIO(stored.getvalue()), weights_only=True))
+            length = len(unbroken) // 3
+            for done in (1, length - 1, length, length + 1):
+                resumed = hf.prepare(accelerator, make(DataLoader, mode, seed=9, num_workers=workers))
+                resumed.load_state_dict(states[done - 1])
+                assert list(steps(resumed, 3 - done // length)) == unbroken[done:], (mode, workers, done)
+
+    run_in_ranks(ranks, check)
+
+
+@in_ranks(1)
+def test_a_dispatched_stream_resumes_on_one_rank(hf):
+    prepared = hf.prepare(hf.accelerator(), make(DataLoader, "stream"))
+    unbroken, states = zip(*((plain(batch), prepared.state_dict()) for batch in prepared), strict=True)
+    for done in (1, 7):
+        resumed = hf.prepare(hf.accelerator(), make(DataLoader, "stream", seed=9))
+        resumed.load_state_dict(states[done - 1])
+        assert listed(resumed) == list(unbroken[done:])
+
+
+@in_ranks(2)
+def test_state_dict_is_refused_where_it_would_be_wrong(hf):
+    prepared = hf.prepare(hf.accelerator(dispatch_batches=True), make(DataLoader))
+    with pytest.raises(RuntimeError, match="Resume with skip_first_batches"):
+        prepared.state_dict()
+
+
+@in_ranks(1)
+def test_plain_prepare_warns_once(hf, caplog):
+    accelerator, loader = hf.accelerator(), make(DataLoader, on_error="skip")
+    assert not loader._is_accelerate_prepared
+    assert not caplog.records
+    for _ in range(2):
+        assert len(listed(accelerator.prepare(loader))) == 7
+    (record,) = (record for record in caplog.records if record.name == "slabloader")
+    assert "slabloader.huggingface.prepare" in record.getMessage()
+
+
+@in_ranks(1)
+def test_what_else_prepare_is_given(hf):
+    accelerator = hf.accelerator()
+    with pytest.raises(TypeError, match="got Linear"):
+        hf.prepare(accelerator, torch.nn.Linear(1, 1))
+    expected = listed(make(TorchLoader))
+    prepared = hf.prepare(accelerator, make(TorchLoader))
+    assert listed(prepared) == expected
+    assert prepared.stats()["batches"] == 7
+    assert not isinstance(hf.skip_first_batches(accelerator.prepare(make(TorchLoader)), 1), DataLoader)
+
+
+@in_ranks(1)
+def test_worker_init_fn_runs_after_a_skip_and_workers_end_with_the_loader(hf):
+    accelerator = hf.accelerator()
+    loader = make(DataLoader, num_workers=1, persistent_workers=True, worker_init_fn=seed_all)
+    skipping = hf.skip_first_batches(hf.prepare(accelerator, loader), 6)
+    seed_all(0)
+    first_sample = Augmented(1)[0]["x"].tolist()
+    assert listed(skipping)[0]["x"][0] == first_sample
+    assert psutil.Process().children()
+    del skipping
+    assert wait_until(lambda: not psutil.Process().children())

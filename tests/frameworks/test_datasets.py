@@ -1,0 +1,111 @@
+"""Hugging Face `datasets`."""
+
+import io
+import os
+import signal
+
+import pytest
+import torch
+
+from slabloader import Collator, DataLoader
+from tests.frameworks.data import seed_all
+from tests.frameworks.ranks import in_ranks
+
+TorchLoader = torch.utils.data.DataLoader
+ROWS = 22
+
+
+def table(datasets):
+    return datasets.Dataset.from_dict({"id": range(ROWS), "text": [f"row {row}" for row in range(ROWS)]})
+
+
+def add_noise(row):
+    return {"noise": torch.rand(()).item()}
+
+
+def stream(datasets, note=add_noise):
+    return table(datasets).to_iterable_dataset(num_shards=4).map(note)
+
+
+def plain(batch):
+    return {name: values if isinstance(values, list) else values.tolist() for name, values in batch.items()}
+
+
+def epochs(loader, first=0, last=3):
+    for epoch in range(first, last):
+        if hasattr(loader.dataset, "set_epoch"):
+            loader.dataset.set_epoch(epoch)
+        yield from map(plain, loader)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@in_ranks(1)
+def test_a_table_equals_torchs_and_resumes(datasets, workers):
+    for dataset in (table(datasets), table(datasets).with_format("torch")):
+        assert dataset.__getitems__
+
+        def make(kind, seed=0, dataset=dataset, **arguments):
+            seed_all(seed)
+            return kind(dataset, batch_size=4, shuffle=True, num_workers=workers, **arguments)
+
+        expected = list(epochs(make(TorchLoader), last=2))
+        assert list(epochs(make(TorchLoader, collate_fn=Collator()), last=2)) == expected
+        loader = make(DataLoader)
+        found, states = zip(*((batch, loader.state_dict()) for batch in epochs(loader, last=2)), strict=True)
+        assert list(found) == expected
+        resumed = make(DataLoader, seed=9)
+        resumed.load_state_dict(states[1])
+        assert list(epochs(resumed, last=2)) == expected[2:]
+
+
+@pytest.mark.parametrize(
+    "arguments", [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}], ids=str
+)
+@in_ranks(1)
+def test_a_stream_resumes_through_its_own_state(datasets, arguments, caplog, tmp_path):
+    def note(row):
+        with open(tmp_path / "read", "a") as file:
+            print(row["id"], file=file)
+        return add_noise(row)
+
+    def make(kind, seed=0):
+        seed_all(seed)
+        return kind(stream(datasets, note), batch_size=4, **arguments)
+
+    expected, loader, states = list(epochs(make(TorchLoader))), make(DataLoader), []
+    for batch, wanted in zip(epochs(loader), expected, strict=True):
+        assert batch == wanted
+        torch.save(loader.state_dict(), stored := io.BytesIO())
+        states.append(torch.load(io.BytesIO(stored.getvalue()), weights_only=True))
+    length = len(expected) // 3
+    for done in (1, 3, length, length + 2):
+        resumed, epoch = make(DataLoader, seed=9), (done - 1) // length
+        resumed.load_state_dict(states[done - 1])
+        (tmp_path / "read").write_text("")
+        rest = list(epochs(resumed, epoch, epoch + 1))
+        read = sorted(map(int, (tmp_path / "read").read_text().split()))
+        assert [*rest, *epochs(resumed, epoch + 1)] == expected[done:], done
+        assert read == sorted(row for batch in rest for row in batch["id"])
+    assert not caplog.records
+
+
+@in_ranks(1)
+def test_a_stream_is_replayed_after_its_worker_is_killed(datasets, tmp_path, caplog):
+    trainer, armed = os.getpid(), tmp_path / "armed"
+
+    def note(row):
+        if row["id"] == 14 and os.getpid() != trainer and armed.exists():
+            armed.unlink()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return add_noise(row)
+
+    def make(kind):
+        seed_all(0)
+        return kind(stream(datasets, note), batch_size=2, num_workers=2, persistent_workers=True)
+
+    expected = list(epochs(make(TorchLoader)))
+    armed.touch()
+    with make(DataLoader) as loader:
+        assert list(epochs(loader)) == expected
+        assert loader.stats()["restarts"] == 1
+    assert "SIGKILL" in caplog.text
