@@ -109,7 +109,7 @@ def _about_workers(evidence: Evidence) -> Iterator[str]:
 
 
 def _about_the_dataset(evidence: Evidence) -> Iterator[str]:
-    for index, seconds in evidence.stats["slowest_samples"][:1]:
+    for index, seconds in evidence.stats["slowest_samples"][:3]:
         if seconds > max(_OUTLIER_S, 20 * evidence.sample_s):
             yield f"Look at sample {index}: it took {milliseconds(seconds)} ms, far more than the others."
     if evidence.fetch_share > 0.5:

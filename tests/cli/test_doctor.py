@@ -1,0 +1,57 @@
+import resource
+
+import numpy as np
+import pytest
+
+from slabloader.cli import doctor, linux
+from slabloader.slabs import cuda
+
+
+def test_this_machine_works(command):
+    result = command("doctor")
+    assert result.code == 0 and "PROBLEM" not in result.out
+    for check in ("versions", "vector kernels", "shared memory", "CPUs", "memory", "descriptors", "pinning"):
+        assert f"\n{check} " in result.out
+
+
+def test_a_low_descriptor_limit_gets_its_fix(command):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (512, limits[1]))
+    try:
+        result = command("doctor")
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert result.code == 0 and "512 may be open" in result.out and "Fix for descriptors" in result.out
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        ("0::/pod/box", {"pod/cpu.max": "150000 100000", "pod/box/cpu.max": "max 100000"}),
+        ("3:cpu,cpuacct:/elsewhere", {"cpu/cpu.cfs_quota_us": "150000", "cpu/cpu.cfs_period_us": "100000"}),
+    ],
+)
+def test_a_cpu_quota_is_found(command, monkeypatch, tmp_path, membership, files):
+    for name, text in {"membership": membership, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(linux, "_CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(linux, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(linux, "visible_cpus", lambda: 64)
+    result = command("doctor")
+    assert "the time of 1.5" in result.out and "OMP_NUM_THREADS at 2" in result.out
+
+
+def test_little_memory_and_a_gpu_without_a_fence_get_their_fixes(command, monkeypatch):
+    monkeypatch.setattr(doctor, "available_memory", lambda: 100 << 20)
+    monkeypatch.setattr(cuda.driver, "available", lambda: True)
+    monkeypatch.setattr(cuda.driver, "why_no_fence", lambda: "the driver is old")
+    result = command("doctor")
+    assert result.code == 0 and "prefetch_memory" in result.out and "cuda-bindings" in result.out
+
+
+def test_a_problem_fails_the_command_after_every_check_has_run(command, monkeypatch):
+    monkeypatch.setattr(doctor, "Collator", lambda: np.zeros_like)
+    result = command("doctor")
+    assert result.code == 1 and "1 problem: vector kernels" in result.err
+    assert "SLABLOADER_KERNELS=portable" in result.out and "pinning" in result.out
