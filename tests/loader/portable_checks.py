@@ -1,0 +1,59 @@
+"""Run by test_portable.py, in a Python whose switch is set as it is outside Linux."""
+
+import sys
+import tempfile
+
+import torch
+
+from slabloader import Collator, DataLoader, SharedCache, SharedList
+from tests.loader import datasets
+from tests.loader.helpers import MODES, TorchLoader, epochs, indices_of, seed_all, seeded
+
+
+def assert_equal(ours, theirs):
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+def run(loader_type, dataset, **options):
+    seed_all()
+    return epochs(loader_type(dataset, **options))
+
+
+def main():
+    for mode in MODES.values():
+        for dataset, options in [
+            (datasets.Augmented(), {"batch_size": 6, "shuffle": True}),
+            (datasets.Together(), {"batch_size": None}),
+            (datasets.Stream(), {"batch_size": 4}),
+        ]:
+            assert_equal(
+                run(DataLoader, dataset, **options, **mode), run(TorchLoader, dataset, **options, **mode)
+            )
+        plain = {"dataset": datasets.Augmented(), "batch_size": 4, **mode}
+        assert_equal(run(TorchLoader, collate_fn=Collator(), **plain), run(TorchLoader, **plain))
+
+        loader = DataLoader(shuffle=True, generator=seeded(), batch_transform=tuple, **plain)
+        iterator = iter(loader)
+        assert type(next(iterator)) is tuple
+        state, rest = loader.state_dict(), indices_of(iterator)
+        loader.load_state_dict(state)
+        assert indices_of(loader) == rest
+
+        with tempfile.TemporaryDirectory() as folder:
+            bad = datasets.Troubled(datasets.Trouble(folder, [7], datasets.fail, times=9))
+            loader = DataLoader(bad, 4, on_error="skip", **mode)
+            assert [len(indices_of(batches)) for batches in epochs(loader)] == [39, 39]
+
+    ragged = SharedCache(SharedList([[1], [2, 3]]))
+    spawned = DataLoader(
+        ragged, 2, num_workers=1, multiprocessing_context="spawn", collate_fn=Collator(pad={(): 0})
+    )
+    assert [batch.tolist() for batch in spawned] == [[[1, 0], [2, 3]]]
+    compiled = [
+        name for name, module in sys.modules.items() if str(vars(module).get("__file__")).endswith(".so")
+    ]
+    assert not [name for name in compiled if name.startswith("slabloader")]
+
+
+if __name__ == "__main__":
+    main()
