@@ -27,6 +27,8 @@ class Model(lightning.LightningModule):
         return self.make_loader()
 
     def training_step(self, batch, _):
+        parts = batch if isinstance(batch, list) else [batch]  # one for each loader
+        batch = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
         self.seen.append(plain(batch))
         return self.layer(batch["x"]).square().mean()
 

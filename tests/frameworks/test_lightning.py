@@ -141,6 +141,14 @@ def test_resume_around_validation(lit, tmp_path, stream):
 
 
 @in_ranks(1)
+def test_resume_of_two_loaders_with_their_own_generators(lit, tmp_path):
+    def make():
+        return [shuffled(length=length, seed=length, num_workers=1)() for length in (7, 5)]
+
+    assert_resumes(lit, tmp_path, make, [("batch", 3), ("epoch", 4)], max_epochs=2)
+
+
+@in_ranks(1)
 def test_resume_with_max_steps(lit, tmp_path):
     assert_resumes(lit, tmp_path, shuffled(seed=1, num_workers=1), around(4), validation, max_steps=10)
 

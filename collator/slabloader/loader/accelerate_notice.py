@@ -13,8 +13,8 @@ class AccelerateNotice:
         if loader is not None and sys._getframe(1).f_globals.get("__name__") == "accelerate.accelerator":
             vars(loader)["_is_accelerate_prepared"] = False  # hides this descriptor, so it warns once
             messages.warn(
-                "accelerator.prepare has rebuilt a slabloader.DataLoader as torch's own, without its slabs, its "
-                "supervised workers and options such as on_error and batch_transform. To keep them, call "
+                "accelerator.prepare has rebuilt a slabloader.DataLoader as torch's own, without its slabs, "
+                "its supervised workers and options such as on_error and batch_transform. To keep them, call "
                 "slabloader.huggingface.prepare(accelerator, loader) instead."
             )
         return False

@@ -144,7 +144,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         if settings.persistent:
             vars(self)["_iterator"] = iterator  # not through __setattr__, whose calls Lightning replays
         if runtime.read_ahead is not None and not settings.workers:
-            iterator = runtime.read_ahead.watch(iterator, runtime.saved and runtime.saved.own)
+            iterator = runtime.read_ahead.watch(iterator, runtime.saved.own if runtime.saved else None)
         return iterator
 
     def close(self) -> None:

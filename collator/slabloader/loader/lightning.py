@@ -105,12 +105,12 @@ def checkpoint(loader: "DataLoader[Any]") -> dict[str, Any] | None:
         return None
     runtime = loader._runtime
     if saved := runtime.saved or _unused_state(runtime, loop):
-        return saved.as_given()  # type: ignore[no-any-return]
+        return saved.as_given()
     progress = loop.epoch_loop.batch_progress
     in_a_step = progress.current.processed < progress.current.ready  # a resume repeats that step
     is_over = not in_a_step and (progress.is_last_batch or progress.current.ready >= loop.max_batches)
     if is_over and loader._iterator is not None and runtime.epoch is not None:
-        # Persistent workers finish what they prefetched past limit_train_batches, and their generators show it.
+        # Persistent workers finish the batches past limit_train_batches, and their generators show it.
         places = loader._iterator._hand_over().places  # type: ignore[attr-defined]
         runtime.epoch.progress = runtime.epoch.progress._replace(
             places=places or runtime.epoch.progress.places
