@@ -20,9 +20,10 @@ from pathlib import Path
 import numpy as np
 import psutil
 import torch
+from torch.utils.data import DataLoader
+
 from slabloader.datasets import SharedCache, SharedList
 from slabwatch.units import format_size
-from torch.utils.data import DataLoader
 
 SAMPLES, SAMPLE_BYTES = 4000, 64 << 10
 PATHS = 1_000_000
@@ -136,12 +137,10 @@ def reads():
         samples = [make() for _ in range(100)]
         cache, pickles = SharedCache(samples).fill(0, progress=False), [pickle.dumps(s) for s in samples]
         ours, theirs = microseconds(cache.__getitem__), microseconds(lambda i, p=pickles: pickle.loads(p[i]))
-        print(
-            f"  {name:26} cache {ours:6.1f}, pickle.loads {theirs:6.1f}, {cache.stats()['bytes'] // 100} bytes"
-        )
-    print(
-        f"  {'a path in a SharedList':26} {microseconds(SharedList(map(path_of, range(100))).__getitem__):.1f}"
-    )
+        stored = cache.stats()["bytes"] // 100
+        print(f"  {name:26} cache {ours:6.1f}, pickle.loads {theirs:6.1f}, {stored} bytes")
+    paths = SharedList(map(path_of, range(100)))
+    print(f"  {'a path in a SharedList':26} {microseconds(paths.__getitem__):.1f}")
 
 
 def path_of(index):

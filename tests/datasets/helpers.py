@@ -4,8 +4,9 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from slabloader.datasets.gather import plan_gather
 from torch.utils.data import default_collate
+
+from slabloader.datasets.gather import plan_gather
 
 GUARD = 64
 

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from slabloader.datasets import SharedCache, SharedList, store
-from slabloader.datasets.dtypes import TORCH_DTYPES
 from torch.utils.data import ChainDataset, DataLoader
 
+from slabloader.datasets import SharedCache, SharedList, store
+from slabloader.datasets.dtypes import TORCH_DTYPES
 from tests.datasets.helpers import Logged, assert_same, memory_files, sample
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -125,6 +125,7 @@ def test_samples_that_do_not_pickle_load_uncached(odd, message, caplog):
 
 
 @pytest.mark.parametrize(("max_bytes", "fitting"), [("100 kB", 9), (0, 0)])
+@pytest.mark.native
 def test_past_the_limit_samples_load_uncached_with_one_warning(
     max_bytes, fitting, tmp_path, caplog, monkeypatch
 ):

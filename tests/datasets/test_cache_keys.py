@@ -6,8 +6,8 @@ import signal
 import time
 
 import pytest
-from slabloader.datasets import SharedCache, linux, rendezvous
 
+from slabloader.datasets import SharedCache, linux, rendezvous
 from tests.datasets.helpers import Logged, assert_same, memory_files, sample
 
 

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from slabloader.datasets import ArrayDataset, Convert
 from torch.utils.data import default_collate
 
+from slabloader.datasets import ArrayDataset, Convert
 from tests.datasets.helpers import assert_same, gathered
 
 FLOATS = ["float16", "float32", "float64"]
@@ -52,6 +52,7 @@ def check(array, repeat=1, **steps):
 
 
 @pytest.mark.parametrize("source", [*INTEGERS, *FLOATS, ">i2", ">f4"])
+@pytest.mark.native
 def test_every_pair_of_dtypes(source):
     images = random_bits((3, 7, 11, 3), source)
     for dtype in FLOATS:
@@ -68,6 +69,7 @@ def test_every_pair_of_dtypes(source):
 
 
 @pytest.mark.parametrize("source", ["uint8", "int16"])
+@pytest.mark.native
 def test_random_layouts_and_steps(source):
     random = np.random.default_rng(5)
     for _ in range(150):
@@ -82,6 +84,7 @@ def test_random_layouts_and_steps(source):
 
 @pytest.mark.parametrize("channels", [1, 2, 3, 4])
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.native
 def test_large_batches_stream_on_threads(channels, dtype):
     images = random_bits((4, 47, 47, channels), "uint8")
     steps = {"divide": 255, "mean": np.arange(channels) / 7, "std": np.arange(1, channels + 1) / 3}
@@ -89,12 +92,14 @@ def test_large_batches_stream_on_threads(channels, dtype):
 
 
 @pytest.mark.parametrize("repeat", [1, 200])
+@pytest.mark.native
 def test_a_wide_table_with_a_mean_for_each_feature(repeat):
     features = np.linspace(1, 2, 2500)
     check(random_bits((3, 2500), "int16"), repeat, dtype="float32", mean=features, std=features)
 
 
 @pytest.mark.parametrize("channels", [1, 3, 4])
+@pytest.mark.native
 def test_nothing_is_read_past_the_last_pixel(channels):
     memory = np.frombuffer(mmap.mmap(-1, 2 * mmap.PAGESIZE), np.uint8)
     assert (
@@ -149,12 +154,15 @@ def test_bad_arguments(arguments, error, message):
         Convert(**{"array": np.zeros((2, 4, 5, 3), np.uint8), "dtype": "float32", **arguments})
 
 
-def test_the_portable_kernels():
+@pytest.mark.parametrize("kernels", ["portable", pytest.param("sse2", marks=pytest.mark.native)])
+def test_the_kernels_of_other_processors(kernels):
     """The kernels are chosen when the library loads, so this takes a new process."""
     script = (
         "from tests.datasets import test_convert as t\n"
         "for source in ('uint8', 'int64', 'float64'): t.test_every_pair_of_dtypes(source)\n"
-        "t.test_large_batches_stream_on_threads(3, 'float32')"
+        "t.test_large_batches_stream_on_threads(3, 'float32')\n"
+        "from slabloader.collate._views import kernel_name\n"
+        f"assert kernel_name() in ('{kernels}', 'portable')"
     )
-    environment = {**os.environ, "SLABLOADER_KERNELS": "portable"}
+    environment = {**os.environ, "SLABLOADER_KERNELS": kernels}
     subprocess.run([sys.executable, "-c", script], env=environment, cwd=Path(__file__).parents[2], check=True)

@@ -4,9 +4,9 @@ import time
 
 import psutil
 import pytest
-from slabloader.datasets import SharedCache, fill
 from torch.utils.data import DataLoader
 
+from slabloader.datasets import SharedCache, fill
 from tests.datasets.helpers import Logged, assert_same, sample
 from tests.leaks import wait_until
 

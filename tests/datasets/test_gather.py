@@ -3,11 +3,11 @@ import itertools
 import numpy as np
 import pytest
 import torch
+from torch.utils.data import ConcatDataset, Subset, TensorDataset, default_collate, random_split
+
 from slabloader.datasets import ArrayDataset, Convert
 from slabloader.datasets.dtypes import TORCH_DTYPES
 from slabloader.datasets.gather import plan_gather
-from torch.utils.data import ConcatDataset, Subset, TensorDataset, default_collate, random_split
-
 from tests.datasets.helpers import Field, assert_gathers_like_torch, assert_same, gathered
 
 INDICES = [3, 0, -1, 3, 7, -10]
@@ -15,6 +15,7 @@ BLOCK = np.arange(10 * 4 * 5 * 6, dtype=np.float32).reshape(10, 4, 5, 6)
 
 
 @pytest.mark.parametrize("dtype", TORCH_DTYPES, ids=str)
+@pytest.mark.native
 def test_every_numpy_dtype(dtype):
     assert_gathers_like_torch(ArrayDataset(BLOCK.astype(dtype), BLOCK[:, 0, 0, :1].astype(dtype)), INDICES)
     if dtype != np.uint64:
@@ -45,6 +46,7 @@ def test_tensor_dtypes(dtype):
         torch.empty(10, 0),
     ],
 )
+@pytest.mark.native
 def test_any_strides(column):
     assert_gathers_like_torch(ArrayDataset(column), INDICES)
 
@@ -61,6 +63,7 @@ def test_whatever_is_gathered_has_torchs_layout():
 
 
 @pytest.mark.parametrize("width", [127, 128, 1001])
+@pytest.mark.native
 def test_large_batches_stream_on_threads(width):
     column = np.random.default_rng(0).random((500, width), dtype=np.float32)
     indices = np.random.default_rng(1).integers(0, 500, 1_500_000 // width)
@@ -70,6 +73,7 @@ def test_large_batches_stream_on_threads(width):
 @pytest.mark.parametrize(
     "make", [list, tuple, np.array, torch.tensor, lambda x: np.array(x, np.int8), lambda x: list(np.array(x))]
 )
+@pytest.mark.native
 def test_nested_subsets(make):
     inner = Subset(
         ArrayDataset(x=BLOCK, y=Convert(torch.arange(10), dtype="float32")), make([9, -2, 4, 0, 1])
@@ -84,6 +88,7 @@ def test_random_split():
 
 @pytest.mark.parametrize("index", [10, -11, 2**63 - 1, -(2**63)])
 @pytest.mark.parametrize("chosen", [None, list(range(10)), range(10), np.arange(10)])
+@pytest.mark.native
 def test_a_bad_index_is_refused_before_anything_is_allocated(index, chosen):
     dataset = ArrayDataset(BLOCK) if chosen is None else Subset(ArrayDataset(np.arange(20)), chosen)
     with pytest.raises(IndexError, match=f"index {index} .* length 10"):

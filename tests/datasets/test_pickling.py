@@ -8,8 +8,8 @@ import sys
 import numpy as np
 import pytest
 import torch
-from slabloader.datasets import ArrayDataset, Convert
 
+from slabloader.datasets import ArrayDataset, Convert
 from tests.datasets.helpers import assert_gathers_like_torch, assert_same, gathered, memory_files
 
 

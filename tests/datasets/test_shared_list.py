@@ -4,9 +4,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from slabloader.datasets import SharedList
 from torch.utils.data import DataLoader
 
+from slabloader.datasets import SharedList
 from tests.datasets.helpers import memory_files
 
 ITEMS = ["a.jpg", "", Path("b.jpg"), ("c.jpg", 3), None, {"boxes": [1, 2]}, "a.jpg"]

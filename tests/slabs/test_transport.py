@@ -160,13 +160,12 @@ def test_without_a_pool_the_pickle_holds_everything():
 def test_a_slab_is_received_once_and_never_after_it_was_taken_back():
     pool, (near, far) = Pool(True), torch.multiprocessing.Pipe()
 
-    def send():
+    def send(pool):
         pool.sent = []
-        far.send(
-            ([pack(allocate(pool, (LARGE,), torch.int64).tensor().fill_(7), pool) for _ in "abc"], pool.sent)
-        )
+        payloads = [pack(allocate(pool, (LARGE,), torch.int64).tensor().fill_(7), pool) for _ in range(3)]
+        far.send((payloads, pool.sent))
 
-    worker = torch.multiprocessing.get_context("fork").Process(target=send)
+    worker = torch.multiprocessing.get_context("fork").Process(target=send, args=(pool,))
     worker.start()
     (received, discarded, reclaimed), references = near.recv()
     worker.join()

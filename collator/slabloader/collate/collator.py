@@ -109,7 +109,7 @@ class Collator:
         return batch
 
     def stats(self) -> dict[str, Any]:
-        """`batches`, `bytes`, `pool_bytes`, and `fallbacks` as `{field: {reason: batches}}`, workers included."""
+        """`batches`, `bytes`, `pool_bytes` and `fallbacks` ({field: {reason: batches}}), over all workers."""
         pools = [self._private, self._family.pools.get(os.getpid())] if NATIVE else []
         counts = collections.Counter(batches=self._portable_batches, bytes=0, pool_bytes=0)
         for pool in filter(None, pools):

@@ -5,10 +5,10 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from slabwatch.units import parse_size
 from torch.utils.data import Dataset, IterableDataset
 
 from slabloader.switch import NATIVE
+from slabwatch.units import parse_size
 
 if NATIVE:
     from slabloader.datasets.fill import fill

@@ -5,11 +5,10 @@ import os
 import time
 from typing import Any
 
-from slabwatch.units import format_size
-
 from slabloader.datasets import codec, identity, linux
 from slabloader.datasets.store import MISSING, Notice, Store
 from slabloader.slabs.linux import available_memory
+from slabwatch.units import format_size
 
 _log = logging.getLogger("slabloader.cache")
 
