@@ -12,7 +12,7 @@ import time
 import traceback
 
 _PATIENCE_S = 120
-_EXIT_S = 3
+_EXIT_S, _UNLINK_S = 3, 1
 
 
 class TrialFailed(Exception):
@@ -31,8 +31,14 @@ def in_fresh_process(function, *arguments):
             raise TrialFailed(f"no result after {_PATIENCE_S} s")
         succeeded, result = receiver.recv()
         _wait_without_reaping(child.pid)
-    except EOFError:
-        raise TrialFailed("the process died") from None
+    except BaseException as error:
+        # multiprocessing's resource tracker outlives SIGTERM, and unlinks what a peer has in /dev/shm.
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(child.pid, signal.SIGTERM)
+            time.sleep(_UNLINK_S)
+        if isinstance(error, EOFError):
+            raise TrialFailed("the process died") from None
+        raise
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(child.pid, signal.SIGKILL)

@@ -2,10 +2,11 @@
 
 import dataclasses
 import statistics
+import time
 
 from tools.benchmark.contenders import CONTENDERS, Setting
 from tools.benchmark.isolation import TrialFailed, in_fresh_process
-from tools.benchmark.report import progress
+from tools.benchmark.report import ms, progress
 from tools.benchmark.trial import expected_batches, run_trial
 from tools.benchmark.workloads import Workload
 
@@ -42,17 +43,20 @@ class Entry:
 def race(entries, rounds, drop_slow_settings=False):
     expected = {}
     for number in range(rounds):
-        latest = None
         for entry in entries:
             if entry.failure or entry.dropped:
                 continue
-            if latest != (latest := entry.name):
-                progress(f"round {number + 1} of {rounds}: {entry.name}")
             kind = CONTENDERS[entry.contender].kind
             key = (entry.name, kind == "peer") if number == 0 and kind != "limit" else None
             if key and key not in expected:
                 expected[key] = in_fresh_process(expected_batches, entry.workload, kind == "peer")
+            start = time.monotonic()
             _add_trial(entry, expected.get(key))
+            outcome = "failed" if entry.failure else f"{ms(entry.values()[-1])} ms"
+            progress(
+                f"round {number + 1}/{rounds}, {entry.name}, {entry.contender}, {entry.setting.label}: "
+                f"{outcome} (took {time.monotonic() - start:.1f} s)"
+            )
         for entry in entries if drop_slow_settings else []:
             if not entry.failure:
                 rival = best(entries, entry.name, entry.contender)
