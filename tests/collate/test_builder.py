@@ -152,6 +152,8 @@ def test_no_python_object_is_leaked():
         for samples, pad in batches * rounds:
             outcome(lambda samples, pad=pad: build(samples, pad), samples)
         gc.collect()
+        # Python's attribute cache keeps the names that torch's C code makes for each look-up.
+        (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
         return len(tracemalloc.take_snapshot().traces)
 
     tracemalloc.start()

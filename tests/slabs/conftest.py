@@ -5,6 +5,14 @@ import pytest
 from tests.slabs.helpers import drop_in, plug_in
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """GCC's AddressSanitizer can deadlock a child that is forked while one of torch's queue threads ends."""
+    for item in items:
+        if hasattr(item, "callspec") and item.callspec.params.get("way") is plug_in:
+            item.own_markers = [mark for mark in item.own_markers if mark.name != "native"]
+
+
 @pytest.fixture(params=[plug_in, drop_in])
 def way(request):
     return request.param

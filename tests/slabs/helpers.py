@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import traceback
 from pathlib import Path
 
@@ -66,6 +67,8 @@ def forked(check):
     read, write = os.pipe()
     if not (pid := os.fork()):
         try:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(100)  # a stuck child must not outlive the test run
             os.close(write)
             os.read(read, 1)
             torch.set_num_threads(1)  # OpenMP's threads do not survive a fork

@@ -79,7 +79,6 @@ def test_keeping_100_000_batches_with_few_descriptors(way):
     in_child(check)
 
 
-@pytest.mark.native
 def test_keeping_more_batches_than_there_are_leases(way):
     def check():
         loader = way(Ramp(1200, row=4200), num_workers=2)

@@ -38,7 +38,7 @@ def connect(pool: Pool, pin: bool) -> None:
             return pin_received, reduction
         return reduction
 
-    ForkingPickler.reducer_override = reducer_override  # type: ignore[method-assign, assignment]
+    ForkingPickler.reducer_override = reducer_override  # type: ignore[method-assign]
 
 
 def _raise(error: BaseException) -> None:

@@ -135,7 +135,7 @@ class _Pickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO, packing: Packing) -> None:
         self.dispatch_table = forking_reducers()  # read by the constructor, so set before it
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
-        self.reducer_override = packing.reduce  # type: ignore[method-assign, assignment]
+        self.reducer_override = packing.reduce  # type: ignore[method-assign]
 
 
 def _dumps(value: Any, packing: Packing) -> bytes:
