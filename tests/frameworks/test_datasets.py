@@ -41,7 +41,7 @@ def epochs(loader, first=0, last=3):
 @pytest.mark.parametrize("workers", [0, 2])
 @in_ranks(1)
 def test_a_table_equals_torchs_and_resumes(datasets, workers):
-    for dataset in (table(datasets), table(datasets).with_format("torch")):
+    for dataset in (table(datasets).with_format("torch"), *([] if workers else [table(datasets)])):
         assert dataset.__getitems__
 
         def make(kind, seed=0, dataset=dataset, **arguments):

@@ -13,10 +13,10 @@ def same_weights(one, other):
     return all(map(torch.equal, one.model.parameters(), other.model.parameters()))
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_training_and_evaluation_equal_torchs(hf, tmp_path, ranks, caplog):
+@pytest.mark.parametrize(("ranks", "workers"), [(1, 1), (2, 0)])
+def test_training_and_evaluation_equal_torchs(hf, tmp_path, ranks, workers, caplog):
     def run(kind, collator):
-        trainer = hf.trainer(kind, tmp_path, hf.Sentences(11), collator)
+        trainer = hf.trainer(kind, tmp_path, hf.Sentences(11), collator, {"dataloader_num_workers": workers})
         trainer.train()
         return trainer, trainer.evaluate()["eval_loss"], trainer.predict(hf.Sentences(5)).predictions.tolist()
 
