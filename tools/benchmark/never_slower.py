@@ -1,8 +1,5 @@
 """The cases that suit slabloader least, with the same arguments on both sides."""
 
-import numpy as np
-import torch
-
 from tools.benchmark.contenders import drop_in, plug_in, setting, stock_torch
 from tools.benchmark.race import Entry, race
 from tools.benchmark.report import section, spread, table, times
@@ -13,10 +10,8 @@ _LOADERS = {"torch": stock_torch, "plug-in": plug_in, "drop-in": drop_in}
 
 
 def _falling_back(count):
-    """Rows of mixed dtypes, which only torch can promote."""
-    values = np.random.default_rng(0).random((count, 16))
-    rows = (row.astype(np.float32) if index % 2 else row for index, row in enumerate(values))
-    return Listed([(torch.from_numpy(row), torch.from_numpy(row[:4])) for row in rows])
+    """Columns that mix ints and floats. Mixed arrays would not do: torch's own workers get those wrong."""
+    return Listed([tuple(i if (i + field) % 2 else i / 2 for field in range(4)) for i in range(count)])
 
 
 WORKLOADS = {

@@ -36,7 +36,7 @@ def run(options):
     crowded = [
         entry(f"{count} tiny batches", count=4 * count, batch=4, fields=2, workers=workers, loader=loader)
         for loader, count in ((stock_torch, 500), (drop_in, 10_000))
-        for workers in (options.workers, options.size(_MANY_WORKERS))
+        for workers in (options.workers, _MANY_WORKERS)
     ]
     entries = [each for each, _ in grown] + crowded
     race(entries, options.rounds)
