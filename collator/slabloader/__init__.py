@@ -1,5 +1,7 @@
 """A fast, supervised data loader for PyTorch."""
 
+import importlib
+
 from slabloader.collate.collator import Collator
 from slabloader.collate.padding import Pad
 from slabloader.datasets import ArrayDataset, Convert, SharedCache, SharedList
@@ -17,3 +19,10 @@ __all__ = [
     "SharedList",
     "WorkerError",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """`slabloader.huggingface` imports accelerate, so it is loaded on first use."""
+    if name == "huggingface":
+        return importlib.import_module("slabloader.huggingface")
+    raise AttributeError(f"module 'slabloader' has no attribute {name!r}")

@@ -29,4 +29,5 @@ def rank() -> int | None:
 
 def warn(text: str) -> None:
     own = rank()
-    _logger.warning("%s%s", "" if own is None else f"[rank {own}] ", text)
+    encodable = text.encode(errors="backslashreplace").decode()  # file names can hold lone surrogates
+    _logger.warning("%s%s", "" if own is None else f"[rank {own}] ", encodable)

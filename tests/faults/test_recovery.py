@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 import time
 
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 import torch
 
 from slabloader import DataLoader, WorkerError
-from slabloader.loader import start_method
+from slabloader.loader import recovery, start_method, worker
 from tests.collate.helpers import assert_same
 from tests.faults.helpers import FORK, is_gone, the, titled
 from tests.leaks import wait_until
@@ -255,3 +256,38 @@ def test_many_more_workers_than_cores():
     first = next(iterator)
     assert wait_until(lambda: len(titled("slabloader worker")) == 32)
     assert indices_of([first, *iterator]) == list(range(400))
+
+
+@pytest.mark.parametrize(
+    "victim", [datasets.kill, lambda: os.kill(os.getppid(), signal.SIGKILL) or datasets.sleep()]
+)
+def test_a_replacement_goes_on_when_memory_is_short(victim, tmp_path):
+    trouble = Trouble(tmp_path, [1], victim)
+    dataset = Calls(lambda index: trouble(index) or np.full((index + 1) * 200_000, index, np.uint8), 4)
+    assert [int(batch[0, 0]) for batch in DataLoader(dataset, num_workers=1, prefetch_memory=1)] == [
+        0,
+        1,
+        2,
+        3,
+    ]
+
+
+@pytest.mark.parametrize("recycled", [False, True])
+def test_a_thread_of_the_datasets_does_not_keep_a_leaving_worker(recycled, tmp_path, monkeypatch):
+    def leave():
+        threading.Thread(target=datasets.sleep).start()
+        leave.leaked = np.ones(100_000_000, np.uint8) if recycled else datasets.exit_politely()
+
+    monkeypatch.setattr(worker, "_EXIT_GRACE_S", 0.1)
+    loader = ours(Troubled(Trouble(tmp_path, [5], leave)), worker_memory_limit="80 MB")
+    assert indices_of(loader) == list(range(40))
+    assert loader.stats()["restarts"] == 1
+
+
+def test_a_description_that_hangs_as_its_sample_did(tmp_path, monkeypatch):
+    monkeypatch.setattr(recovery, "_DESCRIBE_S", 0.05)
+    dataset, go = Troubled(Trouble(tmp_path, [5], datasets.sleep)), threading.Event()
+    dataset.describe = lambda _: go.wait()
+    loader = ours(dataset, sample_timeout=0.5, max_retries=0, on_error="skip")
+    assert len(indices_of(loader)) == 39
+    go.set()

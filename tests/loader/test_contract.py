@@ -302,3 +302,14 @@ def test_the_profiler_sees_next(loader_type):
     with torch.autograd.profiler.profile() as profile:
         list(loader_type(range(2)))
     assert any(event.name.startswith("enumerate(DataLoader)") for event in profile.function_events)
+
+
+@both_loaders
+def test_a_subclass_can_override_get_iterator(loader_type):
+    class Counting(loader_type):
+        def _get_iterator(self):
+            self.latest = super()._get_iterator()
+            return self.latest
+
+    loader = Counting(range(4), 2)
+    assert len(list(loader)) == loader.latest._num_yielded == 2

@@ -168,3 +168,10 @@ def test_batches_that_turn_out_larger_wait_for_room():
     loader = DataLoader(dataset, num_workers=4, prefetch_memory="9 MiB", sample_timeout=5)
     assert [int(batch[0, -1]) for batch in loader] == list(range(9))
     assert loader.stats()["restarts"] == 0
+
+
+def test_closed_from_inside_a_batch():
+    box = []
+    box.append(DataLoader(Calls(lambda index: box.pop().close() or index if index == 1 else index), 4))
+    with pytest.raises(RuntimeError, match="closed"):
+        list(box[0])

@@ -1,5 +1,6 @@
 """Saved at any batch, and resumed any number of times, a run equals an unbroken one."""
 
+import contextlib
 import io
 import itertools
 import json
@@ -50,20 +51,41 @@ class EagerSampler:
         return iter(np.random.permutation(14).tolist())
 
 
+class OwnGenerators:
+    def __init__(self):
+        self.generator, self.legacy, self.python = (
+            np.random.default_rng(0),
+            np.random.RandomState(0),
+            random.Random(0),
+        )
+
+    def __iter__(self):
+        return iter(self.generator.permutation(14) + self.legacy.randint(9) + self.python.randrange(9))
+
+
+def with_a_bad_one(index):
+    return None if index in (3, 12) else datasets.augmented(index)
+
+
 CASES = {
     "own generator": lambda: (Augmented(12), {"shuffle": True, "generator": seeded()}),
     "global generator": lambda: (Augmented(14), {"shuffle": True}),
     "distributed": lambda: (Augmented(28), {"sampler": DistributedSampler(range(28), 2, 1)}),
     "replacement": lambda: (Augmented(), {"sampler": RandomSampler(range(40), True, 14, seeded())}),
     "eager sampler": lambda: (Augmented(), {"sampler": EagerSampler()}),
+    "sampler's generators": lambda: (Augmented(), {"sampler": OwnGenerators()}),
     "sampler that rewinds": lambda: (Augmented(), {"sampler": StatefulSampler(True)}),
     "sampler that stays": lambda: (Augmented(), {"sampler": StatefulSampler(False)}),
     "stream that rewinds": lambda: (StatefulStream(10), {}),
     "stream that stays": lambda: (StatefulStream(12, rewinds=False), {}),
     "stream with no state": lambda: (Stream(10), {}),
     "replace": lambda: (
-        Calls(lambda index: None if index == 3 else datasets.augmented(index), 14),
-        {"shuffle": True, "on_error": "replace", "generator": seeded()},
+        Calls(with_a_bad_one, 14),
+        {"shuffle": True, "on_error": "replace", "max_bad_fraction": 0.2, "generator": seeded()},
+    ),
+    "replace, stateful": lambda: (
+        Calls(with_a_bad_one, 14),
+        {"sampler": StatefulSampler(True), "on_error": "replace", "max_bad_fraction": 0.2},
     ),
 }
 
@@ -206,15 +228,59 @@ def test_a_live_loader_is_rewound_and_a_second_iter_loses_nothing(mode):
     assert_same(list(loader), expected)
     loader.load_state_dict(state)
     loader.load_state_dict({})
+    assert loader.state_dict()["epoch"] is None
     assert len(list(loader)) == 10
 
 
 def test_a_sampler_that_does_not_repeat_itself_is_reported(caplog):
-    _, state = state_after(DataLoader(range(8), 2, sampler=range(8)), 1)
+    _, state = state_after(DataLoader(range(8), 2, sampler=np.arange(8)), 1)
     loader = DataLoader(range(8), 2, sampler=range(7, -1, -1))
     loader.load_state_dict(state)
     list(loader)
     assert "did not repeat its order" in logged(caplog)[0]
+
+
+@with_and_without_workers
+def test_a_sampler_whose_state_fails_still_loads_and_resumes(workers, caplog):
+    class Odd:
+        def __getattr__(self, name):
+            raise KeyError(name)
+
+        def __iter__(self):
+            return iter(range(8))
+
+        def state_dict(self):
+            raise NotImplementedError
+
+        load_state_dict = state_dict
+
+    loader = DataLoader(range(8), 4, sampler=Odd(), num_workers=workers)
+    assert (len(next(iter(loader))), logged(caplog)) == (4, [])
+    loader.load_state_dict(state_after(loader, 1)[1])
+    assert [batch.tolist() for batch in loader] == [[4, 5, 6, 7]]
+    assert "state_dict() failed" in logged(caplog)[0]
+
+
+@pytest.mark.parametrize("interrupts", [False, True])
+def test_without_workers_a_batch_is_saved_or_interrupted_in_its_middle(interrupts, tmp_path):
+    states = []
+
+    def handler():
+        states.append(loader.state_dict())
+        if interrupts:
+            raise KeyboardInterrupt
+
+    seed_all()
+    expected = list(DataLoader(Augmented(), 4))
+    seed_all()
+    loader = DataLoader(Troubled(Trouble(tmp_path, [26], handler)), 4)
+    iterator, found = iter(loader), []
+    while len(found) < 10:
+        with contextlib.suppress(KeyboardInterrupt):
+            found.append(next(iterator))
+    assert_same(found, expected)
+    loader.load_state_dict(states[0])
+    assert_same(list(loader), expected[6:])
 
 
 def test_the_state_does_not_grow_with_the_dataset():

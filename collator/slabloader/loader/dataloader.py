@@ -12,13 +12,13 @@ from slabloader import messages
 from slabloader.loader import lightning, resume
 from slabloader.loader.accelerate_notice import AccelerateNotice
 from slabloader.loader.bad_samples import BadSample
-from slabloader.loader.iterator import EpochIterator
 from slabloader.loader.local import LocalIterator
 from slabloader.loader.order import Order
 from slabloader.loader.read_ahead import Checkpoint
 from slabloader.loader.runtime import Runtime
 from slabloader.loader.settings import own_options, read_settings
 from slabloader.switch import NATIVE, warn_portable
+from slabloader.torch_internals import BaseIterator
 
 if TYPE_CHECKING or NATIVE:
     from slabloader.loader.parallel import ParallelIterator
@@ -119,12 +119,24 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         """A copy has the arguments alone."""
         return {**vars(self), "_own_runtime": None, "_iterator": None}
 
-    def __iter__(self) -> EpochIterator:
+    def __iter__(self) -> BaseIterator:
         lightning.before_iter(self)
-        runtime, settings = self._runtime, read_settings(self)
-        if isinstance(iterator := self._iterator, EpochIterator) and settings.persistent:
-            iterator._reset(self)
+        runtime = self._runtime
+        if self.persistent_workers and self.num_workers:
+            if self._iterator is not None:
+                self._iterator._reset(self)
+                return self._iterator
+            # Not through __setattr__, whose calls Lightning replays on the loader that it rebuilds.
+            iterator = vars(self)["_iterator"] = self._get_iterator()
             return iterator
+        iterator = self._get_iterator()
+        if runtime.read_ahead is not None and not self.num_workers:
+            iterator = runtime.read_ahead.watch(iterator, runtime.saved.own if runtime.saved else None)
+        return iterator
+
+    def _get_iterator(self) -> BaseIterator:
+        """Torch's private name, which subclasses call and override."""
+        runtime, settings = self._runtime, read_settings(self)
         if settings.timeout and not settings.workers:
             raise AssertionError("timeout needs workers: a loader with num_workers=0 requires timeout == 0")
         if settings.workers and settings.prefetch_factor <= 0:
@@ -138,14 +150,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         self.check_worker_number_rationality()
         if not NATIVE:
             warn_portable()
-            iterator = portable_iterator(self, settings, runtime)
-        else:
-            iterator = (ParallelIterator if settings.workers else LocalIterator)(self, settings, runtime)
-        if settings.persistent:
-            vars(self)["_iterator"] = iterator  # not through __setattr__, whose calls Lightning replays
-        if runtime.read_ahead is not None and not settings.workers:
-            iterator = runtime.read_ahead.watch(iterator, runtime.saved.own if runtime.saved else None)
-        return iterator
+            return portable_iterator(self, settings, runtime)
+        return (ParallelIterator if settings.workers else LocalIterator)(self, settings, runtime)
 
     def close(self) -> None:
         """Ends the workers and frees the slabs. Batches stay valid, and iter() starts again."""
@@ -182,5 +188,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """The next iter() goes on from there. An empty dict means a fresh start."""
-        settings = read_settings(self)
-        self._runtime.saved = resume.load(state_dict, settings, Order(self, settings))
+        runtime, settings = self._runtime, read_settings(self)
+        runtime.saved = resume.load(state_dict, settings, Order(self, settings))
+        if runtime.saved is None:
+            runtime.epoch = None

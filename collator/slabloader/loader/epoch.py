@@ -40,6 +40,7 @@ class Epoch:
         self.settings, self.order, self.opening, self.feed = settings, order, opening, feed
         self.progress = self.previous = progress  # `previous` is from before the latest batch
         self.finished = False
+        self.before_unfinished_batch: Snapshot = {}  # with no workers, for a signal handler that saves
         length = None if settings.on_error == "raise" else order.samples_per_epoch()
         self.ledger = Ledger(settings, Limit(settings.max_bad_fraction, length))
 

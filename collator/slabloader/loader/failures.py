@@ -3,6 +3,7 @@
 import contextlib
 import pickle
 import reprlib
+import threading
 import traceback
 from typing import Any
 
@@ -24,10 +25,18 @@ def describe(settings: Settings, index: Any) -> str | None:
     return None
 
 
-def name_sample(settings: Settings, index: Any, description: str | None = None) -> str:
+def describe_within(seconds: float, settings: Settings, index: Any) -> str | None:
+    """For a sample that hung its worker: describing it may touch the same stuck file."""
+    found: list[str | None] = []
+    thread = threading.Thread(target=lambda: found.append(describe(settings, index)), daemon=True)
+    thread.start()
+    thread.join(seconds)
+    return found[0] if found else None
+
+
+def name_sample(settings: Settings, index: Any, description: str | None) -> str:
     if settings.is_stream:
         return f"sample {index} of the stream"
-    description = description or describe(settings, index)
     return f"sample {_brief.repr(index)}" + (f" ({description})" if description else "")
 
 
@@ -35,7 +44,7 @@ def name_batch(settings: Settings, indices: Any) -> str:
     if indices is None:
         return "a batch of the stream"
     if not settings.batched:
-        return name_sample(settings, indices)
+        return name_sample(settings, indices, None)
     if isinstance(indices, memoryview | range):
         indices = list(indices[: _brief.maxlist + 1])
     return f"the batch of samples {_brief.repr(indices)}"

@@ -25,6 +25,7 @@ from slabloader.loader.randomness import Generators, Snapshot, differing
 
 # How many of an epoch's indices may stand in for bad samples. Each worker is sent them all.
 MAX_SPARES = 16_384
+_MAX_SAVED_SPARES = 1024  # for a sampler with its own state, whose spares go into ours
 
 _STOCK_ITER = {
     kind: kind.__iter__
@@ -47,6 +48,7 @@ class Feed:
         self.drawn = sys.maxsize  # get() works below this
         self.exhausted = False
         self.before_draw: Snapshot = {}  # the generators that the first draw used, as they were
+        self.spares_so_far: list[Any] = []
 
     def reach(self, count: int) -> None:
         """Draws until there are `count` batches, or no more."""
@@ -59,6 +61,9 @@ class Feed:
 
     def spares(self) -> list[Any]:
         return []
+
+    def inherit_spares(self, spares: list[Any], drawn: int) -> None:
+        """Takes over those that a saved loader had found in its first `drawn` batches."""
 
     def sampler_state(self, count: int) -> Any:
         """What the sampler's state_dict gave once `count` batches were drawn."""
@@ -160,8 +165,8 @@ class SamplerFeed(Feed):
         self._batches: dict[int, Any] = {}
         self._states = {first: first_state}
         self._floor = first
-        self._spares: list[Any] = []
-        self._has_spares = False
+        self._spares_wanted = MAX_SPARES if read_state is None else _MAX_SAVED_SPARES
+        self._spared = first  # the batches below this have given their spares
         self._drawing = False  # stays set if an interrupt lands in the sampler, which ends a generator
 
     def reach(self, count: int) -> None:
@@ -184,11 +189,11 @@ class SamplerFeed(Feed):
     def _keep(self, indices: Any) -> None:
         if type(indices) is list or type(indices) is np.ndarray:
             indices = copy.copy(indices)  # some samplers refill one list
-        if self._spares_of is not None and not self._has_spares:
+        if self._spares_of is not None and self.drawn >= self._spared and not self._has_spares():
             if isinstance(indices, Iterator):
                 indices = list(indices)
-            self._spares.extend(self._spares_of(indices))
-            self._has_spares = len(self._spares) >= MAX_SPARES and self.drawn > self._first
+            self.spares_so_far += self._spares_of(indices)
+            self._spared = self.drawn + 1
         if self.drawn >= self._floor:
             self._batches[self.drawn] = indices
             if self._read_state is not None:
@@ -207,10 +212,17 @@ class SamplerFeed(Feed):
     def spares(self) -> list[Any]:
         """The epoch's first indices, for which it may have to draw ahead."""
         for count in itertools.count(self.drawn + 1):
-            if self._has_spares or self.exhausted or self._drawing:
+            if self._has_spares() or self.exhausted or self._drawing:
                 break
             self.reach(count)
-        return self._spares
+        return self.spares_so_far
+
+    def _has_spares(self) -> bool:
+        return len(self.spares_so_far) >= self._spares_wanted and self._spared > 1  # the first may be all bad
+
+    def inherit_spares(self, spares: list[Any], drawn: int) -> None:
+        if spares:
+            self.spares_so_far, self._spared = list(spares), drawn
 
     def sampler_state(self, count: int) -> Any:
         return self._states.get(count)

@@ -36,7 +36,7 @@ class Terms(NamedTuple):
 class Setback(NamedTuple):
     """What the deaths of workers have shown about a batch."""
 
-    fatal: dict[int, Exception]  # by position: see pulse.POSITION
+    fatal: dict[int, Finding]  # by position: see pulse.POSITION
     narrow: bool  # load its samples one at a time, so that the next death names one
 
 
@@ -121,9 +121,10 @@ class Fetcher:
 
     def _note_bad(self, index: Any, error: Exception | None) -> None:
         """Records a sample that failed, or was None. Under "raise", raises its error."""
+        description = failures.describe(self._settings, index)
         if not self._tolerant:
             assert error is not None
-            self._doing = f"loading {failures.name_sample(self._settings, index)}"
+            self._doing = f"loading {failures.name_sample(self._settings, index, description)}"
             try:
                 raise error
             finally:
@@ -134,9 +135,7 @@ class Fetcher:
         elif self._tracebacks_left and error.__traceback__ is not None:
             self._tracebacks_left -= 1
             addition = failures.original_traceback(error)
-        self.found().bad.append(
-            (index, failures.freeze(error, addition), failures.describe(self._settings, index))
-        )
+        self.found().bad.append((index, failures.freeze(error, addition), description))
 
     def _nothing(self, reason: str) -> str:
         self.samples = 0

@@ -17,8 +17,9 @@ if TYPE_CHECKING:
     from slabloader.loader.dataloader import DataLoader
 
 INTERRUPTED = (
-    "An interrupt landed inside {}, which cannot go on after that. Call iter(loader) for a new epoch, or "
-    "first loader.load_state_dict(loader.state_dict()) to go on with this one."
+    "An interrupt landed inside {}, which cannot go on after that, or another thread or a signal handler's "
+    "caller is still in there. Call iter(loader) for a new epoch, or first "
+    "loader.load_state_dict(loader.state_dict()) to go on with this one."
 )
 
 
@@ -104,6 +105,10 @@ class EpochIterator(BaseIterator):
         self._release()
 
     _shutdown_workers = close  # torch's private name, which many programs call
+
+    @property
+    def _num_yielded(self) -> int:  # type: ignore[override]
+        return 0 if self._is_waiting_to_resume else self._epoch.progress.position
 
     def __len__(self) -> int:
         return len(self._order.sampler)

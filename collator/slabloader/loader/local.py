@@ -18,6 +18,10 @@ from slabwatch.beats import batch_delivered
 
 STOPPED_BY_DATASET = "The dataset raised StopIteration, which ends the loop as it does with torch's loader: "
 
+# A snapshot of the generators before each batch would slow tiny batches by a tenth. So it is taken only
+# now and then, until the dataset is seen to draw from them.
+_ALWAYS_WATCHED, _WATCHED_EVERY = 4, 32
+
 _new_progress = tuple.__new__  # a third of the cost of Progress(...)
 
 
@@ -32,9 +36,9 @@ class LocalIterator(EpochIterator):
         kind = StreamFetcher if settings.is_stream else MapFetcher
         fetcher = self._fetcher = kind(settings, pool, pulse.unwatched(), self._stats.slowest, False)
         fetcher.begin(epoch.terms(), epoch.feed.spares)
-        self._is_streaming = False
+        self._generators, self._dataset_draws = Generators(), False
         if isinstance(fetcher, StreamFetcher):
-            now, (_, opening, cursor) = Generators().snapshot(), epoch.progress.places[0]
+            now, (_, opening, cursor) = self._generators.snapshot(), epoch.progress.places[0]
             self._opening_random = opening if cursor.consumed else now
             fetcher.go_to(Place(now, self._opening_random, cursor))
             fetcher.open()
@@ -61,15 +65,18 @@ class LocalIterator(EpochIterator):
             # An interrupted stream has lost samples. An interrupted map-style batch is simply made again.
             self._is_running = not self._settings.is_stream
             try:
-                batch = fetcher.fetch(number, indices)
+                if self._dataset_draws or number < _ALWAYS_WATCHED or not number % _WATCHED_EVERY:
+                    batch = self._fetch_watched(fetcher, number, indices)
+                else:
+                    batch = fetcher.fetch(number, indices)
             except Exception as error:
-                self._is_running = True
+                self._is_running = not self._is_closed
                 epoch.progress = self._advanced(progress, fetcher, 0)
                 annotate(error, failures.whereabouts(error, self._settings, None, fetcher.doing(indices)))
                 if isinstance(error, StopIteration):
                     messages.warn(STOPPED_BY_DATASET + str(error))
                 raise
-            if epoch.progress is not progress:  # a signal handler has taken this batch meanwhile
+            if epoch.progress is not progress or self._is_closed:  # a signal handler came in between
                 fetcher.findings = None
                 continue
             samples = fetcher.samples
@@ -92,6 +99,21 @@ class LocalIterator(EpochIterator):
             reader.fetch_s = 0.0
             epoch.previous, epoch.progress, self._is_running = progress, advanced, True
             return batch
+
+    def _fetch_watched(self, fetcher: Fetcher, number: int, indices: Any) -> Any:
+        """A batch that is interrupted, or saved in its middle, is made again from the same random numbers."""
+        epoch, generators = self._epoch, self._generators
+        generators.restore(epoch.before_unfinished_batch)  # if this is a handler's next(), inside another
+        before = epoch.before_unfinished_batch = generators.snapshot()
+        try:
+            return fetcher.fetch(number, indices)
+        except BaseException as error:
+            if not isinstance(error, Exception):
+                generators.restore(before)
+            raise
+        finally:
+            epoch.before_unfinished_batch = {}
+            self._dataset_draws = self._dataset_draws or generators.snapshot() != before
 
     def _advanced(self, progress: Progress, fetcher: Fetcher, samples: int) -> Progress:
         position, beyond, total, turn, places = progress

@@ -12,6 +12,7 @@ from torch.utils.data import Subset
 
 from slabloader.datasets.gather import plan_gather
 from slabloader.loader import failures
+from slabloader.loader.bad_samples import Finding
 from slabloader.loader.fetcher import DROPPED, GAVE_UP, Fetcher, Setback, Terms
 from slabloader.loader.randomness import Generators
 from slabloader.switch import NATIVE
@@ -20,7 +21,7 @@ from slabloader.torch_internals import handlers_are_stock
 if TYPE_CHECKING or NATIVE:
     from slabloader.slabs._field import allocate
 
-_NO_DEATHS: dict[int, Exception] = {}
+_NO_DEATHS: dict[int, Finding] = {}
 _SUBSET_READERS = (Subset.__getitem__, Subset.__getitems__)
 
 
@@ -101,7 +102,7 @@ class MapFetcher(Fetcher):
         return dict(zip(fields, tensors, strict=True)) if isinstance(fields, dict) else tensors
 
     def _read(
-        self, source: Any, number: int, rows: list[Any], sink: Any, fatal: dict[int, Exception]
+        self, source: Any, number: int, rows: list[Any], sink: Any, fatal: dict[int, Finding]
     ) -> list[Any] | None:
         """The indices of the samples that went into `sink`: `rows` itself if all did. None to give up."""
         count = len(rows)
@@ -110,7 +111,10 @@ class MapFetcher(Fetcher):
             return rows
         labels, bad_spares = rows[:at], set[int]()
         while at < count:
-            self._note_bad(rows[at], fatal.get(at) or self.reader.take_error())
+            if at in fatal:
+                self.found().bad.append(fatal[at])
+            else:
+                self._note_bad(rows[at], self.reader.take_error())
             if self._settings.on_error == "replace":
                 spares = self._spares()
                 for spare in self._candidates(number, at, len(spares)):
@@ -171,7 +175,7 @@ class MapFetcher(Fetcher):
         return self._collate(samples, indices if one_each else None, len(indices))
 
     def _narrow_down(
-        self, number: int, rows: list[Any], fatal: dict[int, Exception], failure: Exception | None
+        self, number: int, rows: list[Any], fatal: dict[int, Finding], failure: Exception | None
     ) -> Any:
         """Finds the bad samples of a batch that __getitems__ reads together."""
         source, samples, generators = _OneAtATime(self._dataset), list[Any](), Generators()

@@ -3,21 +3,31 @@
 import copy
 import itertools
 from collections.abc import Iterator
+from numbers import Integral
 from typing import Any
 
 import torch
 from torch.utils.data import BatchSampler, DataLoader
 
+from slabloader.loader.failures import summary
 from slabloader.loader.feeds import ArrayFeed, Feed, SamplerFeed
-from slabloader.loader.randomness import Generators
+from slabloader.loader.randomness import Generators, is_own_generator
 from slabloader.loader.settings import Settings
 from slabloader.torch_internals import index_sampler, share_datapipe_seed
 
 _MAX_LAYERS = 5
 
 
+def _attribute(thing: object, name: str) -> Any:
+    """None also where a __getattr__ raises something odd: torch would never have asked."""
+    try:
+        return getattr(thing, name, None)
+    except Exception:
+        return None
+
+
 def is_stateful(thing: object) -> bool:
-    return callable(getattr(thing, "state_dict", None)) and callable(getattr(thing, "load_state_dict", None))
+    return callable(_attribute(thing, "state_dict")) and callable(_attribute(thing, "load_state_dict"))
 
 
 def length_of(thing: Any) -> int | None:
@@ -32,9 +42,18 @@ def _layers(sampler: Any) -> list[Any]:
     layers: list[Any] = []
     while sampler is not None and len(layers) < _MAX_LAYERS:
         layers.append(sampler)
-        inner = getattr(sampler, "batch_sampler", None)
-        sampler = getattr(sampler, "sampler", None) if inner is None else inner
+        inner = _attribute(sampler, "batch_sampler")
+        sampler = _attribute(sampler, "sampler") if inner is None else inner
     return layers
+
+
+def _samplers_generators(layers: list[Any]) -> dict[str, Any]:
+    return {
+        f"sampler {at}" if name == "generator" else f"sampler {at} {name}": value
+        for at, layer in enumerate(layers)
+        for name, value in (_attribute(layer, "__dict__") or {}).items()
+        if is_own_generator(value)
+    }
 
 
 class Order:
@@ -43,13 +62,11 @@ class Order:
         self._layers = [] if settings.is_stream else _layers(self.sampler)
         self._stateful = [layer for layer in self._layers if is_stateful(layer)]
         self._may_be_spent = False
-        found = {f"sampler {at}": getattr(layer, "generator", None) for at, layer in enumerate(self._layers)}
-        own: dict[str, torch.Generator] = {}
-        for name, generator in {"generator": self.generator, **found}.items():
-            if isinstance(generator, torch.Generator) and generator not in (
-                torch.default_generator,
-                *own.values(),
-            ):
+        self.state_error: str | None = None
+        found = _samplers_generators(self._layers)
+        own = {"generator": self.generator} if is_own_generator(self.generator) else {}
+        for name, generator in found.items():
+            if generator not in own.values():
                 own[name] = generator
         self.generators = Generators(own)
         self.shuffling = [name for name, generator in own.items() if generator in found.values()]
@@ -98,10 +115,16 @@ class Order:
 
     def state(self, iterator: Any = None) -> dict[str, Any] | None:
         """From the samplers' own state_dict, if they have one."""
-        own = iterator.state_dict() if is_stateful(iterator) and iterator not in self._stateful else None
-        if own is None and not self._stateful:
+        try:
+            is_its_own = iterator not in self._stateful and is_stateful(iterator)
+            own = iterator.state_dict() if is_its_own else None
+            if own is None and not self._stateful:
+                return None
+            samplers = [layer.state_dict() for layer in self._stateful]
+            return copy.deepcopy({"samplers": samplers, "iterator": own})
+        except Exception as error:  # it matters only if somebody saves
+            self.state_error = summary(error)
             return None
-        return copy.deepcopy({"samplers": [layer.state_dict() for layer in self._stateful], "iterator": own})
 
     def load_state(self, state: dict[str, Any], may_be_spent: bool) -> None:
         for layer, saved in zip(self._stateful, state["samplers"], strict=False):
@@ -114,18 +137,15 @@ class Order:
 
     def epoch(self) -> int | None:
         """What set_epoch was last given, as far as that can be seen."""
-        layer = self._layer_with_epoch()
-        return None if layer is None else int(layer.epoch)
+        for layer in self._layers:
+            for name in ("epoch", "_epoch", "current_epoch"):
+                if _attribute(layer, "set_epoch") and isinstance(epoch := _attribute(layer, name), Integral):
+                    return int(epoch)
+        return None
 
     def set_epoch(self, epoch: int | None) -> None:
         if epoch is not None and self.epoch() not in (None, epoch):
-            self._layer_with_epoch().set_epoch(epoch)
-
-    def _layer_with_epoch(self) -> Any:
-        for layer in self._layers:
-            if hasattr(layer, "set_epoch") and hasattr(getattr(layer, "epoch", None), "__index__"):
-                return layer
-        return None
+            next(filter(None, (_attribute(layer, "set_epoch") for layer in self._layers)))(epoch)
 
     def samples_per_epoch(self) -> int | None:
         settings = self._settings

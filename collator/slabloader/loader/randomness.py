@@ -30,6 +30,10 @@ def _memory(address: int, size: int) -> "ctypes.Array[ctypes.c_char]":
     return (ctypes.c_char * size).from_address(address)
 
 
+def _as_json(state: Any) -> bytes:
+    return json.dumps(state, default=np.ndarray.tolist).encode()
+
+
 def _python_by_getter(generator: random.Random) -> bytes:
     _, words, gauss = generator.getstate()
     return array.array("I", words).tobytes() + (b"" if gauss is None else _DOUBLE.pack(gauss))
@@ -55,15 +59,15 @@ def _python_reader() -> Callable[[], bytes]:
     return lambda: _python_by_getter(generator)
 
 
-def _restore_python(state: bytes) -> None:
+def _restore_python(generator: random.Random, state: bytes) -> None:
     words, gauss = state[: _KEY_BYTES + 4], state[_KEY_BYTES + 4 :]
-    random.setstate((3, tuple(array.array("I", words)), _DOUBLE.unpack(gauss)[0] if gauss else None))
+    generator.setstate((3, tuple(array.array("I", words)), _DOUBLE.unpack(gauss)[0] if gauss else None))
 
 
 def _numpy_by_getter(generator: np.random.RandomState) -> bytes:
     state: Any = generator.get_state(legacy=False)
     if state["bit_generator"] != "MT19937":
-        return b"J" + json.dumps(state, default=np.ndarray.tolist).encode()
+        return b"J" + _as_json(state)
     tail = _NUMPY_TAIL.pack(state["state"]["pos"], state["has_gauss"], state["gauss"])
     return b"M" + bytes(state["state"]["key"].tobytes()) + tail
 
@@ -92,38 +96,68 @@ def _numpy_reader() -> Callable[[], bytes]:
     return lambda: _numpy_by_getter(generator)
 
 
-def _restore_numpy(state: bytes) -> None:
+def _restore_numpy(generator: np.random.RandomState, state: bytes) -> None:
     if state.startswith(b"J"):
-        np.random.set_state(json.loads(state[1:]))
+        generator.set_state(json.loads(state[1:]))
     else:
         key = np.frombuffer(state, np.uint32, 624, 1)
         position, has_gauss, gauss = _NUMPY_TAIL.unpack(state[1 + _KEY_BYTES :])
-        np.random.set_state(("MT19937", key, position, has_gauss, gauss))
+        generator.set_state(("MT19937", key, position, has_gauss, gauss))
 
 
 _read_python, _read_numpy = _python_reader(), _numpy_reader()
 
 
-class Generators:
-    """The three global generators, and any torch generators given by name."""
+def _read(generator: Any) -> bytes:
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().numpy().tobytes()
+    if isinstance(generator, np.random.Generator):
+        return _as_json(generator.bit_generator.state)
+    return (
+        _python_by_getter(generator) if isinstance(generator, random.Random) else _numpy_by_getter(generator)
+    )
 
-    def __init__(self, own: Mapping[str, torch.Generator] | None = None) -> None:
-        self._torch = {"torch": torch.default_generator, **(own or {})}
+
+def _restore(generator: Any, state: bytes) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = json.loads(state)
+    elif isinstance(generator, random.Random):
+        _restore_python(generator, state)
+    else:
+        _restore_numpy(generator, state)
+
+
+_GLOBAL = {
+    "python": python_global_generator(),
+    "numpy": numpy_global_generator(),
+    "torch": torch.default_generator,
+}
+
+
+def is_own_generator(value: Any) -> bool:
+    """Whether it is a generator with a state to keep, and not one of the global three."""
+    known = type(value) in (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+    return known and value not in _GLOBAL.values()
+
+
+class Generators:
+    """The three global generators, and any others given by name."""
+
+    def __init__(self, own: Mapping[str, Any] | None = None) -> None:
+        self._own = own or {}
 
     def snapshot(self) -> Snapshot:
-        snapshot = {"python": _read_python(), "numpy": _read_numpy()}
-        for name, generator in self._torch.items():
-            snapshot[name] = generator.get_state().numpy().tobytes()
+        snapshot = {"python": _read_python(), "numpy": _read_numpy(), "torch": _read(torch.default_generator)}
+        for name, generator in self._own.items():
+            snapshot[name] = _read(generator)
         return snapshot
 
     def restore(self, snapshot: Snapshot) -> None:
         for name, state in snapshot.items():
-            if name == "python":
-                _restore_python(state)
-            elif name == "numpy":
-                _restore_numpy(state)
-            elif name in self._torch:
-                self._torch[name].set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+            if (generator := _GLOBAL.get(name) or self._own.get(name)) is not None:
+                _restore(generator, state)
 
 
 def differing(snapshot: Snapshot, other: Snapshot) -> Snapshot:

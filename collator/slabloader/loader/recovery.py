@@ -13,28 +13,41 @@ from slabloader.loader.tasks import Link, Task
 from slabwatch.crew import Exited, Stalled
 from slabwatch.units import format_time
 
-_BLAMELESS_DEATHS = (
-    10  # on top of max_retries. Something that kills every idle worker must not loop for ever.
-)
+# On top of max_retries. Something that kills every idle worker must not make a loop without end.
+_BLAMELESS_DEATHS = 10
+_DESCRIBE_S = 1.0
 
 
 def _task_in_hand(link: Link, words: tuple[int, ...]) -> Task | None:
     return link.tasks[0] if link.tasks and link.tasks[0].serial == words[pulse.TASK] else None
 
 
-def _activity(settings: Settings, task: Task | None, words: tuple[int, ...], spares: list[Any]) -> str:
-    if task is None:
-        return "idle" if words[pulse.PROGRESS] else "starting"
-    indices, position = decode_indices(task.indices), words[pulse.POSITION]
-    if position == pulse.WHOLE_BATCH:
-        return f"preparing {failures.name_batch(settings, indices)}"
-    if not settings.is_stream:
-        position = [*(indices if settings.batched else [indices]), *spares][position]
-    return f"loading {failures.name_sample(settings, position)}"
+class _Activity:
+    """What a worker was doing, going by its pulse."""
+
+    def __init__(self, settings: Settings, link: Link, event: Exited | Stalled, spares: list[Any]) -> None:
+        self.task = _task_in_hand(link, event.pulse)
+        self.position = event.pulse[pulse.POSITION]
+        self.index: Any = self.position
+        self.description: str | None = None
+        if self.task is None:
+            self.text = "idle" if event.pulse[pulse.PROGRESS] else "starting"
+            return
+        indices = decode_indices(self.task.indices)
+        if self.position == pulse.WHOLE_BATCH:
+            self.text = f"preparing {failures.name_batch(settings, indices)}"
+            return
+        if not settings.is_stream:
+            self.index = [*(indices if settings.batched else [indices]), *spares][self.position]
+        if isinstance(event, Stalled) or event.cause == "stalled":
+            self.description = failures.describe_within(_DESCRIBE_S, settings, self.index)
+        else:
+            self.description = failures.describe(settings, self.index)
+        self.text = f"loading {failures.name_sample(settings, self.index, self.description)}"
 
 
 def stall_warning(settings: Settings, link: Link, event: Stalled, spares: list[Any]) -> str:
-    activity = _activity(settings, _task_in_hand(link, event.pulse), event.pulse, spares)
+    activity = _Activity(settings, link, event, spares).text
     advice = "" if settings.sample_timeout else " Set sample_timeout to have such a worker replaced."
     return (
         f"DataLoader worker process {link.index} (pid {event.pid}) has made no progress for "
@@ -52,11 +65,12 @@ class Verdict:
         self._settings, self._link, self._event = settings, link, event
         self.error: WorkerError | None = None
         self.seat_is_lost = False
-        task = _task_in_hand(link, event.pulse)
         if link.retiring:
             self.what = link.retiring
             return
-        self.what = f"{self._fate()} while {_activity(settings, task, event.pulse, spares)}"
+        self._activity = _Activity(settings, link, event, spares)
+        self.what = f"{self._fate()} while {self._activity.text}" if event.pid else self._fate()
+        task = self._activity.task
         cursor = link.place.cursor
         if settings.is_stream and not cursor.ended and not self._can_replay(task):
             self._lose("Its stream cannot be replayed: give the dataset state_dict() and load_state_dict().")
@@ -80,20 +94,20 @@ class Verdict:
     def _judge_blameless(self) -> None:
         link, event, retries = self._link, self._event, self._settings.max_retries
         link.blameless_deaths += 1
-        if event.cause == "died" and not event.pulse[pulse.PROGRESS]:
-            in_users_code = event.pulse[pulse.POSITION] == pulse.INIT_FN or (
-                link.unpickles and not event.pulse[pulse.PID]
-            )
+        if event.pid is None and event.cause == "died":
+            self._lose("Raise the limit that was reached (ulimit -n or -u, or memory), or use fewer workers.")
+        elif event.cause == "died" and not event.pulse[pulse.PROGRESS]:
+            unpickling = link.unpickles and not event.pulse[pulse.PID]
+            in_users_code = unpickling or event.pulse[pulse.POSITION] == pulse.INIT_FN
+            # Any other failure to start would only happen again.
             from_outside = event.signal == signal.SIGKILL or (event.signal is not None and not in_users_code)
-            if (
-                not from_outside or link.blameless_deaths > retries
-            ):  # any other failure would only happen again
+            if not from_outside or link.blameless_deaths > retries:
                 self._lose("Check worker_init_fn, and that the dataset can be loaded in a new process.")
         elif link.blameless_deaths > retries + _BLAMELESS_DEATHS:
             self._lose(f"That was the {link.blameless_deaths}th in a row. Find out what keeps killing them.")
 
     def _judge(self, task: Task) -> None:
-        settings, position = self._settings, self._event.pulse[pulse.POSITION]
+        settings, position = self._settings, self._activity.position
         fatal, narrowed = task.setback or Setback({}, False)
         tolerant = settings.on_error != "raise"
         task.deaths += 1
@@ -108,7 +122,8 @@ class Verdict:
         elif position == pulse.WHOLE_BATCH:
             self.error = self._error(tries)
         elif tolerant:
-            task.setback, task.deaths = Setback({**fatal, position: self._error(tries)}, narrowed), 0
+            finding = self._activity.index, failures.freeze(self._error(tries)), self._activity.description
+            task.setback, task.deaths = Setback({**fatal, position: finding}, narrowed), 0
         else:
             self.error = self._error(
                 f'{tries} To go on without such samples, use on_error="skip" or "replace".'
@@ -119,10 +134,8 @@ class Verdict:
 
     def _error(self, advice: str) -> WorkerError:
         event = self._event
-        lines = [
-            f"{failures.name_process(self._settings, event.index)} (pid {event.pid}) {self.what}.",
-            advice,
-        ]
+        pid = f" (pid {event.pid})" if event.pid else ""
+        lines = [f"{failures.name_process(self._settings, event.index)}{pid} {self.what}.", advice]
         if event.oom_killed:
             lines.append("Use fewer workers or a smaller batch, or set worker_memory_limit.")
         elif event.signal == signal.SIGKILL and event.cause == "died":

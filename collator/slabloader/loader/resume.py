@@ -50,14 +50,27 @@ def _shape(settings: Settings, order: Order) -> dict[str, Any]:
 def _fingerprint(feed: Feed, position: int) -> int | None:
     """Of the last delivered batch, to tell whether a sampler has repeated its order."""
     indices: Any = feed.get(position - 1) if 0 < position <= feed.drawn else None
-    values = indices.tolist() if hasattr(indices, "tolist") else indices
-    values = values if isinstance(values, list) else [values]
-    plain = all(type(value) in (int, str) for value in values)
-    return zlib.crc32(repr(values).encode()) if plain else None
+    values = _plain(indices)
+    return None if values is None else zlib.crc32(repr(values if type(values) is list else [values]).encode())
+
+
+def _plain_spares(spares: list[Any]) -> list[Any]:
+    """A sampler that goes on from its own state cannot give the epoch's first indices again."""
+    values = _plain(spares)
+    return values if values and list not in map(type, values) else []
+
+
+def _plain(indices: Any) -> Any:
+    """As ints, strings and lists of them. None if there is anything else."""
+    indices = indices.tolist() if hasattr(indices, "tolist") else indices
+    if isinstance(indices, list | tuple | range):
+        values = [value if type(value) is int else _plain(value) for value in indices]
+        return None if None in values else values
+    return indices if type(indices) in (int, str) else None
 
 
 def save(settings: Settings, order: Order, epoch: Epoch | None, caller: Checkpoint | None) -> dict[str, Any]:
-    now = order.generators.snapshot()
+    now = order.generators.snapshot() | (epoch.before_unfinished_batch if epoch else {})
     # Of the trainer's global generators, only those that the loader itself draws from.
     used = set(GLOBALS)
     if settings.workers and epoch is not None:
@@ -71,6 +84,8 @@ def save(settings: Settings, order: Order, epoch: Epoch | None, caller: Checkpoi
         "epoch": epoch and _save_epoch(epoch, caller),
         "other_ranks": [],
     }
+    if order.state_error and epoch is not None:
+        messages.warn(f"The sampler's state_dict() failed, so it is saved without. {order.state_error}")
     return seal(state)
 
 
@@ -99,6 +114,7 @@ def _save_epoch(epoch: Epoch, caller: Checkpoint | None) -> dict[str, Any]:
         "places": [encode_place(place, settings.is_stream) for place in progress.places if keeps_places],
         "sampler": copy.deepcopy(sampler),
         "sampler_ran_out": last is not None and epoch.order.ran_out_in(last),
+        "spares": [] if sampler is None else _plain_spares(feed.spares_so_far),
         "fingerprint": None if finished else _fingerprint(feed, progress.position),
     }
 
@@ -239,6 +255,7 @@ def _replay(order: Order, record: dict[str, Any], before_iter: Snapshot, random:
         generators.restore(before_iter)
         feed = order.open(0 if sampler is None else position, sampler, record["sampler_ran_out"])
         feed.forget(position - 1)
+        feed.inherit_spares(record["spares"], record["asked"])
         generators.restore(before_draw)
         feed.reach(record["asked"])
         if position:

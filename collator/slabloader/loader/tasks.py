@@ -8,6 +8,7 @@ from slabloader.loader._channel import Channel
 from slabloader.loader.failures import Frozen
 from slabloader.loader.fetcher import Findings, Setback
 from slabloader.loader.stream_fetcher import Place
+from slabloader.slabs.transport import pack
 
 
 class Task:
@@ -26,7 +27,8 @@ class Task:
         self.serial, self.number, self.worker, self.indices = serial, number, worker, indices
 
     def frame(self) -> bytes:
-        return pickle.dumps((self.serial, self.number, self.indices, self.setback))
+        message = self.serial, self.number, self.indices, self.setback
+        return pickle.dumps(message) if self.setback is None else pack(message, None)
 
 
 class Link:

@@ -176,7 +176,9 @@ class Team:
         if verdict.error is not None:
             task = link.tasks.popleft()
             task.outcome, task.value = ERROR, failures.freeze(verdict.error)
-        self._crew.restart(link.index)
+        awaited = link.pulse[pulse.AWAITED]
+        self._crew.restart(link.index)  # which clears the pulse
+        link.pulse[pulse.AWAITED] = awaited
         self._crew.note_restart(link.index, verdict.what)
         self._stats.restarts += 1
         link.channel, link.retiring = Channel(self._crew.channel(link.index), False), None

@@ -3,6 +3,7 @@
 import multiprocessing.reduction
 import os
 import pickle
+import threading
 import time
 from typing import Any
 
@@ -25,6 +26,8 @@ from slabloader.slabs.transport import pack
 from slabloader.torch_internals import become_worker, is_spawning, seed_datapipe, shard_datapipe
 from slabwatch.crew import Seat
 
+_EXIT_GRACE_S = 2.0
+
 
 class Assignment:
     """What every worker of a crew starts from."""
@@ -41,9 +44,15 @@ class Assignment:
 
     def __call__(self, seat: Seat) -> None:
         try:
-            _Worker(self, seat).serve()
+            retires = _Worker(self, seat).serve()
         except pulse.Stopped:
             return
+        except BaseException as error:
+            code = error.code if isinstance(error, SystemExit) else 1
+            _exit_soon(code if isinstance(code, int) else 1)
+            raise
+        if retires:
+            _exit_soon(0)
 
     def __reduce__(self) -> tuple[Any, ...]:
         assert is_spawning()
@@ -51,6 +60,13 @@ class Assignment:
         fd, *owner = self.pool.handle
         handle = multiprocessing.reduction.DupFd(fd), *owner
         return _attached, (self.settings, handle, self.base_seed, self.datapipe_seed)
+
+
+def _exit_soon(code: int) -> None:
+    """The trainer waits for this exit, which a thread or a queue of the dataset's could hold up for ever."""
+    timer = threading.Timer(_EXIT_GRACE_S, os._exit, [code])
+    timer.daemon = True
+    timer.start()
 
 
 def _attached(settings: Settings, handle: Any, base_seed: int, datapipe_seed: int | None) -> Assignment:
@@ -84,13 +100,15 @@ class _Worker:
             self._bad_start = self._frozen(error, "running worker_init_fn")
         self._pulse[pulse.PROGRESS] += 1
 
-    def serve(self) -> None:
+    def serve(self) -> bool:
+        """True if it retires, and false if the loader closes."""
         while not self._pulse[pulse.STOP] and (frame := self._channel.receive()) is not None:
             message = pickle.loads(frame)
             if type(message) is Briefing:
                 self._begin(message)
             elif not self._answer(*message):
-                return
+                return True
+        return False
 
     def _begin(self, briefing: Briefing) -> None:
         try:
@@ -157,7 +175,9 @@ class _Worker:
         row = _unpicklable_row(batch, len(labels)) if self._settings.batched and labels is not None else None
         if row is None:
             return failures.name_batch(self._settings, indices)
-        return failures.name_sample(self._settings, labels[row])
+        return failures.name_sample(
+            self._settings, labels[row], failures.describe(self._settings, labels[row])
+        )
 
     def _frozen(self, error: Exception, doing: str) -> failures.Frozen:
         return failures.freeze(error, failures.whereabouts(error, self._settings, self._id, doing))

@@ -53,7 +53,7 @@ cdef class Reader:
 
     def read(self, source, list indices, Py_ssize_t start, Py_ssize_t stop, sink, Py_ssize_t offset=0):
         cdef Builder builder = sink if type(sink) is Builder else None
-        cdef int64_t began = now_ns(), loaded, ended, write_ns = 0
+        cdef int64_t began = now_ns(), loaded = 0, ended, write_ns = 0
         cdef Py_ssize_t at
         cdef bint timed
         self.pulse[ALLOWANCE] = 1
