@@ -173,7 +173,7 @@ static void convert_run(const convert_job *job, char *dst, const char *src, cons
         convert_steps here = skip_channels(*steps, job->each_a_channel ? at : 0, item);
         kernel(job->stream ? tile : dst + at * item, src + (int64_t)at * step, items, step, &here,
                job->each_a_channel);
-        if (job->stream) copy_streaming(dst + at * item, tile, items * item);
+        if (job->stream) copy_streaming(dst + at * item, tile, items * item, NULL);
     }
 }
 

@@ -15,22 +15,31 @@ enum {
     STREAM_MIN_TOTAL = 4 << 20, /* smaller batches are still in the cache when they are read */
     BYTES_PER_THREAD = 2 << 20, /* starting a thread costs about as much as copying 0.5 MiB */
     MAX_THREADS = 8,            /* memory bandwidth is used up before this */
-    PREFETCH_BYTES = 512,       /* the hardware prefetcher takes over from there */
+    PREFETCH_BYTES = 1024,      /* the hardware prefetcher takes over from there */
+    HINT_MAX_ROW = 16 << 10,    /* a longer row would be out of the cache again before its turn */
     TILE = 256,                 /* items; keeps the source lines of a transposing copy in L1 */
 };
 
-typedef void (*line_copier)(char *dst, const char *src, size_t lines);
+typedef void (*line_copier)(char *dst, const char *src, size_t lines, const char *next);
 
-static void lines_portable(char *dst, const char *src, size_t lines) { memcpy(dst, src, lines * LINE); }
-
-#if defined(__x86_64__)
-static void lines_sse2(char *dst, const char *src, size_t lines) {
-    for (size_t at = 0; at < lines * LINE; at += 16)
-        _mm_stream_si128((__m128i *)(dst + at), _mm_loadu_si128((const __m128i *)(src + at)));
+static void lines_portable(char *dst, const char *src, size_t lines, const char *next) {
+    for (size_t at = 0; at < lines * LINE; at += LINE) {
+        __builtin_prefetch(next + at);
+        memcpy(dst + at, src + at, LINE);
+    }
 }
 
-__attribute__((target("avx2"))) static void lines_avx2(char *dst, const char *src, size_t lines) {
+#if defined(__x86_64__)
+static void lines_sse2(char *dst, const char *src, size_t lines, const char *next) {
+    for (size_t at = 0; at < lines * LINE; at += 16) {
+        if (at % LINE == 0) __builtin_prefetch(next + at);
+        _mm_stream_si128((__m128i *)(dst + at), _mm_loadu_si128((const __m128i *)(src + at)));
+    }
+}
+
+__attribute__((target("avx2"))) static void lines_avx2(char *dst, const char *src, size_t lines, const char *next) {
     for (size_t at = 0; at < lines * LINE; at += LINE) {
+        __builtin_prefetch(next + at);
         __m256i low = _mm256_loadu_si256((const __m256i *)(src + at));
         __m256i high = _mm256_loadu_si256((const __m256i *)(src + at + 32));
         _mm256_stream_si256((__m256i *)(dst + at), low);
@@ -59,14 +68,20 @@ bool copy_should_stream(size_t row_bytes, size_t total_bytes) {
     return row_bytes >= STREAM_MIN_ROW && total_bytes >= STREAM_MIN_TOTAL;
 }
 
-void copy_streaming(void *dst, const void *src, size_t bytes) {
+void copy_prefetch(const void *next, size_t bytes) {
+    if (bytes > PREFETCH_BYTES) bytes = PREFETCH_BYTES;
+    for (size_t at = 0; at < bytes + LINE - 1; at += LINE) __builtin_prefetch((const char *)next + at);
+}
+
+void copy_streaming(void *dst, const void *src, size_t bytes, const void *next) {
     char *to = dst;
-    const char *from = src;
+    const char *from = src, *coming = next && bytes <= HINT_MAX_ROW ? next : src;
     size_t head = -(uintptr_t)to % LINE;
     if (head > bytes) head = bytes;
     size_t lines = (bytes - head) / LINE, done = head + lines * LINE;
     if (head) memcpy(to, from, head);
-    copy_lines(to + head, from + head, lines);
+    copy_lines(to + head, from + head, lines, coming);
+    __builtin_prefetch(coming + bytes - 1);
     if (done < bytes) memcpy(to + done, from + done, bytes - done);
 }
 
@@ -140,13 +155,12 @@ typedef struct {
 
 static void copy_row_range(void *context, size_t begin, size_t end) {
     const row_job *job = context;
-    size_t ahead = job->row_bytes < PREFETCH_BYTES ? job->row_bytes : PREFETCH_BYTES;
     for (size_t row = begin; row < end; row++) {
-        if (row + 2 < end && job->rows[row + 2])
-            for (size_t at = 0; at < ahead; at += LINE) __builtin_prefetch(job->rows[row + 2] + at);
-        if (!job->rows[row]) continue;
+        const char *next = row + 2 < end ? job->rows[row + 2] : NULL;
         char *dst = job->dst + row * job->row_bytes;
-        if (job->stream) copy_streaming(dst, job->rows[row], job->row_bytes);
+        if (next && !job->stream) copy_prefetch(next, job->row_bytes);
+        if (!job->rows[row]) continue;
+        if (job->stream) copy_streaming(dst, job->rows[row], job->row_bytes, next);
         else memcpy(dst, job->rows[row], job->row_bytes);
     }
     copy_fence();

@@ -57,13 +57,18 @@ static void gather_range(void *context, size_t begin, size_t end) {
     else if (packed && job.row_bytes == 2) pick_rows(job, begin, end, 2);
     else if (packed && job.row_bytes == 4) pick_rows(job, begin, end, 4);
     else if (packed && job.row_bytes == 8) pick_rows(job, begin, end, 8);
+    else if (packed && job.stream)
+        for (size_t at = begin; at < end; at++) {
+            size_t ahead = at + source->prefetch_rows;
+            copy_streaming(job.dst + at * job.row_bytes, gather_row(source, job.indices[at]), job.row_bytes,
+                           ahead < end ? gather_row(source, job.indices[ahead]) : NULL);
+        }
     else
         for (size_t at = begin; at < end; at++) {
             gather_prefetch(source, job.indices, at, end);
             const char *row = gather_row(source, job.indices[at]);
             char *dst = job.dst + at * job.row_bytes;
             if (!packed) copy_strided(dst, row, source->ndim, source->shape, source->strides, source->item_bytes);
-            else if (job.stream) copy_streaming(dst, row, job.row_bytes);
             else memcpy(dst, row, job.row_bytes);
         }
     if (job.stream) copy_fence();

@@ -1,8 +1,10 @@
 """Every private name of torch and multiprocessing that the collator and the loader rely on."""
 
 import copyreg
+import ctypes
 import multiprocessing.context
 import multiprocessing.reduction
+import os
 import random
 import sys
 import threading
@@ -57,6 +59,15 @@ def stack_in_torch(batch: Any) -> Any:
     return torch.stack(batch, 0)
 
 
+def tensor_impl_address(tensor: torch.Tensor) -> int:
+    return int(tensor._cdata)
+
+
+def dispatch_keys(tensor: torch.Tensor) -> int:
+    """0 where this torch does not tell."""
+    return int(getattr(torch._C._dispatch_keys(tensor), "raw_repr", int)())
+
+
 def pin_in_torch(batch: Any) -> Any:
     """Copies what is not pinned yet into torch's pinned allocator."""
     return _pin_memory.pin_memory(batch)
@@ -95,11 +106,23 @@ def is_spawning() -> bool:
 # Our workers, set up as torch sets up its own
 
 
+def _seed_torch(seed: int) -> None:
+    """For each kind of device, manual_seed would format the stack: milliseconds of a worker's start."""
+    limit, sys.tracebacklimit = getattr(sys, "tracebacklimit", None), 0
+    try:
+        torch.manual_seed(seed)
+    finally:
+        if limit is None:
+            del sys.tracebacklimit
+        else:
+            sys.tracebacklimit = limit
+
+
 def become_worker(worker_id: int, count: int, base_seed: int, dataset: Any) -> None:
     seed = base_seed + worker_id
     torch.set_num_threads(1)
     random.seed(seed)
-    torch.manual_seed(seed)
+    _seed_torch(seed)
     np.random.seed(_worker._generate_state(base_seed, worker_id))
     _worker._worker_info = _worker.WorkerInfo(id=worker_id, num_workers=count, seed=seed, dataset=dataset)
 
@@ -125,6 +148,25 @@ def share_datapipe_seed(dataset: Any, generator: torch.Generator | None, group: 
 
 def distributed_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
+
+
+_set_openmp_threads = getattr(ctypes.CDLL(None), "omp_set_num_threads", None) if os.name == "posix" else None
+
+
+def randperm(count: int, generator: torch.Generator | None) -> "np.ndarray[Any, Any]":
+    """Torch's, on this thread alone.
+
+    It would wake OpenMP's threads only to count to n, and they then spin for milliseconds on the cores
+    that the workers need. torch.set_num_threads would also reach other threads, and empty caches.
+    """
+    threads = torch.get_num_threads()
+    try:
+        if _set_openmp_threads is not None:
+            _set_openmp_threads(1)
+        return torch.randperm(count, generator=generator).cpu().numpy()
+    finally:
+        if _set_openmp_threads is not None:
+            _set_openmp_threads(threads)
 
 
 def index_sampler(loader: DataLoader[Any]) -> Any:

@@ -6,7 +6,8 @@ cdef extern from "copy.h" nogil:
     enum: COPY_MAX_DIMS
     const char *copy_kernel_name()
     bint copy_should_stream(size_t row_bytes, size_t total_bytes)
-    void copy_streaming(void *dst, const void *src, size_t size)
+    void copy_streaming(void *dst, const void *src, size_t size, const void *next)
+    void copy_prefetch(const void *next, size_t size)
     void copy_fence()
     void copy_strided(char *dst, const char *src, int ndim, const int64_t *shape, const int64_t *strides,
                       size_t item_bytes)

@@ -15,7 +15,7 @@ from slabloader import Pad
 from slabloader.collate._builder import Builder
 from slabloader.collate.padding import pad_tree
 from slabloader.slabs._pool import Pool
-from tests.collate.helpers import as_list, assert_same, outcome
+from tests.collate.helpers import as_list, assert_like_torch, assert_same
 
 pytestmark = pytest.mark.native
 
@@ -176,3 +176,13 @@ def test_a_batch_and_its_samples_die_without_the_garbage_collector(collate):
         assert [it() for it in alive] == [None] * 3
     finally:
         gc.enable()
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("odd", [lambda t: t.requires_grad_(), lambda t: torch.complex(t, t).conj().imag])
+def test_a_long_list_with_one_flagged_tensor(odd):
+    """Long lists are prefetched, and their tensors' flags are read in place."""
+    samples = [{"x": torch.full((2,), float(row)), "y": (row, "a")} for row in range(1100)]
+    samples[1050] = {"y": (0, "b"), "x": odd(torch.ones(2))}
+    assert_like_torch(as_list, samples)
+    assert_like_torch(as_list, [(sample["x"], 1) for sample in samples])

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import multiprocessing
 import multiprocessing.reduction
 import os
@@ -25,6 +26,11 @@ if TYPE_CHECKING or NATIVE:
 
 _SEPARATOR = "\x1f"  # between field and reason in the name of a fallback's counter
 _FIELD_BYTES = 140  # leaves room for the reason in that name
+
+
+@functools.lru_cache(maxsize=1024)
+def _counter_name(field: str, reason: str) -> str:
+    return field.encode(errors="replace")[:_FIELD_BYTES].decode(errors="ignore") + _SEPARATOR + reason
 
 
 class Collator:
@@ -103,8 +109,7 @@ class Collator:
         if builder is not None:
             pool.count("bytes", builder.nbytes)
             for field, reason in builder.fallbacks:
-                short = field.encode(errors="replace")[:_FIELD_BYTES].decode(errors="ignore")
-                if pool.count(f"{short}{_SEPARATOR}{reason}"):
+                if pool.count(_counter_name(field, reason)):
                     report_fallback(field, reason)
         return batch
 

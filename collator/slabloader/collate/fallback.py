@@ -2,6 +2,7 @@
 
 import copy
 import enum
+import functools
 import json
 from collections.abc import Mapping, MutableMapping, MutableSequence, Sequence
 from typing import Any
@@ -111,6 +112,7 @@ def quoted(key: Any) -> str:
     return json.dumps(key, ensure_ascii=False) if isinstance(key, str) else repr(key)
 
 
+@functools.lru_cache(maxsize=1024)  # a fallback is named for every batch
 def field_name(path: Path) -> str:
     return "batch" + "".join(f"[{quoted(key)}]" for key in path)
 
@@ -192,11 +194,13 @@ def _explained(error: Exception, items: Sequence[Any], path: Path, labels: Label
 
 
 def _reason(items: Sequence[Any]) -> str:
-    if classify(items[0]) is Kind.OTHER:
-        return f"a registered handler for {type(items[0]).__name__}"
-    if len(set(map(type, items))) > 1:
-        return "mixed types"
-    if type(items[0]) in (np.ndarray, torch.Tensor) and len({item.dtype for item in items}) > 1:
+    kind = type(items[0])
+    if not (kind in (int, float) and is_stock_handler(kind)) and classify(items[0]) is Kind.OTHER:
+        return f"a registered handler for {kind.__name__}"
+    for item in items:
+        if type(item) is not kind:
+            return "mixed types"
+    if kind in (np.ndarray, torch.Tensor) and len({item.dtype for item in items}) > 1:
         return "mixed dtypes"
     return _description(items[0])
 

@@ -22,6 +22,7 @@ from torch.utils.data import (
 )
 
 from slabloader.loader.randomness import Generators, Snapshot, differing
+from slabloader.torch_internals import randperm
 
 # How many of an epoch's indices may stand in for bad samples. Each worker is sent them all.
 MAX_SPARES = 16_384
@@ -107,7 +108,7 @@ class ArrayFeed(Feed):
     def _run_out(self) -> None:
         """RandomSampler shuffles once more as it ends, which shows if the generator is the user's."""
         if type(self._sampler) is RandomSampler and self._sampler.generator is not None:
-            torch.randperm(len(self._sampler), generator=self._sampler.generator)
+            randperm(len(self._sampler), self._sampler.generator)
 
     def get(self, number: int) -> Any:
         indices = self._indices[number * self._size : (number + 1) * self._size]  # type: ignore[index]
@@ -132,9 +133,9 @@ def _all_indices(sampler: Any) -> memoryview | range:
         generator = sampler.generator
         if generator is None:
             generator = torch.Generator().manual_seed(int(torch.empty((), dtype=torch.int64).random_()))
-        indices = torch.randperm(len(sampler.data_source), generator=generator).cpu().numpy()
+        indices = randperm(len(sampler.data_source), generator)
     elif kind is SubsetRandomSampler:
-        order = torch.randperm(len(sampler.indices), generator=sampler.generator).cpu().numpy()
+        order = randperm(len(sampler.indices), sampler.generator)
         indices = np.array(sampler.indices, np.int64)[order]
     elif kind is WeightedRandomSampler:
         weights, count = sampler.weights, sampler.num_samples

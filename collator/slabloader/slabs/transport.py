@@ -13,7 +13,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from slabloader.slabs._field import DTYPES, SMALL_BYTES, Field, allocate, received
+from slabloader.slabs._field import (
+    DTYPES,
+    SMALL_BYTES,
+    Field,
+    allocate,
+    copy_of_tensor,
+    received,
+    received_tensor,
+)
 from slabloader.slabs._pool import Pool
 from slabloader.torch_internals import forking_reducers
 
@@ -57,6 +65,9 @@ class Packing:
     def _ship(self, field: Field) -> Reduction:
         return received, field.travel(self._pool)
 
+    def _ship_as_tensor(self, field: Field) -> Reduction:
+        return received_tensor, field.travel(self._pool)
+
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
         kind = type(tensor)
         if kind is not torch.Tensor:
@@ -80,7 +91,12 @@ class Packing:
             or tensor.dtype not in DTYPES
         ):
             return NotImplemented
-        field, layout = self._in_place(tensor) or self._copied(tensor)
+        found = self._in_place(tensor)
+        if found is None and _is_simple(tensor):
+            field = copy_of_tensor(self._pool, tensor)
+            self.nbytes += field.nbytes
+            return self._ship_as_tensor(field)
+        field, layout = found or self._copied(tensor)
         cargo = self._cargo.setdefault(id(field), _Cargo(field))
         return _tensor, (cargo, tensor.dtype, layout, tensor.requires_grad)
 
@@ -101,6 +117,18 @@ class Packing:
         )
         field.tensor().as_strided(tensor.shape, strides).copy_(tensor.detach())
         return field, (0, field.shape, strides)
+
+
+def _is_simple(tensor: torch.Tensor) -> bool:
+    """Whether its bytes, its shape and its dtype are all there is to it."""
+    flagged = tensor.requires_grad or tensor.is_neg() or tensor.is_conj()
+    # With an axis of size 1, contiguous strides can still tell of a memory format.
+    return (
+        not flagged
+        and tensor.is_contiguous()
+        and tensor.data_ptr() != 0
+        and (tensor.ndim < 4 or 1 not in tensor.shape)
+    )
 
 
 def _field_filled_by(array: np.ndarray[Any, Any]) -> Field | None:
@@ -164,9 +192,16 @@ class _Settling(Packing):
         self.fields.append(field)
         return _kept_field, (len(self.fields) - 1,)
 
+    def _ship_as_tensor(self, field: Field) -> Reduction:
+        return _kept_tensor, self._ship(field)[1]
+
 
 def _kept_field(position: int) -> Field:
     return _kept_fields.get()[position]
+
+
+def _kept_tensor(position: int) -> torch.Tensor:
+    return _kept_field(position).tensor()
 
 
 def settle(value: Any, pool: Pool) -> tuple[Any, int]:

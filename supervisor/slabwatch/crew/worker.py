@@ -79,9 +79,11 @@ def main(told: tuple[tuple[Any, ...], tuple[Any, ...]]) -> NoReturn:
 def run(plan: Plan, berth: Berth, shared: board.Board, target: Callable[[Seat], object] | None) -> NoReturn:
     code = 1
     try:
+        row = shared.row(berth.index)
+        if row[board.STOP]:  # the crew was closed while this was forked, so it has begun nothing
+            os._exit(0)
         os.close(plan.board_fd)
         _settle(plan, berth)
-        row = shared.row(berth.index)
         if target is None:
             target = mp_private.unpickle_in_worker(plan.payload_fd)
             row[board.UNPICKLING] = 0

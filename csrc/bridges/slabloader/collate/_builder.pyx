@@ -1,3 +1,4 @@
+# cython: wraparound=False
 """Walks samples into a tree of columns, with the structure that default_collate would give them."""
 
 import numpy
@@ -7,14 +8,21 @@ from slabloader.collate import fallback, padding
 from slabloader.torch_internals import handlers_are_stock
 
 cimport cython
-from cpython.dict cimport PyDict_GetItemWithError
+from cpython.dict cimport PyDict_GetItemWithError, PyDict_Next
 from cpython.object cimport PyObject
 from cpython.sequence cimport PySequence_Fast_GET_SIZE, PySequence_Fast_ITEMS
 
 from slabloader.collate._columns cimport Objects, Text, new_column, new_objects
 from slabloader.collate._pad cimport pad_rows
+from slabloader.collate._views cimport prefetch_tensor
 from slabloader.slabs._field cimport Field
 from slabloader.slabs._pool cimport Pool
+
+cdef extern from *:
+    void __builtin_prefetch(const void *address)
+
+cdef enum:
+    PREFETCHED_SAMPLES = 1000
 
 cdef object Kind = fallback.Kind
 cdef object COLUMN = Kind.COLUMN, TEXT = Kind.TEXT, MAPPING = Kind.MAPPING
@@ -66,14 +74,18 @@ cdef class Keyed(Node):
     cdef list children
 
     cdef int add(self, object item) except -1:
-        cdef Py_ssize_t at
+        cdef Py_ssize_t at, position = 0
+        cdef PyObject *key
         cdef PyObject *found = NULL
         cdef Node child
         for at in range(len(self.keys)):
             child = <Node>self.children[at]
             if child.error is not None:
                 continue
-            if type(item) is dict:
+            # Samples mostly have the very same keys in the same order, and then need no lookup.
+            if type(item) is dict and not (
+                PyDict_Next(item, &position, &key, &found) and <object>key is self.keys[at]
+            ):
                 found = PyDict_GetItemWithError(item, self.keys[at])
             if found:
                 value = <object>found
@@ -183,6 +195,36 @@ cdef Node new_node(Plan plan, tuple path, object first, object pad, bint in_tupl
     return new_objects(plan, path, in_tuple)
 
 
+cdef inline void prefetch_field(PyObject *value, bint behind) noexcept:
+    if behind:
+        prefetch_tensor(<object>value)
+    else:
+        __builtin_prefetch(value)
+
+
+cdef inline void prefetch_fields(PyObject *sample, bint behind) noexcept:
+    """The objects in a sample, or what lies `behind` those that are tensors."""
+    cdef PyObject *value
+    cdef Py_ssize_t position = 0
+    if type(<object>sample) is tuple:
+        for position in range(PySequence_Fast_GET_SIZE(<object>sample)):
+            value = PySequence_Fast_ITEMS(<object>sample)[position]
+            prefetch_field(value, behind)
+    elif type(<object>sample) is dict:
+        while PyDict_Next(<object>sample, &position, NULL, &value):
+            prefetch_field(value, behind)
+
+
+cdef inline void prefetch_samples(list samples, Py_ssize_t at, bint with_tensors) noexcept:
+    """A long list has left the cache. Each step asks for what the pointers of the last one lead to."""
+    cdef PyObject **items = PySequence_Fast_ITEMS(samples)
+    if at + 12 < len(samples) and len(samples) >= PREFETCHED_SAMPLES:
+        __builtin_prefetch(items[at + 12])
+        prefetch_fields(items[at + 6], False)
+        if with_tensors:
+            prefetch_fields(items[at + 3], True)
+
+
 @cython.final
 cdef class Builder:
     """One batch of at most `capacity` samples. With `streaming`, a sample may change once it is added."""
@@ -190,6 +232,7 @@ cdef class Builder:
     def __cinit__(self, Pool pool, Py_ssize_t capacity, pad, bint streaming):
         cdef Plan plan = Plan.__new__(Plan)
         plan.pool, plan.capacity, plan.streaming, plan.fallbacks = pool, capacity, streaming, []
+        plan.index = plan.coming_index = -1
         plan.stock_handlers = handlers_are_stock()
         self.plan, self.pad = plan, pad
 
@@ -218,9 +261,14 @@ cdef class Builder:
         return 0
 
     def extend(self, samples):
+        cdef Py_ssize_t at = 0
         self.as_tuple = type(samples) is tuple
-        for sample in samples:
-            self.append(sample)
+        if type(samples) is not list:
+            samples = list(samples)
+        while at < len(<list>samples):
+            prefetch_samples(samples, at, self.plan.reads_tensors)
+            self.append((<list>samples)[at])
+            at += 1
 
     def finish(self, labels=None, bint bare=False):
         """The batch. `labels` names its rows in errors. With `bare`, Fields stand in for tensors."""

@@ -8,7 +8,8 @@ from slabloader.slabs._pool cimport Pool
 cdef class Plan:
     cdef Pool pool
     cdef Py_ssize_t capacity, row, nbytes
-    cdef bint streaming, stock_handlers, holds_tensors
+    cdef Py_ssize_t index, coming_index  # in the dataset, of this sample and of a later one; -1 if unknown
+    cdef bint streaming, stock_handlers, holds_tensors, reads_tensors
     cdef object labels
     cdef list fallbacks
     cdef object result(self, Field field, bint bare)

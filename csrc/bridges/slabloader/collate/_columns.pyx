@@ -1,4 +1,5 @@
 # distutils: sources = csrc/copy.c
+# cython: cdivision=True
 """The leaves of a batch: each takes one field of every sample, and writes it into its row.
 
 A column is planned from the first sample. When a later one does not fit, the column turns its rows
@@ -29,6 +30,7 @@ cnp.import_array()
 cdef enum:
     DEFERRED_ROW_BYTES = 256  # shorter rows are copied at once, while their sample is in the cache
     DEFERRED_BYTES = 1 << 20
+    ROWS_TO_LEARN_FROM = 4
 
 cdef dict number_dtypes = {
     int: dtype_of_torch(torch.int64), float: dtype_of_torch(torch.float64), bool: dtype_of_torch(torch.bool)
@@ -75,6 +77,9 @@ cdef class Objects(Text):
     """Keeps the items themselves, and copies them only if the dataset turns out to reuse a buffer."""
 
     cdef int add(self, object item) except -1:
+        if type(item) is int or type(item) is float or type(item) is str:  # it cannot change
+            self.items.append(item)
+            return 0
         # The first two items that hold any bytes decide. `first` is None, then (row, copy), then False.
         if self.first is not False and self.plan.streaming and self.plan.capacity > 1 and not self.snapshots:
             if fallback.is_empty_array(item):
@@ -172,7 +177,8 @@ cdef class Numbers(Column):
         return 0
 
     cdef list rows_as_objects(self):
-        return list(map(self.kind, self.field.array()))
+        values = self.field.array()
+        return values.tolist() if self.kind in (int, float, bool) else list(map(self.kind, values))
 
 
 @cython.final
@@ -187,6 +193,8 @@ cdef class Arrays(Column):
     cdef bint are_tensors, channels_last, stream
     cdef const char **sources
     cdef list held
+    cdef size_t origin, step, last_address
+    cdef Py_ssize_t last_index
 
     def __dealloc__(self):
         free(self.sources)
@@ -209,8 +217,22 @@ cdef class Arrays(Column):
             self.sources[self.plan.row] = view.data
             self.held.append(item)
         else:
-            copy_view(self.field.start + self.plan.row * self.row_bytes, &view, self.row_bytes, self.stream)
+            coming = self.guess_coming(<size_t>view.data)
+            copy_view(self.field.start + self.plan.row * self.row_bytes, &view, self.row_bytes, self.stream, coming)
         return 0
+
+    cdef inline void *guess_coming(self, size_t address) noexcept:
+        """Where a later sample will lie, if these are rows of one array. A wrong guess costs nothing."""
+        cdef Py_ssize_t index = self.plan.index
+        if index < 0 or self.plan.coming_index < 0:
+            return NULL
+        if self.step and address == self.origin + index * self.step:
+            return <void *>(self.origin + self.plan.coming_index * self.step)
+        if 0 < self.plan.row <= ROWS_TO_LEARN_FROM and index != self.last_index:
+            self.step = <Py_ssize_t>(address - self.last_address) // (index - self.last_index)
+            self.origin = address - index * self.step
+        self.last_address, self.last_index = address, index
+        return NULL
 
     cdef int flush(self) except -1:
         cdef int threads
@@ -255,6 +277,7 @@ cdef Node new_column(Plan plan, tuple path, object first):
         move_channels_last(view)
         arrays.channels_last = True
     arrays.plan, arrays.path, arrays.are_tensors = plan, path, not cnp.PyArray_Check(first)
+    plan.reads_tensors |= arrays.are_tensors
     shape = [plan.capacity] + [view.shape[axis] for axis in range(view.ndim)]
     arrays.field = new_field(plan.pool, tuple(shape), dtype)
     arrays.row_bytes = arrays.field.nbytes // plan.capacity

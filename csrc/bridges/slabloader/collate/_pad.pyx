@@ -95,7 +95,7 @@ cdef tuple pad_rows(Pool pool, list items, object pad, tuple path):
             if len(<list>item) != length or not write_ints(<int64_t *>values, item):
                 return None
         elif read_view(item, &view) and same_columns(&view, &first) and view.shape[0] == length:
-            copy_view(values, &view, length * step, False)
+            copy_view(values, &view, length * step, False, NULL)
         else:
             return None
     return field, describe_rows(pool, lengths, width, pad, left)

@@ -16,6 +16,7 @@ cdef struct View:
 
 
 cdef bint read_view(object item, View *view) except -1
+cdef void prefetch_tensor(object item) noexcept
 cdef Dtype dtype_of(object item)
 cdef void move_channels_last(View *view) noexcept
-cdef void copy_view(char *target, View *view, Py_ssize_t size, bint stream) noexcept
+cdef void copy_view(char *target, View *view, Py_ssize_t size, bint stream, void *next) noexcept

@@ -3,13 +3,15 @@
 
 import torch
 
+from slabloader.collate.tensor_layout import probe
+
 cimport numpy as cnp
 from cpython.exc cimport PyErr_Clear
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
 from libc.stdint cimport uint8_t, uint16_t, uint64_t
 from libc.string cimport memcpy
 
-from kernels cimport copy_fence, copy_kernel_name, copy_streaming, copy_strided
+from kernels cimport copy_fence, copy_kernel_name, copy_prefetch, copy_streaming, copy_strided
 from slabloader.slabs._field cimport dtype_of_numpy, dtype_of_torch
 
 cnp.import_array()
@@ -29,12 +31,21 @@ cdef extern from "dlpack_exchange.h":
         unsigned major
         int (*describe)(void *item, dlpack_tensor *out) noexcept
 
+cdef extern from "tensor_flags.h":
+    ctypedef struct tensor_layout:
+        int impl, keys, autograd
+        uint64_t plain_keys
+    const uint64_t *tensor_impl(const tensor_layout *layout, const void *tensor)
+    bint tensor_is_surely_plain(const tensor_layout *layout, const void *tensor)
+
 cdef enum:
     GIL_FREE_BYTES = 64 << 10  # handing the GIL over can cost as much as copying this
 
 cdef object Tensor = torch.Tensor
 cdef object is_neg = Tensor.is_neg, is_conj = Tensor.is_conj
 cdef dlpack_exchange *exchange = NULL
+cdef tensor_layout layout
+layout.impl, layout.keys, layout.autograd, layout.plain_keys = probe()
 
 
 def use_exchange_api(bint wanted):
@@ -96,6 +107,8 @@ cdef inline bint read_exchanged(object tensor, View *view) except -1:
     view.ndim, view.item_bytes = described.ndim, described.bits // 8
     for axis in range(view.ndim):
         view.shape[axis], view.strides[axis] = described.shape[axis], described.strides[axis] * view.item_bytes
+    if tensor_is_surely_plain(&layout, <void *>tensor):
+        return True
     # The API exports these without complaint, though their bytes are not the whole truth.
     if described.code not in (DLPACK_INT, DLPACK_UINT, DLPACK_BOOL) and tensor.requires_grad:
         return False
@@ -129,6 +142,11 @@ cdef bint read_view(object item, View *view) except -1:
     return readable
 
 
+cdef void prefetch_tensor(object item) noexcept:
+    if type(item) is Tensor and layout.impl:
+        copy_prefetch(tensor_impl(&layout, <void *>item), 8 * layout.keys)
+
+
 cdef Dtype dtype_of(object item):
     """None for a dtype that a batch cannot hold."""
     if cnp.PyArray_Check(item):
@@ -145,19 +163,21 @@ cdef void move_channels_last(View *view) noexcept:
     note_contiguity(view)
 
 
-cdef inline void copy_now(char *target, View *view, Py_ssize_t size, bint stream) noexcept nogil:
+cdef inline void copy_now(char *target, View *view, Py_ssize_t size, bint stream, void *next) noexcept nogil:
     if not view.contiguous:
         copy_strided(target, view.data, view.ndim, view.shape, view.strides, view.item_bytes)
     elif stream:
-        copy_streaming(target, view.data, size)
+        copy_streaming(target, view.data, size, next)
     else:
+        if next:
+            copy_prefetch(next, size)
         memcpy(target, view.data, size)
 
 
-cdef void copy_view(char *target, View *view, Py_ssize_t size, bint stream) noexcept:
-    """With `stream`, the caller fences before the batch is read."""
+cdef void copy_view(char *target, View *view, Py_ssize_t size, bint stream, void *next) noexcept:
+    """With `stream`, the caller fences before the batch is read. `next` is as for copy_streaming."""
     if size >= GIL_FREE_BYTES:
         with nogil:
-            copy_now(target, view, size, stream)
+            copy_now(target, view, size, stream, next)
     elif size:
-        copy_now(target, view, size, stream)
+        copy_now(target, view, size, stream, next)

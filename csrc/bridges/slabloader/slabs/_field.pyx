@@ -1,3 +1,4 @@
+# distutils: sources = csrc/copy.c
 """A Field is the memory of one tensor of a batch: a slab, or the heap when it is small.
 
 Ownership: the tensor's storage owns the Field, and the Field owns its lease. Pickling a Field sends
@@ -15,6 +16,7 @@ from cpython.bytes cimport PyBytes_FromStringAndSize
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy
 
+from kernels cimport copy_fence, copy_streaming
 from slabloader.slabs._pool cimport find_pool, too_many_leases
 
 cnp.import_array()
@@ -161,6 +163,19 @@ cdef Field copy_of(Field field, Pool pool):
     with nogil:
         memcpy(copy.start, field.start, field.nbytes)
     return copy
+
+
+def copy_of_tensor(Pool pool, tensor):
+    """For a contiguous CPU tensor whose bytes are its values."""
+    cdef Field field = new_field(pool, tuple(tensor.shape), by_torch[tensor.dtype])
+    cdef char *source = <char *><size_t>tensor.data_ptr()
+    if field.lease is not None:
+        with nogil:
+            copy_streaming(field.start, source, field.nbytes, NULL)
+            copy_fence()
+    elif field.nbytes:
+        memcpy(field.start, source, field.nbytes)
+    return field
 
 
 def allocate(Pool pool, shape, dtype):
