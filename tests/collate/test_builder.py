@@ -15,7 +15,7 @@ from slabloader import Pad
 from slabloader.collate._builder import Builder
 from slabloader.collate.padding import pad_tree
 from slabloader.slabs._pool import Pool
-from tests.collate.helpers import as_list, assert_like_torch, assert_same
+from tests.collate.helpers import as_list, assert_like_torch, assert_same, outcome
 
 pytestmark = pytest.mark.native
 
