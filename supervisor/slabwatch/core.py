@@ -15,6 +15,7 @@ import time
 from collections.abc import Collection, Iterable
 
 from slabwatch import linux
+from slabwatch.errors import printable as printable
 
 _SIGINFO = struct.Struct("I 4x i 116x")  # struct signalfd_siginfo: number and code
 _SI_KERNEL = 0x80
@@ -186,13 +187,6 @@ def signal_name(signum: int) -> str:
         return signal.Signals(signum).name
     except ValueError:
         return f"signal {signum}"
-
-
-def printable(text: str) -> str:
-    """Someone else's text on one line, with nothing in it that a terminal would act on."""
-    if text.isprintable():
-        return text
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
 
 
 def describe_survivor(pid: int) -> str:

@@ -12,6 +12,7 @@ import struct
 import termios
 import time
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from slabwatch._process import (
     MAX_PACKET,
@@ -230,6 +231,19 @@ def receive_with_sender(receiver: socket.socket) -> tuple[bytes, int, int] | Non
 
 def has_terminal() -> bool:
     return read("/proc/self/stat").rpartition(")")[2].split()[4] != "0"
+
+
+def terminal_modes(group: int) -> list[Any] | None:
+    """Those of stdin, if `group` has that terminal to itself: in the foreground, and not before a pager."""
+    with contextlib.suppress(termios.error, OSError):
+        if os.tcgetpgrp(0) == group and os.isatty(1):
+            return termios.tcgetattr(0)
+    return None
+
+
+def set_terminal_modes(modes: list[Any]) -> None:
+    with contextlib.suppress(termios.error):
+        termios.tcsetattr(0, termios.TCSANOW, modes)
 
 
 def reopen_without_blocking(fd: int) -> int:

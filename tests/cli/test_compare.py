@@ -1,4 +1,5 @@
 import dataclasses
+import io
 from pathlib import Path
 
 import numpy as np
@@ -71,6 +72,25 @@ def test_a_difference_fails_with_its_field(compare):
     assert result.code == 1 and "batch['row']" in result.err and "reused buffer" in result.err
 
 
+@pytest.mark.parametrize(
+    "order", ["shuffle=True, generator=g", "sampler=RandomSampler(range(24), generator=g)"]
+)
+def test_a_global_generator_is_rewound_for_each_loader(compare, order):
+    assert (
+        EQUAL in compare(f"DataLoader(Data(), 4, {order})", more="g = torch.Generator().manual_seed(5)").out
+    )
+
+
+def test_a_full_disk_for_the_output_is_no_traceback(compare, monkeypatch):
+    with (
+        io.TextIOWrapper(io.FileIO("/dev/full", "w"), write_through=True) as full,
+        monkeypatch.context() as patch,
+    ):
+        patch.setattr("sys.stdout", full)
+        result = compare()
+    assert result.code == 2 and "No space left" in result.err
+
+
 def test_a_loader_that_does_not_repeat_itself_is_still_timed(compare):
     result = compare("DataLoader(Data(lambda i: np.random.default_rng().random()), 4)")
     assert result.code == 0 and "differs from itself" in result.out and "speed-up" in result.out
@@ -115,6 +135,10 @@ def test_a_file_in_a_package_finds_its_neighbours(compare):
         ({"loader": "1 / 0"}, "make() raised the ZeroDivisionError"),
         ({"loader": "DataLoader(Data(lambda i: {}[i]))"}, "your loader raised the KeyError"),
         ({"loader": "DataLoader(Data(), 99, drop_last=True)"}, "gave no batch"),
+        ({"loader": "DataLoader(Data(), sampler=iter(range(9)))"}, "no batch in a later epoch"),
+        ({"loader": "__import__('slabloader').DataLoader(Data(), batch_transform=len)"}, "batch_transform"),
+        ({"loader": "0", "more": "raise ValueError(chr(27) + '[2J')"}, "ValueError: \\x1b[2J"),
+        ({"options": ["\x1b[2J"]}, "arguments: \\x1b[2J"),
     ],
 )
 def test_what_cannot_be_compared_is_explained(compare, case, message):

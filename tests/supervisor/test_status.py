@@ -205,3 +205,24 @@ def test_a_folder_that_others_control_or_that_holds_other_files_is_refused(progr
         monkeypatch.setenv("SLABWATCH_DIR", str(programs.folder / name))
         with pytest.raises(Refusal, match="cannot hold job records"):
             records.names()
+
+
+@pytest.mark.parametrize(
+    "words", [("status", "a", "\x1b[2J"), ("run", "--log-dir", "/dev/null/\x1b[2J", "true")]
+)
+def test_errors_do_not_pass_escapes_to_the_terminal(programs, words):
+    assert "\\x1b[2J" in programs.ask(*words).err
+
+
+def test_status_copes_with_an_output_that_is_gone(programs):
+    closed = programs.start("sh", "-c", '"$@" >&-', "sh", *SLABWATCH, "status").finish()
+    assert (closed.code, closed.err) == (0, "")
+    full = programs.start(
+        "sh", "-c", 'PYTHONUNBUFFERED= "$@" >/dev/full', "sh", *SLABWATCH, "status"
+    ).finish()
+    assert (full.code, full.err.count("No space left")) == (1, 1)
+    reader, writer = os.pipe()
+    os.close(reader)
+    unread = programs.start(*SLABWATCH, "status", stdout=writer)
+    os.close(writer)
+    assert (unread.finish().code, unread.err) == (141, "")

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import termios
 
 import pexpect
 import pytest
@@ -128,3 +129,20 @@ def test_a_closed_terminal_ends_a_job_unless_it_is_detached(programs, shell):
     assert wait_until(lambda: (programs.folder / "jobs/far/output.log").read_text() == "far away\n")
     assert programs.ask("stop", "far").code == 0
     assert job("far")["outcome"] == "killed by SIGTERM after `slabwatch stop`"
+
+
+def test_a_pdb_prompt_is_no_hang_but_silence_after_it_is(programs, shell):
+    shell.run("--heartbeat-timeout 0.3", programs.python("import pdb\nheartbeat()\npdb.set_trace()\nrest()"))
+    shell.expect_exact("(Pdb)")
+    outlast(0.3)
+    shell.sendline("p 6 * 7")
+    assert shell.expect([r"42\s+\(Pdb\)", "hangs"]) == 0
+    shell.sendline("continue")
+    assert shell.exit_code() == 124
+
+
+def test_a_killed_job_does_not_leave_the_terminal_raw(programs, shell):
+    before = termios.tcgetattr(shell.child_fd)
+    shell.run("", programs.python("import tty; tty.setraw(0); os.kill(os.getpid(), signal.SIGKILL)"))
+    shell.expect("prompt>")
+    assert termios.tcgetattr(shell.child_fd) == before

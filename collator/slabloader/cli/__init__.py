@@ -2,16 +2,22 @@
 
 import argparse
 import io
-import os
 import sys
 import traceback
 from collections.abc import Sequence
+from typing import NoReturn
 
 from slabloader.cli import compare, demo, doctor
 from slabloader.cli.errors import BadInput, CheckFailed
 from slabloader.cli.output import printable, version_of
+from slabwatch.cli import drop_unwritable_output
 
 _COMMANDS = {"demo": demo, "compare": compare, "doctor": doctor}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -24,18 +30,23 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0
     except (BadInput, CheckFailed) as error:
         if error.__cause__ is not None:
-            traceback.print_exception(error.__cause__)
+            for line in "".join(traceback.format_exception(error.__cause__)).splitlines():
+                print(printable(line.expandtabs()), file=sys.stderr)
         print(f"slabloader {arguments.command}: {printable(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, BadInput) else 1
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or the flush at exit would complain
         return 128 + 13
+    except OSError as error:
+        print(f"slabloader {arguments.command}: {printable(str(error))}", file=sys.stderr)
+        return 2
     except KeyboardInterrupt:
         return 128 + 2
+    finally:
+        drop_unwritable_output()
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("slabloader", description="A fast, supervised data loader for PyTorch.")
+    parser = _Parser("slabloader", description="A fast, supervised data loader for PyTorch.")
     parser.add_argument("--version", action="version", version=f"slabloader {version_of('slabloader')}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, module in _COMMANDS.items():

@@ -69,6 +69,11 @@ def execute(arguments: argparse.Namespace) -> None:
             for name, loader in loaders.items():
                 with _blame(name):
                     timings[name].append(time_epoch(loader, count))
+                if name == _YOURS and not timings[name][-1].first_batch_s:
+                    raise BadInput(
+                        "your loader gave no batch in a later epoch, so it cannot be timed. Have the stream "
+                        "or sampler make a new iterator in its __iter__, instead of keeping one."
+                    )
         drop_in = loaders[_DROP_IN]
         assert isinstance(drop_in, DataLoader)
         evidence = Evidence(drop_in, drop_in.stats(), *(timings[name] for name in _NAMES))
@@ -99,15 +104,15 @@ def _report(timings: dict[str, list[Timing]], seen: dict[str, Inspection], evide
 
 
 def _verdict(seen: dict[str, Inspection], in_order: bool, again: Callable[[], Inspection]) -> str:
-    def difference_from_yours(other: Inspection) -> str | None:
+    def difference_from_yours(other: Inspection, source: str = "torch") -> str | None:
         arrange = list if in_order else sorted
-        return first_difference(arrange(seen[_YOURS].batches), arrange(other.batches))
+        return first_difference(arrange(seen[_YOURS].batches), arrange(other.batches), source)
 
     for name in (_PLUG_IN, _DROP_IN):
         if difference := difference_from_yours(seen[name]):
             if not in_order:
                 return "The batches could not be checked: with in_order=False, timing decides which come."
-            if own := difference_from_yours(again()):
+            if own := difference_from_yours(again(), "the first run"):
                 return (
                     f"The batches could not be checked, because your loader differs from itself: {own}. "
                     "Seed its own generators, or draw from the global ones of random, NumPy or torch."
@@ -129,6 +134,14 @@ def _contender(name: str, make: Callable[[], _Loader]) -> Iterator[_Loader]:
     """Each is built on a new loader of the user's, since samplers and generators hold state."""
     seed_everything()
     loader = make()
+    if isinstance(loader, DataLoader) and (loader.on_error != "raise" or loader.batch_transform):
+        raise BadInput(
+            "your loader uses on_error or batch_transform, which torch's loader lacks, so there is "
+            "nothing equal to compare it with. Leave them out, or read loader.stats() in your own run."
+        )
+    for owner in (loader, loader.sampler, getattr(loader.batch_sampler, "sampler", None)):
+        if isinstance(generator := getattr(owner, "generator", None), torch.Generator):
+            generator.manual_seed(generator.initial_seed())  # a global one has moved on since the last call
     if name != _YOURS:
         collate = loader.collate_fn
         if name == _PLUG_IN and not isinstance(collate, Collator):

@@ -20,7 +20,7 @@ _MEMORY_INTERVAL_S = 0.1  # a reading takes several milliseconds for each proces
 @dataclasses.dataclass(frozen=True)
 class Timing:
     total_s: float
-    first_batch_s: float
+    first_batch_s: float  # 0 if there was no batch
 
 
 @dataclasses.dataclass(frozen=True)

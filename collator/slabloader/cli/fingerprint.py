@@ -17,15 +17,19 @@ def fingerprint(batch: Any) -> Fingerprint:
     return list(_fields(batch, "batch", ()))
 
 
-def first_difference(expected: Sequence[Fingerprint], found: Sequence[Fingerprint]) -> str | None:
+def first_difference(
+    expected: Sequence[Fingerprint], found: Sequence[Fingerprint], source: str = "torch"
+) -> str | None:
     for number, (theirs, ours) in enumerate(zip(expected, found, strict=False)):
         for (path, wanted), (other_path, got) in itertools.zip_longest(theirs, ours, fillvalue=("", "")):
             if path != other_path:
-                return f"batch {number} has {other_path or 'nothing'} where torch's has {path or 'nothing'}"
+                return (
+                    f"batch {number} has {other_path or 'nothing'} where {source}'s has {path or 'nothing'}"
+                )
             if wanted != got:
-                return f"in batch {number}, {path} is {got}, but torch's is {wanted}"
+                return f"in batch {number}, {path} is {got}, but {source}'s is {wanted}"
     if len(expected) != len(found):
-        return f"there are {len(found)} batches, but torch gives {len(expected)}"
+        return f"there are {len(found)} batches, but {source} gives {len(expected)}"
     return None
 
 

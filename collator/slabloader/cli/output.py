@@ -48,4 +48,5 @@ def version_of(distribution: str) -> str:
 
 
 def _console() -> Console:
-    return _Console(width=None if sys.stdout.isatty() else 10_000)  # a pipe gets whole lines
+    terminal = sys.stdout is not None and sys.stdout.isatty()
+    return _Console(width=None if terminal else 10_000)  # a pipe gets whole lines

@@ -13,7 +13,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from slabwatch.errors import Refusal
+from slabwatch.errors import Refusal, printable
 from slabwatch.units import parse_time
 
 _COMMANDS = {
@@ -29,7 +29,7 @@ class _Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         self.print_usage(sys.stderr)
-        self.exit(self.usage_code, f"{self.prog}: {message}\n")
+        self.exit(self.usage_code, f"{self.prog}: {printable(message)}\n")
 
 
 def seconds(text: str) -> float:
@@ -38,6 +38,17 @@ def seconds(text: str) -> float:
         return parse_time(text, "it")
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def drop_unwritable_output() -> None:
+    """Or the flush at exit would complain, and change the exit code."""
+    try:
+        if sys.stdout is not None:
+            sys.stdout.flush()
+    except OSError:
+        null = os.open(os.devnull, os.O_WRONLY)
+        os.dup2(null, sys.stdout.fileno())
+        os.close(null)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -61,13 +72,14 @@ def main(argv: Sequence[str] | None = None) -> int:
             sys.stdout.flush()
         return code
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or the flush at exit would complain
         return 128 + 13
     except (Refusal, OSError) as error:
-        print(f"slabwatch: {error}", file=sys.stderr)
+        print(f"slabwatch: {printable(str(error))}", file=sys.stderr)
         return failure
     except KeyboardInterrupt:
         return 128 + 2
+    finally:
+        drop_unwritable_output()
 
 
 def _explain(words: list[str]) -> NoReturn:

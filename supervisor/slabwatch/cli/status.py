@@ -66,7 +66,11 @@ def _display(arguments: argparse.Namespace) -> Iterator[Callable[[list[_Entry]],
     from rich.console import Console
     from rich.live import Live
 
-    console = Console(width=None if sys.stdout.isatty() else 10_000)  # a pipe gets whole lines
+    class Output(Console):
+        def on_broken_pipe(self) -> None:
+            raise BrokenPipeError  # rich would exit with 1, which means an unknown name
+
+    console = Output(width=None if sys.stdout and sys.stdout.isatty() else 10_000)  # a pipe gets whole lines
     if arguments.watch and console.is_terminal:
         with Live(console=console, auto_refresh=False) as live:
             yield lambda jobs: live.update(_page(jobs), refresh=True)

@@ -132,6 +132,7 @@ class Keeper:
         name, count = journal.record["name"], len(journal.record["restarts"])
         variables = launch.environment(options, name, count, watch.address, self._inbox.address)
         journal.update(state="running")  # before the job can ask about itself
+        modes = linux.terminal_modes(self._origin.group)
         self._pid = pid = launch.start(options.command, variables, self._origin)
         journal.update(job_pid=self._pid)
         journal.event("start", pid=self._pid, command=options.command)
@@ -149,6 +150,12 @@ class Keeper:
             self._catch_up_with_runner()
             self._end_leftovers(self._origin.group or pid)
         self._kill_all()
+        if (
+            modes
+            and (self._hang or os.WIFSIGNALED(self._status))
+            and linux.terminal_modes(self._origin.group)
+        ):
+            linux.set_terminal_modes(modes)  # a shell does this after a killed job, but sees us just exit
         self._pid = self._watch = None
         journal.publish([])
         ending, beaten = self._ending(not forced and self._status != 0 and oom.claim()), watch.begun
@@ -240,13 +247,17 @@ class Keeper:
             and self._kill_at == math.inf
             and time.monotonic() > self._interrupted_at + self._options.grace
         ):
-            self._on_hang(hang)
+            self._on_hang(hang, self._watch)
 
-    def _on_hang(self, hang: str) -> None:
+    def _on_hang(self, hang: str, watch: Watch) -> None:
         from slabwatch.job import report
 
-        self._hang, journal = hang, self._journal
         text = report.stacks_below(os.getpid())
+        # Without a terminal nobody can answer a forgotten breakpoint, so there it is a hang.
+        if os.isatty(0) and report.shows_debugger_prompt(text) and watch.excuse():
+            self._clock.tick()  # taking the stacks is not the job's time
+            return
+        self._hang, journal = hang, self._journal
         path = journal.save_stacks(text)
         journal.say(f"the job hangs: {hang}. Its stacks:\n\n{text}\n")
         journal.say("stopping the job" + (f". The stacks are in {core.printable(path)}" if path else ""))

@@ -8,6 +8,8 @@ from slabwatch import linux, stacks
 from slabwatch.core import printable
 
 _THREAD = re.compile(r"^(?:Current thread|Thread) 0x[0-9a-f]+", re.MULTILINE)
+# pdb, and the debuggers built on it. One that only traces, after `continue`, has no such frame.
+_PROMPT = re.compile(r'^  File ".*/pdb\.py", line \d+ in interaction$', re.MULTILINE)
 
 
 def stacks_below(keeper: int) -> str:
@@ -25,6 +27,10 @@ def stacks_below(keeper: int) -> str:
         body = [printable(line) for line in stack.splitlines()]
         sections.append("\n".join([heading, *(labels[pid] for pid in members), *body]))
     return "\n\n".join(sections) or "The job has no processes just now."
+
+
+def shows_debugger_prompt(text: str) -> bool:
+    return bool(_PROMPT.search(text))
 
 
 def _label(pid: int) -> str:

@@ -134,6 +134,13 @@ class Watch:
             return f"no first heartbeat within {format_time(limit)} of the start"
         return None
 
+    def excuse(self) -> bool:
+        """Starts every deadline over. False if the job has reported a hang itself."""
+        self._starting_s = 0.0
+        for each in (*self._rows.values(), *self._notifiers.values()):
+            each.stall.seconds = 0.0
+        return not self._triggered
+
     def view(self) -> list[dict[str, object]]:
         by_pid = {each.pid: each for each in (*self._notifiers.values(), *self._rows.values())}
         return [{**each.view(), "beat_ns": self._last_beat(each)} for each in by_pid.values()]
