@@ -1,5 +1,7 @@
 """Imports run one way, and the public names are exactly these."""
 
+import fcntl
+import os
 import re
 import subprocess
 import sys
@@ -82,3 +84,15 @@ def test_importing_slabloader_imports_no_framework_and_draws_no_random_number():
 def test_export_lists(module, names):
     assert module.__all__ == names.split()
     assert all(hasattr(module, name) for name in module.__all__)
+
+
+def test_it_needs_none_of_the_names_that_condas_pythons_lack(monkeypatch):
+    for module, name in [
+        (os, "memfd_create"),
+        (os, "MFD_CLOEXEC"),
+        (os, "pidfd_open"),
+        (fcntl, "F_ADD_SEALS"),
+    ]:
+        monkeypatch.delattr(module, name, raising=False)
+    dataset = slabloader.SharedCache(slabloader.SharedList([1, 2]))
+    assert list(slabloader.DataLoader(dataset, None, num_workers=1)) == [1, 2]

@@ -14,6 +14,18 @@ DUMP_SIGNAL = 61
 DUMP_AND_STOP_SIGNAL = 62
 
 
+def new_memfd(name: str) -> int:
+    """Conda's Pythons are built against a C library too old for os.memfd_create."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create(name)
+    import ctypes
+
+    fd: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), 1)  # MFD_CLOEXEC
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return fd
+
+
 def arm() -> int:
     """Returns the descriptor that the stacks go to. Forks share it, and are asked one at a time."""
     import fcntl
@@ -25,7 +37,7 @@ def arm() -> int:
                 os.close(int(name))
         except OSError:
             continue
-    first = os.memfd_create(MEMFD_NAME)
+    first = new_memfd(MEMFD_NAME)
     fd = fcntl.fcntl(first, fcntl.F_DUPFD_CLOEXEC, 3)  # stdin may be closed
     os.close(first)
     fcntl.fcntl(fd, fcntl.F_SETFL, os.O_APPEND)  # the reader empties it

@@ -34,6 +34,7 @@ from slabwatch._process import (
     signal_on_parent_death,
     stop_on,
 )
+from slabwatch.dump import new_memfd
 
 __all__ = [
     "MAX_PACKET",
@@ -46,6 +47,7 @@ __all__ = [
     "die_with",
     "end_all_crews",
     "handled_signals",
+    "new_memfd",
     "open_pidfd",
     "open_signalfd",
     "receive",
@@ -163,10 +165,6 @@ def open_files(pid: int) -> dict[int, str]:
         except OSError:
             continue
     return files
-
-
-def new_memfd(name: str) -> int:
-    return os.memfd_create(name)
 
 
 def open_memfds_of(pid: int, name: str) -> Iterator[int]:

@@ -1,5 +1,7 @@
 from mmap import mmap
 
+def sealable_memfd(name: bytes) -> int: ...
+
 class Descriptor:
     """Closes a file descriptor when dropped. A finalizer in Python would swallow a Ctrl-C."""
 

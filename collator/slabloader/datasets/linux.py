@@ -15,8 +15,9 @@ from collections.abc import Iterator
 from multiprocessing import context, reduction
 from typing import Any, NamedTuple
 
-from slabloader.datasets._shared import Descriptor
+from slabloader.datasets._shared import Descriptor, sealable_memfd
 
+_F_ADD_SEALS, _F_SEAL_SHRINK = 1033, 2  # conda's Pythons lack these names
 _PR_SET_PDEATHSIG = 1
 _PR_GET_DUMPABLE = 3
 
@@ -35,9 +36,9 @@ class MemoryFile:
 
     @classmethod
     def create(cls, name: str) -> "MemoryFile":
-        file = cls(os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING))
+        file = cls(sealable_memfd(name.encode()))
         os.fchmod(file._fd, 0o600)
-        fcntl.fcntl(file._fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)  # no mapping can lose its pages
+        fcntl.fcntl(file._fd, _F_ADD_SEALS, _F_SEAL_SHRINK)  # no mapping can lose its pages
         return file
 
     def stat(self) -> os.stat_result:

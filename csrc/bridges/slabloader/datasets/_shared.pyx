@@ -1,5 +1,6 @@
-"""The two things that shared memory needs and Python lacks: atomic words, and a finalizer in C."""
+"""What shared memory needs and Python may lack: a memfd, atomic words, and a finalizer in C."""
 
+from cpython.exc cimport PyErr_SetFromErrno
 from libc.stdint cimport uint64_t
 from posix.unistd cimport close
 
@@ -9,6 +10,17 @@ cdef extern from *:
     void atomic_store "__atomic_store_n"(uint64_t *, uint64_t, int)
     uint64_t atomic_add "__atomic_fetch_add"(uint64_t *, uint64_t, int)
     bint atomic_swap_if "__atomic_compare_exchange_n"(uint64_t *, uint64_t *, uint64_t, bint, int, int)
+
+cdef extern from "<sys/mman.h>":
+    enum: MFD_CLOEXEC, MFD_ALLOW_SEALING
+    int memfd_create(const char *name, unsigned flags)
+
+
+def sealable_memfd(bytes name):
+    cdef int fd = memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING)
+    if fd < 0:
+        PyErr_SetFromErrno(OSError)
+    return fd
 
 
 cdef class Descriptor:
