@@ -176,6 +176,16 @@ def test_indices_and_attributes(tmp_path, caplog):
     assert "not integers" in caplog.text
 
 
+@pytest.mark.parametrize("as_indices", [torch.tensor, np.array, list])
+def test_a_batch_of_one_index_keeps_its_axis(as_indices):
+    dataset = torch.utils.data.TensorDataset(torch.arange(6.0).reshape(3, 2))
+    sampler = [as_indices([0, 1]), as_indices([2]), torch.tensor(2)]
+    with SharedCache(dataset) as cache:
+        ours, theirs = (list(DataLoader(each, None, sampler=sampler)) for each in (cache, dataset))
+        assert_same(ours, theirs)
+        assert cache.stats()["cached"] == 1
+
+
 @pytest.mark.parametrize(
     "duplicate", [copy.copy, copy.deepcopy, lambda cache: pickle.loads(pickle.dumps(cache))]
 )

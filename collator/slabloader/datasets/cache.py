@@ -66,7 +66,7 @@ class SharedCache(Dataset[Any]):
     def _read(self, index: Any) -> Any:
         source = self._source
         try:
-            position = operator.index(index)
+            position = index if type(index) is int else _position(index)
         except TypeError:
             if source:
                 source.notice(
@@ -119,6 +119,12 @@ class SharedCache(Dataset[Any]):
     def __repr__(self) -> str:
         kind, cached = type(self.dataset).__name__, self.stats()["cached"]
         return f"<SharedCache of {kind}, key={self.key!r}, {cached}/{len(self)} cached>"
+
+
+def _position(index: Any) -> int:
+    if getattr(index, "ndim", 0):  # torch would take tensor([3]) for 3, but it asks for a batch of one
+        raise TypeError
+    return operator.index(index)
 
 
 def _connect(dataset: Any, key: str | None, max_bytes: int | None) -> "ReadThrough | None":
