@@ -180,3 +180,17 @@ def test_it_equals_hugging_faces_collator(side, multiple):
     theirs = DataCollatorWithPadding(tokenizer, pad_to_multiple_of=multiple)
     expected = [dict(batch) for batch in DataLoader(samples, 3, collate_fn=theirs)]
     assert_same(list(DataLoader(samples, 3, collate_fn=ours, num_workers=1)), expected)
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("value", [0.5, -float("inf")])
+@pytest.mark.parametrize("collate", [as_list, as_stream, as_portable])
+def test_a_batch_of_empty_lists_takes_a_filler_that_is_no_int(collate, value):
+    assert_same(collate([[], []], {(): value}), torch.empty(2, 0))
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("collate", [as_list, as_stream, as_portable])
+def test_dtypes_that_do_not_promote_are_named(collate):
+    with pytest.raises(CollateError, match=r'batch\["x"\]: sample 1 is torch.int32.*torch.uint16'):
+        collate([{"x": np.ones(1, np.uint16)}, {"x": np.ones(2, np.int32)}], {"x": 0})

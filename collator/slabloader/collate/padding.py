@@ -99,6 +99,10 @@ def resolve(tree: dict[Any, Any], container: Any, path: Path) -> dict[Any, Any]:
     return {known[key]: pad for key, pad in tree.items()}
 
 
+def is_whole(value: Any) -> bool:
+    return not isinstance(value, float) or value.is_integer()
+
+
 @functools.lru_cache(maxsize=256, typed=True)
 def filler(value: Any, dtype: torch.dtype, path: Path) -> bytes:
     """The bytes of one padding item."""
@@ -150,5 +154,14 @@ def as_uniform_tensors(items: list[Any], path: Path, labels: Labels) -> list[tor
                 f"{sample_name(labels, rows[0])} has {tuple(model.shape)}. Only the first axis is padded, "
                 "so the others must be of equal size."
             )
-    dtype = functools.reduce(torch.promote_types, {tensors[row].dtype for row in rows})
+    dtype = model.dtype
+    for row in rows:
+        try:
+            if tensors[row].dtype is not dtype:
+                dtype = torch.promote_types(dtype, tensors[row].dtype)
+        except RuntimeError:
+            raise CollateError(
+                f"{name}: {sample_name(labels, row)} is {tensors[row].dtype}, and torch cannot mix that with "
+                f"the {dtype} of the samples before it. Give this field one dtype in every sample."
+            ) from None
     return [(tensor if len(tensor) else model[:0]).to(dtype) for tensor in tensors]

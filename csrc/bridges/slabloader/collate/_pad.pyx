@@ -78,6 +78,8 @@ cdef tuple pad_rows(Pool pool, list items, object pad, tuple path):
             length = view.shape[0]
         lengths.append(length)
         width = max(width, length)
+    if lists and not width and not padding.is_whole(pad.value):
+        return None  # no row says that these are ints, and the filler says that they are not
     width = (width + multiple - 1) // multiple * multiple
 
     cdef bytes filler = padding.filler(pad.value, dtype.torch_dtype, path)
