@@ -1,8 +1,10 @@
 """Measures SharedCache and SharedList: python tools/bench_cache.py [copies] [fill] [reads] [list]
 
-copies  Two separately started ranks of two workers shuffle all samples twice. The memory that they hold, less
-        that of the same job without a cache, is given in multiples of the data.
-fill    fill()'s rate for three sizes of dataset.
+It prints Markdown, and takes about a minute on two idle cores.
+
+copies  Two ranks of two workers, which share nothing but a key, shuffle all samples twice. The memory that
+        they hold, less what they held before, is given in multiples of the data.
+fill    fill()'s rate for three sizes of dataset, with and without the time that its workers take to start.
 reads   What one read of a cached sample costs, beside unpickling it.
 list    What a million paths add to the private memory of each of four workers that read them all.
 """
@@ -15,11 +17,13 @@ import statistics
 import sys
 import tempfile
 import time
+import warnings
 from pathlib import Path
 
 import numpy as np
 import psutil
 import torch
+from benchmark.report import machine, ms, progress, section, table
 from torch.utils.data import DataLoader
 
 from slabloader.datasets import SharedCache, SharedList
@@ -27,6 +31,7 @@ from slabwatch.units import format_size
 
 SAMPLES, SAMPLE_BYTES = 4000, 64 << 10
 PATHS = 1_000_000
+FILL_SAMPLE_BYTES = 16 << 10
 
 
 class Scans:
@@ -42,8 +47,8 @@ class Scans:
         if self.counter:
             with open(self.counter, "ab") as counter:
                 counter.write(b".")
-        done = time.process_time() + self.load_s
-        while time.process_time() < done:
+        done = self.load_s and time.process_time() + self.load_s
+        while done and time.process_time() < done:
             pass
         return {"image": torch.full((self.sample_bytes // 4,), float(index)), "name": f"scan-{index}"}
 
@@ -63,58 +68,88 @@ def held_bytes(processes):
 
 
 def rank(key, method, counter, pipe):
-    dataset = Scans(SAMPLES, SAMPLE_BYTES, counter=counter)
-    dataset = SharedCache(dataset, key=key) if key else dataset
+    """Stops twice to be measured: with warm workers and a cache that is all but empty, and at the end."""
+    cache = SharedCache(Scans(SAMPLES, SAMPLE_BYTES, counter=counter), key=key)
+    order = [0] * 64
     loader = DataLoader(
-        dataset,
+        cache,
         8,
-        True,
+        sampler=order,
         num_workers=2,
         collate_fn=len,
         multiprocessing_context=method,
         persistent_workers=True,
     )
-    pipe.send(sum(sum(loader) for _ in range(2)))
+    pipe.send(sum(loader))
+    pipe.recv()
+    read = 0
+    for _ in range(2):
+        order[:] = np.random.default_rng().permutation(SAMPLES).tolist()
+        read += sum(loader)
+    pipe.send(read)
     pipe.recv()
 
 
-def run_job(key, method):
-    context = multiprocessing.get_context("spawn")
+def run_job(method):
+    """The growth in bytes, and the number of loads. The ranks are forked before any cache exists."""
+    context, key = multiprocessing.get_context("fork"), f"bench-{os.getpid()}-{method}"
     with tempfile.NamedTemporaryFile() as counter:
-        pipes = [context.Pipe() for _ in range(2)]
-        ranks = [context.Process(target=rank, args=(key, method, counter.name, far)) for _, far in pipes]
-        for process, (_, far) in zip(ranks, pipes, strict=True):
-            process.start()
+        ranks, pipes, held = [], [], []
+        for _ in range(2):
+            near, far = context.Pipe()
+            ranks.append(context.Process(target=rank, args=(key, method, counter.name, far)))
+            ranks[-1].start()
             far.close()
-        assert [near.recv() for near, _ in pipes] == [2 * SAMPLES] * 2
-        tops = [psutil.Process(process.pid) for process in ranks]
-        held = held_bytes([process for top in tops for process in (top, *top.children(recursive=True))])
-        for process, (near, _) in zip(ranks, pipes, strict=True):
-            near.send("done")
+            pipes.append(near)
+        for _ in range(2):
+            read = [pipe.recv() for pipe in pipes]
+            tops = [psutil.Process(process.pid) for process in ranks]
+            held.append(held_bytes([each for top in tops for each in (top, *top.children(recursive=True))]))
+            for pipe in pipes:
+                pipe.send("go on")
+        for process in ranks:
             process.join()
-        return held, os.path.getsize(counter.name)
+        assert read == [2 * SAMPLES] * 2
+        return held[1] - held[0], os.path.getsize(counter.name)
 
 
 def copies():
-    data = SAMPLES * SAMPLE_BYTES
-    print(f"2 ranks x 2 workers, {format_size(data)} of samples")
+    data, rows = SAMPLES * SAMPLE_BYTES, []
     for method in ("fork", "spawn"):
-        baseline, _ = run_job(None, method)
-        held, loads = run_job(f"bench-{os.getpid()}-{method}", method)
-        print(f"  {method:6} {(held - baseline) / data:.3f} copies, {loads / SAMPLES:.3f} loads per sample")
+        growth, loads = run_job(method)
+        rows.append([method, f"{growth / data:.3f}", f"{loads / SAMPLES:.3f}"])
+    return section(
+        "Copies of a SharedCache",
+        f"Two ranks of two workers shuffle {format_size(data)} of samples twice.",
+        table(["workers start by", "copies in memory", "loads per sample"], rows),
+    )
+
+
+def fill_seconds(length, load_s, rounds):
+    def once():
+        with SharedCache(Scans(length, FILL_SAMPLE_BYTES, load_s)) as cache:
+            started = time.perf_counter()
+            assert cache.fill(progress=False).stats()["cached"] == length
+            return time.perf_counter() - started
+
+    return statistics.median(once() for _ in range(rounds))
 
 
 def fill():
-    print("fill(), samples of 16 KiB, per second (median of 3)")
+    fixed_s, rows = fill_seconds(len(os.sched_getaffinity(0)), 0.0, rounds=5), []
     for load_s in (0.0, 0.0005):
-        for length in (350, 3500, 35_000):
-            rates = []
-            for _ in range(3):
-                with SharedCache(Scans(length, 16 << 10, load_s)) as cache:
-                    started = time.perf_counter()
-                    cached = cache.fill(progress=False).stats()["cached"]
-                    rates.append(cached / (time.perf_counter() - started))
-            print(f"  {load_s * 1e3:g} ms a load, {length:6} samples: {statistics.median(rates):8,.0f}")
+        for length, rounds in ((350, 5), (3500, 3), (35_000, 1)):
+            seconds = fill_seconds(length, load_s, rounds)
+            started = f"{length / (seconds - fixed_s):,.0f}" if seconds > fixed_s else "too quick to tell"
+            rows.append(
+                [f"{load_s * 1e3:g}", f"{length:,}", ms(seconds), f"{length / seconds:,.0f}", started]
+            )
+    return section(
+        "SharedCache.fill",
+        f"Samples of {format_size(FILL_SAMPLE_BYTES)}. With one sample for each worker, fill() takes "
+        f"{ms(fixed_s)} ms. The last column leaves that time out.",
+        table(["ms a load", "samples", "ms", "samples a second", "without the start"], rows),
+    )
 
 
 def microseconds(read, count=2000):
@@ -128,7 +163,7 @@ def microseconds(read, count=2000):
 
 
 def reads():
-    print("one read in microseconds, and bytes stored for each sample")
+    rows = []
     for name, make in {
         "28x28 uint8 array, int": lambda: (np.ones((28, 28), np.uint8), 3),
         "28x28 float32 tensor, int": lambda: (torch.ones(1, 28, 28), 3),
@@ -138,9 +173,11 @@ def reads():
         cache, pickles = SharedCache(samples).fill(0, progress=False), [pickle.dumps(s) for s in samples]
         ours, theirs = microseconds(cache.__getitem__), microseconds(lambda i, p=pickles: pickle.loads(p[i]))
         stored = cache.stats()["bytes"] // 100
-        print(f"  {name:26} cache {ours:6.1f}, pickle.loads {theirs:6.1f}, {stored} bytes")
+        rows.append([name, f"{ours:.1f}", f"{theirs:.1f}", f"{stored:,}"])
     paths = SharedList(map(path_of, range(100)))
-    print(f"  {'a path in a SharedList':26} {microseconds(paths.__getitem__):.1f}")
+    stored = paths.nbytes // 100
+    rows.append(["a path in a SharedList", f"{microseconds(paths.__getitem__):.1f}", "", f"{stored:,}"])
+    return section("One read", table(["sample", "microseconds", "`pickle.loads`", "bytes stored"], rows))
 
 
 def path_of(index):
@@ -163,16 +200,23 @@ class Reader:
 
 
 def shared_list():
-    print(f"{PATHS:,} paths read by four workers: the most that one's private memory grew")
-    for kind, method in ((SharedList, "fork"), (SharedList, "spawn"), (list, "fork")):
-        reader = Reader(kind(map(path_of, range(PATHS))))
-        growth, size = max(DataLoader(reader, None, num_workers=4, multiprocessing_context=method))
-        print(f"  {kind.__name__:10} {method:6} {format_size(growth):>10}, {growth / size:.1%} of their text")
+    shared, rows = SharedList(map(path_of, range(PATHS))), []
+    for paths, method in ((shared, "fork"), (shared, "spawn"), (list(map(path_of, range(PATHS))), "fork")):
+        growth, size = max(DataLoader(Reader(paths), None, num_workers=4, multiprocessing_context=method))
+        rows.append([f"`{type(paths).__name__}`", method, format_size(growth), f"{growth / size:.1%}"])
+    return section(
+        "SharedList",
+        f"Four workers each read all of {PATHS:,} paths. This is the most that one's private memory grew.",
+        table(["container", "workers start by", "growth", "of the paths' text"], rows),
+    )
 
 
 if __name__ == "__main__":
     parts = {"copies": copies, "fill": fill, "reads": reads, "list": shared_list}
     if not set(sys.argv[1:]) <= set(parts):
         sys.exit(__doc__)
+    warnings.filterwarnings("ignore", "This DataLoader will create")
+    print(machine(), flush=True)
     for part in sys.argv[1:] or parts:
-        parts[part]()
+        progress(f"Measuring: {part}")
+        print(f"\n{parts[part]()}", flush=True)
