@@ -11,6 +11,7 @@ from tests.leaks import resources, wait_until
 @pytest.fixture(scope="session", autouse=True)
 def lasting_helpers():
     """Starts what multiprocessing keeps for good, so that no test is blamed for it."""
+    multiprocessing.set_start_method("fork", force=True)  # torch, our oracle, needs it for closures
     multiprocessing.forkserver.set_forkserver_preload(["torch"])
     multiprocessing.forkserver.ensure_running()
     read, write = os.pipe()

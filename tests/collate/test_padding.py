@@ -194,3 +194,8 @@ def test_a_batch_of_empty_lists_takes_a_filler_that_is_no_int(collate, value):
 def test_dtypes_that_do_not_promote_are_named(collate):
     with pytest.raises(CollateError, match=r'batch\["x"\]: sample 1 is torch.int32.*torch.uint16'):
         collate([{"x": np.ones(1, np.uint16)}, {"x": np.ones(2, np.int32)}], {"x": 0})
+
+
+def test_the_sign_of_a_zero_filler_is_kept(collate):
+    rows = [torch.ones(1), torch.ones(2)]
+    assert [bool(collate(rows, {(): zero})[0, 1].signbit()) for zero in (0.0, -0.0)] == [False, True]

@@ -22,6 +22,11 @@ from tests.loader.helpers import TorchLoader, both_loaders, indices_of, with_and
 FORK = multiprocessing.get_context("fork")
 
 
+def skip_old_torch(loader_type):
+    if loader_type is TorchLoader and torch.__version__ < "2.7":
+        pytest.skip("this torch did not do that yet")
+
+
 def test_it_takes_torchs_arguments_with_torchs_defaults():
     theirs = list(inspect.signature(TorchLoader.__init__).parameters.values())
     ours = list(inspect.signature(DataLoader.__init__).parameters.values())[: len(theirs)]
@@ -145,6 +150,7 @@ def test_the_sampler_is_drawn_only_as_far_as_the_prefetch(loader_type):
 
 @both_loaders
 def test_out_of_order_does_not_wait_for_a_slow_batch(loader_type):
+    skip_old_torch(loader_type)
     go = FORK.Event()
     dataset = Calls(lambda index: (index or go.wait()) and index, 12)
     iterator = iter(loader_type(dataset, None, num_workers=2, in_order=False))
@@ -207,6 +213,7 @@ def test_a_stream_longer_than_it_said_warns(loader_type):
 @both_loaders
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="there is an accelerator")
 def test_pin_memory_without_an_accelerator_warns(loader_type):
+    skip_old_torch(loader_type)
     with pytest.warns(UserWarning, match="no accelerator is found"):
         assert len(list(loader_type(range(4), 2, pin_memory=True))) == 2
 

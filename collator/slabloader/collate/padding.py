@@ -103,9 +103,14 @@ def is_whole(value: Any) -> bool:
     return not isinstance(value, float) or value.is_integer()
 
 
-@functools.lru_cache(maxsize=256, typed=True)
 def filler(value: Any, dtype: torch.dtype, path: Path) -> bytes:
     """The bytes of one padding item."""
+    return _filler(value, repr(value), dtype, path)
+
+
+@functools.lru_cache(maxsize=256)
+def _filler(value: Any, spelling: str, dtype: torch.dtype, path: Path) -> bytes:
+    """`spelling` keeps apart the values that compare equal, such as 0.0 and -0.0."""
     try:
         item = torch.tensor([value], dtype=dtype, device="cpu")
         fits = dtype.is_floating_point or dtype.is_complex or item.item() == value
