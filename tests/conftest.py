@@ -4,6 +4,7 @@ import multiprocessing.resource_sharer
 import os
 
 import pytest
+from torch.multiprocessing.reductions import shared_cache
 
 from tests.leaks import resources, wait_until
 
@@ -31,6 +32,7 @@ def no_leaks(lasting_helpers):
     def clean():
         if resources() <= before:
             return True
+        shared_cache.free_dead_references()  # older torches keep a storage that was put on a queue there
         gc.collect()  # a caught exception's traceback may still hold a loader
         return False
 
