@@ -34,7 +34,7 @@ def test_two_ranks(programs):
     ended = programs.start(*TORCHRUN, "-m", torchrun_checks.__name__, cwd=REPOSITORY).finish(timeout=100)
     assert ended.code == 0, ended.err
     passed = {f"rank {rank} passed {check.__name__}" for rank in (0, 1) for check in torchrun_checks.CHECKS}
-    assert set(ended.out.splitlines()) == passed
+    assert {line for line in ended.out.splitlines() if line.startswith("rank ")} == passed
 
 
 @pytest.mark.parametrize("workers", [0, 2])

@@ -1,5 +1,6 @@
 """Run by test_portable.py, in a Python whose switch is set as it is outside Linux."""
 
+import multiprocessing
 import sys
 import tempfile
 
@@ -20,6 +21,7 @@ def run(loader_type, dataset, **options):
 
 
 def main():
+    multiprocessing.set_start_method("fork")  # the others would import torch in every worker
     for mode in MODES.values():
         for dataset, options in [
             (datasets.Augmented(), {"batch_size": 6, "shuffle": True}),

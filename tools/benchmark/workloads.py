@@ -117,6 +117,11 @@ def detection(size):
     return Workload(about, dataset, 8, samples.transpose_as_arrays, samples.transpose, target=2.5)
 
 
+def detection_with_workers(size):
+    about = "`detection`, with workers on both sides"
+    return dataclasses.replace(detection(size), about=about, stack=None, workers_only=True, target=None)
+
+
 def text(size):
     from tokenizers import Tokenizer, models
     from transformers import DataCollatorWithPadding, PreTrainedTokenizerFast
@@ -151,6 +156,7 @@ WORKLOADS = {
         small,
         small_with_workers,
         detection,
+        detection_with_workers,
         text,
         jpeg,
     )

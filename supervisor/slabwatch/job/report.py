@@ -7,7 +7,8 @@ import re
 from slabwatch import linux, stacks
 from slabwatch.core import printable
 
-_THREAD = re.compile(r"^(?:Current thread|Thread) 0x[0-9a-f]+", re.MULTILINE)
+# From Python 3.14 on, the name of the thread follows, and each worker has another.
+_THREAD = re.compile(r"^(?:Current thread|Thread) 0x[0-9a-f]+(?: \[.*\])?", re.MULTILINE)
 # pdb, and the debuggers built on it. One that only traces, after `continue`, has no such frame.
 _PROMPT = re.compile(r'^  File ".*/pdb\.py", line \d+ in interaction$', re.MULTILINE)
 
