@@ -39,17 +39,28 @@ class Limit(NamedTuple):
 class Ledger:
     def __init__(self, settings: Settings, limit: Limit) -> None:
         self._settings, self.limit = settings, limit
-        self.records: list[BadSample] = []
+        self._findings: list[Finding] = []
+        self._records: list[BadSample] = []
         self.count = 0  # also of the part of the epoch that came before a resume
         self._summed_up = 0
 
+    @property
+    def records(self) -> list[BadSample]:
+        """Thawed only when somebody looks."""
+        known = len(self._records)
+        self._records[known:] = [
+            BadSample(index, thaw(error), text) for index, error, text in self._findings[known:]
+        ]
+        return self._records
+
     def add(self, findings: list[Finding]) -> None:
-        for index, frozen, description in findings:
-            self.records.append(BadSample(index, thaw(frozen), description))
-            self.count += 1
-            if len(self.records) <= _NAMED_IN_LOG:
-                verb = "Skipped" if self._settings.on_error == "skip" else "Replaced"
-                messages.warn(f"{verb} {self._name(self.records[-1])}")
+        known = len(self._findings)
+        self._findings += findings
+        self.count += len(findings)
+        if findings and known < _NAMED_IN_LOG:
+            verb = "Skipped" if self._settings.on_error == "skip" else "Replaced"
+            for record in self.records[known:_NAMED_IN_LOG]:
+                messages.warn(f"{verb} {self._name(record)}")
 
     def _name(self, record: BadSample) -> str:
         name = name_sample(self._settings, record.index, record.description)
@@ -89,9 +100,9 @@ class Ledger:
         return error
 
     def sum_up(self) -> None:
-        unnamed = len(self.records) - max(_NAMED_IN_LOG, self._summed_up)
+        unnamed = len(self._findings) - max(_NAMED_IN_LOG, self._summed_up)
         if unnamed > 0:
-            self._summed_up = len(self.records)
+            self._summed_up = len(self._findings)
             messages.warn(
                 f"{unnamed} more bad samples, {self.count} in this epoch. loader.bad_samples lists them."
             )

@@ -12,6 +12,8 @@ from slabloader.loader.settings import Settings
 
 Frozen = tuple[bytes, str, str, str]  # a pickle, its type and message, and what to add to that
 
+_SIMPLE_TYPES = (ValueError, RuntimeError, OSError, KeyError, IndexError, TypeError, EOFError, AssertionError)
+
 _brief = reprlib.Repr()
 _brief.maxlist = _brief.maxtuple = 16
 _brief.maxstring = _brief.maxother = 200
@@ -19,10 +21,12 @@ _brief.maxstring = _brief.maxother = 200
 
 def describe(settings: Settings, index: Any) -> str | None:
     """What the dataset's own describe(index) says."""
-    with contextlib.suppress(Exception):  # it may be missing, or fail as the sample did
-        if not settings.is_stream and (description := settings.dataset.describe(index)) is not None:
-            return str(description)
-    return None
+    try:
+        method = None if settings.is_stream else getattr(settings.dataset, "describe", None)
+        description = None if method is None else method(index)
+        return None if description is None else str(description)
+    except Exception:  # it may fail as the sample did
+        return None
 
 
 def describe_within(seconds: float, settings: Settings, index: Any) -> str | None:
@@ -103,9 +107,15 @@ def _forms(error: Exception, message: str) -> Any:
             yield _InParts(kind, annotate(Exception(), text).args, attributes)
 
 
+def _is_simple(error: Exception) -> bool:
+    return type(error) in _SIMPLE_TYPES and not vars(error) and [*map(type, error.args)] == [str]
+
+
 def freeze(error: Exception, addition: str = "") -> Frozen:
     """The closest likeness that loads again with its message. It holds no frames."""
     message = message_of(error)
+    if _is_simple(error):  # as most bad samples' are, and the trial below would cost more than a good one
+        return pickle.dumps(error), type(error).__name__, message, addition
     for form in _forms(error, message):
         with contextlib.suppress(Exception):
             pickled = pickle.dumps(form)

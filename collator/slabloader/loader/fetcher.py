@@ -1,6 +1,5 @@
 """What turns a batch of indices into a batch, in a worker or in the trainer alike."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Final, NamedTuple
 
@@ -40,13 +39,12 @@ class Setback(NamedTuple):
     narrow: bool  # load its samples one at a time, so that the next death names one
 
 
-@dataclasses.dataclass
-class Findings:
+class Findings(NamedTuple):
     """What the trainer has yet to hear. Most batches have none."""
 
-    bad: list[Finding] = dataclasses.field(default_factory=list)
-    fallbacks: list[tuple[str, str]] = dataclasses.field(default_factory=list)
-    warnings: list[str] = dataclasses.field(default_factory=list)
+    bad: list[Finding]
+    fallbacks: list[tuple[str, str]]
+    warnings: list[str]
 
 
 class Fetcher:
@@ -84,7 +82,7 @@ class Fetcher:
 
     def found(self) -> Findings:
         if self.findings is None:
-            self.findings = Findings()
+            self.findings = Findings([], [], [])
         return self.findings
 
     def _new_sink(self, capacity: int) -> Any:
@@ -107,7 +105,7 @@ class Fetcher:
         self.samples = count or 1
         self.is_plain = self._bare and builder is not None and not builder.holds_tensors
         if builder is not None and builder.fallbacks:
-            self.found().fallbacks += builder.fallbacks
+            self.found().fallbacks.extend(builder.fallbacks)
         return batch if self._transform is None else self._transformed(batch)
 
     def _transformed(self, batch: Any) -> Any:

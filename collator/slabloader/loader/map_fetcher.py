@@ -1,7 +1,6 @@
 """Batches of a map-style dataset: gathered whole, from __getitems__, or one sample at a time."""
 
 import functools
-import hashlib
 import math
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -21,6 +20,7 @@ from slabloader.torch_internals import handlers_are_stock
 if TYPE_CHECKING or NATIVE:
     from slabloader.slabs._field import allocate
 
+_GOLDEN_RATIO = 0x9E3779B97F4A7C15  # the usual multiplier for mixing 64 bits
 _NO_DEATHS: dict[int, Finding] = {}
 _SUBSET_READERS = (Subset.__getitem__, Subset.__getitems__)
 
@@ -42,6 +42,10 @@ def _as_int64(indices: Any) -> Any:
     if type(indices) is np.ndarray and indices.ndim == 1 and indices.dtype.kind == "i" and len(indices):
         return np.ascontiguousarray(indices, np.int64)
     return None
+
+
+def _next_fatal(fatal: dict[int, Finding], start: int, stop: int) -> int:
+    return min([stop, *(row for row in fatal if row >= start)]) if fatal else stop
 
 
 class _OneAtATime:
@@ -106,7 +110,7 @@ class MapFetcher(Fetcher):
     ) -> list[Any] | None:
         """The indices of the samples that went into `sink`: `rows` itself if all did. None to give up."""
         count = len(rows)
-        at = self.reader.read(source, rows, 0, min(count, *fatal) if fatal else count, sink)
+        at = self.reader.read(source, rows, 0, _next_fatal(fatal, 0, count), sink)
         if at == count:
             return rows
         labels, bad_spares = rows[:at], set[int]()
@@ -118,7 +122,7 @@ class MapFetcher(Fetcher):
             if self._settings.on_error == "replace":
                 spares = self._spares()
                 for spare in self._candidates(number, at, len(spares)):
-                    if len(bad_spares) > self._terms.limit.allowed(0):
+                    if bad_spares and len(bad_spares) > self._terms.limit.allowed(0):
                         return None
                     if spare in bad_spares or count + spare in fatal:
                         continue
@@ -130,9 +134,7 @@ class MapFetcher(Fetcher):
                 else:
                     return None
             start = at + 1
-            at = self.reader.read(
-                source, rows, start, min([count, *(row for row in fatal if row > at)]), sink
-            )
+            at = self.reader.read(source, rows, start, _next_fatal(fatal, start, count), sink)
             labels += rows[start:at]
         self.reader.work_on_batch(count)
         return labels
@@ -140,11 +142,16 @@ class MapFetcher(Fetcher):
     def _candidates(self, number: int, row: int, count: int) -> Iterator[int]:
         """Every spare once, in an order that depends on the seed and the row alone."""
         if count:
-            digest = hashlib.blake2b(repr((self._terms.seed, number, row)).encode(), digest_size=16).digest()
-            step, first = divmod(int.from_bytes(digest, "little") % count**2, count)
+            mixed = self._terms.seed[0]
+            for part in (self._terms.seed[1], number, row):
+                mixed = (mixed + part + 1) * _GOLDEN_RATIO % 2**64
+                mixed ^= mixed >> 32
+            step, first = divmod(mixed % count**2, count)
+            yield first
             while math.gcd(step, count) != 1:
                 step += 1
-            yield from ((first + turn * step) % count for turn in range(count))
+            for turn in range(1, count):
+                yield (first + turn * step) % count
 
     def _fetch_together(self, number: int, indices: Any, setback: Setback | None) -> Any:
         if not hasattr(indices, "__len__"):

@@ -30,10 +30,8 @@ class Briefing(NamedTuple):
     place: Place | None  # None for a worker that simply carries on
 
 
-class News(NamedTuple):
-    findings: Findings | None
-    slowest: list[tuple[Any, float]]
-    retiring: str | None  # why the worker ends after this reply
+# The findings, the slowest samples if they changed, and why the worker ends after this reply, if it does.
+News = tuple[Findings | None, list[tuple[Any, float]], str | None]
 
 
 def encode_indices(indices: Any, batched: bool) -> bytes | tuple[bytes]:

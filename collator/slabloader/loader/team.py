@@ -54,12 +54,13 @@ class Team:
 
     def begin(self, terms: Terms, spares: list[Any]) -> None:
         are_new, self._briefing = self._briefing is None, Briefing(terms, spares, None)
+        frame = None if are_new else pack(self._briefing, None)  # the same for all, and the spares are many
         for link in self.links:
-            self._brief(link, are_new)
+            self._send(link, frame or self._briefing_for_new(link))
 
-    def _brief(self, link: Link, is_new: bool) -> None:
+    def _briefing_for_new(self, link: Link) -> bytes:
         assert self._briefing is not None
-        self._send(link, pack(self._briefing._replace(place=link.place if is_new else None), None))
+        return pack(self._briefing._replace(place=link.place), None)
 
     def send(self, task: Task) -> None:
         link = self.links[task.worker]
@@ -131,8 +132,8 @@ class Team:
         return True
 
     def _hear(self, link: Link, task: Task, news: News) -> None:
-        task.findings, link.retiring = news.findings, news.retiring
-        self._stats.slowest.merge(news.slowest)
+        task.findings, slowest, link.retiring = news
+        self._stats.slowest.merge(slowest)
 
     def give_up_tasks(self, link: Link) -> None:
         """Has a worker that is stuck in an abandoned task replaced."""
@@ -182,7 +183,7 @@ class Team:
         self._crew.note_restart(link.index, verdict.what)
         self._stats.restarts += 1
         link.channel, link.retiring = Channel(self._crew.channel(link.index), False), None
-        self._brief(link, is_new=True)
+        self._send(link, self._briefing_for_new(link))
         for task in link.tasks:
             self._send(link, task.frame())
         return "lost the supervisor, which was killed" if event.cause == "supervisor" else verdict.what

@@ -134,14 +134,15 @@ class _Worker:
         random = None if self._random == before else differing(self._random, before)
         cursor = fetcher.cursor if isinstance(fetcher, StreamFetcher) and outcome != BAD_START else None
         retiring = self._memory_limit.check(fetcher, cursor) if self._memory_limit else None
-        news = None
+        news: News | None = None
+        is_plain = fetcher.findings is None or all(type(bad[0]) in (int, str) for bad in fetcher.findings.bad)
         if fetcher.findings is not None or self._slowest.news or retiring:
-            news = News(fetcher.findings, self._slowest.samples, retiring)
+            news = fetcher.findings, self._slowest.samples if self._slowest.news else [], retiring
             fetcher.findings, self._slowest.news = None, False
         fetch_s, fetcher.reader.fetch_s = fetcher.reader.fetch_s, 0.0
         busy_s = time.perf_counter() - began
         reply = outcome, payload, self._sent, fetcher.samples, nbytes, busy_s, fetch_s, random, cursor, news
-        frame = pickle.dumps(reply) if news is None else pack(reply, None)
+        frame = pickle.dumps(reply) if is_plain else pack(reply, None)
         self._sent.clear()
         self._pulse[pulse.ALLOWANCE] = 0  # from here on it waits for the trainer
         self._channel.send(frame)
