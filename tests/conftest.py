@@ -8,6 +8,15 @@ from torch.multiprocessing.reductions import shared_cache
 
 from tests.leaks import resources, wait_until
 
+# These import large libraries, which would make every later fork slow.
+HEAVY = ("tests/frameworks/", "tests/cli/", "tests/collate/", "tests/test_docs")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(
+        key=lambda item: next((at for at, name in enumerate(HEAVY) if item.nodeid.startswith(name)), -1)
+    )
+
 
 @pytest.fixture(scope="session", autouse=True)
 def lasting_helpers():

@@ -186,7 +186,7 @@ def test_a_stream_with_no_state_is_not_replayed(tmp_path):
 def test_without_a_timeout_a_stuck_worker_is_reported_and_left(monkeypatch, caplog):
     monkeypatch.setattr(start_method, "REPORT_AFTER_S", 0.3)
     go = FORK.Event()
-    caplog.handler.addFilter(lambda record: go.set() or True)
+    caplog.handler.addFilter(lambda record: ("sample 5" in record.getMessage() and go.set()) or True)
 
     def stuck_here(index):
         return go.wait() and index if index == 5 else index

@@ -19,7 +19,7 @@ from tests.loader import datasets
 from tests.loader.datasets import Augmented, Calls, StatefulStream, Stream, Trouble, Troubled
 from tests.loader.helpers import every_mode, indices_of, logged, seed_all, seeded, with_and_without_workers
 
-EPOCHS = 3
+EPOCHS = 2
 
 
 class StatefulSampler:

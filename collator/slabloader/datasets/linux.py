@@ -12,7 +12,7 @@ import mmap
 import os
 import signal
 from collections.abc import Iterator
-from multiprocessing import context, reduction
+from multiprocessing import reduction
 from typing import Any, NamedTuple
 
 from slabloader.datasets._shared import Descriptor, sealable_memfd
@@ -20,11 +20,6 @@ from slabloader.datasets._shared import Descriptor, sealable_memfd
 _F_ADD_SEALS, _F_SEAL_SHRINK = 1033, 2  # conda's Pythons lack these names
 _PR_SET_PDEATHSIG = 1
 _PR_GET_DUMPABLE = 3
-
-
-def is_spawning() -> bool:
-    """Whether the pickle being made is a new process's arguments, which alone can carry descriptors."""
-    return context.get_spawning_popen() is not None
 
 
 class MemoryFile:

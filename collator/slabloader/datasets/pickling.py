@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from slabloader.datasets.dtypes import as_array, is_plain_tensor
 from slabloader.switch import NATIVE
+from slabloader.torch_internals import is_spawning
 
 if NATIVE:
     from slabloader.datasets import linux
@@ -63,7 +64,7 @@ class _Tensor:
 
 
 def pack_column(column: Any) -> Any:
-    spawning = NATIVE and linux.is_spawning()
+    spawning = NATIVE and is_spawning()
     if type(column) in (np.ndarray, np.memmap):
         return _pack_array(column, column, spawning)
     # Torch shares what the user has put in shared memory, and keeps expanded tensors small.

@@ -9,6 +9,7 @@ from typing import Any, TypeVar, overload
 
 from slabloader.datasets import codec
 from slabloader.switch import NATIVE
+from slabloader.torch_internals import is_spawning
 
 if NATIVE:
     from slabloader.datasets import linux
@@ -85,7 +86,7 @@ class SharedList(Sequence[T]):
         return self
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        if NATIVE and linux.is_spawning():
+        if NATIVE and is_spawning():
             return super().__reduce_ex__(protocol)
         # This pickle may be kept on disk, so it holds the items and not our layout.
         own = {name: value for name, value in vars(self).items() if name not in _LAYOUT}

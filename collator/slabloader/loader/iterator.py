@@ -16,6 +16,7 @@ from slabloader.torch_internals import BaseIterator, profiler_is_on, promised_le
 if TYPE_CHECKING:
     from slabloader.loader.dataloader import DataLoader
 
+STOPPED_BY_DATASET = "The dataset raised StopIteration, which ends the loop as it does with torch's loader: "
 INTERRUPTED = (
     "An interrupt landed inside {}, which cannot go on after that, or another thread or a signal handler's "
     "caller is still in there. Call iter(loader) for a new epoch, or first "

@@ -8,15 +8,13 @@ from slabloader.errors import annotate
 from slabloader.loader import failures, pulse
 from slabloader.loader.epoch import Progress
 from slabloader.loader.fetcher import ENDED, Fetcher
-from slabloader.loader.iterator import INTERRUPTED, EpochIterator
+from slabloader.loader.iterator import INTERRUPTED, STOPPED_BY_DATASET, EpochIterator
 from slabloader.loader.map_fetcher import MapFetcher
 from slabloader.loader.randomness import Generators
 from slabloader.loader.stream_fetcher import Place, StreamFetcher
 from slabloader.slabs import cuda
 from slabloader.torch_internals import seed_datapipe, shard_datapipe
 from slabwatch.beats import batch_delivered
-
-STOPPED_BY_DATASET = "The dataset raised StopIteration, which ends the loop as it does with torch's loader: "
 
 # A snapshot of the generators before each batch would slow tiny batches by a tenth. So it is taken only
 # now and then, until the dataset is seen to draw from them.

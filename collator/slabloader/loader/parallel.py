@@ -15,8 +15,7 @@ from slabloader.loader import failures, pulse
 from slabloader.loader._gate import gate
 from slabloader.loader.epoch import Heritage, Progress
 from slabloader.loader.fetcher import ENDED
-from slabloader.loader.iterator import INTERRUPTED, EpochIterator
-from slabloader.loader.local import STOPPED_BY_DATASET
+from slabloader.loader.iterator import INTERRUPTED, STOPPED_BY_DATASET, EpochIterator
 from slabloader.loader.protocol import BATCH, ERROR, encode_indices
 from slabloader.loader.tasks import Link, Task
 from slabloader.loader.team import Team
