@@ -12,7 +12,7 @@ import mmap
 import os
 import signal
 from collections.abc import Iterator
-from multiprocessing import reduction
+from multiprocessing import context, reduction
 from typing import Any, NamedTuple
 
 from slabloader.datasets._shared import Descriptor, sealable_memfd
