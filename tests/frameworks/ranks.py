@@ -67,7 +67,8 @@ def _join(rank, count, listener):
     environment.update(RANK=rank, LOCAL_RANK=rank, GROUP_RANK=0, WORLD_SIZE=count, LOCAL_WORLD_SIZE=count)
     os.environ.update({name: str(value) for name, value in environment.items()}, TORCHELASTIC_RUN_ID="test")
     fd = None if rank else listener.detach()
-    store = torch.distributed.TCPStore(host, port, count, is_master=not rank, master_listen_fd=fd)
+    # In torch 2.6, libuv cannot take over a listening socket.
+    store = torch.distributed.TCPStore(host, port, count, not rank, master_listen_fd=fd, use_libuv=False)
     torch.distributed.init_process_group("gloo", store=store, rank=rank, world_size=count)
 
 
