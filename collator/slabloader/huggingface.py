@@ -43,7 +43,10 @@ def prepare(accelerator: Any, loader: torch.utils.data.DataLoader[Any]) -> Any:
         return _keep(accelerator.prepare(loader), _template({}))
     template = copy.copy(loader)
     vars(template)["_is_accelerate_prepared"] = False  # in place of the attribute that warns
-    return _keep(accelerator.prepare(template), template)
+    prepared = _keep(accelerator.prepare(template), template)
+    if (saved := loader._runtime.saved) is not None:
+        prepared.load_state_dict(saved.as_given())
+    return prepared
 
 
 class TrainerMixin:
@@ -134,13 +137,23 @@ class _Kept:
     base_dataloader: DataLoader[Any]
     iteration: int
     end_of_dataloader: bool
+    use_stateful_dataloader: bool
     _running_epoch: int | None = None
+    _spent_epoch: int | None = None  # a loaded state was saved inside the loop, at this epoch's last batch
 
     def __iter__(self) -> Iterator[Any]:
+        if self._spent_epoch == self.iteration:
+            return self._rest_of_spent_epoch()
+        self._spent_epoch = None
         runtime = self.base_dataloader._runtime
         runtime.read_ahead = runtime.read_ahead or ReadAhead()
         self._running_epoch = self.iteration
         return super().__iter__()  # type: ignore[misc, no-any-return]
+
+    def _rest_of_spent_epoch(self) -> Iterator[Any]:
+        """Nothing. accelerate would not count an empty epoch, and its dispatcher would raise."""
+        self.iteration, self._spent_epoch = self.iteration + 1, None
+        yield from ()
 
     def _update_state_dict(self) -> None:
         """accelerate would save a state before every batch. We work one out when it is asked for."""
@@ -149,16 +162,24 @@ class _Kept:
         if _batches_held(self) > 1:
             raise RuntimeError(_DISPATCHED)
         base, epoch = self.base_dataloader, self.base_dataloader._runtime.epoch
-        is_over = self.end_of_dataloader or (epoch is not None and epoch.finished)
-        iteration = self.iteration if self._running_epoch is None else self._running_epoch + is_over
-        return {"iteration": iteration, "loader": base._state_for(Checkpoint(is_over, holds_a_batch=True))}
+        is_over = self.end_of_dataloader or (epoch is not None and epoch.finished and not epoch.failure)
+        iteration, is_spent = self.iteration, self._spent_epoch == self.iteration
+        if is_over and self._running_epoch == iteration:  # still inside the loop
+            if self.use_stateful_dataloader:
+                iteration += 1  # as accelerate does with the loader that this option gives
+            else:
+                is_spent = True
+        loader = base._state_for(Checkpoint(is_over, batches_held=1))
+        return {"iteration": iteration, "at_last_batch": is_spent, "loader": loader}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if isinstance(state_dict, Mapping) and set(state_dict) == {"iteration", "loader"}:
+        if isinstance(state_dict, Mapping) and set(state_dict) == {"iteration", "at_last_batch", "loader"}:
             self.base_dataloader.load_state_dict(state_dict["loader"])
             self.iteration, self._running_epoch = state_dict["iteration"], None
+            self._spent_epoch = self.iteration if state_dict["at_last_batch"] else None
         else:
             self.base_dataloader.load_state_dict(state_dict)
+            self._spent_epoch = None
 
     def __enter__(self) -> "_Kept":
         return self

@@ -34,13 +34,13 @@ class Augmented(Dataset):
 class Stream(IterableDataset):
     """It has no length and no state."""
 
-    def __init__(self, length):
-        self.length = length
+    def __init__(self, length, bad=()):
+        self.length, self.samples = length, Augmented(length, bad)
 
     def __iter__(self):
         worker = get_worker_info()
         first, step = (worker.id, worker.num_workers) if worker else (0, 1)
-        return map(augmented, range(first, self.length, step))
+        return map(self.samples.__getitem__, range(first, self.length, step))
 
 
 def stamped(batch):

@@ -106,7 +106,9 @@ def test_state_dict_leaves_out_the_batch_that_accelerate_holds(hf, ranks):
             for done in (1, length - 1, length, length + 1):
                 resumed = hf.prepare(accelerator, make(DataLoader, mode, seed=9, num_workers=workers))
                 resumed.load_state_dict(states[done - 1])
-                assert list(steps(resumed, 3 - done // length)) == unbroken[done:], (mode, workers, done)
+                assert resumed.state_dict() == states[done - 1]
+                found = list(steps(resumed, 3 - (done - 1) // length))
+                assert found == unbroken[done:], (mode, workers, done)
 
     run_in_ranks(ranks, check)
 
@@ -115,10 +117,50 @@ def test_state_dict_leaves_out_the_batch_that_accelerate_holds(hf, ranks):
 def test_a_dispatched_stream_resumes_on_one_rank(hf):
     prepared = hf.prepare(hf.accelerator(), make(DataLoader, "stream"))
     unbroken, states = zip(*((plain(batch), prepared.state_dict()) for batch in prepared), strict=True)
-    for done in (1, 7):
+    for done in (1, 7, 8):
         resumed = hf.prepare(hf.accelerator(), make(DataLoader, "stream", seed=9))
         resumed.load_state_dict(states[done - 1])
         assert listed(resumed) == list(unbroken[done:])
+
+
+@in_ranks(1)
+def test_which_epoch_follows_the_last_batch(hf):
+    def lengths_after(state, epoch=None):
+        resumed = hf.prepare(hf.accelerator(), make(DataLoader))
+        resumed.load_state_dict(state)
+        if epoch is not None:
+            resumed.set_epoch(epoch)
+        return [len(listed(resumed)), len(listed(resumed)), resumed.iteration]
+
+    prepared = hf.prepare(hf.accelerator(), make(DataLoader))
+    *_, inside = (prepared.state_dict() for _ in prepared)
+    assert lengths_after(inside) == lengths_after(inside, epoch=0) == [0, 7, 2]
+    assert lengths_after(prepared.state_dict()) == lengths_after(inside, epoch=1) == [7, 7, 3]
+
+
+@in_ranks(1)
+def test_a_state_that_was_loaded_before_prepare_is_kept(hf):
+    batches = iter(loader := make(DataLoader))
+    next(batches)
+    state, expected = loader.state_dict(), listed(batches)
+    loader = make(DataLoader, seed=9)
+    loader.load_state_dict(state)
+    assert listed(hf.prepare(hf.accelerator(), loader)) == expected
+
+
+@pytest.mark.parametrize("options", [{}, {"on_error": "skip", "max_bad_fraction": 0}])
+@in_ranks(1)
+def test_no_batch_is_lost_when_the_dataset_fails(hf, options):
+    def prepared(bad):
+        seed_all(0)
+        return hf.prepare(hf.accelerator(), DataLoader(Augmented(14, bad), 2, **options))
+
+    expected, failing, found = listed(prepared(())), prepared({6, 7}), []
+    with pytest.raises((OSError, RuntimeError)):
+        found.extend(map(plain, failing))
+    state, resumed = failing.state_dict(), prepared(())
+    resumed.load_state_dict(state)
+    assert [*found, *listed(resumed)] == expected
 
 
 @in_ranks(2)

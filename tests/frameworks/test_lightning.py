@@ -172,14 +172,43 @@ def test_resume_from_a_resumed_runs_checkpoints(lit, tmp_path, ranks):
 
 @pytest.mark.filterwarnings("ignore:`.fit.ckpt_path=None.` was called without a model")
 @pytest.mark.filterwarnings("ignore:.*there is no last checkpoint available")
-@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(
+    ("kinds", "workers"),
+    [([Augmented], 0), ([Augmented], 1), ([Stream], 0), ([Stream], 1), ([Augmented, Augmented], 1)],
+)
 @in_ranks(1)
-def test_a_step_that_failed_gets_its_batch_again(lit, tmp_path, workers):
-    make = shuffled(num_workers=workers)
-    with pytest.raises(ZeroDivisionError):
-        lit.fit(make, callbacks=[lit.FailInStep(2), lit.OnExceptionCheckpoint(tmp_path)], max_epochs=2)
-    resumed = lit.fit(make, seed=9, resume=tmp_path / "on_exception.ckpt", max_epochs=2)
-    assert resumed.seen == lit.fit(make, max_epochs=2).seen[2:]
+def test_no_batch_is_lost_when_a_step_or_the_dataset_fails(lit, tmp_path, kinds, workers):
+    def loaders(bad=()):
+        *others, last = kinds
+        each = [*(kind(9) for kind in others), last(9, bad)]
+        return lambda: [DataLoader(dataset, 2, num_workers=workers) for dataset in each]
+
+    unbroken, path = lit.fit(loaders(), max_epochs=1), tmp_path / "on_exception.ckpt"
+    for bad, failing in [({6}, []), ((), [lit.FailInStep(2)]), ((), [lit.FailInStep(4)])]:
+        with pytest.raises((OSError, ZeroDivisionError)):
+            lit.fit(loaders(bad), callbacks=[*failing, lit.OnExceptionCheckpoint(tmp_path)], max_epochs=1)
+        done = torch.load(path, weights_only=True)["global_step"]
+        assert lit.fit(loaders(), seed=9, resume=path, max_epochs=1).seen == unbroken.seen[done:] != []
+        path.unlink()  # or the next fit would resume from it
+
+
+@in_ranks(1)
+def test_a_loader_that_is_not_due_for_a_reload_goes_on(lit, tmp_path):
+    arguments = {"max_epochs": 2, "reload_dataloaders_every_n_epochs": 2}
+    assert_resumes(lit, tmp_path, shuffled(seed=1), [("epoch", 4)], **arguments)
+
+
+@in_ranks(1)
+def test_another_dataset_is_refused_in_mid_epoch_only(lit, tmp_path, caplog):
+    saver, arguments = lit.SaveEverywhere(tmp_path), {"max_epochs": 2, "val_check_interval": 0.5}
+    lit.fit(shuffled(), validation, callbacks=[saver], **arguments)
+    for place in [("batch", 4), ("validation", 4), ("epoch", 4)]:
+        caplog.clear()
+        resumed = lit.fit(shuffled(length=8), validation, resume=saver.saved[place], **arguments)
+        assert sorted(index for batch in resumed.seen[-4:] for index in batch["index"]) == list(range(8))
+        assert caplog.text.count("starts afresh") == 1
+    with pytest.raises(ValueError, match=r"length is 7.*on_load_checkpoint"):
+        lit.fit(shuffled(length=8), validation, resume=saver.saved["batch", 1], **arguments)
 
 
 @pytest.mark.filterwarnings("ignore:Be aware that when using `ckpt_path`, callbacks")

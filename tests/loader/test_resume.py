@@ -283,6 +283,44 @@ def test_without_workers_a_batch_is_saved_or_interrupted_in_its_middle(interrupt
     assert_same(list(loader), expected[6:])
 
 
+FAILURES = {
+    "an exception": (datasets.fail, {}),
+    "too many bad samples": (datasets.fail, {"on_error": "skip", "max_bad_fraction": 0}),
+}
+
+
+@with_and_without_workers
+@pytest.mark.parametrize("first_bad", [0, 25, 38])
+@pytest.mark.parametrize(("trouble", "options"), FAILURES.values(), ids=FAILURES)
+def test_a_batch_that_raised_is_loaded_again(trouble, options, first_bad, workers, tmp_path):
+    def make(dataset):
+        seed_all()
+        return DataLoader(dataset, 4, num_workers=workers, **options)
+
+    expected = list(make(Augmented()))
+    loader, found = make(Troubled(Trouble(tmp_path, [first_bad, first_bad + 1], trouble))), []
+    with pytest.raises((RuntimeError, ValueError), match="corrupt"):
+        found.extend(loader)
+    state = loader.state_dict()
+    assert state["epoch"]["bad_samples"] == 0
+    loader = make(Augmented())
+    loader.load_state_dict(state)
+    assert_same([*found, *loader], expected)
+
+
+@with_and_without_workers
+@pytest.mark.parametrize(("bad", "rest"), [(9, range(16, 40)), (39, range(40))])
+def test_a_batch_that_raised_stays_behind_once_the_program_goes_on(bad, rest, workers, tmp_path):
+    loader = DataLoader(Troubled(Trouble(tmp_path, [bad], datasets.fail)), 4, num_workers=workers)
+    iterator = iter(loader)
+    with pytest.raises(ValueError, match="corrupt"):
+        list(iterator)
+    next(iterator, None)
+    resumed = DataLoader(Augmented(), 4, num_workers=workers)
+    resumed.load_state_dict(loader.state_dict())
+    assert indices_of(resumed) == list(rest)
+
+
 def test_the_state_does_not_grow_with_the_dataset():
     sizes = [len(json.dumps(state_after(DataLoader(range(n), 2, True), 2)[1])) for n in (10, 10**6)]
     assert abs(sizes[1] - sizes[0]) < 0.1 * sizes[0]

@@ -188,7 +188,11 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """The next iter() goes on from there. An empty dict means a fresh start."""
+        if not lightning.load(self, state_dict):
+            self._load(state_dict)
+
+    def _load(self, state: Any, or_else: str = "load {} to start afresh") -> None:
         runtime, settings = self._runtime, read_settings(self)
-        runtime.saved = resume.load(state_dict, settings, Order(self, settings))
+        runtime.saved = resume.load(state, settings, Order(self, settings), or_else)
         if runtime.saved is None:
             runtime.epoch = None

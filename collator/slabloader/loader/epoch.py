@@ -33,12 +33,23 @@ class Progress(NamedTuple):
     places: tuple[Place, ...]
 
 
+class Failure(NamedTuple):
+    """A batch that raised. Until the program asks for the next one, a saved state is from before it."""
+
+    before: Progress
+    after: Progress
+    random: Snapshot  # with no workers, the generators as the batch found them
+    bad_samples: int  # the count before it
+
+
 class Epoch:
     def __init__(
         self, settings: Settings, order: Order, opening: Opening, feed: Feed, progress: Progress
     ) -> None:
         self.settings, self.order, self.opening, self.feed = settings, order, opening, feed
-        self.progress = self.previous = progress  # `previous` is from before the latest batch
+        # The last two are from before the latest batch, and from before the one that preceded it.
+        self.progress = self.previous = self.earlier = progress
+        self._failure: Failure | None = None
         self.finished = False
         self.before_unfinished_batch: Snapshot = {}  # with no workers, for a signal handler that saves
         length = None if settings.on_error == "raise" else order.samples_per_epoch()
@@ -65,9 +76,19 @@ class Epoch:
             return ledger.no_replacement()
         return ledger.stranded_ranks() if outcome == DROPPED and messages.is_distributed() else None
 
+    def note_failure(self, after: Progress, random: Snapshot, findings: Findings | None = None) -> Progress:
+        """For a batch that raises, whose `findings` were reviewed. It counts once `after` is the progress."""
+        bad_samples = self.ledger.count - (len(findings.bad) if findings else 0)
+        self._failure = Failure(self.progress, after, random, bad_samples)
+        return after
+
+    @property
+    def failure(self) -> Failure | None:
+        return self._failure if self._failure and self._failure.after is self.progress else None
+
     def finish(self, check: bool) -> None:
-        """With `check`, raises if too many samples were bad, now that the epoch's length is known."""
-        self.finished = True
+        """With `check` the data has ended, and this raises if too many samples of it were bad."""
+        self.finished, self._failure = True, None if check else self._failure
         self.ledger.sum_up()
         consumed = sum(place.cursor.consumed for place in self.progress.places)  # drop_last hides some
         seen = max(consumed, self.ledger.seen(self.progress.samples))

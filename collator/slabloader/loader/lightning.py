@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from slabloader import messages
 from slabloader.loader.order import is_stateful
-from slabloader.loader.read_ahead import Checkpoint, ReadAhead
+from slabloader.loader.read_ahead import MOST_HELD, Checkpoint, ReadAhead
 from slabloader.loader.state_format import seal, verify
 from slabloader.torch_internals import distributed_store
 
@@ -23,9 +23,15 @@ if TYPE_CHECKING:
 _FRAMES_SEARCHED = 16  # iter() is ten calls below the fit loop, and a subclass may add some
 _PACKAGES = ("lightning.pytorch.", "pytorch_lightning.")
 _OTHER_RANKS_TIMEOUT = datetime.timedelta(seconds=60)
+_OR_BETWEEN_EPOCHS = (
+    "resume from an epoch's end. To start this epoch afresh, have on_load_checkpoint delete "
+    'checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"]'
+)
 
 # For each loader: how many batches had been trained on at its resume, and the state that it was given.
 _resumes: "weakref.WeakKeyDictionary[Any, tuple[int, Any]]" = weakref.WeakKeyDictionary()
+# For each loader: its batches less the steps, when the epoch began. Any more since then are not trained on.
+_leads: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
 # For each fit loop: the step of the latest checkpoint, and how many states were gathered at that step.
 _gathered: "weakref.WeakKeyDictionary[Any, tuple[int, int]]" = weakref.WeakKeyDictionary()
 
@@ -55,6 +61,8 @@ def before_iter(loader: "DataLoader[Any]") -> None:
         return
     runtime = loader._runtime
     runtime.read_ahead = runtime.read_ahead or ReadAhead()
+    if method in ("setup_data", "on_run_start"):
+        _leads[runtime] = runtime.stats.batches - _step(loop)
     if method == "setup_data":
         _resumes.pop(runtime, None)
         if loop.is_resuming:
@@ -80,14 +88,31 @@ def _load_what_was_passed_over(loader: "DataLoader[Any]", loop: Any) -> None:
     states = loop._combined_loader_states_to_load
     loaders = [each for each in loop._combined_loader.flattened if is_stateful(each)]
     reload_every = loop.trainer.reload_dataloaders_every_n_epochs
-    is_due_anew = reload_every and loop.trainer.current_epoch % reload_every == 0
+    is_due_anew = reload_every and loop.epoch_progress.total.started % reload_every == 0
     if len(states) != len(loaders) or loader not in loaders or is_due_anew:
         return
+    _load_between_epochs(loader, states[loaders.index(loader)])
+
+
+def load(loader: "DataLoader[Any]", state: Any) -> bool:
+    """Loads the state if Lightning is the one who gives it, and says whether it is."""
+    if _calling_loop()[1] != "_load_combined_loader_states":
+        return False
     try:
-        state = states[loaders.index(loader)]
+        loader._load(state, _OR_BETWEEN_EPOCHS)
+    except ValueError:
+        verify(state)
+        if state["epoch"] and not state["epoch"]["finished"]:
+            raise
+        _load_between_epochs(loader, state)
+    return True
+
+
+def _load_between_epochs(loader: "DataLoader[Any]", state: Any) -> None:
+    try:
         verify(state)
         others = [_as_finished(other) for other in state["other_ranks"]]
-        loader.load_state_dict(_as_finished({**state, "other_ranks": others}))
+        loader._load(_as_finished({**state, "other_ranks": others}))
     except ValueError as error:  # between epochs, another dataset or batch size is no mistake
         messages.warn(f"The loader starts afresh, without its state from the checkpoint: {error}")
 
@@ -115,8 +140,10 @@ def checkpoint(loader: "DataLoader[Any]") -> dict[str, Any] | None:
         runtime.epoch.progress = runtime.epoch.progress._replace(
             places=places or runtime.epoch.progress.places
         )
-    holds_a_batch = in_a_step or bool(getattr(loop._data_fetcher, "batches", None))
-    return _with_other_ranks(loader._state_for(Checkpoint(bool(is_over), holds_a_batch)), loop)
+    held = int(in_a_step)
+    if hasattr(loop._data_fetcher, "batches"):  # or else a step takes as many batches as it likes
+        held = min(max(runtime.stats.batches - _step(loop) - _leads.get(runtime, 0), 0), MOST_HELD)
+    return _with_other_ranks(loader._state_for(Checkpoint(bool(is_over), held)), loop)
 
 
 def _with_other_ranks(state: dict[str, Any], loop: Any) -> dict[str, Any]:

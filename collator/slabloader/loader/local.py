@@ -10,7 +10,7 @@ from slabloader.loader.epoch import Progress
 from slabloader.loader.fetcher import ENDED, Fetcher
 from slabloader.loader.iterator import INTERRUPTED, STOPPED_BY_DATASET, EpochIterator
 from slabloader.loader.map_fetcher import MapFetcher
-from slabloader.loader.randomness import Generators
+from slabloader.loader.randomness import Generators, Snapshot
 from slabloader.loader.stream_fetcher import Place, StreamFetcher
 from slabloader.slabs import cuda
 from slabloader.torch_internals import seed_datapipe, shard_datapipe
@@ -35,6 +35,7 @@ class LocalIterator(EpochIterator):
         fetcher = self._fetcher = kind(settings, pool, pulse.unwatched(), self._stats.slowest, False)
         fetcher.begin(epoch.terms(), epoch.feed.spares)
         self._generators, self._dataset_draws = Generators(), False
+        self._watched: tuple[int, Snapshot] = -1, {}
         if isinstance(fetcher, StreamFetcher):
             now, (_, opening, cursor) = self._generators.snapshot(), epoch.progress.places[0]
             self._opening_random = opening if cursor.consumed else now
@@ -69,7 +70,8 @@ class LocalIterator(EpochIterator):
                     batch = fetcher.fetch(number, indices)
             except Exception as error:
                 self._is_running = not self._is_closed
-                epoch.progress = self._advanced(progress, fetcher, 0)
+                after = self._advanced(progress, fetcher, 0)
+                epoch.progress = epoch.note_failure(after, self._random_before(number))
                 annotate(error, failures.whereabouts(error, self._settings, None, fetcher.doing(indices)))
                 if isinstance(error, StopIteration):
                     messages.warn(STOPPED_BY_DATASET + str(error))
@@ -95,7 +97,8 @@ class LocalIterator(EpochIterator):
             stats.busy_s += seconds
             stats.fetch_s += reader.fetch_s
             reader.fetch_s = 0.0
-            epoch.previous, epoch.progress, self._is_running = progress, advanced, True
+            epoch.earlier, epoch.previous, epoch.progress = epoch.previous, progress, advanced
+            self._is_running = True
             return batch
 
     def _fetch_watched(self, fetcher: Fetcher, number: int, indices: Any) -> Any:
@@ -103,6 +106,7 @@ class LocalIterator(EpochIterator):
         epoch, generators = self._epoch, self._generators
         generators.restore(epoch.before_unfinished_batch)  # if this is a handler's next(), inside another
         before = epoch.before_unfinished_batch = generators.snapshot()
+        self._watched = number, before
         try:
             return fetcher.fetch(number, indices)
         except BaseException as error:
@@ -112,6 +116,9 @@ class LocalIterator(EpochIterator):
         finally:
             epoch.before_unfinished_batch = {}
             self._dataset_draws = self._dataset_draws or generators.snapshot() != before
+
+    def _random_before(self, number: int) -> Snapshot:
+        return self._watched[1] if self._watched[0] == number else {}
 
     def _advanced(self, progress: Progress, fetcher: Fetcher, samples: int) -> Progress:
         position, beyond, total, turn, places = progress
@@ -125,9 +132,13 @@ class LocalIterator(EpochIterator):
 
     def _review(self, fetcher: Fetcher, outcome: str | None) -> None:
         findings, fetcher.findings = fetcher.findings, None
-        error = self._epoch.review(findings, outcome, fetcher.samples, self._stats)
+        epoch = self._epoch
+        error = epoch.review(findings, outcome, fetcher.samples, self._stats)
         if error is not None or outcome == ENDED:
-            self._epoch.progress = self._advanced(self._epoch.progress, fetcher, 0)
+            after = self._advanced(epoch.progress, fetcher, 0)
+            if error is not None:
+                epoch.note_failure(after, self._random_before(epoch.progress.position), findings)
+            epoch.progress = after
             self._finish(check=error is None)
             try:
                 raise error or StopIteration

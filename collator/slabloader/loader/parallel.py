@@ -108,7 +108,8 @@ class ParallelIterator(EpochIterator):
                 stats.batches += 1
                 stats.samples += task.samples
                 stats.wait_s += seconds
-                epoch.previous, epoch.progress, self._ready = epoch.progress, progress, None
+                epoch.earlier, epoch.previous, epoch.progress = epoch.previous, epoch.progress, progress
+                self._ready = None
                 return task.value
             if not self._is_running:
                 continue
@@ -178,6 +179,8 @@ class ParallelIterator(EpochIterator):
         error = failures.thaw(task.value) if task.outcome == ERROR else task.value
         if isinstance(error, StopIteration):
             messages.warn(STOPPED_BY_DATASET + str(error))
+        if error is not None:
+            self._epoch.note_failure(progress, {}, task.findings)
         if self._ready is not None and self._ready[0] is task:
             self._epoch.progress, self._ready, task.value = progress, None, None
             if task.outcome == _FAILED:

@@ -114,9 +114,9 @@ class TorchWorkersIterator(EpochIterator):
             self._finish()
             raise
         except Exception:
-            epoch.progress = progress._replace(position=progress.position + 1)
+            epoch.progress = epoch.note_failure(progress._replace(position=progress.position + 1), {})
             raise
-        epoch.previous = progress
+        epoch.earlier, epoch.previous = epoch.previous, progress
         epoch.progress = progress._replace(position=progress.position + 1, samples=progress.samples + samples)
         seconds = time.perf_counter() - began
         stats.batches, stats.samples, stats.wait_s = (

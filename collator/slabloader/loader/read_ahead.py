@@ -11,17 +11,20 @@ from slabloader.loader.randomness import Generators, Snapshot
 from slabloader.loader.state_format import decode_random, encode_random, seal
 from slabloader.torch_internals import BaseIterator
 
+MOST_HELD = 2  # one in a training step that failed, and one read ahead
+
 
 class Checkpoint(NamedTuple):
     """What a framework knows about the epoch, and the loader does not."""
 
     epoch_is_over: bool  # though nobody has asked for the batch after the last
-    holds_a_batch: bool  # the latest one was delivered, but not trained on
+    batches_held: int  # the latest ones, which were delivered but not trained on
 
 
 class ReadAhead:
     def __init__(self) -> None:
         self.before_latest: Snapshot = {}
+        self.before_previous: Snapshot = {}
 
     def watch(self, iterator: Any, resumed: dict[str, Any] | None) -> Any:
         """For an iterator without workers, which will go on from the state `resumed`."""
@@ -31,11 +34,13 @@ class ReadAhead:
         return _Watched(iterator, self, after)
 
     def amend(self, state: dict[str, Any], caller: Checkpoint) -> dict[str, Any]:
-        if caller.epoch_is_over or not caller.holds_a_batch or not self.before_latest:
+        if caller.epoch_is_over or not caller.batches_held or not self.before_latest:
             return state
-        now = {name: state["random"][name] for name in self.before_latest}
-        rewound = {**state["random"], **encode_random(self.before_latest)}
-        return seal({**state, "random": rewound, "random_after_held_batch": now})
+        before = encode_random(self.before_latest)
+        after = {name: state["random"][name] for name in before}
+        if caller.batches_held > 1:
+            before, after = encode_random(self.before_previous), before
+        return seal({**state, "random": {**state["random"], **before}, "random_after_held_batch": after})
 
 
 class _Watched(BaseIterator):
@@ -50,7 +55,7 @@ class _Watched(BaseIterator):
             self._generators.restore(self._after_first)
             self._after_first = {}
         else:
-            self._notes.before_latest = before
+            self._notes.before_previous, self._notes.before_latest = self._notes.before_latest, before
         return batch
 
     def __len__(self) -> int:

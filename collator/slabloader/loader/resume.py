@@ -70,7 +70,9 @@ def _plain(indices: Any) -> Any:
 
 
 def save(settings: Settings, order: Order, epoch: Epoch | None, caller: Checkpoint | None) -> dict[str, Any]:
-    now = order.generators.snapshot() | (epoch.before_unfinished_batch if epoch else {})
+    now = order.generators.snapshot()
+    if epoch is not None:
+        now |= epoch.failure.random if epoch.failure else epoch.before_unfinished_batch
     # Of the trainer's global generators, only those that the loader itself draws from.
     used = set(GLOBALS)
     if settings.workers and epoch is not None:
@@ -91,8 +93,11 @@ def save(settings: Settings, order: Order, epoch: Epoch | None, caller: Checkpoi
 
 def _save_epoch(epoch: Epoch, caller: Checkpoint | None) -> dict[str, Any]:
     settings, opening, feed = epoch.settings, epoch.opening, epoch.feed
-    finished = caller.epoch_is_over if caller else epoch.finished
-    progress = epoch.previous if caller and caller.holds_a_batch and not finished else epoch.progress
+    failure = epoch.failure
+    finished = caller.epoch_is_over if caller else epoch.finished and not failure
+    progress = failure.before if failure else epoch.progress
+    if caller and not finished:
+        progress = (progress, epoch.previous, epoch.earlier)[caller.batches_held]
     keeps_places = not finished or settings.persistent or not settings.workers
     sampler = None if finished else feed.sampler_state(progress.position)
     last = feed.get(progress.position - 1) if sampler is not None and progress.position else None
@@ -109,7 +114,7 @@ def _save_epoch(epoch: Epoch, caller: Checkpoint | None) -> dict[str, Any]:
         "position": progress.position,
         "beyond": sorted(progress.beyond),
         "samples": progress.samples,
-        "bad_samples": epoch.ledger.count,
+        "bad_samples": failure.bad_samples if failure else epoch.ledger.count,
         "turn": progress.turn,
         "places": [encode_place(place, settings.is_stream) for place in progress.places if keeps_places],
         "sampler": copy.deepcopy(sampler),
@@ -132,7 +137,8 @@ class Saved:
         return copy.deepcopy(self.given)
 
 
-def load(state: Any, settings: Settings, order: Order) -> Saved | None:
+def load(state: Any, settings: Settings, order: Order, or_else: str) -> Saved | None:
+    """`or_else` is the way out that an error offers, besides building the loader as it was."""
     if isinstance(state, dict) and not state:
         return None
     verify(state)
@@ -146,7 +152,7 @@ def load(state: Any, settings: Settings, order: Order) -> Saved | None:
         if saved != found and not may_differ and (unfinished or key != "batches"):
             raise ValueError(
                 f"This loader state belongs to another loader: its {_SHAPE_NAMES[key]} is {saved}, but here "
-                f"it is {found}. Build the loader as it was, or load {{}} to start afresh."
+                f"it is {found}. Build the loader as it was, or {or_else}."
             )
     if (
         settings.is_stream
@@ -156,8 +162,7 @@ def load(state: Any, settings: Settings, order: Order) -> Saved | None:
     ):
         raise ValueError(
             f"This stream was saved in mid-epoch with num_workers={epoch['workers']}, and each worker has "
-            f"its own place in it. Resume with that many, not {settings.workers}, or load {{}} to start "
-            "afresh."
+            f"its own place in it. Resume with that many, not {settings.workers}, or {or_else}."
         )
     # A global generator that the program has restored by itself is the program's business from here on.
     now, random = order.generators.snapshot(), decode_random(own["random"])
