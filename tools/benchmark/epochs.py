@@ -88,7 +88,7 @@ def _details(name, workload, winners):
             continue
         seconds = (entry.median(key) for key in ("cold_epoch_s", "first_batch_s", "cpu_s"))
         rows.append([*start, *(ms(s) if s else "" for s in seconds), format_size(entry.median("peak_bytes"))])
-    header = "loader", "setting", "epoch ms (range)", "speed-up", "first epoch ms", "first batch ms"
+    header = "loader", "setting", "epoch ms (range)", "speed-up", "first epoch ms", "warm first batch ms"
     return section(
         f"`{name}`",
         f"{len(workload.dataset):,} samples in batches of {workload.batch_size:,}: {workload.about}.",

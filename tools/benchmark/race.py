@@ -10,7 +10,9 @@ from tools.benchmark.report import ms, progress
 from tools.benchmark.trial import expected_batches, run_trial
 from tools.benchmark.workloads import Workload
 
-_STILL_IN_THE_RUNNING = 1.3  # a setting this much slower than its contender's best gets no more rounds
+# A setting gets no more rounds if its best one is this much slower than the worst of its contender's best.
+# One setting's rounds differ by up to a factor of two on a busy machine.
+_OUT_OF_REACH = 3.0
 
 
 @dataclasses.dataclass
@@ -60,7 +62,7 @@ def race(entries, rounds, drop_slow_settings=False):
         for entry in entries if drop_slow_settings else []:
             if not entry.failure:
                 rival = best(entries, entry.name, entry.contender)
-                entry.dropped |= entry.median() > _STILL_IN_THE_RUNNING * rival.median()
+                entry.dropped |= min(entry.values()) > _OUT_OF_REACH * max(rival.values())
 
 
 def best(entries, name, *contenders):

@@ -52,8 +52,8 @@ def run(options):
         cpu = each.median("cpu_s") / batches
         rates = f"{1 / cpu:,.0f}", f"{batches / each.median():,.0f}"
         loader = "stock torch" if each.contender == "torch" else "drop-in"
-        costs.append([loader, each.setting.label, f"{cpu * 1e6:,.1f}", *rates])
-    header = "loader", "setting", "trainer CPU µs a batch", "batches/s that this allows", "batches/s measured"
+        costs.append([loader, each.setting.label, f"{batches:,}", f"{cpu * 1e6:,.1f}", *rates])
+    header = "loader", "setting", "batches", "trainer CPU µs a batch", "batches/s it allows", "measured"
     pages = (
         section("Scaling", table(("the drop-in", "setting", "epoch ms (range)", "work", "time"), growth)),
         section("The trainer's cost", "Batches of four samples with two small fields.", table(header, costs)),
