@@ -26,6 +26,11 @@ _OPTIONS = [
     if name not in inspect.signature(torch.utils.data.DataLoader.__init__).parameters
 ]
 
+_OWN_STATE_ONLY = (
+    "accelerate shards a loader and counts its epochs, so call both state_dict() and load_state_dict() on "
+    "the loader that prepare returns."
+)
+
 
 def prepare(accelerator: Any, loader: torch.utils.data.DataLoader[Any]) -> Any:
     """What `accelerator.prepare(loader)` returns, with the drop-in and all its options inside.
@@ -41,12 +46,11 @@ def prepare(accelerator: Any, loader: torch.utils.data.DataLoader[Any]) -> Any:
         return _keep(loader, _template({}))
     if not isinstance(loader, DataLoader):
         return _keep(accelerator.prepare(loader), _template({}))
+    if loader._runtime.saved is not None:
+        raise ValueError(f"This loader was given a state, which prepare would lose. {_OWN_STATE_ONLY}")
     template = copy.copy(loader)
     vars(template)["_is_accelerate_prepared"] = False  # in place of the attribute that warns
-    prepared = _keep(accelerator.prepare(template), template)
-    if (saved := loader._runtime.saved) is not None:
-        prepared.load_state_dict(saved.as_given())
-    return prepared
+    return _keep(accelerator.prepare(template), template)
 
 
 class TrainerMixin:
@@ -177,7 +181,9 @@ class _Kept:
             self.base_dataloader.load_state_dict(state_dict["loader"])
             self.iteration, self._running_epoch = state_dict["iteration"], None
             self._spent_epoch = self.iteration if state_dict["at_last_batch"] else None
-        else:
+        elif isinstance(state_dict, Mapping) and "checksum" in state_dict:
+            raise ValueError(f"This is the state of a loader that was not prepared. {_OWN_STATE_ONLY}")
+        else:  # {} or a mistake
             self.base_dataloader.load_state_dict(state_dict)
             self._spent_epoch = None
 

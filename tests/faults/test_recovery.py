@@ -176,6 +176,14 @@ def test_a_stream_with_a_state_is_replayed(index, tmp_path):
     assert loader.stats()["restarts"] == 1
 
 
+def test_a_replaced_worker_repeats_its_streams_shuffle(tmp_path):
+    expected = undisturbed(datasets.ShuffledStatefulStream(), 1)
+    late = indices_of(expected[0][4:5])[:1]
+    loader = ours(datasets.TroubledShuffledStream(Trouble(tmp_path, late, datasets.kill)))
+    assert_same([list(loader)], expected)
+    assert loader.stats()["restarts"] == 1
+
+
 def test_a_stream_with_no_state_is_not_replayed(tmp_path):
     loader = ours(TroubledStream(Trouble(tmp_path, [10], datasets.kill)), persistent_workers=True)
     with pytest.raises(WorkerError, match=r"(?s)sample 10 of the stream.*state_dict"):

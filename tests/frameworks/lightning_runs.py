@@ -26,6 +26,14 @@ class Model(lightning.LightningModule):
     def train_dataloader(self):
         return self.make_loader()
 
+    def on_before_batch_transfer(self, batch, _):
+        if any(
+            isinstance(each, FailInTransfer) and each.step == self.global_step
+            for each in self.trainer.callbacks
+        ):
+            raise ZeroDivisionError
+        return batch
+
     def training_step(self, batch, _):
         parts = batch if isinstance(batch, list) else [batch]  # one for each loader
         batch = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
@@ -82,6 +90,13 @@ class FailInStep(lightning.Callback):
     def on_before_backward(self, trainer, *_):
         if trainer.global_step == self.step:
             raise ZeroDivisionError
+
+
+class FailInTransfer(lightning.Callback):
+    """The model looks for it, since a callback has no hook there."""
+
+    def __init__(self, step):
+        self.step = step
 
 
 def trainer(**arguments):

@@ -19,6 +19,7 @@ from tests.frameworks.data import (
 )
 from tests.frameworks.ranks import in_ranks, own_rank, run_in_ranks
 from tests.leaks import wait_until
+from tests.loader.datasets import StatefulSampler
 
 TorchLoader = torch.utils.data.DataLoader
 
@@ -139,13 +140,62 @@ def test_which_epoch_follows_the_last_batch(hf):
 
 
 @in_ranks(1)
-def test_a_state_that_was_loaded_before_prepare_is_kept(hf):
-    batches = iter(loader := make(DataLoader))
-    next(batches)
-    state, expected = loader.state_dict(), listed(batches)
-    loader = make(DataLoader, seed=9)
-    loader.load_state_dict(state)
-    assert listed(hf.prepare(hf.accelerator(), loader)) == expected
+def test_the_state_of_an_unprepared_loader_is_refused(hf):
+    loader = make(DataLoader)
+    with pytest.raises(ValueError, match="the loader that prepare returns"):
+        hf.prepare(hf.accelerator(), loader).load_state_dict(loader.state_dict())
+    loader.load_state_dict(loader.state_dict())
+    with pytest.raises(ValueError, match="the loader that prepare returns"):
+        hf.prepare(hf.accelerator(), loader)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@in_ranks(1)
+def test_a_held_batchs_bad_samples_count_once(hf, workers):
+    def prepared():
+        seed_all(0)
+        loader = DataLoader(Augmented(8, {5}), 2, num_workers=workers, on_error="skip")
+        return hf.prepare(hf.accelerator(), loader)
+
+    first, resumed = prepared(), prepared()
+    unbroken, states = zip(*((plain(batch), first.state_dict()) for batch in first), strict=True)
+    resumed.load_state_dict(states[1])
+    assert listed(resumed) == list(unbroken[2:])
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@in_ranks(1)
+def test_a_samplers_state_is_kept_across_dropped_batches_and_an_error(hf, workers):
+    order = list(StatefulSampler(True))
+
+    def prepared(bad):
+        seed_all(0)
+        options = {"num_workers": workers, "on_error": "skip", "max_bad_fraction": 0.3}
+        loader = DataLoader(Augmented(14, bad), 2, sampler=StatefulSampler(True), **options)
+        return hf.prepare(hf.accelerator(), loader)
+
+    failing = prepared(order[4:10])
+    with pytest.raises(RuntimeError, match="Too many"):
+        listed(failing)
+    state, resumed = failing.state_dict(), prepared(())
+    assert state["loader"]["epoch"]["sampler"] is not None
+    resumed.load_state_dict(state)
+    assert [index for batch in listed(resumed) for index in batch["index"]] == order[2:]
+
+
+@in_ranks(1)
+def test_a_stream_with_too_many_bad_samples_at_its_end_loses_no_batch(hf):
+    def prepared(limit):
+        seed_all(0)
+        loader = DataLoader(Stream(12, {1, 3}), 2, on_error="skip", max_bad_fraction=limit)
+        return hf.prepare(hf.accelerator(), loader)
+
+    expected, failing, found = listed(prepared(0.5)), prepared(0.1), []
+    with pytest.raises(RuntimeError, match="Too many"):
+        found.extend(map(plain, failing))
+    state, resumed = failing.state_dict(), prepared(0.5)
+    resumed.load_state_dict(state)
+    assert [*found, *listed(resumed)] == expected
 
 
 @pytest.mark.parametrize("options", [{}, {"on_error": "skip", "max_bad_fraction": 0}])

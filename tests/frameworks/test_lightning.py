@@ -184,12 +184,21 @@ def test_no_batch_is_lost_when_a_step_or_the_dataset_fails(lit, tmp_path, kinds,
         return lambda: [DataLoader(dataset, 2, num_workers=workers) for dataset in each]
 
     unbroken, path = lit.fit(loaders(), max_epochs=1), tmp_path / "on_exception.ckpt"
-    for bad, failing in [({6}, []), ((), [lit.FailInStep(2)]), ((), [lit.FailInStep(4)])]:
+    failures = lit.FailInStep(2), lit.FailInStep(4), lit.FailInTransfer(4)
+    for bad, *failing in [({6},), *(((), failure) for failure in failures)]:
         with pytest.raises((OSError, ZeroDivisionError)):
             lit.fit(loaders(bad), callbacks=[*failing, lit.OnExceptionCheckpoint(tmp_path)], max_epochs=1)
         done = torch.load(path, weights_only=True)["global_step"]
         assert lit.fit(loaders(), seed=9, resume=path, max_epochs=1).seen == unbroken.seen[done:] != []
         path.unlink()  # or the next fit would resume from it
+
+
+@in_ranks(1)
+def test_later_epochs_follow_a_resumed_one_that_had_nothing_left(lit, tmp_path):
+    def make():
+        return DataLoader(Augmented(8, bad={2, 3}), 2, on_error="skip", max_bad_fraction=0.5)
+
+    assert_resumes(lit, tmp_path, make, [("batch", 3)], max_epochs=3)
 
 
 @in_ranks(1)

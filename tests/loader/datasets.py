@@ -87,6 +87,51 @@ class StatefulStream(Stream):
         self.start = state["position"]
 
 
+class ShuffledStream(Stream):
+    """Shuffles in iter(), from all three global generators."""
+
+    def share(self):
+        share = random.sample(super().share(), len(super().share()))
+        return np.random.permutation(share)[torch.randperm(len(share)).numpy()].tolist()
+
+
+class ShuffledStatefulStream(ShuffledStream, StatefulStream):
+    """Its state is the position alone."""
+
+    def __iter__(self):
+        self.position, self.start = self.start, 0
+        return map(self._load_and_count, self.share()[self.position :])
+
+    def _load_and_count(self, index):
+        sample = self.load(index)
+        self.position += 1
+        return sample
+
+
+class StatefulSampler:
+    """Has its own randomness, which nothing but its state can repeat."""
+
+    def __init__(self, rewinds):
+        self.rewinds, self.round, self.position, self.start = rewinds, 0, 0, 0
+
+    def __len__(self):
+        return 14
+
+    def __iter__(self):
+        self.position, self.start = self.start, 0
+        for index in random.Random(self.round).sample(range(14), 14)[self.position :]:
+            self.position += 1
+            yield index
+        if self.rewinds:
+            self.round, self.position = self.round + 1, 0
+
+    def state_dict(self):
+        return {"round": self.round, "position": self.position}
+
+    def load_state_dict(self, state):
+        self.round, self.start = state["round"], state["position"]
+
+
 class Tries:
     """Counts across processes and their deaths, in files."""
 
@@ -183,6 +228,10 @@ class TroubledStream(_TroubledLoads, Stream):
 
 
 class TroubledStatefulStream(_TroubledLoads, StatefulStream):
+    pass
+
+
+class TroubledShuffledStream(_TroubledLoads, ShuffledStatefulStream):
     pass
 
 

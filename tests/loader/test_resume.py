@@ -16,34 +16,10 @@ from torch.utils.data import DistributedSampler, RandomSampler
 from slabloader import DataLoader, messages
 from tests.collate.helpers import assert_same
 from tests.loader import datasets
-from tests.loader.datasets import Augmented, Calls, StatefulStream, Stream, Trouble, Troubled
+from tests.loader.datasets import Augmented, Calls, StatefulSampler, StatefulStream, Stream, Trouble, Troubled
 from tests.loader.helpers import every_mode, indices_of, logged, seed_all, seeded, with_and_without_workers
 
 EPOCHS = 2
-
-
-class StatefulSampler:
-    """Has its own randomness, which nothing but its state can repeat."""
-
-    def __init__(self, rewinds):
-        self.rewinds, self.round, self.position, self.start = rewinds, 0, 0, 0
-
-    def __len__(self):
-        return 14
-
-    def __iter__(self):
-        self.position, self.start = self.start, 0
-        for index in random.Random(self.round).sample(range(14), 14)[self.position :]:
-            self.position += 1
-            yield index
-        if self.rewinds:
-            self.round, self.position = self.round + 1, 0
-
-    def state_dict(self):
-        return {"round": self.round, "position": self.position}
-
-    def load_state_dict(self, state):
-        self.round, self.start = state["round"], state["position"]
 
 
 class EagerSampler:
@@ -79,6 +55,8 @@ CASES = {
     "stream that rewinds": lambda: (StatefulStream(10), {}),
     "stream that stays": lambda: (StatefulStream(12, rewinds=False), {}),
     "stream with no state": lambda: (Stream(10), {}),
+    "stream that shuffles": lambda: (datasets.ShuffledStream(10), {}),
+    "stream that shuffles, stateful": lambda: (datasets.ShuffledStatefulStream(10), {}),
     "replace": lambda: (
         Calls(with_a_bad_one, 14),
         {"shuffle": True, "on_error": "replace", "max_bad_fraction": 0.2, "generator": seeded()},
@@ -319,6 +297,44 @@ def test_a_batch_that_raised_stays_behind_once_the_program_goes_on(bad, rest, wo
     resumed = DataLoader(Augmented(), 4, num_workers=workers)
     resumed.load_state_dict(loader.state_dict())
     assert indices_of(resumed) == list(rest)
+
+
+def test_without_workers_the_first_batch_after_a_resume_may_fail_again(tmp_path):
+    seed_all()
+    expected = list(DataLoader(Augmented(), 4))
+    seed_all()
+    dataset, found, state = Troubled(Trouble(tmp_path, [26], datasets.fail, times=2)), [], {}
+    for _ in range(3):
+        loader = DataLoader(dataset, 4)
+        loader.load_state_dict(state)
+        with contextlib.suppress(ValueError):
+            found.extend(loader)
+        state = loader.state_dict()
+    assert_same(found, expected)
+
+
+@every_mode
+def test_a_stream_that_shuffles_is_saved_before_its_first_batch(mode):
+    loader = DataLoader(datasets.ShuffledStream(10), 4, **mode)
+    iterator = iter(loader)
+    state, expected = loader.state_dict(), [*iterator, *loader]
+    loader.load_state_dict(state)
+    assert_same([*loader, *loader], expected)
+
+
+@with_and_without_workers
+def test_a_stream_that_shuffles_goes_on_after_a_failure(workers, tmp_path):
+    def make(bad):
+        seed_all()
+        stream = datasets.TroubledShuffledStream(Trouble(tmp_path, bad, datasets.fail))
+        return DataLoader(stream, 4, num_workers=workers)
+
+    expected = list(make([]))
+    loader, found = make(indices_of(expected[4:5])[:1]), []
+    with pytest.raises(ValueError, match="corrupt"):
+        found.extend(loader)
+    loader.load_state_dict(loader.state_dict())
+    assert_same([*found, *loader], expected)
 
 
 def test_the_state_does_not_grow_with_the_dataset():

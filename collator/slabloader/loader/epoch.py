@@ -29,6 +29,7 @@ class Progress(NamedTuple):
     position: int  # every batch numbered below this
     beyond: frozenset[int]  # and these, with in_order=False
     samples: int
+    bad_samples: int
     turn: int  # the worker whose batch comes next
     places: tuple[Place, ...]
 
@@ -39,7 +40,6 @@ class Failure(NamedTuple):
     before: Progress
     after: Progress
     random: Snapshot  # with no workers, the generators as the batch found them
-    bad_samples: int  # the count before it
 
 
 class Epoch:
@@ -54,6 +54,11 @@ class Epoch:
         self.before_unfinished_batch: Snapshot = {}  # with no workers, for a signal handler that saves
         length = None if settings.on_error == "raise" else order.samples_per_epoch()
         self.ledger = Ledger(settings, Limit(settings.max_bad_fraction, length))
+        self.ledger.count = progress.bad_samples
+
+    def forget_old_batches(self) -> None:
+        """Keeps what a state needs of the sampler, as far back as one can be saved."""
+        self.feed.forget(self.earlier.position - 1)
 
     def terms(self) -> Terms:
         opening = self.opening
@@ -76,10 +81,9 @@ class Epoch:
             return ledger.no_replacement()
         return ledger.stranded_ranks() if outcome == DROPPED and messages.is_distributed() else None
 
-    def note_failure(self, after: Progress, random: Snapshot, findings: Findings | None = None) -> Progress:
-        """For a batch that raises, whose `findings` were reviewed. It counts once `after` is the progress."""
-        bad_samples = self.ledger.count - (len(findings.bad) if findings else 0)
-        self._failure = Failure(self.progress, after, random, bad_samples)
+    def note_failure(self, after: Progress, random: Snapshot) -> Progress:
+        """For a batch that raises. It counts once `after` is the progress."""
+        self._failure = Failure(self.progress, after, random)
         return after
 
     @property
@@ -93,6 +97,7 @@ class Epoch:
         consumed = sum(place.cursor.consumed for place in self.progress.places)  # drop_last hides some
         seen = max(consumed, self.ledger.seen(self.progress.samples))
         if check and not self.order.knows_length and (excess := self.ledger.excess(seen, ended=True)):
+            self.note_failure(self.progress, {})
             try:
                 raise excess
             finally:
@@ -120,7 +125,7 @@ def begin_epoch(settings: Settings, order: Order, heritage: Heritage) -> Epoch:
         datapipe_seed = later_seed if datapipe_seed is None else datapipe_seed
     opening = Opening(heritage.number, base_seed, datapipe_seed, order.epoch(), before_iter)
     places = tuple(place.for_next_epoch() for place in heritage.places) or (START,) * max(settings.workers, 1)
-    return Epoch(settings, order, opening, feed, Progress(0, frozenset(), 0, 0, places))
+    return Epoch(settings, order, opening, feed, Progress(0, frozenset(), 0, 0, 0, places))
 
 
 def _open(order: Order, rehearsal: bool) -> tuple[Feed, Snapshot]:

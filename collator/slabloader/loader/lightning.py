@@ -61,7 +61,8 @@ def before_iter(loader: "DataLoader[Any]") -> None:
         return
     runtime = loader._runtime
     runtime.read_ahead = runtime.read_ahead or ReadAhead()
-    if method in ("setup_data", "on_run_start"):
+    # A fetcher without `batches` lets each step take as many as it likes.
+    if method in ("setup_data", "on_run_start") and hasattr(loop._data_fetcher, "batches"):
         _leads[runtime] = runtime.stats.batches - _step(loop)
     if method == "setup_data":
         _resumes.pop(runtime, None)
@@ -70,7 +71,11 @@ def before_iter(loader: "DataLoader[Any]") -> None:
         if runtime.saved is not None:
             _resumes[runtime] = _step(loop), runtime.saved
     elif method == "on_run_start":  # it may have read ahead from the last iterator, and now drops that batch
-        runtime.saved = _unused_state(runtime, loop) or runtime.saved
+        saved = _unused_state(runtime, loop)
+        if saved is not None and saved.is_in_mid_epoch:  # the rest of that epoch held no batch
+            del _resumes[runtime]
+        elif saved is not None:
+            runtime.saved = saved
 
 
 def _step(loop: Any) -> int:
@@ -132,7 +137,10 @@ def checkpoint(loader: "DataLoader[Any]") -> dict[str, Any] | None:
     if saved := runtime.saved or _unused_state(runtime, loop):
         return saved.as_given()
     progress = loop.epoch_loop.batch_progress
-    in_a_step = progress.current.processed < progress.current.ready  # a resume repeats that step
+    begun, fetcher = progress.current.ready, loop._data_fetcher
+    if hasattr(fetcher, "batches"):  # a step is not `ready` until its batch is on the device
+        begun = max(begun, fetcher.fetched - len(fetcher.batches))
+    in_a_step = progress.current.processed < begun  # a resume repeats that step
     is_over = not in_a_step and (progress.is_last_batch or progress.current.ready >= loop.max_batches)
     if is_over and loader._iterator is not None and runtime.epoch is not None:
         # Persistent workers finish the batches past limit_train_batches, and their generators show it.
@@ -141,8 +149,8 @@ def checkpoint(loader: "DataLoader[Any]") -> dict[str, Any] | None:
             places=places or runtime.epoch.progress.places
         )
     held = int(in_a_step)
-    if hasattr(loop._data_fetcher, "batches"):  # or else a step takes as many batches as it likes
-        held = min(max(runtime.stats.batches - _step(loop) - _leads.get(runtime, 0), 0), MOST_HELD)
+    if runtime in _leads:
+        held = min(max(runtime.stats.batches - _step(loop) - _leads[runtime], 0), MOST_HELD)
     return _with_other_ranks(loader._state_for(Checkpoint(bool(is_over), held)), loop)
 
 

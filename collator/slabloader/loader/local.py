@@ -36,11 +36,23 @@ class LocalIterator(EpochIterator):
         fetcher.begin(epoch.terms(), epoch.feed.spares)
         self._generators, self._dataset_draws = Generators(), False
         self._watched: tuple[int, Snapshot] = -1, {}
+        self._watched_below = epoch.progress.position + _ALWAYS_WATCHED
         if isinstance(fetcher, StreamFetcher):
-            now, (_, opening, cursor) = self._generators.snapshot(), epoch.progress.places[0]
-            self._opening_random = opening if cursor.consumed else now
+            self._open_stream(fetcher)
+
+    def _open_stream(self, fetcher: StreamFetcher) -> None:
+        """iter() may shuffle, so a resume repeats it from the generators as the first one found them."""
+        epoch, now = self._epoch, self._generators.snapshot()
+        _, resumed, cursor = epoch.progress.places[0]
+        self._opening_random = resumed or now
+        places = (Place({}, self._opening_random, cursor),)
+        epoch.progress = epoch.previous = epoch.earlier = epoch.progress._replace(places=places)
+        self._generators.restore(resumed)
+        try:
             fetcher.go_to(Place(now, self._opening_random, cursor))
             fetcher.open()
+        finally:
+            self._generators.restore(now if resumed else {})
 
     def _release(self) -> None:
         self._fetcher = None
@@ -64,7 +76,7 @@ class LocalIterator(EpochIterator):
             # An interrupted stream has lost samples. An interrupted map-style batch is simply made again.
             self._is_running = not self._settings.is_stream
             try:
-                if self._dataset_draws or number < _ALWAYS_WATCHED or not number % _WATCHED_EVERY:
+                if self._dataset_draws or number < self._watched_below or not number % _WATCHED_EVERY:
                     batch = self._fetch_watched(fetcher, number, indices)
                 else:
                     batch = fetcher.fetch(number, indices)
@@ -121,14 +133,15 @@ class LocalIterator(EpochIterator):
         return self._watched[1] if self._watched[0] == number else {}
 
     def _advanced(self, progress: Progress, fetcher: Fetcher, samples: int) -> Progress:
-        position, beyond, total, turn, places = progress
-        self._epoch.feed.forget(position - 1)
+        position, beyond, total, _, turn, places = progress
+        epoch = self._epoch
+        epoch.forget_old_batches()
         position += 1
         while position in beyond:  # delivered before a resume, out of order
             position += 1
         if type(fetcher) is StreamFetcher:
             places = (Place({}, self._opening_random, fetcher.cursor),)
-        return _new_progress(Progress, (position, beyond, total + samples, turn, places))
+        return _new_progress(Progress, (position, beyond, total + samples, epoch.ledger.count, turn, places))
 
     def _review(self, fetcher: Fetcher, outcome: str | None) -> None:
         findings, fetcher.findings = fetcher.findings, None
@@ -137,7 +150,7 @@ class LocalIterator(EpochIterator):
         if error is not None or outcome == ENDED:
             after = self._advanced(epoch.progress, fetcher, 0)
             if error is not None:
-                epoch.note_failure(after, self._random_before(epoch.progress.position), findings)
+                epoch.note_failure(after, self._random_before(epoch.progress.position))
             epoch.progress = after
             self._finish(check=error is None)
             try:

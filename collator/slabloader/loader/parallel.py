@@ -157,8 +157,8 @@ class ParallelIterator(EpochIterator):
 
     def _after(self, task: Task) -> Progress:
         epoch = self._epoch
-        position, beyond, samples, _, places = epoch.progress
-        epoch.feed.forget(position - 1)
+        position, beyond, samples, _, _, places = epoch.progress
+        epoch.forget_old_batches()
         if task.number == position and not beyond:
             position += 1
         else:
@@ -172,7 +172,8 @@ class ParallelIterator(EpochIterator):
             error = epoch.review(task.findings, task.outcome, delivered, self._stats)
             if error is not None:
                 task.outcome, task.value = _FAILED, error
-        return Progress(position, beyond, samples + delivered, (task.worker + 1) % len(places), places)
+        turn = (task.worker + 1) % len(places)
+        return Progress(position, beyond, samples + delivered, epoch.ledger.count, turn, places)
 
     def _pass_over(self, task: Task, progress: Progress) -> None:
         """Moves past a task that gave no batch, and raises its error if it has one."""
@@ -180,7 +181,7 @@ class ParallelIterator(EpochIterator):
         if isinstance(error, StopIteration):
             messages.warn(STOPPED_BY_DATASET + str(error))
         if error is not None:
-            self._epoch.note_failure(progress, {}, task.findings)
+            self._epoch.note_failure(progress, {})
         if self._ready is not None and self._ready[0] is task:
             self._epoch.progress, self._ready, task.value = progress, None, None
             if task.outcome == _FAILED:

@@ -107,7 +107,7 @@ class TorchWorkersIterator(EpochIterator):
             self._resume_or_stop()
         epoch, stats, began = self._epoch, self._stats, time.perf_counter()
         progress = epoch.progress
-        epoch.feed.forget(progress.position - 1)
+        epoch.forget_old_batches()
         try:
             batch, samples = next(self._batches)
         except StopIteration:

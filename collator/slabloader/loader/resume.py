@@ -114,7 +114,7 @@ def _save_epoch(epoch: Epoch, caller: Checkpoint | None) -> dict[str, Any]:
         "position": progress.position,
         "beyond": sorted(progress.beyond),
         "samples": progress.samples,
-        "bad_samples": failure.bad_samples if failure else epoch.ledger.count,
+        "bad_samples": progress.bad_samples,
         "turn": progress.turn,
         "places": [encode_place(place, settings.is_stream) for place in progress.places if keeps_places],
         "sampler": copy.deepcopy(sampler),
@@ -132,6 +132,10 @@ class Saved:
     own: dict[str, Any]  # this rank's part, or else another rank's
     random: Snapshot
     sampler_epoch_at_load: int | None
+
+    @property
+    def is_in_mid_epoch(self) -> bool:
+        return self.own["epoch"] is not None and not self.own["epoch"]["finished"]
 
     def as_given(self) -> dict[str, Any]:
         return copy.deepcopy(self.given)
@@ -244,12 +248,9 @@ def _go_on(
     opening = Opening(
         record["number"], base_seed, record["datapipe_seed"], record["sampler_epoch"], before_iter
     )
-    progress = Progress(
-        position, frozenset(record["beyond"]), record["samples"], record["turn"] % len(places), places
-    )
-    epoch = Epoch(settings, order, opening, feed, progress)
-    epoch.ledger.count = 0 if is_foreign else record["bad_samples"]
-    return epoch
+    bad_samples, turn = 0 if is_foreign else record["bad_samples"], record["turn"] % len(places)
+    progress = Progress(position, frozenset(record["beyond"]), record["samples"], bad_samples, turn, places)
+    return Epoch(settings, order, opening, feed, progress)
 
 
 def _replay(order: Order, record: dict[str, Any], before_iter: Snapshot, random: Snapshot) -> Feed:

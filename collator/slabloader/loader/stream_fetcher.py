@@ -66,6 +66,7 @@ class StreamFetcher(Fetcher):
         if of_dataset is not None:
             dataset.load_state_dict(of_dataset)
             self._loaded_state, self._may_be_spent = True, not cursor.consumed
+            self._before_iter = generators.snapshot()
         self._iterator = iter(dataset)
         if of_iterator is not None and cursor.consumed:
             self._iterator.load_state_dict(of_iterator)
@@ -104,6 +105,7 @@ class StreamFetcher(Fetcher):
                     if ended := not (self._may_be_spent and at == 0):
                         break
                     # Given the state of an epoch's end, some streams begin the next, and others end again.
+                    Generators().restore(self._before_iter)
                     self._iterator, self._may_be_spent = iter(self._settings.dataset), False
                     continue
                 at, bad = at + 1, bad + 1

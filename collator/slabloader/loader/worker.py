@@ -114,10 +114,11 @@ class _Worker:
         try:
             self._fetcher.begin(briefing.terms, lambda: briefing.spares)
             if briefing.place is not None:
-                self._generators.restore(briefing.place.random)
-                self._random.update(briefing.place.random)
+                place, as_seeded = briefing.place, self._generators.snapshot()
+                self._generators.restore(place.random)
+                self._random.update(place.random)
                 if isinstance(self._fetcher, StreamFetcher):
-                    self._fetcher.go_to(briefing.place)
+                    self._fetcher.go_to(place._replace(opening_random=as_seeded | place.opening_random))
         except Exception as error:
             self._bad_start = self._bad_start or self._frozen(error, "beginning an epoch")
 
