@@ -184,6 +184,24 @@ def test_a_replaced_worker_repeats_its_streams_shuffle(tmp_path):
     assert loader.stats()["restarts"] == 1
 
 
+def test_a_stream_goes_on_from_an_abandoned_epoch_when_its_worker_dies(tmp_path):
+    def second_epoch(loader):
+        next(iter(loader))
+        return list(loader)
+
+    options = {"num_workers": 1, "persistent_workers": True}
+    expected = second_epoch(TorchLoader(datasets.CountingStream(), 4, generator=seeded(), **options))
+    stream = datasets.TroubledCountingStream(Trouble(tmp_path, indices_of(expected)[:1], datasets.kill))
+    loader = DataLoader(stream, 4, generator=seeded(), **options)
+    assert_same(second_epoch(loader), expected)
+    assert loader.stats()["restarts"] == 1
+
+
+def test_a_stream_keeps_its_state_when_its_worker_is_recycled_at_its_end():
+    loader = ours(datasets.CountingStream(10), persistent_workers=True, worker_memory_limit=1)
+    assert_same(epochs(loader), undisturbed(datasets.CountingStream(10), persistent_workers=True))
+
+
 def test_a_stream_with_no_state_is_not_replayed(tmp_path):
     loader = ours(TroubledStream(Trouble(tmp_path, [10], datasets.kill)), persistent_workers=True)
     with pytest.raises(WorkerError, match=r"(?s)sample 10 of the stream.*state_dict"):

@@ -193,7 +193,7 @@ def test_a_stream_with_too_many_bad_samples_at_its_end_loses_no_batch(hf):
     expected, failing, found = listed(prepared(0.5)), prepared(0.1), []
     with pytest.raises(RuntimeError, match="Too many"):
         found.extend(map(plain, failing))
-    state, resumed = failing.state_dict(), prepared(0.5)
+    state, resumed = failing.state_dict(), prepared(0.1)
     resumed.load_state_dict(state)
     assert [*found, *listed(resumed)] == expected
 

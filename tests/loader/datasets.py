@@ -108,6 +108,25 @@ class ShuffledStatefulStream(ShuffledStream, StatefulStream):
         return sample
 
 
+class CountingStream(Stream):
+    """Counts its own epochs, which show in its samples. A new iter() goes on where the last one stood."""
+
+    rounds = position = 0
+
+    def __iter__(self):
+        while self.position < len(self.share()):
+            sample = self.load(1000 * self.rounds + self.share()[self.position])
+            self.position += 1
+            yield sample
+        self.rounds, self.position = self.rounds + 1, 0
+
+    def state_dict(self):
+        return {"rounds": self.rounds, "position": self.position}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
 class StatefulSampler:
     """Has its own randomness, which nothing but its state can repeat."""
 
@@ -232,6 +251,10 @@ class TroubledStatefulStream(_TroubledLoads, StatefulStream):
 
 
 class TroubledShuffledStream(_TroubledLoads, ShuffledStatefulStream):
+    pass
+
+
+class TroubledCountingStream(_TroubledLoads, CountingStream):
     pass
 
 

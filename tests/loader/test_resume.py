@@ -57,6 +57,7 @@ CASES = {
     "stream with no state": lambda: (Stream(10), {}),
     "stream that shuffles": lambda: (datasets.ShuffledStream(10), {}),
     "stream that shuffles, stateful": lambda: (datasets.ShuffledStatefulStream(10), {}),
+    "stream that counts": lambda: (datasets.CountingStream(10), {}),
     "replace": lambda: (
         Calls(with_a_bad_one, 14),
         {"shuffle": True, "on_error": "replace", "max_bad_fraction": 0.2, "generator": seeded()},
@@ -335,6 +336,46 @@ def test_a_stream_that_shuffles_goes_on_after_a_failure(workers, tmp_path):
         found.extend(loader)
     loader.load_state_dict(loader.state_dict())
     assert_same([*found, *loader], expected)
+
+
+@every_mode
+@pytest.mark.parametrize("kind", [datasets.CountingStream, StatefulStream, datasets.ShuffledStatefulStream])
+def test_a_stream_is_saved_at_the_start_of_an_epoch_after_an_abandoned_one(kind, mode):
+    def make():
+        return DataLoader(kind(40), 2, **mode)
+
+    loader = make()
+    next(iter(loader))
+    iterator = iter(loader)
+    state, expected = through_a_file(loader.state_dict()), [*iterator, *loader]
+    loader = make()
+    loader.load_state_dict(state)
+    assert_same([*loader, *loader], expected)
+
+
+def test_set_epoch_holds_against_a_streams_state_from_the_epoch_before():
+    class Told(datasets.CountingStream):
+        epoch = property(lambda self: self.rounds)
+
+        def set_epoch(self, epoch):
+            self.rounds = epoch
+
+    loader, resumed = DataLoader(Told(4), 4), DataLoader(Told(4), 4)
+    list(loader)
+    resumed.load_state_dict(loader.state_dict())
+    resumed.dataset.set_epoch(7)
+    assert indices_of(resumed) == [7000, 7001, 7002, 7003]
+
+
+def test_a_stream_keeps_its_order_when_workers_seed_from_entropy():
+    def make():
+        return DataLoader(datasets.ShuffledStream(), 4, num_workers=2, worker_init_fn=lambda _: random.seed())
+
+    iterator = iter(loader := make())
+    next(iterator), next(iterator)
+    resumed = make()
+    resumed.load_state_dict(loader.state_dict())
+    assert_same(list(resumed), list(iterator))
 
 
 def test_the_state_does_not_grow_with_the_dataset():

@@ -97,6 +97,10 @@ class Epoch:
         consumed = sum(place.cursor.consumed for place in self.progress.places)  # drop_last hides some
         seen = max(consumed, self.ledger.seen(self.progress.samples))
         if check and not self.order.knows_length and (excess := self.ledger.excess(seen, ended=True)):
+            # A resume does not read those samples again, so repairing them could never get it past this.
+            self.earlier, self.previous, self.progress = (
+                each._replace(bad_samples=0) for each in (self.earlier, self.previous, self.progress)
+            )
             self.note_failure(self.progress, {})
             try:
                 raise excess

@@ -35,6 +35,8 @@ class EpochIterator(BaseIterator):
         self._pins = settings.pin_memory and can_pin()
         self._is_running = self._is_closed = self._is_waiting_to_resume = False
         self._heritage = Heritage(runtime.next_epoch_number())
+        if not settings.workers and runtime.epoch is not None and not runtime.epoch.settings.workers:
+            self._heritage = self._heritage._replace(places=runtime.epoch.progress.places)
         runtime.adopt(self)
         self._open(loader)
 
@@ -59,7 +61,7 @@ class EpochIterator(BaseIterator):
         if self._is_waiting_to_resume and runtime.saved is not None:
             self._release()
             epoch = resume_epoch(settings, self._order, runtime.saved)
-            runtime.saved = None
+            runtime.saved, runtime.stream_lacks_state = None, True
         else:
             epoch = begin_epoch(settings, self._order, self._heritage)
         self._epoch = runtime.epoch = epoch

@@ -49,7 +49,9 @@ class LocalIterator(EpochIterator):
         epoch.progress = epoch.previous = epoch.earlier = epoch.progress._replace(places=places)
         self._generators.restore(resumed)
         try:
-            fetcher.go_to(Place(now, self._opening_random, cursor))
+            if self._runtime.stream_lacks_state:
+                fetcher.go_to(Place(now, self._opening_random, cursor))
+                self._runtime.stream_lacks_state = cursor.ended
             fetcher.open()
         finally:
             self._generators.restore(now if resumed else {})

@@ -37,6 +37,14 @@ def length_of(thing: Any) -> int | None:
         return None
 
 
+def epoch_of(thing: object) -> int | None:
+    """What its set_epoch was last given, as far as that can be seen."""
+    for name in ("epoch", "_epoch", "current_epoch"):
+        if _attribute(thing, "set_epoch") and isinstance(epoch := _attribute(thing, name), Integral):
+            return int(epoch)
+    return None
+
+
 def _layers(sampler: Any) -> list[Any]:
     """A sampler, and those that it wraps."""
     layers: list[Any] = []
@@ -136,12 +144,7 @@ class Order:
         return type(self.sampler) is BatchSampler and len(indices) < self.sampler.batch_size
 
     def epoch(self) -> int | None:
-        """What set_epoch was last given, as far as that can be seen."""
-        for layer in self._layers:
-            for name in ("epoch", "_epoch", "current_epoch"):
-                if _attribute(layer, "set_epoch") and isinstance(epoch := _attribute(layer, name), Integral):
-                    return int(epoch)
-        return None
+        return next((epoch for epoch in map(epoch_of, self._layers) if epoch is not None), None)
 
     def set_epoch(self, epoch: int | None) -> None:
         if epoch is not None and self.epoch() not in (None, epoch):

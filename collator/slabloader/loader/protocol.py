@@ -15,6 +15,7 @@ import pickle
 from typing import Any, Final, NamedTuple
 
 from slabloader.loader.fetcher import Findings, Terms
+from slabloader.loader.randomness import Snapshot
 from slabloader.loader.stream_fetcher import Place
 from slabloader.slabs.transport import pack
 
@@ -30,8 +31,9 @@ class Briefing(NamedTuple):
     place: Place | None  # None for a worker that simply carries on
 
 
-# The findings, the slowest samples if they changed, and why the worker ends after this reply, if it does.
-News = tuple[Findings | None, list[tuple[Any, float]], str | None]
+# The findings, the slowest samples if they changed, why the worker ends after this reply if it does, and
+# with a stream's first reply the generators that worker_init_fn changed.
+News = tuple[Findings | None, list[tuple[Any, float]], str | None, Snapshot]
 
 
 def encode_indices(indices: Any, batched: bool) -> bytes | tuple[bytes]:

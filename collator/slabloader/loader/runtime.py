@@ -25,6 +25,7 @@ class Runtime:
         self.epoch: Epoch | None = None  # the latest
         self.saved: Saved | None = None  # loaded, and not yet applied
         self.read_ahead: ReadAhead | None = None  # under a framework that takes batches early
+        self.stream_lacks_state = False  # with no workers: the dataset has yet to get what was resumed
         self.pins = False
         self._pools: dict[bool, Pool] = {}
         # With no callbacks: a Ctrl-C that lands in one is swallowed.

@@ -24,15 +24,17 @@ def decode_random(encoded: dict[str, str]) -> Snapshot:
 def encode_place(place: Place, is_stream: bool) -> dict[str, Any]:
     encoded: dict[str, Any] = {"random": encode_random(place.random)}
     if is_stream:
-        consumed, ended, state = place.cursor
+        consumed, ended, state, cut_short = place.cursor
         encoded["opening_random"] = encode_random(place.opening_random)
-        encoded.update(consumed=consumed, ended=ended, stream=state and list(pickle.loads(state)))
+        encoded["stream"] = state and list(pickle.loads(state))
+        encoded.update(consumed=consumed, ended=ended, cut_short=cut_short)
     return encoded
 
 
 def decode_place(encoded: dict[str, Any]) -> Place:
     stream = encoded.get("stream")
-    cursor = Cursor(encoded.get("consumed", 0), encoded.get("ended", False), stream and pickle.dumps(stream))
+    consumed, ended = encoded.get("consumed", 0), encoded.get("ended", False)
+    cursor = Cursor(consumed, ended, stream and pickle.dumps(stream), encoded.get("cut_short", False))
     return Place(decode_random(encoded["random"]), decode_random(encoded.get("opening_random", {})), cursor)
 
 

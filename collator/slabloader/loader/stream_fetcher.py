@@ -1,6 +1,7 @@
 """Batches of an IterableDataset, and the place from which another process can go on with it."""
 
 import collections
+import copy
 import inspect
 import pickle
 from collections.abc import Callable
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 
 from slabloader.loader import failures
 from slabloader.loader.fetcher import DROPPED, ENDED, GAVE_UP, Fetcher, Setback, Terms
-from slabloader.loader.order import is_stateful
+from slabloader.loader.order import epoch_of, is_stateful
 from slabloader.loader.randomness import Generators, Snapshot
 from slabloader.torch_internals import seed_datapipe
 
@@ -16,8 +17,9 @@ from slabloader.torch_internals import seed_datapipe
 class Cursor(NamedTuple):
     consumed: int = 0
     ended: bool = False
-    # A pickle of the dataset's and the iterator's state_dict. With nothing consumed, the last epoch's end.
+    # A pickle of the dataset's and the iterator's state_dict. With nothing consumed, the last epoch's.
     state: bytes | None = None
+    cut_short: bool = False  # that last epoch was left before the stream's end
 
 
 class Place(NamedTuple):
@@ -28,7 +30,10 @@ class Place(NamedTuple):
     cursor: Cursor
 
     def for_next_epoch(self) -> "Place":
-        return Place(self.random, self.random, Cursor(state=self.cursor.state if self.cursor.ended else None))
+        cursor = self.cursor
+        if cursor.consumed or cursor.ended:
+            cursor = Cursor(state=cursor.state, cut_short=not cursor.ended)
+        return Place(self.random, self.random, cursor)
 
 
 START = Place({}, {}, Cursor())
@@ -42,15 +47,17 @@ def _forget_loaded_state(dataset: Any) -> None:
 
 
 class StreamFetcher(Fetcher):
+    _owed = Cursor()  # a state that this process's dataset was not given, since the epoch had no use for it
+
     def begin(self, terms: Terms, spares: Callable[[], list[Any]]) -> None:
         super().begin(terms, spares)
         self._iterator: Any = None
-        self._start: Place | None = START
         self._loaded_state = self._may_be_spent = False
-        self.cursor = Cursor()
+        self.go_to(START._replace(cursor=self._owed))
 
     def go_to(self, place: Place) -> None:
-        self._start, self.cursor = place, place.cursor
+        self._start: Place | None = place
+        self.cursor, self._owed = place.cursor, place.for_next_epoch().cursor
 
     def open(self) -> None:
         """Calls iter() on the dataset, and brings it to its place."""
@@ -59,14 +66,15 @@ class StreamFetcher(Fetcher):
             return
         dataset, cursor, generators = self._settings.dataset, place.cursor, Generators()
         self._doing, self.cursor = "starting its stream", cursor._replace(ended=True)
+        self._owed = Cursor()
         seed_datapipe(dataset, self._terms.datapipe_seed)
         if cursor.consumed:
             generators.restore(place.opening_random)
         of_dataset, of_iterator = pickle.loads(cursor.state) if cursor.state else (None, None)
-        if of_dataset is not None:
-            dataset.load_state_dict(of_dataset)
-            self._loaded_state, self._may_be_spent = True, not cursor.consumed
-            self._before_iter = generators.snapshot()
+        if of_dataset is not None and cursor.consumed:
+            self._load(of_dataset)
+        elif of_dataset is not None:
+            self._follow_last_epoch(of_dataset, cursor.cut_short)
         self._iterator = iter(dataset)
         if of_iterator is not None and cursor.consumed:
             self._iterator.load_state_dict(of_iterator)
@@ -76,6 +84,32 @@ class StreamFetcher(Fetcher):
                 self._pass_over(cursor.consumed)
             generators.restore(place.random)
         self._doing, self.cursor = None, cursor
+
+    def _load(self, state: Any) -> None:
+        self._settings.dataset.load_state_dict(copy.deepcopy(state))
+        self._loaded_state = True
+
+    def _follow_last_epoch(self, state: Any, cut_short: bool) -> None:
+        """Leaves the dataset as the last epoch left the one that `state` is from."""
+        dataset = self._settings.dataset
+        self._before_iter, wanted = Generators().snapshot(), epoch_of(dataset)
+        # A new iter() goes on in some streams, and starts over in others. Those must use up the state first.
+        if not cut_short or self._state_after(state, [1, 1]) == self._state_after(state, [2]):
+            self._load(state)
+            self._may_be_spent = True
+        if not self._settings.workers and wanted is not None and wanted > (epoch_of(dataset) or 0):
+            dataset.set_epoch(wanted)  # the program has called it since
+
+    def _state_after(self, state: Any, samples_of_each_iter: list[int]) -> str:
+        dataset = self._settings.dataset
+        self._load(state)
+        for count in samples_of_each_iter:
+            self._iterator = iter(dataset)
+            self._pass_over(count)
+            _forget_loaded_state(dataset)
+        reached, self._iterator = repr(dataset.state_dict()), None
+        Generators().restore(self._before_iter)
+        return reached
 
     def _pass_over(self, count: int) -> None:
         at, nowhere = 0, collections.deque[Any](maxlen=0)

@@ -132,7 +132,9 @@ class Team:
         return True
 
     def _hear(self, link: Link, task: Task, news: News) -> None:
-        task.findings, slowest, link.retiring = news
+        task.findings, slowest, link.retiring, opening = news
+        if opening:
+            task.place = link.place = link.place._replace(opening_random=opening | link.place.opening_random)
         self._stats.slowest.merge(slowest)
 
     def give_up_tasks(self, link: Link) -> None:

@@ -98,6 +98,8 @@ class _Worker:
                 settings.worker_init_fn(self._id)
         except Exception as error:
             self._bad_start = self._frozen(error, "running worker_init_fn")
+        # worker_init_fn may seed from entropy, and a stream is replayed from the generators that it left.
+        self._opening = differing(self._generators.snapshot(), self._random) if settings.is_stream else {}
         self._pulse[pulse.PROGRESS] += 1
 
     def serve(self) -> bool:
@@ -137,9 +139,10 @@ class _Worker:
         retiring = self._memory_limit.check(fetcher, cursor) if self._memory_limit else None
         news: News | None = None
         is_plain = fetcher.findings is None or all(type(bad[0]) in (int, str) for bad in fetcher.findings.bad)
-        if fetcher.findings is not None or self._slowest.news or retiring:
-            news = fetcher.findings, self._slowest.samples if self._slowest.news else [], retiring
-            fetcher.findings, self._slowest.news = None, False
+        if fetcher.findings is not None or self._slowest.news or retiring or self._opening:
+            slowest = self._slowest.samples if self._slowest.news else []
+            news = fetcher.findings, slowest, retiring, self._opening
+            fetcher.findings, self._slowest.news, self._opening = None, False, {}
         fetch_s, fetcher.reader.fetch_s = fetcher.reader.fetch_s, 0.0
         busy_s = time.perf_counter() - began
         reply = outcome, payload, self._sent, fetcher.samples, nbytes, busy_s, fetch_s, random, cursor, news
