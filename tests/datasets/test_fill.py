@@ -115,6 +115,26 @@ def test_workers_end_with_their_caller(how, start, tmp_path):
     assert wait_until(has_ended)
 
 
+def test_ctrl_c_just_after_a_fork_leaves_no_worker(tmp_path, monkeypatch):
+    fork, forked = os.fork, []
+
+    def fork_and_interrupt():
+        if pid := fork():
+            forked.append(pid)
+            signal.raise_signal(signal.SIGINT)
+        return pid
+
+    cache = SharedCache(Logged(tmp_path / "log", before_load=lambda index: time.sleep(100)))
+    monkeypatch.setattr(os, "fork", fork_and_interrupt)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            cache.fill(1, progress=False)
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert [psutil.pid_exists(pid) for pid in forked] == [False]
+
+
 def test_fill_inside_a_loaders_worker():
     cache = SharedCache(list(range(9)))
     next(

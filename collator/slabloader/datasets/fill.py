@@ -10,13 +10,14 @@ import random
 import signal
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from multiprocessing.connection import wait
 from typing import Any
 
 import numpy as np
 import torch
 
+from slabloader._gate import gate
 from slabloader.datasets import linux
 from slabloader.datasets.read_through import DifferentDataset, ReadThrough, warn
 
@@ -103,7 +104,9 @@ def _run_workers(source: ReadThrough, workers: int, tick: Callable[[], None]) ->
         seed = (torch.initial_seed() + worker) % 2**32
         arguments = (source, worker, workers, os.getpid(), seed)
         running[worker] = context.Process(target=_work, args=arguments, name="slabloader-fill", daemon=True)
-        running[worker].start()
+        # Ctrl-C just after a fork would lose the worker's pid. A spawn may wait, so it is not gated.
+        with gate if forks else nullcontext():
+            running[worker].start()
 
     deaths = 0
     try:

@@ -11,8 +11,8 @@ import time
 from typing import Any
 
 from slabloader import messages
+from slabloader._gate import gate
 from slabloader.loader import failures, pulse
-from slabloader.loader._gate import gate
 from slabloader.loader.epoch import Heritage, Progress
 from slabloader.loader.fetcher import ENDED
 from slabloader.loader.iterator import INTERRUPTED, STOPPED_BY_DATASET, EpochIterator
