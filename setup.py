@@ -13,7 +13,8 @@ from setuptools import Extension, setup
 # Fused multiply-add would round differently from NumPy, which Convert equals bit for bit.
 FLAGS = ["-O3", "-g0", "-ffp-contract=off", "-fvisibility=hidden", "-pthread"]
 BRIDGES = Path("csrc/bridges")
-SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=undefined", "-O1", "-g1"]
+# Unoptimised, they build in half the time.
+SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=undefined", "-O0", "-g1"]
 
 
 def extensions() -> list[Extension]:
