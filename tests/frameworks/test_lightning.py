@@ -193,6 +193,18 @@ def test_no_batch_is_lost_when_a_step_or_the_dataset_fails(lit, tmp_path, kinds,
         path.unlink()  # or the next fit would resume from it
 
 
+@pytest.mark.filterwarnings("ignore:`.fit.ckpt_path=None.` was called without a model")
+@pytest.mark.filterwarnings("ignore:.*there is no last checkpoint available")
+@pytest.mark.parametrize("workers", [0, 1])
+@in_ranks(1)
+def test_a_step_that_failed_gets_its_batch_again(lit, tmp_path, workers):
+    make = shuffled(num_workers=workers)
+    with pytest.raises(ZeroDivisionError):
+        lit.fit(make, callbacks=[lit.FailInStep(2), lit.OnExceptionCheckpoint(tmp_path)], max_epochs=2)
+    resumed = lit.fit(make, seed=9, resume=tmp_path / "on_exception.ckpt", max_epochs=2)
+    assert resumed.seen == lit.fit(make, max_epochs=2).seen[2:]
+
+
 @in_ranks(1)
 def test_later_epochs_follow_a_resumed_one_that_had_nothing_left(lit, tmp_path):
     def make():
