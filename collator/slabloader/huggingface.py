@@ -166,7 +166,7 @@ class _Kept:
         if _batches_held(self) > 1:
             raise RuntimeError(_DISPATCHED)
         base, epoch = self.base_dataloader, self.base_dataloader._runtime.epoch
-        is_over = self.end_of_dataloader or (epoch is not None and epoch.finished and not epoch.failure)
+        is_over = self.end_of_dataloader or (epoch is not None and epoch.is_over)
         iteration, is_spent = self.iteration, self._spent_epoch == self.iteration
         if is_over and self._running_epoch == iteration:  # still inside the loop
             if self.use_stateful_dataloader:

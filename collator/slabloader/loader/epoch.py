@@ -90,6 +90,11 @@ class Epoch:
     def failure(self) -> Failure | None:
         return self._failure if self._failure and self._failure.after is self.progress else None
 
+    @property
+    def is_over(self) -> bool:
+        """One that ended in a failure is resumed."""
+        return self.finished and not self.failure
+
     def finish(self, check: bool) -> None:
         """With `check` the data has ended, and this raises if too many samples of it were bad."""
         self.finished, self._failure = True, None if check else self._failure

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from slabloader import messages
 from slabloader.loader.order import is_stateful
 from slabloader.loader.read_ahead import MOST_HELD, Checkpoint, ReadAhead
-from slabloader.loader.state_format import seal, verify
+from slabloader.loader.state_format import is_in_mid_epoch, seal, verify
 from slabloader.torch_internals import distributed_store
 
 if TYPE_CHECKING:
@@ -72,7 +72,7 @@ def before_iter(loader: "DataLoader[Any]") -> None:
             _resumes[runtime] = _step(loop), runtime.saved
     elif method == "on_run_start":  # it may have read ahead from the last iterator, and now drops that batch
         saved = _unused_state(runtime, loop)
-        if saved is not None and saved.is_in_mid_epoch:  # the rest of that epoch held no batch
+        if saved is not None and is_in_mid_epoch(saved.own):  # the rest of that epoch held no batch
             del _resumes[runtime]
         elif saved is not None:
             runtime.saved = saved
@@ -107,7 +107,7 @@ def load(loader: "DataLoader[Any]", state: Any) -> bool:
         loader._load(state, _OR_BETWEEN_EPOCHS)
     except ValueError:
         verify(state)
-        if state["epoch"] and not state["epoch"]["finished"]:
+        if is_in_mid_epoch(state):
             raise
         _load_between_epochs(loader, state)
     return True

@@ -22,6 +22,7 @@ from slabloader.loader.state_format import (
     decode_random,
     encode_place,
     encode_random,
+    is_in_mid_epoch,
     seal,
     verify,
 )
@@ -94,7 +95,7 @@ def save(settings: Settings, order: Order, epoch: Epoch | None, caller: Checkpoi
 def _save_epoch(epoch: Epoch, caller: Checkpoint | None) -> dict[str, Any]:
     settings, opening, feed = epoch.settings, epoch.opening, epoch.feed
     failure = epoch.failure
-    finished = caller.epoch_is_over if caller else epoch.finished and not failure
+    finished = caller.epoch_is_over if caller else epoch.is_over
     progress = failure.before if failure else epoch.progress
     if caller and not finished:
         progress = (progress, epoch.previous, epoch.earlier)[caller.batches_held]
@@ -133,10 +134,6 @@ class Saved:
     random: Snapshot
     sampler_epoch_at_load: int | None
 
-    @property
-    def is_in_mid_epoch(self) -> bool:
-        return self.own["epoch"] is not None and not self.own["epoch"]["finished"]
-
     def as_given(self) -> dict[str, Any]:
         return copy.deepcopy(self.given)
 
@@ -148,8 +145,7 @@ def load(state: Any, settings: Settings, order: Order, or_else: str) -> Saved | 
     verify(state)
     given = copy.deepcopy(dict(state))
     own = next((each for each in given["other_ranks"] if each["rank"] == settings.rank), given)
-    epoch = own["epoch"]
-    unfinished = epoch is not None and not epoch["finished"]
+    epoch, unfinished = own["epoch"], is_in_mid_epoch(own)
     for key, found in _shape(settings, order).items():
         saved = own["shape"][key]
         may_differ = key in ("length", "batches") and own["rank"] != settings.rank
@@ -180,7 +176,7 @@ def resume_epoch(settings: Settings, order: Order, saved: Saved) -> Epoch:
     random = saved.random
     if is_foreign:  # the ranks' own seeds must stay apart
         random = {name: random[name] for name in random if name not in GLOBALS and name in order.shuffling}
-    if record is not None and not record["finished"] and not _has_moved_on(order, saved):
+    if is_in_mid_epoch(state) and not _has_moved_on(order, saved):
         return _go_on(settings, order, record, random, is_foreign)
     order.generators.restore(random)
     if state["sampler"] is not None:

@@ -38,6 +38,10 @@ def decode_place(encoded: dict[str, Any]) -> Place:
     return Place(decode_random(encoded["random"]), decode_random(encoded.get("opening_random", {})), cursor)
 
 
+def is_in_mid_epoch(state: Mapping[str, Any]) -> bool:
+    return state["epoch"] is not None and not state["epoch"]["finished"]
+
+
 def _canonical(value: Any) -> Any:
     """The same after a trip through JSON or YAML. What a user's state holds beyond that is not checked."""
     if isinstance(value, Mapping):

@@ -116,7 +116,7 @@ class _Worker:
         try:
             self._fetcher.begin(briefing.terms, lambda: briefing.spares)
             if briefing.place is not None:
-                place, as_seeded = briefing.place, self._generators.snapshot()
+                place, as_seeded = briefing.place, self._random | self._opening
                 self._generators.restore(place.random)
                 self._random.update(place.random)
                 if isinstance(self._fetcher, StreamFetcher):
