@@ -7,7 +7,7 @@
 #include <stdint.h>
 #include <sys/types.h>
 
-/* The board is rows of 64-bit words: a header, then one row for each seat. See crew/board.py. */
+/* The board is rows of 64-bit words: a header, then one row for each seat. See workers/board.py. */
 enum { BOARD_ROW = 32, BOARD_CLOSING = 2, BOARD_BOOTING = 3, BOARD_CLEAN = 4, SEAT_STOP = 4 };
 enum { CLOSING_GENTLY = 1, CLOSING_NOW = 2 };
 

@@ -16,7 +16,7 @@ from accelerate.data_loader import DataLoaderAdapter, DataLoaderDispatcher, Data
 
 from slabloader import messages
 from slabloader.loader.dataloader import DataLoader
-from slabloader.loader.read_ahead import Checkpoint, ReadAhead
+from slabloader.loader.state.read_ahead import Checkpoint, ReadAhead
 
 __all__ = ["TrainerMixin", "prepare"]
 

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from slabwatch import dump, linux
 from slabwatch.core import send_signal
 
+_LAUNCHER = "/slabwatch/workers/worker.py"
 _ANSWER_S = 0.5  # a process that takes longer is stuck in the kernel, or starved
 _QUIET_S = 0.03  # faulthandler writes a word at a time and marks no end
 
@@ -44,7 +45,9 @@ def without_launch_frames(stack: str) -> str:
     """Below its target, a forked worker's stack goes on through the supervisor into the trainer."""
     lines, skipping = [], False
     for line in stack.splitlines():
-        launcher = "/slabwatch/crew/worker.py" in line and line.endswith(" in _work") and ", in " not in line
+        launcher = (
+            "/slabwatch/workers/worker.py" in line and line.endswith(" in _work") and ", in " not in line
+        )
         skipping = launcher or (skipping and line.startswith("  "))
         if not skipping and not line.startswith("Extension modules: "):
             lines.append(line)

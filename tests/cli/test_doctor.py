@@ -3,8 +3,9 @@ import resource
 import numpy as np
 import pytest
 
-from slabloader.cli import doctor, linux
+from slabloader.cli import doctor
 from slabloader.slabs import cuda
+from slabloader.system import cpus
 
 
 def test_this_machine_works(command):
@@ -35,9 +36,9 @@ def test_a_cpu_quota_is_found(command, monkeypatch, tmp_path, membership, files)
     for name, text in {"membership": membership, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    monkeypatch.setattr(linux, "_CGROUP_ROOT", tmp_path)
-    monkeypatch.setattr(linux, "_MEMBERSHIP", tmp_path / "membership")
-    monkeypatch.setattr(linux, "visible_cpus", lambda: 64)
+    monkeypatch.setattr(cpus, "_CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(cpus, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(cpus, "visible_cpus", lambda: 64)
     result = command("doctor")
     assert "the time of 1.5" in result.out and "OMP_NUM_THREADS at 2" in result.out
 

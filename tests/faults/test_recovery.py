@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from slabloader import DataLoader, WorkerError
-from slabloader.loader import recovery, start_method, worker
+from slabloader.loader.execution.process import recovery, start_method, worker
 from tests.collate.helpers import assert_same
 from tests.faults.helpers import FORK, is_gone, the, titled
 from tests.leaks import wait_until

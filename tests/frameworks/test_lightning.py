@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from slabloader import Collator, DataLoader
-from slabloader.loader import lightning
+from slabloader.integrations import lightning
 from tests.frameworks.data import WORKER_OPTIONS, Augmented, Stream, options_of, plain
 from tests.frameworks.ranks import in_ranks, own_rank, run_in_ranks
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from slabloader.loader import randomness
+from slabloader.loader.sampling import randomness
 from tests.loader.helpers import seed_all
 
 

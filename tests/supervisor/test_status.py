@@ -18,7 +18,7 @@ SAMPLE = Path(__file__).parent / "fixtures/record-v1.json"
 
 RANKS = """
 from slabwatch import beats
-from slabwatch.crew import Crew
+from slabwatch.workers import Crew
 
 def work(seat):
     seat.pulse[0] += 1

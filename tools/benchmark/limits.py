@@ -7,7 +7,7 @@ import multiprocessing
 import numpy as np
 import torch
 
-from slabloader.cli.linux import usable_cpus
+from slabloader.system.cpus import usable_cpus
 from tools.benchmark.peers import Epochs, Order
 from tools.benchmark.samples import stack_pairs
 

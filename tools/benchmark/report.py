@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from slabloader.cli.linux import usable_cpus
 from slabloader.collate._views import kernel_name
+from slabloader.system.cpus import usable_cpus
 
 
 @dataclasses.dataclass(frozen=True)

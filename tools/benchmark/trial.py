@@ -9,7 +9,7 @@ from collections.abc import Mapping
 import torch
 
 from slabloader.cli.fingerprint import fingerprint, first_difference
-from slabloader.cli.linux import family_memory
+from slabloader.system.cpus import family_memory
 from tools.benchmark.peers import Order
 
 _LEAST_S, _MOST_EPOCHS = 0.25, 9  # short epochs are repeated, and give their median

@@ -9,9 +9,9 @@ from torch.utils.data import IterableDataset, default_collate
 
 from slabloader import Collator, DataLoader
 from slabloader.cli.epochs import Timing
-from slabloader.cli.linux import usable_cpus
 from slabloader.cli.output import counted, milliseconds
 from slabloader.slabs import cuda
+from slabloader.system.cpus import usable_cpus
 from slabwatch.units import format_size
 
 _WORTHWHILE = 1.1  # a smaller gain is within the noise of most machines

@@ -13,9 +13,9 @@ from slabloader.cli import mnist
 from slabloader.cli.epochs import inspect_epoch, time_epoch
 from slabloader.cli.errors import CheckFailed
 from slabloader.cli.fingerprint import first_difference
-from slabloader.cli.linux import usable_cpus
 from slabloader.cli.output import counted, milliseconds, say, show_table
 from slabloader.cli.paths import existing_path
+from slabloader.system.cpus import usable_cpus
 
 _BATCH = 10_000
 _MOST_SAMPLES = 60_000  # of a larger set, such as EMNIST

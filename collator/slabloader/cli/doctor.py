@@ -14,12 +14,12 @@ import psutil
 import torch
 
 from slabloader import ArrayDataset, Collator, Convert, DataLoader
-from slabloader.cli import linux
 from slabloader.cli.errors import CheckFailed
 from slabloader.cli.output import counted, say, show_table, version_of
 from slabloader.slabs import cuda
-from slabloader.slabs.linux import available_memory, cgroup_limits
-from slabloader.switch import NATIVE
+from slabloader.system import cpus
+from slabloader.system.memory import available_memory, cgroup_limits
+from slabloader.system.native import NATIVE
 from slabwatch.units import format_size
 
 if TYPE_CHECKING or NATIVE:
@@ -148,12 +148,12 @@ def _shared_memory() -> Finding:
 
 
 def _cpus() -> Finding:
-    visible, quota = linux.visible_cpus(), linux.cpu_quota()
+    visible, quota = cpus.visible_cpus(), cpus.cpu_quota()
     detail = f"{visible} of {os.cpu_count()} may be used"
-    if quota is not None and linux.usable_cpus() < visible:
+    if quota is not None and cpus.usable_cpus() < visible:
         return Finding(
             f"{detail}, but the cgroup allows the time of {quota:g}",
-            f"Keep num_workers and OMP_NUM_THREADS at {linux.usable_cpus()} or below, or raise the quota "
+            f"Keep num_workers and OMP_NUM_THREADS at {cpus.usable_cpus()} or below, or raise the quota "
             "(docker run --cpus, or the pod's CPU limit).",
         )
     if visible == 1:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from slabloader.cli.fingerprint import Fingerprint, fingerprint
-from slabloader.cli.linux import family_memory
+from slabloader.system.cpus import family_memory
 
 _MEMORY_INTERVAL_S = 0.1  # a reading takes several milliseconds for each process
 

@@ -15,7 +15,7 @@ from torch.utils.data import get_worker_info
 from slabloader.collate.recipe import Recipe, report_fallback, stack_into
 from slabloader.slabs import cuda
 from slabloader.slabs.pinning import can_pin, pinner
-from slabloader.switch import NATIVE, warn_portable
+from slabloader.system.native import NATIVE, warn_portable
 from slabloader.torch_internals import is_spawning
 
 if TYPE_CHECKING or NATIVE:

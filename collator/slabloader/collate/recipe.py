@@ -9,7 +9,7 @@ from torch.utils.data import default_collate
 from slabloader import messages
 from slabloader.collate.fallback import Labels
 from slabloader.collate.padding import pad_tree
-from slabloader.switch import NATIVE
+from slabloader.system.native import NATIVE
 from slabloader.torch_internals import replace_tensor_handler, stack_in_torch
 
 if TYPE_CHECKING or NATIVE:

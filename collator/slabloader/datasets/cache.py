@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils.data import Dataset, IterableDataset
 
-from slabloader.switch import NATIVE
+from slabloader.system.native import NATIVE
 from slabwatch.units import parse_size
 
 if NATIVE:

@@ -17,9 +17,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from slabloader._gate import gate
 from slabloader.datasets import linux
 from slabloader.datasets.read_through import DifferentDataset, ReadThrough, warn
+from slabloader.system._gate import gate
 
 _REFRESH_S = 0.1
 _STALL_S = 60.0

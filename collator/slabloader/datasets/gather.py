@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import Subset, TensorDataset
 
 from slabloader.datasets.arrays import ArrayDataset
-from slabloader.switch import NATIVE
+from slabloader.system.native import NATIVE
 
 if NATIVE:
     from slabloader.datasets import _rows

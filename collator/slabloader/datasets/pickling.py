@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 
 from slabloader.datasets.dtypes import as_array, is_plain_tensor
-from slabloader.switch import NATIVE
+from slabloader.system.native import NATIVE
 from slabloader.torch_internals import is_spawning
 
 if NATIVE:

@@ -7,7 +7,7 @@ from typing import Any
 
 from slabloader.datasets import codec, identity, linux
 from slabloader.datasets.store import MISSING, Notice, Store
-from slabloader.slabs.linux import available_memory
+from slabloader.system.memory import available_memory
 from slabwatch.units import format_size
 
 _log = logging.getLogger("slabloader.cache")

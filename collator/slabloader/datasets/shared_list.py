@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar, overload
 
 from slabloader.datasets import codec
-from slabloader.switch import NATIVE
+from slabloader.system.native import NATIVE
 from slabloader.torch_internals import is_spawning
 
 if NATIVE:

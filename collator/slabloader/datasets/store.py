@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from slabloader.datasets import codec, rendezvous
 from slabloader.datasets._shared import Words
 from slabloader.datasets.linux import MemoryFile
-from slabloader.slabs.linux import available_memory
+from slabloader.system.memory import available_memory
 from slabloader.torch_internals import is_spawning
 
 _VERSION = 1  # of this layout and of the codec. It is in the file's name, so other versions never meet.

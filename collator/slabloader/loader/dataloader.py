@@ -9,21 +9,22 @@ import torch.utils.data
 from torch.utils.data import Dataset, Sampler
 
 from slabloader import messages
-from slabloader.loader import lightning, resume
-from slabloader.loader.accelerate_notice import AccelerateNotice
-from slabloader.loader.bad_samples import BadSample
-from slabloader.loader.local import LocalIterator
-from slabloader.loader.order import Order
-from slabloader.loader.read_ahead import Checkpoint
+from slabloader.integrations import lightning
+from slabloader.integrations.accelerate_notice import AccelerateNotice
+from slabloader.loader.config import own_options, read_settings
+from slabloader.loader.execution.inline import LocalIterator
+from slabloader.loader.report.bad_samples import BadSample
 from slabloader.loader.runtime import Runtime
-from slabloader.loader.settings import own_options, read_settings
-from slabloader.switch import NATIVE, warn_portable
+from slabloader.loader.sampling.order import Order
+from slabloader.loader.state import resume
+from slabloader.loader.state.read_ahead import Checkpoint
+from slabloader.system.native import NATIVE, warn_portable
 from slabloader.torch_internals import BaseIterator
 
 if TYPE_CHECKING or NATIVE:
-    from slabloader.loader.parallel import ParallelIterator
+    from slabloader.loader.execution.scheduler import ParallelIterator
 if TYPE_CHECKING or not NATIVE:
-    from slabloader.loader.portable import portable_iterator
+    from slabloader.loader.execution.torch_workers import portable_iterator
 
 _T_co = TypeVar("_T_co", covariant=True)
 _Self = TypeVar("_Self", bound="DataLoader[Any]")

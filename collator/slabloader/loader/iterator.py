@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from slabloader.loader.epoch import Epoch, Heritage, begin_epoch
-from slabloader.loader.order import Order
-from slabloader.loader.resume import resume_epoch
+from slabloader.loader.config import Settings
+from slabloader.loader.progress import Epoch, Heritage, begin_epoch
 from slabloader.loader.runtime import Runtime
-from slabloader.loader.settings import Settings
+from slabloader.loader.sampling.order import Order
+from slabloader.loader.state.resume import resume_epoch
 from slabloader.slabs.pinning import can_pin
 from slabloader.torch_internals import BaseIterator, profiler_is_on, promised_length
 

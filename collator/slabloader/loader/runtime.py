@@ -4,18 +4,18 @@ import os
 import weakref
 from typing import TYPE_CHECKING, Any
 
-from slabloader.loader.epoch import Epoch
-from slabloader.loader.stats import Stats
+from slabloader.loader.progress import Epoch
+from slabloader.loader.report.stats import Stats
 from slabloader.slabs.pinning import pinner
-from slabloader.switch import NATIVE
+from slabloader.system.native import NATIVE
 
 if TYPE_CHECKING or NATIVE:
     from slabloader.slabs._pool import Pool
 
 if TYPE_CHECKING:
     from slabloader.loader.iterator import EpochIterator
-    from slabloader.loader.read_ahead import ReadAhead
-    from slabloader.loader.resume import Saved
+    from slabloader.loader.state.read_ahead import ReadAhead
+    from slabloader.loader.state.resume import Saved
 
 
 class Runtime:

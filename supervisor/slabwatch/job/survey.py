@@ -10,8 +10,8 @@ import time
 from typing import Any
 
 from slabwatch import linux
-from slabwatch.crew import board
 from slabwatch.job import journal, records
+from slabwatch.workers import board
 
 _INTERNAL = ("boot_id", "keeper_started", "socket")
 

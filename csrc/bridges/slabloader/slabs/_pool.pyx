@@ -10,7 +10,7 @@ Python one is swallowed, and each checks its pid, because a forked child owns no
 import os
 from weakref import ref
 
-from slabloader.slabs.linux import available_memory
+from slabloader.system.memory import available_memory
 from slabwatch.units import format_size
 
 cimport cython

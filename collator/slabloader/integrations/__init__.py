@@ -1,0 +1,1 @@
+"""What training frameworks need beyond a plain loader. They reach it through `loader.hooks` alone."""

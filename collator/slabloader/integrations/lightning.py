@@ -1,0 +1,181 @@
+"""Makes the checkpoints that Lightning takes by itself resume exactly.
+
+Lightning calls state_dict() and load_state_dict(), but knows more about the epoch than it tells, saves
+rank 0's state alone, and does not load a state from the end of an epoch. It has no hook for a loader,
+so its fit loop is found on the call stack. Every private name of Lightning is in this file.
+"""
+
+import datetime
+import pickle
+import sys
+import weakref
+from typing import TYPE_CHECKING, Any
+
+from slabloader import messages
+from slabloader.loader.sampling.order import is_stateful
+from slabloader.loader.state.format import is_in_mid_epoch, seal, verify
+from slabloader.loader.state.read_ahead import MOST_HELD, Checkpoint, ReadAhead
+from slabloader.torch_internals import distributed_store
+
+if TYPE_CHECKING:
+    from slabloader.loader.dataloader import DataLoader
+
+_FRAMES_SEARCHED = 16  # iter() is ten calls below the fit loop, and a subclass may add some
+_PACKAGES = ("lightning.pytorch.", "pytorch_lightning.")
+_OTHER_RANKS_TIMEOUT = datetime.timedelta(seconds=60)
+_OR_BETWEEN_EPOCHS = (
+    "resume from an epoch's end. To start this epoch afresh, have on_load_checkpoint delete "
+    'checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"]'
+)
+
+# For each loader: how many batches had been trained on at its resume, and the state that it was given.
+_resumes: "weakref.WeakKeyDictionary[Any, tuple[int, Any]]" = weakref.WeakKeyDictionary()
+# For each loader: its batches less the steps, when the epoch began. Any more since then are not trained on.
+_leads: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
+# For each fit loop: the step of the latest checkpoint, and how many states were gathered at that step.
+_gathered: "weakref.WeakKeyDictionary[Any, tuple[int, int]]" = weakref.WeakKeyDictionary()
+
+
+def _calling_loop() -> tuple[Any, str]:
+    """The fit loop and its method, if that is the caller, rather than a callback or a validation loop."""
+    frame: Any = sys._getframe(2)
+    through_its_loaders = False
+    for _ in range(_FRAMES_SEARCHED):
+        if frame is None:
+            break
+        module = str(frame.f_globals.get("__name__"))
+        if module.startswith(_PACKAGES) and not module.endswith(".fetchers"):
+            if module.endswith(".combined_loader"):
+                through_its_loaders = True
+            elif through_its_loaders and module.endswith((".fit_loop", ".training_epoch_loop")):
+                return frame.f_locals["self"].trainer.fit_loop, frame.f_code.co_name
+            else:
+                break
+        frame = frame.f_back
+    return None, ""
+
+
+def before_iter(loader: "DataLoader[Any]") -> None:
+    loop, method = _calling_loop()
+    if loop is None:
+        return
+    runtime = loader._runtime
+    runtime.read_ahead = runtime.read_ahead or ReadAhead()
+    # A fetcher without `batches` lets each step take as many as it likes.
+    if method in ("setup_data", "on_run_start") and hasattr(loop._data_fetcher, "batches"):
+        _leads[runtime] = runtime.stats.batches - _step(loop)
+    if method == "setup_data":
+        _resumes.pop(runtime, None)
+        if loop.is_resuming:
+            _load_what_was_passed_over(loader, loop)
+        if runtime.saved is not None:
+            _resumes[runtime] = _step(loop), runtime.saved
+    elif method == "on_run_start":  # it may have read ahead from the last iterator, and now drops that batch
+        saved = _unused_state(runtime, loop)
+        if saved is not None and is_in_mid_epoch(saved.own):  # the rest of that epoch held no batch
+            del _resumes[runtime]
+        elif saved is not None:
+            runtime.saved = saved
+
+
+def _step(loop: Any) -> int:
+    return int(loop.epoch_loop.batch_progress.total.processed)
+
+
+def _unused_state(runtime: Any, loop: Any) -> Any:
+    """The state that was resumed from, while no batch has been trained on since."""
+    step, saved = _resumes.get(runtime, (None, None))
+    return saved if step == _step(loop) else None
+
+
+def _load_what_was_passed_over(loader: "DataLoader[Any]", loop: Any) -> None:
+    """Between epochs Lightning loads no state, so the shuffle and the augmentations would start over."""
+    states = loop._combined_loader_states_to_load
+    loaders = [each for each in loop._combined_loader.flattened if is_stateful(each)]
+    reload_every = loop.trainer.reload_dataloaders_every_n_epochs
+    is_due_anew = reload_every and loop.epoch_progress.total.started % reload_every == 0
+    if len(states) != len(loaders) or loader not in loaders or is_due_anew:
+        return
+    _load_between_epochs(loader, states[loaders.index(loader)])
+
+
+def load(loader: "DataLoader[Any]", state: Any) -> bool:
+    """Loads the state if Lightning is the one who gives it, and says whether it is."""
+    if _calling_loop()[1] != "_load_combined_loader_states":
+        return False
+    try:
+        loader._load(state, _OR_BETWEEN_EPOCHS)
+    except ValueError:
+        verify(state)
+        if is_in_mid_epoch(state):
+            raise
+        _load_between_epochs(loader, state)
+    return True
+
+
+def _load_between_epochs(loader: "DataLoader[Any]", state: Any) -> None:
+    try:
+        verify(state)
+        others = [_as_finished(other) for other in state["other_ranks"]]
+        loader._load(_as_finished({**state, "other_ranks": others}))
+    except ValueError as error:  # between epochs, another dataset or batch size is no mistake
+        messages.warn(f"The loader starts afresh, without its state from the checkpoint: {error}")
+
+
+def _as_finished(state: dict[str, Any]) -> dict[str, Any]:
+    """Lightning begins a new epoch, also where max_steps or an early stop cut the saved one short."""
+    epoch = state["epoch"] and {**state["epoch"], "finished": True}
+    return seal({**state, "epoch": epoch, "random_after_held_batch": {}})
+
+
+def checkpoint(loader: "DataLoader[Any]") -> dict[str, Any] | None:
+    """The state of every rank, if Lightning is the one who asks."""
+    loop, method = _calling_loop()
+    if method != "on_save_checkpoint":
+        return None
+    runtime = loader._runtime
+    if saved := runtime.saved or _unused_state(runtime, loop):
+        return saved.as_given()
+    progress = loop.epoch_loop.batch_progress
+    begun, fetcher = progress.current.ready, loop._data_fetcher
+    if hasattr(fetcher, "batches"):  # a step is not `ready` until its batch is on the device
+        begun = max(begun, fetcher.fetched - len(fetcher.batches))
+    in_a_step = progress.current.processed < begun  # a resume repeats that step
+    is_over = not in_a_step and (progress.is_last_batch or progress.current.ready >= loop.max_batches)
+    if is_over and loader._iterator is not None and runtime.epoch is not None:
+        # Persistent workers finish the batches past limit_train_batches, and their generators show it.
+        places = loader._iterator._hand_over().places  # type: ignore[attr-defined]
+        runtime.epoch.progress = runtime.epoch.progress._replace(
+            places=places or runtime.epoch.progress.places
+        )
+    held = int(in_a_step)
+    if runtime in _leads:
+        held = min(max(runtime.stats.batches - _step(loop) - _leads[runtime], 0), MOST_HELD)
+    return _with_other_ranks(loader._state_for(Checkpoint(bool(is_over), held)), loop)
+
+
+def _with_other_ranks(state: dict[str, Any], loop: Any) -> dict[str, Any]:
+    """On rank 0, adds the states that the other ranks give for the same checkpoint.
+
+    They come through the process group's store, where a rank that is missing costs a timeout. A
+    collective would hang. Keys are named by step, so the ranks agree again after such a miss.
+    """
+    world_size, rank = messages.distributed()
+    if world_size == 1:
+        return state
+    step, count = _gathered.get(loop, (None, 0))
+    _gathered[loop] = step, count = _step(loop), count + 1 if step == _step(loop) else 0
+    store, prefix = distributed_store(), f"slabloader/checkpoint/{step}/{count}"
+    if rank:
+        store.set(f"{prefix}/{rank}", pickle.dumps(state))
+        return state
+    keys = [f"{prefix}/{other}" for other in range(1, world_size)]
+    try:
+        store.wait(keys, _OTHER_RANKS_TIMEOUT)
+    except RuntimeError:
+        messages.warn("Not every rank saved this checkpoint, so it holds rank 0's loader state alone.")
+        return state
+    others = [pickle.loads(store.get(key)) for key in keys]
+    for key in keys:
+        store.delete_key(key)
+    return seal({**state, "other_ranks": others})

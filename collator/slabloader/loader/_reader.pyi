@@ -1,3 +1,0 @@
-from slabloader.loader.plain_reader import PlainReader
-
-class Reader(PlainReader): ...

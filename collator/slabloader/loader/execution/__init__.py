@@ -1,0 +1,1 @@
+"""A scheduler decides what is loaded next, and an executor where."""

@@ -1,0 +1,1 @@
+"""The executor of supervised worker processes. Linux only."""

@@ -1,0 +1,106 @@
+"""Keeps `prefetch_memory` and `worker_memory_limit`."""
+
+import resource
+import time
+
+import psutil
+
+from slabloader.loader.config import Settings
+from slabloader.loader.fetch import heartbeat as pulse
+from slabloader.loader.fetch.fetcher import Fetcher
+from slabloader.loader.fetch.stream_fetcher import Cursor
+from slabloader.slabs._pool import Pool
+from slabloader.system.memory import available_memory
+from slabwatch.units import format_size
+from slabwatch.workers import private_memory
+
+_SHARE_OF_FREE_MEMORY = 4  # a quarter: other ranks and other loaders want theirs
+_ALWAYS_FITS = 64 << 20  # below this, reading the memory limits would be the larger cost
+
+
+class Window:
+    """In the trainer: how many batches may be in preparation, going by the size of the latest ones."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._most = settings.prefetch_factor * settings.workers
+        self._budget = settings.prefetch_memory
+        self._batch_bytes = 0.0
+        self.size = self._most if self._budget is None else 1  # one batch first, to learn its size
+
+    def note(self, nbytes: int) -> None:
+        if self._budget is None and nbytes * self._most <= _ALWAYS_FITS:
+            return
+        if self._budget is None:
+            self._budget = (available_memory() + nbytes * self._most) // _SHARE_OF_FREE_MEMORY
+        self._batch_bytes = max(nbytes, 0.9 * self._batch_bytes, 1)
+        self.size = max(1, min(self._most, int(self._budget // self._batch_bytes)))
+
+
+class RoomWaiter:
+    """In a worker: holds back a batch that the trainer does not need yet, while memory is short.
+
+    This covers what Window cannot know: the first batches, and one that is far larger than the last.
+    """
+
+    def __init__(self, settings: Settings, pool: Pool, words: memoryview) -> None:
+        self._budget, self._pool, self._pulse = settings.prefetch_memory, pool, words
+        self._pause = 0.0
+
+    def __call__(self, size: int, refused: bool) -> bool:
+        """True after a pause. False if the pool should grow by `size`, or fail if that was `refused`."""
+        words = self._pulse
+        if words[pulse.AWAITED] == words[pulse.TASK] or (not refused and self._fits(size)):
+            self._pause = 0.0
+            return False
+        if words[pulse.STOP]:
+            raise pulse.Stopped
+        allowance, words[pulse.ALLOWANCE] = words[pulse.ALLOWANCE], 0
+        self._pause = min(2 * self._pause + 0.001, 0.1)  # no descriptor tells when memory has become free
+        time.sleep(self._pause)
+        words[pulse.ALLOWANCE] = allowance
+        return True
+
+    def _fits(self, size: int) -> bool:
+        ahead = self._pool.bytes_in_flight
+        if self._budget is not None:
+            return ahead + size <= self._budget
+        return (
+            ahead + size <= _ALWAYS_FITS
+            or (ahead + size) * _SHARE_OF_FREE_MEMORY <= available_memory() + ahead
+        )
+
+
+class MemoryLimit:
+    """In a worker. Measuring takes milliseconds, so it waits until enough pages may have been added."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit, self._process = limit, psutil.Process()
+        self._measured: tuple[int, int, int] | None = None
+        self._warned = False
+
+    def check(self, fetcher: Fetcher, cursor: Cursor | None) -> str | None:
+        """Why this worker should be replaced now, if it should."""
+        info = self._process.memory_info()
+        resident, faults = info.rss - info.shared, resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        if self._measured is not None:
+            private, resident_then, faults_then = self._measured
+            # Copy-on-write shows only in the faults, and huge pages only in the resident size.
+            if (
+                private + resident - resident_then + (faults - faults_then) * resource.getpagesize()
+                <= self._limit
+            ):
+                return None
+        private = private_memory()
+        self._measured = private, resident, faults
+        if private <= self._limit:
+            return None
+        reason = f"held {format_size(private)}, more than worker_memory_limit ({format_size(self._limit)})"
+        if cursor is None or cursor.ended or cursor.state is not None:
+            return reason
+        if not self._warned:
+            self._warned = True
+            fetcher.found().warnings.append(
+                f"A worker {reason}. It is replaced only when its stream ends, because the stream has no "
+                "state_dict and load_state_dict."
+            )
+        return None

@@ -1,0 +1,61 @@
+"""Starts a crew by the method that the user asked for, or else by one that works."""
+
+import io
+import multiprocessing
+import pickle
+import sys
+from typing import Any
+
+import numpy as np
+import torch
+
+from slabloader.loader.execution.process.worker import Assignment
+from slabwatch.workers import Crew
+
+REPORT_AFTER_S = 60.0
+
+
+class _MainFinder(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        module = getattr(value, "__module__", None)
+        if module == "__main__":
+            raise pickle.PicklingError
+        skipped = isinstance(value, torch.Tensor | np.ndarray) or str(module).startswith("multiprocessing.")
+        return (int, ()) if skipped else NotImplemented
+
+
+def _needs_this_process(assignment: Assignment) -> bool:
+    """Whether it uses what a notebook or a prompt defined, which no new interpreter can import."""
+    main = sys.modules["__main__"]
+    if getattr(main, "__spec__", None) or str(getattr(main, "__file__", "<")).endswith(".py"):
+        return False
+    try:
+        _MainFinder(io.BytesIO()).dump(assignment.settings)
+    except Exception:
+        return True
+    return False
+
+
+def start_crew(assignment: Assignment) -> Crew:
+    settings = assignment.settings
+
+    def start(method: str) -> Crew:
+        return Crew(
+            assignment,
+            settings.workers,
+            start_method=method,
+            title="slabloader" if settings.log_rank is None else f"slabloader rank {settings.log_rank}",
+            stall_timeout=settings.sample_timeout,
+            report_after=REPORT_AFTER_S,
+        )
+
+    if settings.start_method is not None:
+        return start(settings.start_method)
+    # Python 3.14 makes forkserver the default, and fixes it as soon as anything uses multiprocessing.
+    default = multiprocessing.get_start_method(allow_none=True) or "fork"
+    if default != "fork" and not _needs_this_process(assignment):
+        try:
+            return start(default)
+        except (pickle.PicklingError, AttributeError, TypeError):
+            assignment.was_pickled = False
+    return start("fork")

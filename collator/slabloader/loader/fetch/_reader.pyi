@@ -1,0 +1,3 @@
+from slabloader.loader.fetch.plain_reader import PlainReader
+
+class Reader(PlainReader): ...

@@ -1,0 +1,140 @@
+"""What turns a batch of indices into a batch, in a worker or in the trainer alike."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Final, NamedTuple
+
+from slabloader.collate.recipe import Builder
+from slabloader.loader.config import Settings
+from slabloader.loader.report import failures
+from slabloader.loader.report.bad_samples import Finding, Limit
+from slabloader.loader.report.stats import Slowest
+from slabloader.system.native import NATIVE
+
+if TYPE_CHECKING or NATIVE:
+    from slabloader.loader.fetch._reader import Reader
+    from slabloader.slabs._pool import Pool
+else:
+    from slabloader.loader.fetch.plain_reader import PlainReader as Reader
+
+# What fetch() gives when there is no batch.
+DROPPED: Final = "every sample was bad"
+ENDED: Final = "the stream has ended"
+GAVE_UP: Final = "no good sample was found to replace a bad one"
+
+_TRACEBACKS = 5  # formatting one costs more than most samples do, so only the first bad samples get theirs
+
+
+class Terms(NamedTuple):
+    """What a fetcher is told about an epoch."""
+
+    seed: tuple[int, int]
+    limit: Limit
+    datapipe_seed: int | None
+
+
+class Setback(NamedTuple):
+    """What the deaths of workers have shown about a batch."""
+
+    fatal: dict[int, Finding]  # by position: see pulse.POSITION
+    narrow: bool  # load its samples one at a time, so that the next death names one
+
+
+class Findings(NamedTuple):
+    """What the trainer has yet to hear. Most batches have none."""
+
+    bad: list[Finding]
+    fallbacks: list[tuple[str, str]]
+    warnings: list[str]
+
+
+class Fetcher:
+    """After fetch(): `samples` is 0 if it gave no batch, and `doing` says what raised, if anything did.
+
+    With `bare`, a batch may hold Fields in the place of tensors, and then `is_plain` says that it
+    holds no tensor at all.
+    """
+
+    def __init__(
+        self, settings: Settings, pool: "Pool | None", pulse: memoryview, slowest: Slowest, bare: bool
+    ) -> None:
+        self._settings, self._pool = settings, pool
+        self._tolerant = settings.on_error != "raise"
+        self._transform = settings.batch_transform
+        self._bare = bare and self._transform is None
+        self._writes_rows = settings.batched and settings.recipe.fn is None
+        self._tracebacks_left = _TRACEBACKS
+        self.reader = Reader(pulse, slowest, self._tolerant)
+        self.findings: Findings | None = None
+        self.samples = 0
+        self.is_plain = False
+        self.labels: Any = None
+        self._doing: str | None = None
+
+    def begin(self, terms: Terms, spares: Callable[[], list[Any]]) -> None:
+        self._terms, self._spares = terms, spares
+
+    def fetch(self, number: int, indices: Any, setback: Setback | None = None) -> Any:
+        raise NotImplementedError
+
+    def doing(self, indices: Any) -> str:
+        doing, self._doing = self._doing, None
+        return doing or f"collating {failures.name_batch(self._settings, indices)}"
+
+    def found(self) -> Findings:
+        if self.findings is None:
+            self.findings = Findings([], [], [])
+        return self.findings
+
+    def _new_sink(self, capacity: int) -> Any:
+        """Our own collator takes each sample as it comes. Any other wants the list."""
+        return Builder(self._pool, capacity, self._settings.recipe.pad, True) if self._writes_rows else []
+
+    def _finish(self, sink: Any, labels: Any) -> Any:
+        """The batch of the samples in a sink."""
+        self.labels = labels
+        if self._writes_rows:
+            return self._built(sink.finish(labels, self._bare), sink, len(sink))
+        if self._settings.batched:
+            return self._collate(sink, labels, len(sink))
+        return self._collate(sink[0], None, 1)
+
+    def _collate(self, samples: Any, labels: Any, count: int) -> Any:
+        return self._built(*self._settings.recipe.collate(samples, self._pool, labels, self._bare), count)
+
+    def _built(self, batch: Any, builder: Builder | None, count: int) -> Any:
+        self.samples = count or 1
+        self.is_plain = self._bare and builder is not None and not builder.holds_tensors
+        if builder is not None and builder.fallbacks:
+            self.found().fallbacks.extend(builder.fallbacks)
+        return batch if self._transform is None else self._transformed(batch)
+
+    def _transformed(self, batch: Any) -> Any:
+        assert self._transform is not None
+        self.reader.work_on_batch(self.samples)
+        try:
+            return self._transform(batch)
+        except Exception:
+            self._doing = f"running batch_transform on {failures.name_batch(self._settings, self.labels)}"
+            raise
+
+    def _note_bad(self, index: Any, error: Exception | None) -> None:
+        """Records a sample that failed, or was None. Under "raise", raises its error."""
+        description = failures.describe(self._settings, index)
+        if not self._tolerant:
+            assert error is not None
+            self._doing = f"loading {failures.name_sample(self._settings, index, description)}"
+            try:
+                raise error
+            finally:
+                del error  # or this frame and the error would keep each other, and the iterator, alive
+        addition = ""
+        if error is None:
+            error = ValueError("the sample is None")
+        elif self._tracebacks_left and error.__traceback__ is not None:
+            self._tracebacks_left -= 1
+            addition = failures.original_traceback(error)
+        self.found().bad.append((index, failures.freeze(error, addition), description))
+
+    def _nothing(self, reason: str) -> str:
+        self.samples = 0
+        return reason

@@ -1,0 +1,25 @@
+"""The shared words through which a worker shows what it is doing. They outlast its death."""
+
+from typing import Final
+
+# The crew's own: see slabwatch.workers.Seat.
+PROGRESS: Final = 0
+ALLOWANCE: Final = 1
+STOP: Final = 4
+
+TASK: Final = 2  # the serial number of the task that it began last
+POSITION: Final = 3  # the row that it loads. Past the batch's end come the spares; a stream counts on.
+PID: Final = 5
+AWAITED: Final = 6  # written by the trainer: the serial number of the task that it waits for
+
+WHOLE_BATCH: Final = -1  # the POSITION during __getitems__, a gather, collation and batch_transform
+INIT_FN: Final = -2  # the POSITION during worker_init_fn
+
+
+class Stopped(BaseException):
+    """The loader is closing, so the worker leaves its batch unfinished."""
+
+
+def unwatched() -> memoryview:
+    """The pulse of a loader that has no workers."""
+    return memoryview(bytearray(64)).cast("q")

@@ -1,0 +1,210 @@
+"""Batches of a map-style dataset: gathered whole, from __getitems__, or one sample at a time."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch.utils.data import Subset
+
+from slabloader.datasets.gather import plan_gather
+from slabloader.loader.fetch.fetcher import DROPPED, GAVE_UP, Fetcher, Setback, Terms
+from slabloader.loader.report import failures
+from slabloader.loader.report.bad_samples import Finding
+from slabloader.loader.sampling.randomness import Generators
+from slabloader.system.native import NATIVE
+from slabloader.torch_internals import handlers_are_stock
+
+if TYPE_CHECKING or NATIVE:
+    from slabloader.slabs._field import allocate
+
+_GOLDEN_RATIO = 0x9E3779B97F4A7C15  # the usual multiplier for mixing 64 bits
+_NO_DEATHS: dict[int, Finding] = {}
+_SUBSET_READERS = (Subset.__getitem__, Subset.__getitems__)
+
+
+def _reads_batches(dataset: Any) -> bool:
+    """Subset has __getitems__, but only loops unless its own dataset has it too."""
+    kind = type(dataset)
+    if isinstance(dataset, Subset) and (kind.__getitem__, kind.__getitems__) == _SUBSET_READERS:
+        return _reads_batches(dataset.dataset)
+    return bool(getattr(dataset, "__getitems__", None))
+
+
+def _as_int64(indices: Any) -> Any:
+    """None unless they are plain integers."""
+    if type(indices) is list and indices and (type(indices[0]) is int or isinstance(indices[0], np.integer)):
+        indices = np.array(indices)
+    elif type(indices) is memoryview:
+        indices = np.asarray(indices)
+    if type(indices) is np.ndarray and indices.ndim == 1 and indices.dtype.kind == "i" and len(indices):
+        return np.ascontiguousarray(indices, np.int64)
+    return None
+
+
+def _next_fatal(fatal: dict[int, Finding], start: int, stop: int) -> int:
+    return min([stop, *(row for row in fatal if row >= start)]) if fatal else stop
+
+
+class _OneAtATime:
+    """Reads single samples through __getitems__."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+        self.gives_samples = True  # as opposed to a finished batch
+
+    def __getitem__(self, index: Any) -> Any:
+        samples = self._dataset.__getitems__([index])
+        if type(samples) is list and len(samples) == 1:
+            return samples[0]
+        self.gives_samples = False
+        return samples
+
+
+class MapFetcher(Fetcher):
+    def begin(self, terms: Terms, spares: Callable[[], list[Any]]) -> None:
+        super().begin(terms, spares)
+        settings = self._settings
+        self._dataset, self._batched = settings.dataset, settings.batched
+        self._reads_batches = settings.batched and _reads_batches(settings.dataset)
+        gathers = self._writes_rows and settings.recipe.pad is None and handlers_are_stock()
+        self._gather = plan_gather(settings.dataset) if gathers else None
+
+    def fetch(self, number: int, indices: Any, setback: Setback | None = None) -> Any:
+        if self._gather is not None and setback is None and (batch := self._gathered(indices)) is not None:
+            return batch if self._transform is None else self._transformed(batch)
+        if self._batched and type(indices) is memoryview:
+            indices = indices.tolist()
+        if self._reads_batches:
+            return self._fetch_together(number, indices, setback)
+        rows = [indices] if not self._batched else indices if type(indices) is list else list(indices)
+        sink = self._new_sink(len(rows))
+        labels = self._read(self._dataset, number, rows, sink, setback.fatal if setback else _NO_DEATHS)
+        if labels is not rows and not labels:
+            return self._nothing(GAVE_UP if labels is None else DROPPED)
+        return self._finish(sink, labels)
+
+    def _gathered(self, indices: Any) -> Any:
+        """None where the loop over samples must decide, and name the index that is out of range."""
+        assert self._gather is not None
+        if (chosen := _as_int64(indices)) is None:
+            return None
+        self.reader.work_on_batch(len(chosen))
+        try:
+            fields = self._gather(chosen, functools.partial(allocate, self._pool), torch.get_num_threads())
+        except (IndexError, TypeError):
+            return None
+        self.samples, self.is_plain, self.labels = len(chosen), self._bare, indices
+        values = list(fields.values()) if isinstance(fields, dict) else fields
+        if self._pool is not None:
+            self._pool.note_batch(sum([field.nbytes for field in values]))
+        if self._bare:
+            return fields
+        tensors = [field.tensor() for field in values]
+        return dict(zip(fields, tensors, strict=True)) if isinstance(fields, dict) else tensors
+
+    def _read(
+        self, source: Any, number: int, rows: list[Any], sink: Any, fatal: dict[int, Finding]
+    ) -> list[Any] | None:
+        """The indices of the samples that went into `sink`: `rows` itself if all did. None to give up."""
+        count = len(rows)
+        at = self.reader.read(source, rows, 0, _next_fatal(fatal, 0, count), sink)
+        if at == count:
+            return rows
+        labels, bad_spares = rows[:at], set[int]()
+        while at < count:
+            if at in fatal:
+                self.found().bad.append(fatal[at])
+            else:
+                self._note_bad(rows[at], self.reader.take_error())
+            if self._settings.on_error == "replace":
+                spares = self._spares()
+                for spare in self._candidates(number, at, len(spares)):
+                    if bad_spares and len(bad_spares) > self._terms.limit.allowed(0):
+                        return None
+                    if spare in bad_spares or count + spare in fatal:
+                        continue
+                    if self.reader.read(source, spares, spare, spare + 1, sink, count) > spare:
+                        labels.append(spares[spare])
+                        break
+                    self.reader.take_error()
+                    bad_spares.add(spare)
+                else:
+                    return None
+            start = at + 1
+            at = self.reader.read(source, rows, start, _next_fatal(fatal, start, count), sink)
+            labels += rows[start:at]
+        self.reader.work_on_batch(count)
+        return labels
+
+    def _candidates(self, number: int, row: int, count: int) -> Iterator[int]:
+        """Every spare once, in an order that depends on the seed and the row alone."""
+        if count:
+            mixed = self._terms.seed[0]
+            for part in (self._terms.seed[1], number, row):
+                mixed = (mixed + part + 1) * _GOLDEN_RATIO % 2**64
+                mixed ^= mixed >> 32
+            step, first = divmod(mixed % count**2, count)
+            yield first
+            while math.gcd(step, count) != 1:
+                step += 1
+            for turn in range(1, count):
+                yield (first + turn * step) % count
+
+    def _fetch_together(self, number: int, indices: Any, setback: Setback | None) -> Any:
+        if not hasattr(indices, "__len__"):
+            indices = list(indices)
+        if setback is not None and setback.narrow:
+            return self._narrow_down(number, list(indices), setback.fatal, None)
+        try:
+            samples = self._get_items(indices)
+        except Exception as error:
+            return self._narrow_down(number, list(indices), _NO_DEATHS, error)
+        if self._tolerant and self._lacks_a_sample(samples, indices):
+            return self._narrow_down(number, list(indices), _NO_DEATHS, None)
+        return self._collate_items(samples, indices)
+
+    @staticmethod
+    def _lacks_a_sample(samples: Any, indices: Any) -> bool:
+        is_list = type(samples) is list and len(samples) == len(indices)
+        return samples is None or (is_list and any(sample is None for sample in samples))
+
+    def _get_items(self, indices: Any) -> Any:
+        self.reader.work_on_batch(len(indices))
+        return self.reader.timed(self._dataset.__getitems__, indices)
+
+    def _collate_items(self, samples: Any, indices: Any) -> Any:
+        self.labels = indices
+        self.reader.work_on_batch(len(indices))
+        one_each = type(samples) is list and len(samples) == len(indices)
+        return self._collate(samples, indices if one_each else None, len(indices))
+
+    def _narrow_down(
+        self, number: int, rows: list[Any], fatal: dict[int, Finding], failure: Exception | None
+    ) -> Any:
+        """Finds the bad samples of a batch that __getitems__ reads together."""
+        source, samples, generators = _OneAtATime(self._dataset), list[Any](), Generators()
+        before = generators.snapshot()
+        try:
+            try:
+                labels = self._read(source, number, rows, samples, fatal)
+            except BaseException:
+                generators.restore(before)  # torch would not have made these draws
+                raise
+            if labels is not rows and not labels:
+                return self._nothing(GAVE_UP if labels is None else DROPPED)
+            assert labels is not None
+            if labels is not rows and source.gives_samples and self._writes_rows:
+                return self._collate_items(samples, labels)
+            # Only a call for the whole batch is sure to give what its collate function expects.
+            generators.restore(before)
+            self._doing = f"loading {failures.name_batch(self._settings, labels)}"
+            if labels is rows and failure is not None and not self._tolerant:
+                raise failure
+            samples = self._get_items(labels)
+            self._doing = None
+            return self._collate_items(samples, labels)
+        finally:
+            del failure  # see _note_bad

@@ -1,0 +1,184 @@
+"""Batches of an IterableDataset, and the place from which another process can go on with it."""
+
+import collections
+import copy
+import inspect
+import pickle
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from slabloader.loader.fetch.fetcher import DROPPED, ENDED, GAVE_UP, Fetcher, Setback, Terms
+from slabloader.loader.report import failures
+from slabloader.loader.sampling.order import epoch_of, is_stateful
+from slabloader.loader.sampling.randomness import Generators, Snapshot
+from slabloader.torch_internals import seed_datapipe
+
+
+class Cursor(NamedTuple):
+    consumed: int = 0
+    ended: bool = False
+    # A pickle of the dataset's and the iterator's state_dict. With nothing consumed, the last epoch's.
+    state: bytes | None = None
+    cut_short: bool = False  # that last epoch was left before the stream's end
+
+
+class Place(NamedTuple):
+    """Where one worker is. A snapshot lacks the generators that are still as torch seeded them."""
+
+    random: Snapshot
+    opening_random: Snapshot
+    cursor: Cursor
+
+    def for_next_epoch(self) -> "Place":
+        cursor = self.cursor
+        if cursor.consumed or cursor.ended:
+            cursor = Cursor(state=cursor.state, cut_short=not cursor.ended)
+        return Place(self.random, self.random, cursor)
+
+
+START = Place({}, {}, Cursor())
+
+
+def _forget_loaded_state(dataset: Any) -> None:
+    """A Hugging Face stream would otherwise begin each later epoch from the state that was loaded."""
+    for each in (dataset, *getattr(dataset, "__dict__", {}).values()):
+        if "_starting_state_dict" in getattr(each, "__dict__", ()):
+            each._starting_state_dict = None
+
+
+class StreamFetcher(Fetcher):
+    _owed = Cursor()  # a state that this process's dataset was not given, since the epoch had no use for it
+
+    def begin(self, terms: Terms, spares: Callable[[], list[Any]]) -> None:
+        super().begin(terms, spares)
+        self._iterator: Any = None
+        self._loaded_state = self._may_be_spent = False
+        self.go_to(START._replace(cursor=self._owed))
+
+    def go_to(self, place: Place) -> None:
+        self._start: Place | None = place
+        self.cursor, self._owed = place.cursor, place.for_next_epoch().cursor
+
+    def open(self) -> None:
+        """Calls iter() on the dataset, and brings it to its place."""
+        place, self._start = self._start, None
+        if place is None or place.cursor.ended:
+            return
+        dataset, cursor, generators = self._settings.dataset, place.cursor, Generators()
+        self._doing, self.cursor = "starting its stream", cursor._replace(ended=True)
+        self._owed = Cursor()
+        seed_datapipe(dataset, self._terms.datapipe_seed)
+        if cursor.consumed:
+            generators.restore(place.opening_random)
+        of_dataset, of_iterator = pickle.loads(cursor.state) if cursor.state else (None, None)
+        if of_dataset is not None and cursor.consumed:
+            self._load(of_dataset)
+        elif of_dataset is not None:
+            self._follow_last_epoch(of_dataset, cursor.cut_short)
+        self._iterator = iter(dataset)
+        if of_iterator is not None and cursor.consumed:
+            self._iterator.load_state_dict(of_iterator)
+        self._keeps_state = is_stateful(dataset) or is_stateful(self._iterator)
+        if cursor.consumed:
+            if cursor.state is None:
+                self._pass_over(cursor.consumed)
+            generators.restore(place.random)
+        self._doing, self.cursor = None, cursor
+
+    def _load(self, state: Any) -> None:
+        self._settings.dataset.load_state_dict(copy.deepcopy(state))
+        self._loaded_state = True
+
+    def _follow_last_epoch(self, state: Any, cut_short: bool) -> None:
+        """Leaves the dataset as the last epoch left the one that `state` is from."""
+        dataset = self._settings.dataset
+        self._before_iter, wanted = Generators().snapshot(), epoch_of(dataset)
+        # A new iter() goes on in some streams, and starts over in others. Those must use up the state first.
+        if not cut_short or self._state_after(state, [1, 1]) == self._state_after(state, [2]):
+            self._load(state)
+            self._may_be_spent = True
+        if not self._settings.workers and wanted is not None and wanted > (epoch_of(dataset) or 0):
+            dataset.set_epoch(wanted)  # the program has called it since
+
+    def _state_after(self, state: Any, samples_of_each_iter: list[int]) -> str:
+        dataset = self._settings.dataset
+        self._load(state)
+        for count in samples_of_each_iter:
+            self._iterator = iter(dataset)
+            self._pass_over(count)
+            _forget_loaded_state(dataset)
+        reached, self._iterator = repr(dataset.state_dict()), None
+        Generators().restore(self._before_iter)
+        return reached
+
+    def _pass_over(self, count: int) -> None:
+        at, nowhere = 0, collections.deque[Any](maxlen=0)
+        while (at := self.reader.read(self._iterator, None, at, count, nowhere) + 1) <= count:
+            if isinstance(self.reader.take_error(), StopIteration):
+                break
+
+    def fetch(self, number: int, indices: Any, setback: Setback | None = None) -> Any:
+        if self._start is not None:
+            self.open()
+        if self.cursor.ended:
+            return self._nothing(ENDED)
+        size = self._settings.batch_size or 1
+        sink, labels = self._new_sink(size), list[int]()
+        at = first = self.cursor.consumed
+        stop, ended, bad = at + size, False, 0
+        try:
+            while at < stop:
+                start, at = at, self.reader.read(self._iterator, None, at, stop, sink)
+                labels += range(start, at)
+                if self._loaded_state:
+                    _forget_loaded_state(self._settings.dataset)
+                    self._loaded_state = False
+                if at == stop:
+                    break
+                if isinstance(error := self.reader.take_error(), StopIteration):
+                    if ended := not (self._may_be_spent and at == 0):
+                        break
+                    # Given the state of an epoch's end, some streams begin the next, and others end again.
+                    Generators().restore(self._before_iter)
+                    self._iterator, self._may_be_spent = iter(self._settings.dataset), False
+                    continue
+                at, bad = at + 1, bad + 1
+                self._note_stream_error(at - 1, error)
+                if self._settings.on_error == "replace":
+                    if bad > self._terms.limit.allowed(first * max(self._settings.workers, 1)):
+                        return self._nothing(GAVE_UP)
+                    stop += 1
+        finally:
+            error = None  # see _note_bad
+            self.cursor = Cursor(at, ended, self._state())
+        self.reader.work_on_batch(size)
+        if ended and (not labels or self._settings.drop_last):
+            return self._nothing(ENDED)
+        return self._finish(sink, labels) if labels else self._nothing(DROPPED)
+
+    def _note_stream_error(self, position: int, error: Exception | None) -> None:
+        try:
+            if self._tolerant and error is not None and inspect.isgenerator(self._iterator):
+                self.found().warnings.append(
+                    f"The stream's generator raised {failures.summary(error)} at its sample {position}. A "
+                    "generator cannot go on after that, so the rest of this stream is missing from the "
+                    "epoch. Catch the error inside it, and yield None."
+                )
+            self._note_bad(position, error)
+        finally:
+            del error
+
+    def _state(self) -> bytes | None:
+        if not self._keeps_state:
+            return None
+        dataset, iterator = self._settings.dataset, self._iterator
+        try:
+            of_dataset = dataset.state_dict() if is_stateful(dataset) else None
+            of_iterator = iterator.state_dict() if iterator is not dataset and is_stateful(iterator) else None
+            return pickle.dumps((of_dataset, of_iterator))
+        except Exception as error:
+            self._keeps_state = False
+            self.found().warnings.append(
+                f"The stream's state_dict() failed, and is not used again. {failures.summary(error)}"
+            )
+            return None

@@ -1,0 +1,108 @@
+"""An epoch's record of bad samples, and the limit on how many there may be."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+from slabloader import messages
+from slabloader.loader.config import Settings
+from slabloader.loader.report.failures import Frozen, name_sample, summary, thaw
+from slabwatch.core import printable
+
+_NAMED_IN_LOG = 5
+# Until an epoch of unknown length has ended, it is taken to be at least this long. Otherwise two bad
+# samples at its start would fail it.
+_ASSUMED_LENGTH = 1000
+
+
+@dataclasses.dataclass(frozen=True)
+class BadSample:
+    """`index` counts from the start of its worker's stream, for an IterableDataset."""
+
+    index: Any
+    error: Exception
+    description: str | None
+
+
+Finding = tuple[Any, Frozen, str | None]  # a BadSample on its way, with the error frozen
+
+
+class Limit(NamedTuple):
+    fraction: float
+    length: int | None
+
+    def allowed(self, seen: int) -> int:
+        length = max(seen, _ASSUMED_LENGTH if self.length is None else self.length)
+        return max(1, math.floor(self.fraction * length + 1e-9))
+
+
+class Ledger:
+    def __init__(self, settings: Settings, limit: Limit) -> None:
+        self._settings, self.limit = settings, limit
+        self._findings: list[Finding] = []
+        self._records: list[BadSample] = []
+        self.count = 0  # also of the part of the epoch that came before a resume
+        self._summed_up = 0
+
+    @property
+    def records(self) -> list[BadSample]:
+        """Thawed only when somebody looks."""
+        known = len(self._records)
+        self._records[known:] = [
+            BadSample(index, thaw(error), text) for index, error, text in self._findings[known:]
+        ]
+        return self._records
+
+    def add(self, findings: list[Finding]) -> None:
+        known = len(self._findings)
+        self._findings += findings
+        self.count += len(findings)
+        if findings and known < _NAMED_IN_LOG:
+            verb = "Skipped" if self._settings.on_error == "skip" else "Replaced"
+            for record in self.records[known:_NAMED_IN_LOG]:
+                messages.warn(f"{verb} {self._name(record)}")
+
+    def _name(self, record: BadSample) -> str:
+        name = name_sample(self._settings, record.index, record.description)
+        return printable(f"{name}: {summary(record.error)}")
+
+    def seen(self, delivered: int) -> int:
+        replaces_rows = self._settings.on_error == "replace" and not self._settings.is_stream
+        return delivered if replaces_rows else delivered + self.count
+
+    def excess(self, seen: int, ended: bool = False) -> RuntimeError | None:
+        """The error that ends the epoch, if too many of the samples seen are bad."""
+        allowed = (self.limit._replace(length=seen) if ended else self.limit).allowed(seen)
+        if self.count <= allowed:
+            return None
+        return self._error(
+            f"Too many bad samples: {self.count} in this epoch, where max_bad_fraction="
+            f"{self.limit.fraction:g} allows {allowed}. Repair the data, or raise max_bad_fraction."
+        )
+
+    def no_replacement(self) -> RuntimeError:
+        return self._error(
+            f"Too many bad samples: no good one was found to replace a bad one, within max_bad_fraction="
+            f"{self.limit.fraction:g}. Repair the data, or raise max_bad_fraction."
+        )
+
+    def stranded_ranks(self) -> RuntimeError:
+        return self._error(
+            'Every sample of a batch is bad. Dropping it, as on_error="skip" does, would leave this rank a '
+            'step short and the others waiting for ever. Use on_error="replace" with torch.distributed.'
+        )
+
+    def _error(self, text: str) -> RuntimeError:
+        first = "".join(f"\n  {self._name(record)}" for record in self.records[:_NAMED_IN_LOG])
+        rank = "" if self._settings.log_rank is None else f" on rank {self._settings.log_rank}"
+        error = RuntimeError(f"{text}\nloader.bad_samples{rank} lists them. The first:{first}")
+        error.__cause__ = self.records[0].error if self.records else None
+        return error
+
+    def sum_up(self) -> None:
+        unnamed = len(self._findings) - max(_NAMED_IN_LOG, self._summed_up)
+        if unnamed > 0:
+            self._summed_up = len(self._findings)
+            messages.warn(
+                f"{unnamed} more bad samples, {self.count} in this epoch. loader.bad_samples lists them."
+            )

@@ -1,0 +1,135 @@
+"""How an exception says which sample it is about, and how it crosses processes with its type."""
+
+import contextlib
+import pickle
+import reprlib
+import threading
+import traceback
+from typing import Any
+
+from slabloader.errors import annotate, message_of
+from slabloader.loader.config import Settings
+
+Frozen = tuple[bytes, str, str, str]  # a pickle, its type and message, and what to add to that
+
+_SIMPLE_TYPES = (ValueError, RuntimeError, OSError, KeyError, IndexError, TypeError, EOFError, AssertionError)
+
+_brief = reprlib.Repr()
+_brief.maxlist = _brief.maxtuple = 16
+_brief.maxstring = _brief.maxother = 200
+
+
+def describe(settings: Settings, index: Any) -> str | None:
+    """What the dataset's own describe(index) says."""
+    try:
+        method = None if settings.is_stream else getattr(settings.dataset, "describe", None)
+        description = None if method is None else method(index)
+        return None if description is None else str(description)
+    except Exception:  # it may fail as the sample did
+        return None
+
+
+def describe_within(seconds: float, settings: Settings, index: Any) -> str | None:
+    """For a sample that hung its worker: describing it may touch the same stuck file."""
+    found: list[str | None] = []
+    thread = threading.Thread(target=lambda: found.append(describe(settings, index)), daemon=True)
+    thread.start()
+    thread.join(seconds)
+    return found[0] if found else None
+
+
+def name_sample(settings: Settings, index: Any, description: str | None) -> str:
+    if settings.is_stream:
+        return f"sample {index} of the stream"
+    return f"sample {_brief.repr(index)}" + (f" ({description})" if description else "")
+
+
+def name_batch(settings: Settings, indices: Any) -> str:
+    if indices is None:
+        return "a batch of the stream"
+    if not settings.batched:
+        return name_sample(settings, indices, None)
+    if isinstance(indices, memoryview | range):
+        indices = list(indices[: _brief.maxlist + 1])
+    return f"the batch of samples {_brief.repr(indices)}"
+
+
+def name_process(settings: Settings, worker: int | None) -> str:
+    process = "the main process" if worker is None else f"DataLoader worker process {worker}"
+    return process if settings.log_rank is None else f"{process} of rank {settings.log_rank}"
+
+
+def whereabouts(error: Exception, settings: Settings, worker: int | None, doing: str) -> str:
+    """What to add to its message. A worker adds the traceback too, which cannot be pickled."""
+    text = f"Caught {type(error).__name__} in {name_process(settings, worker)}, while {doing}."
+    return text if worker is None else f"{text}\n{original_traceback(error)}"
+
+
+def original_traceback(error: Exception) -> str:
+    return "Original " + "".join(traceback.format_exception(error)).rstrip()
+
+
+def summary(error: BaseException) -> str:
+    message = message_of(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {message}" if message else type(error).__name__
+
+
+def _picklable(value: Any) -> bool:
+    try:
+        pickle.loads(pickle.dumps(value))
+    except Exception:
+        return False
+    return True
+
+
+def _rebuilt(kind: type[Exception], arguments: tuple[Any, ...], attributes: dict[str, Any]) -> Exception:
+    error = kind.__new__(kind)  # its __init__ may take other arguments than it stores
+    error.args = arguments
+    vars(error).update(attributes)
+    return error
+
+
+class _InParts:
+    def __init__(self, *parts: Any) -> None:
+        self._parts = parts
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuilt, self._parts
+
+
+def _forms(error: Exception, message: str) -> Any:
+    yield error
+    attributes = {name: value for name, value in vars(error).items() if _picklable(value)}
+    yield _InParts(type(error), error.args, attributes)
+    for kind in type(error).__mro__:
+        if issubclass(kind, Exception):
+            text = message if kind is type(error) else f"{type(error).__name__}: {message}"
+            yield _InParts(kind, annotate(Exception(), text).args, attributes)
+
+
+def _is_simple(error: Exception) -> bool:
+    return type(error) in _SIMPLE_TYPES and not vars(error) and [*map(type, error.args)] == [str]
+
+
+def freeze(error: Exception, addition: str = "") -> Frozen:
+    """The closest likeness that loads again with its message. It holds no frames."""
+    message = message_of(error)
+    if _is_simple(error):  # as most bad samples' are, and the trial below would cost more than a good one
+        return pickle.dumps(error), type(error).__name__, message, addition
+    for form in _forms(error, message):
+        with contextlib.suppress(Exception):
+            pickled = pickle.dumps(form)
+            copy = pickle.loads(pickled)
+            kept = message_of(copy)
+            if isinstance(copy, Exception) and (kept == message or (form is not error and message in kept)):
+                return pickled, type(error).__name__, message, addition
+    return b"", type(error).__name__, message, addition
+
+
+def thaw(frozen: Frozen) -> Exception:
+    pickled, kind, message, addition = frozen
+    try:
+        error: Exception = pickle.loads(pickled)
+    except Exception:  # its class may exist in the worker alone
+        error = RuntimeError(f"{kind}: {message}")
+    return annotate(error, addition) if addition else error

@@ -1,0 +1,1 @@
+"""Which samples come in which order, and with which random numbers."""

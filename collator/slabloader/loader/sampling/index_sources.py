@@ -1,0 +1,229 @@
+"""One epoch's batches of indices, by number, drawn when torch would draw them.
+
+reach() may run the user's sampler, and get() never does. Both can be repeated, so an interrupt
+between them loses nothing.
+"""
+
+import copy
+import itertools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import (
+    BatchSampler,
+    DistributedSampler,
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
+
+from slabloader.loader.sampling.randomness import Generators, Snapshot, differing
+from slabloader.torch_internals import randperm
+
+# How many of an epoch's indices may stand in for bad samples. Each worker is sent them all.
+MAX_SPARES = 16_384
+_MAX_SAVED_SPARES = 1024  # for a sampler with its own state, whose spares go into ours
+
+_STOCK_ITER = {
+    kind: kind.__iter__
+    for kind in (
+        BatchSampler,
+        DistributedSampler,
+        RandomSampler,
+        SequentialSampler,
+        SubsetRandomSampler,
+        WeightedRandomSampler,
+    )
+}
+
+
+class Feed:
+    """As it stands, the feed of a stream: endless, and with no indices."""
+
+    def __init__(self) -> None:
+        self.asked = 0  # the most batches that reach() was asked for
+        self.drawn = sys.maxsize  # get() works below this
+        self.exhausted = False
+        self.before_draw: Snapshot = {}  # the generators that the first draw used, as they were
+        self.spares_so_far: list[Any] = []
+
+    def reach(self, count: int) -> None:
+        """Draws until there are `count` batches, or no more."""
+
+    def get(self, number: int) -> Any:
+        """What the sampler gave. A memoryview stands for a list of ints."""
+
+    def forget(self, below: int) -> None:
+        pass
+
+    def spares(self) -> list[Any]:
+        return []
+
+    def inherit_spares(self, spares: list[Any], drawn: int) -> None:
+        """Takes over those that a saved loader had found in its first `drawn` batches."""
+
+    def sampler_state(self, count: int) -> Any:
+        """What the sampler's state_dict gave once `count` batches were drawn."""
+
+
+class ArrayFeed(Feed):
+    """Torch's BatchSampler over one of its own samplers, with no Python object for an index."""
+
+    def __init__(self, batches: BatchSampler, generators: Generators) -> None:
+        super().__init__()
+        self._sampler: Any = batches.sampler
+        self._size, self._drop_last, self._generators = batches.batch_size, batches.drop_last, generators
+        self._indices: memoryview | range | None = None
+        self._full_batches = 0
+
+    @staticmethod
+    def can_stand_for(batches: Any) -> bool:
+        if not (type(batches) is BatchSampler and _is_stock(batches) and _is_stock(batches.sampler)):
+            return False
+        sampler: Any = batches.sampler
+        if type(sampler) is RandomSampler:
+            return not sampler.replacement and 0 < sampler.num_samples == len(sampler.data_source)
+        if type(sampler) is SubsetRandomSampler:
+            return type(sampler.indices) in (list, range) and set(map(type, sampler.indices)) == {int}
+        return type(sampler) is not BatchSampler
+
+    def reach(self, count: int) -> None:
+        if count <= self.asked:
+            return
+        if self._indices is None:
+            before = self._generators.snapshot()
+            indices = _all_indices(self._sampler)
+            self.before_draw = differing(before, self._generators.snapshot())
+            self._full_batches, rest = divmod(len(indices), self._size)
+            self.drawn, self.exhausted = self._full_batches + (rest > 0 and not self._drop_last), True
+            self._indices = indices
+        if self.asked <= self._full_batches < count:
+            self._run_out()
+        self.asked = count
+
+    def _run_out(self) -> None:
+        """RandomSampler shuffles once more as it ends, which shows if the generator is the user's."""
+        if type(self._sampler) is RandomSampler and self._sampler.generator is not None:
+            randperm(len(self._sampler), self._sampler.generator)
+
+    def get(self, number: int) -> Any:
+        indices = self._indices[number * self._size : (number + 1) * self._size]  # type: ignore[index]
+        return np.arange(indices.start, indices.stop, dtype="q").data if type(indices) is range else indices
+
+    def spares(self) -> list[Any]:
+        self.reach(1)
+        assert self._indices is not None
+        return list(self._indices[:: len(self._indices) // MAX_SPARES + 1])
+
+
+def _is_stock(sampler: Any) -> bool:
+    return _STOCK_ITER.get(type(sampler), False) is getattr(type(sampler), "__iter__", None)
+
+
+def _all_indices(sampler: Any) -> memoryview | range:
+    """The same draws as the sampler's own __iter__."""
+    kind = type(sampler)
+    if kind is SequentialSampler:
+        return range(len(sampler.data_source))
+    if kind is RandomSampler:
+        generator = sampler.generator
+        if generator is None:
+            generator = torch.Generator().manual_seed(int(torch.empty((), dtype=torch.int64).random_()))
+        indices = randperm(len(sampler.data_source), generator)
+    elif kind is SubsetRandomSampler:
+        order = randperm(len(sampler.indices), sampler.generator)
+        indices = np.array(sampler.indices, np.int64)[order]
+    elif kind is WeightedRandomSampler:
+        weights, count = sampler.weights, sampler.num_samples
+        drawn = torch.multinomial(weights, count, sampler.replacement, generator=sampler.generator)
+        indices = drawn.cpu().numpy()
+    else:
+        indices = np.fromiter(sampler, np.int64)
+    return indices.view("q").data
+
+
+class SamplerFeed(Feed):
+    """Any sampler. Its batches are numbered from `first`."""
+
+    def __init__(
+        self,
+        iterator: Iterator[Any],
+        generators: Generators,
+        *,
+        first: int,
+        read_state: Callable[[Iterator[Any]], Any] | None,
+        first_state: Any,
+        spares_of: Callable[[Any], Any] | None,
+    ) -> None:
+        super().__init__()
+        self.drawn = self._first = first
+        self._iterator, self._generators = iterator, generators
+        self._read_state, self._spares_of = read_state, spares_of
+        self._batches: dict[int, Any] = {}
+        self._states = {first: first_state}
+        self._floor = first
+        self._spares_wanted = MAX_SPARES if read_state is None else _MAX_SAVED_SPARES
+        self._spared = first  # the batches below this have given their spares
+        self._drawing = False  # stays set if an interrupt lands in the sampler, which ends a generator
+
+    def reach(self, count: int) -> None:
+        while self.drawn < count and not self.exhausted and not self._drawing:
+            self._drawing = True
+            try:
+                before = self._generators.snapshot() if self.drawn == self._first else None
+                self._keep(next(self._iterator))
+                if before is not None:
+                    self.before_draw = differing(before, self._generators.snapshot())
+            except StopIteration:
+                self.exhausted = True
+            except Exception:
+                self._drawing = False
+                raise
+            self._drawing = False
+        if count > self.asked:
+            self.asked = count
+
+    def _keep(self, indices: Any) -> None:
+        if type(indices) is list or type(indices) is np.ndarray:
+            indices = copy.copy(indices)  # some samplers refill one list
+        if self._spares_of is not None and self.drawn >= self._spared and not self._has_spares():
+            if isinstance(indices, Iterator):
+                indices = list(indices)
+            self.spares_so_far += self._spares_of(indices)
+            self._spared = self.drawn + 1
+        if self.drawn >= self._floor:
+            self._batches[self.drawn] = indices
+            if self._read_state is not None:
+                self._states[self.drawn + 1] = self._read_state(self._iterator)
+        self.drawn += 1
+
+    def get(self, number: int) -> Any:
+        return self._batches.get(number)
+
+    def forget(self, below: int) -> None:
+        for number in range(self._floor, min(below, self.drawn)):
+            self._batches.pop(number, None)
+            self._states.pop(number, None)
+        self._floor = max(self._floor, below)
+
+    def spares(self) -> list[Any]:
+        """The epoch's first indices, for which it may have to draw ahead."""
+        for count in itertools.count(self.drawn + 1):
+            if self._has_spares() or self.exhausted or self._drawing:
+                break
+            self.reach(count)
+        return self.spares_so_far
+
+    def _has_spares(self) -> bool:
+        return len(self.spares_so_far) >= self._spares_wanted and self._spared > 1  # the first may be all bad
+
+    def inherit_spares(self, spares: list[Any], drawn: int) -> None:
+        if spares:
+            self.spares_so_far, self._spared = list(spares), drawn
+
+    def sampler_state(self, count: int) -> Any:
+        return self._states.get(count)
