@@ -11,13 +11,13 @@ import time
 
 def serve(seat):
     """Answers each line with the repr of its value, as one unit of work."""
-    seat.pulse[0] += 1
+    seat.heartbeat[0] += 1
     with open(seat.fd, closefd=False) as requests, contextlib.suppress(ConnectionError):
         for request in requests:
-            seat.pulse[1] = 1
+            seat.heartbeat[1] = 1
             answer = eval(request, globals(), {"seat": seat})
-            seat.pulse[0] += 1
-            seat.pulse[1] = 0
+            seat.heartbeat[0] += 1
+            seat.heartbeat[1] = 0
             os.write(seat.fd, f"{answer!r}\n".encode())
 
 
@@ -65,7 +65,7 @@ def crash():
 def make_progress(seat, seconds):
     for _ in range(int(seconds * 100)):
         time.sleep(0.01)
-        seat.pulse[0] += 1
+        seat.heartbeat[0] += 1
 
 
 def start_daemons_and_stick(seat):

@@ -133,8 +133,8 @@ def test_what_is_no_hang(programs):
         "traced": "import ctypes\n"
         "traced = lambda: ctypes.CDLL(None).ptrace(0, 0, 0, 0) or (heartbeat(), time.sleep(1))\n"
         "os.waitpid(in_fork(traced), 0)",
-        "a loader's worker": "from slabwatch.workers import Crew\n"
-        "crew = Crew(lambda seat: (heartbeat(), os.read(seat.fd, 1)), 1, start_method='fork', title='t')\n"
+        "a loader's worker": "from slabwatch.workers import WorkerGroup\n"
+        "w = WorkerGroup(lambda own: (heartbeat(), os.read(own.fd, 1)), 1, start_method='fork', title='t')\n"
         "beat_for(1)",
         "a worker of torch": "import types\n"
         "sys.modules['torch.utils.data'] = types.SimpleNamespace(get_worker_info=object)\n"

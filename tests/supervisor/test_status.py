@@ -18,16 +18,16 @@ SAMPLE = Path(__file__).parent / "fixtures/record-v1.json"
 
 RANKS = """
 from slabwatch import beats
-from slabwatch.workers import Crew
+from slabwatch.workers import WorkerGroup
 
 def work(seat):
-    seat.pulse[0] += 1
+    seat.heartbeat[0] += 1
     say("working")
     os.read(seat.fd, 1)
 
 def rank():
     os.environ["RANK"] = str(number)
-    crew = Crew(work, 2, start_method="fork", title="loader")
+    crew = WorkerGroup(work, 2, start_method="fork", title="loader")
     crew.note_restart(1, "was [red]killed\\x1b[2J")
     began = time.monotonic()
     while True:

@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from slabwatch import core, linux
-from slabwatch.workers import Crew, Exited, Stalled, private_memory
+from slabwatch.workers import Exited, Stalled, WorkerGroup, private_memory
 from tests.leaks import wait_until
 from tests.supervisor import targets
 from tests.supervisor.programs import outlast, running
@@ -29,7 +29,7 @@ def start():
     with contextlib.ExitStack() as crews:
 
         def start(count=1, method="fork", target=targets.serve, **options):
-            crew = Crew(target, count, start_method=method, title="test", **options)
+            crew = WorkerGroup(target, count, start_method=method, title="test", **options)
             crews.callback(crew.close)
             return crew
 
@@ -65,7 +65,7 @@ def test_a_dead_worker_is_reported_with_all_it_started_gone_and_is_replaced(star
     assert event == Exited(0, pids[0], None, 9, "died", False, "", (3, *[0] * 7), True) == crew.exited(0)
     assert not any(map(running, doomed)) and all(map(running, spared))
     crew.restart(0)
-    assert ask(crew, 0, "(seat.index, seat.pulse[0])") == (0, 1)
+    assert ask(crew, 0, "(seat.index, seat.heartbeat[0])") == (0, 1)
     crew.close()
     assert not any(map(running, [*pids, *spared]))
 
@@ -89,7 +89,7 @@ def test_how_a_worker_died(start, capfd, code, description, stack):
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
 def test_a_worker_that_fails_to_start_is_reported_once(start, method):
     [event] = await_events(crew := start(1, method, targets.FailsToLoad()))
-    assert (event.exit_code, event.pulse[0]) == (1, 0)
+    assert (event.exit_code, event.heartbeat[0]) == (1, 0)
     assert "cannot be loaded" in event.stack and crew.pids() == [None]
 
 
@@ -148,7 +148,7 @@ def test_without_a_timeout_stuck_workers_are_reported_once_and_left(start):
         tell(crew, index, f"{name}()")
     events = []
     while len(events) < 3:  # a slow start is reported too
-        events += [event for event in await_events(crew) if event.pulse[1]]
+        events += [event for event in await_events(crew) if event.heartbeat[1]]
     events.sort(key=lambda event: event.index)
     assert all(isinstance(event, Stalled) and running(event.pid) for event in events)
     assert all(f"in {name}" in event.stack for name, event in zip(STUCK, events, strict=True))
@@ -213,7 +213,7 @@ def test_close_has_one_deadline_for_all(start):
     pids = [ask(crew, index, "os.getpid()") for index in range(12)]
     for index in range(12):
         tell(crew, index, f"{STUCK[index % 2]}()")
-    assert wait_until(lambda: all(crew.pulse(index)[1] for index in range(12)))
+    assert wait_until(lambda: all(crew.heartbeat(index)[1] for index in range(12)))
     began = time.monotonic()
     crew.close()
     assert 0.29 <= time.monotonic() - began < 12 * 0.3
@@ -246,7 +246,7 @@ def test_a_crew_outlives_the_thread_that_started_it(start, method):
 
 
 def test_a_fork_that_closes_and_drops_the_crew_harms_nothing():
-    crew = Crew(targets.serve, 1, start_method="fork", title="test")
+    crew = WorkerGroup(targets.serve, 1, start_method="fork", title="test")
     if (pid := os.fork()) == 0:
         try:
             crew.close()
@@ -268,7 +268,7 @@ def test_one_crew_does_not_hold_another_open(start):
 
 def test_dropping_a_crew_at_once_leaves_nothing():
     for method in ["fork"] * 20 + ["spawn", "forkserver"]:
-        supervisor = Crew(targets.serve, 2, start_method=method, title="test").supervisor_pid
+        supervisor = WorkerGroup(targets.serve, 2, start_method=method, title="test").supervisor_pid
         assert not psutil.pid_exists(supervisor)
 
 

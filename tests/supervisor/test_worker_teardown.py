@@ -14,11 +14,11 @@ METHODS = ["fork", "spawn", "forkserver"]
 TRAINER = f"""
 sys.path.insert(0, {str(REPOSITORY)!r})
 import select
-from slabwatch.workers import Crew
+from slabwatch.workers import WorkerGroup
 from tests.supervisor import targets
 
 def stuck_crew():
-    crew = Crew(targets.start_daemons_and_stick, 3, start_method=sys.argv[1], title="test", grace=0.02)
+    crew = WorkerGroup(targets.start_daemons_and_stick, 3, start_method=sys.argv[1], title="test", grace=0.02)
     for index in range(3):
         os.read(crew.channel(index), 1)
     return crew
@@ -88,7 +88,7 @@ def test_a_trainer_that_adopts_orphans_gets_no_zombies_from_a_killed_supervisor(
     program = trainer("""
         from slabwatch import linux
         linux.become_subreaper()
-        crew = Crew(targets.serve, 3, start_method="fork", title="test")
+        crew = WorkerGroup(targets.serve, 3, start_method="fork", title="test")
         while not all(crew.pids()): time.sleep(0.001)
         os.kill(crew.supervisor_pid, signal.SIGKILL)
         select.select([crew], [], [])
@@ -99,9 +99,9 @@ def test_a_trainer_that_adopts_orphans_gets_no_zombies_from_a_killed_supervisor(
 
 def test_a_stopped_trainer_is_no_hang(trainer):
     program = trainer("""
-        crew = Crew(targets.serve, 1, start_method="fork", title="test", stall_timeout=0.3)
+        crew = WorkerGroup(targets.serve, 1, start_method="fork", title="test", stall_timeout=0.3)
         os.write(crew.channel(0), b"os.read(seat.fd, 1)\\n")
-        while not crew.pulse(0)[1]: time.sleep(0.001)
+        while not crew.heartbeat(0)[1]: time.sleep(0.001)
         os.kill(os.getpid(), signal.SIGSTOP)
         os.write(crew.channel(0), b"x")
         say(os.read(crew.channel(0), 99).decode().strip(), crew.events())
@@ -115,13 +115,13 @@ def test_a_stopped_trainer_is_no_hang(trainer):
 def test_ctrl_c_at_any_instant_is_raised_once_and_leaks_nothing(trainer):
     program = trainer("""
         from slabwatch import linux
-        Crew(targets.serve, 2, start_method="fork", title="test").close()
+        WorkerGroup(targets.serve, 2, start_method="fork", title="test").close()
         before = sorted(os.listdir("/proc/self/fd"))
         for _ in range(30):
             try:
                 say("ready")
                 while True:
-                    Crew(targets.serve, 2, start_method="fork", title="test").close()
+                    WorkerGroup(targets.serve, 2, start_method="fork", title="test").close()
             except KeyboardInterrupt:
                 pass
         say(before == sorted(os.listdir("/proc/self/fd")), linux.descendants(os.getpid()))

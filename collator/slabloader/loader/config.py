@@ -19,7 +19,7 @@ _POLICIES = ("raise", "skip", "replace")
 
 
 @dataclasses.dataclass(frozen=True)
-class Settings:
+class Config:
     dataset: Any
     is_stream: bool
     batched: bool
@@ -73,12 +73,12 @@ def own_options(loader: "DataLoader[Any]") -> dict[str, Any]:
     return options
 
 
-def read_settings(loader: "DataLoader[Any]") -> Settings:
+def read_config(loader: "DataLoader[Any]") -> Config:
     collate: Any = loader.collate_fn
     plug_in = isinstance(collate, Collator) and type(collate).__call__ is Collator.__call__
     context = loader.multiprocessing_context
     world_size, rank = messages.distributed()
-    return Settings(
+    return Config(
         dataset=loader.dataset,
         is_stream=isinstance(loader.dataset, IterableDataset),
         batched=loader.batch_sampler is not None,

@@ -11,7 +11,7 @@ from torch.utils.data import Dataset, Sampler
 from slabloader import messages
 from slabloader.integrations import lightning
 from slabloader.integrations.accelerate_notice import AccelerateNotice
-from slabloader.loader.config import own_options, read_settings
+from slabloader.loader.config import own_options, read_config
 from slabloader.loader.execution.inline import LocalIterator
 from slabloader.loader.report.bad_samples import BadSample
 from slabloader.loader.runtime import Runtime
@@ -137,22 +137,22 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
 
     def _get_iterator(self) -> BaseIterator:
         """Torch's private name, which subclasses call and override."""
-        runtime, settings = self._runtime, read_settings(self)
-        if settings.timeout and not settings.workers:
+        runtime, config = self._runtime, read_config(self)
+        if config.timeout and not config.workers:
             raise AssertionError("timeout needs workers: a loader with num_workers=0 requires timeout == 0")
-        if settings.workers and settings.prefetch_factor <= 0:
+        if config.workers and config.prefetch_factor <= 0:
             raise AssertionError("prefetch_factor must be greater than 0 for a loader with workers")
         if self.pin_memory and self.pin_memory_device:
             warnings.warn("pin_memory_device is deprecated: the current accelerator is used.", stacklevel=2)
-        if not settings.workers and runtime.epoch is None:
+        if not config.workers and runtime.epoch is None:
             for name in ("sample_timeout", "worker_memory_limit"):
                 if getattr(self, name) is not None:
                     messages.warn(f"{name} has no effect with num_workers=0: there is no worker to replace.")
         self.check_worker_number_rationality()
         if not NATIVE:
             warn_portable()
-            return portable_iterator(self, settings, runtime)
-        return (ParallelIterator if settings.workers else LocalIterator)(self, settings, runtime)
+            return portable_iterator(self, config, runtime)
+        return (ParallelIterator if config.workers else LocalIterator)(self, config, runtime)
 
     def close(self) -> None:
         """Ends the workers and frees the slabs. Batches stay valid, and iter() starts again."""
@@ -169,7 +169,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
     def bad_samples(self) -> list[BadSample]:
         """Those of the latest epoch, in the order in which their batches were delivered."""
         epoch = self._runtime.epoch
-        return [] if epoch is None else list(epoch.ledger.records)
+        return [] if epoch is None else list(epoch.bad_samples.records)
 
     def stats(self) -> dict[str, Any]:
         """Counts and times since the loader was made. docs/loader.md explains each."""
@@ -181,10 +181,10 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         return lightning.checkpoint(self) or self._state_for(None)
 
     def _state_for(self, caller: Checkpoint | None) -> dict[str, Any]:
-        runtime, settings = self._runtime, read_settings(self)
+        runtime, config = self._runtime, read_config(self)
         if runtime.saved is not None:
             return runtime.saved.as_given()
-        state = resume.save(settings, Order(self, settings), runtime.epoch, caller)
+        state = resume.save(config, Order(self, config), runtime.epoch, caller)
         return runtime.read_ahead.amend(state, caller) if caller and runtime.read_ahead else state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -193,7 +193,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             self._load(state_dict)
 
     def _load(self, state: Any, or_else: str = "load {} to start afresh") -> None:
-        runtime, settings = self._runtime, read_settings(self)
-        runtime.saved = resume.load(state, settings, Order(self, settings), or_else)
+        runtime, config = self._runtime, read_config(self)
+        runtime.saved = resume.load(state, config, Order(self, config), or_else)
         if runtime.saved is None:
             runtime.epoch = None

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from slabloader.loader.config import Settings
-from slabloader.loader.progress import Epoch, Heritage, begin_epoch
+from slabloader.loader.config import Config
+from slabloader.loader.progress import Carryover, Epoch, begin_epoch
 from slabloader.loader.runtime import Runtime
 from slabloader.loader.sampling.order import Order
 from slabloader.loader.state.resume import resume_epoch
@@ -29,25 +29,25 @@ class EpochIterator(BaseIterator):
 
     _epoch: Epoch
 
-    def __init__(self, loader: "DataLoader[Any]", settings: Settings, runtime: Runtime) -> None:
-        self._settings, self._runtime, self._stats = settings, runtime, runtime.stats
-        self._order = Order(loader, settings)
-        self._pins = settings.pin_memory and can_pin()
+    def __init__(self, loader: "DataLoader[Any]", config: Config, runtime: Runtime) -> None:
+        self._config, self._runtime, self._stats = config, runtime, runtime.stats
+        self._order = Order(loader, config)
+        self._pins = config.pin_memory and can_pin()
         self._is_running = self._is_closed = self._is_waiting_to_resume = False
-        self._heritage = Heritage(runtime.next_epoch_number())
-        if not settings.workers and runtime.epoch is not None and not runtime.epoch.settings.workers:
-            self._heritage = self._heritage._replace(places=runtime.epoch.progress.places)
+        self._carryover = Carryover(runtime.next_epoch_number())
+        if not config.workers and runtime.epoch is not None and not runtime.epoch.config.workers:
+            self._carryover = self._carryover._replace(places=runtime.epoch.progress.places)
         runtime.adopt(self)
         self._open(loader)
 
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
         """Torch's __iter__ calls this for each later epoch of persistent workers."""
         self._is_running = self._is_closed = False
-        self._heritage = self._hand_over()
+        self._carryover = self._hand_over()
         self._open(loader)
 
     def _open(self, loader: "DataLoader[Any]") -> None:
-        self._promised_length = promised_length(loader) if self._settings.is_stream else None
+        self._promised_length = promised_length(loader) if self._config.is_stream else None
         self._delivered = 0
         # A resume waits for next(), since Lightning calls iter() before it calls set_epoch.
         self._is_waiting_to_resume = self._runtime.saved is not None
@@ -55,15 +55,15 @@ class EpochIterator(BaseIterator):
             self._begin()
 
     def _begin(self) -> None:
-        runtime, settings = self._runtime, self._settings
+        runtime, config = self._runtime, self._config
         if runtime.epoch is not None:
-            runtime.epoch.ledger.sum_up()
+            runtime.epoch.bad_samples.sum_up()
         if self._is_waiting_to_resume and runtime.saved is not None:
             self._release()
-            epoch = resume_epoch(settings, self._order, runtime.saved)
+            epoch = resume_epoch(config, self._order, runtime.saved)
             runtime.saved, runtime.stream_lacks_state = None, True
         else:
-            epoch = begin_epoch(settings, self._order, self._heritage)
+            epoch = begin_epoch(config, self._order, self._carryover)
         self._epoch = runtime.epoch = epoch
         self._is_waiting_to_resume = False
         self._start()
@@ -77,7 +77,7 @@ class EpochIterator(BaseIterator):
         self._delivered += 1
         if self._promised_length is not None and self._delivered > self._promised_length:
             warnings.warn(
-                f"Length of IterableDataset {self._settings.dataset} was reported to be "
+                f"Length of IterableDataset {self._config.dataset} was reported to be "
                 f"{self._promised_length}(when accessing len(dataloader)), but {self._delivered} samples "
                 "have been fetched. If there are workers, each must take its own share of the stream.",
                 stacklevel=2,
@@ -100,7 +100,7 @@ class EpochIterator(BaseIterator):
         try:
             self._epoch.finish(check)
         finally:
-            if not self._settings.persistent:
+            if not self._config.persistent:
                 self._release()
 
     def close(self) -> None:
@@ -128,6 +128,6 @@ class EpochIterator(BaseIterator):
     def _release(self) -> None:
         raise NotImplementedError
 
-    def _hand_over(self) -> Heritage:
+    def _hand_over(self) -> Carryover:
         """Ends the current epoch of persistent workers."""
         raise NotImplementedError

@@ -4,18 +4,18 @@ import dataclasses
 from typing import NamedTuple
 
 from slabloader import messages
-from slabloader.loader.config import Settings
-from slabloader.loader.fetch.fetcher import DROPPED, GAVE_UP, Findings, Terms
-from slabloader.loader.fetch.stream_fetcher import START, Place
-from slabloader.loader.report.bad_samples import Ledger, Limit
+from slabloader.loader.config import Config
+from slabloader.loader.fetch.fetcher import DROPPED, GAVE_UP, Diagnostics, EpochConfig
+from slabloader.loader.fetch.stream_fetcher import START, WorkerState
+from slabloader.loader.report.bad_samples import BadSampleLog, Limit
 from slabloader.loader.report.stats import Stats
-from slabloader.loader.sampling.index_sources import Feed
+from slabloader.loader.sampling.index_sources import IndexSource
 from slabloader.loader.sampling.order import Order
 from slabloader.loader.sampling.randomness import Snapshot, differing
 
 
 @dataclasses.dataclass
-class Opening:
+class EpochStart:
     number: int
     base_seed: int
     datapipe_seed: int | None
@@ -31,7 +31,7 @@ class Progress(NamedTuple):
     samples: int
     bad_samples: int
     turn: int  # the worker whose batch comes next
-    places: tuple[Place, ...]
+    places: tuple[WorkerState, ...]
 
 
 class Failure(NamedTuple):
@@ -44,42 +44,42 @@ class Failure(NamedTuple):
 
 class Epoch:
     def __init__(
-        self, settings: Settings, order: Order, opening: Opening, feed: Feed, progress: Progress
+        self, config: Config, order: Order, start: EpochStart, source: IndexSource, progress: Progress
     ) -> None:
-        self.settings, self.order, self.opening, self.feed = settings, order, opening, feed
+        self.config, self.order, self.start, self.source = config, order, start, source
         # The last two are from before the latest batch, and from before the one that preceded it.
         self.progress = self.previous = self.earlier = progress
         self._failure: Failure | None = None
         self.finished = False
         self.before_unfinished_batch: Snapshot = {}  # with no workers, for a signal handler that saves
-        length = None if settings.on_error == "raise" else order.samples_per_epoch()
-        self.ledger = Ledger(settings, Limit(settings.max_bad_fraction, length))
-        self.ledger.count = progress.bad_samples
+        length = None if config.on_error == "raise" else order.samples_per_epoch()
+        self.bad_samples = BadSampleLog(config, Limit(config.max_bad_fraction, length))
+        self.bad_samples.count = progress.bad_samples
 
     def forget_old_batches(self) -> None:
         """Keeps what a state needs of the sampler, as far back as one can be saved."""
-        self.feed.forget(self.earlier.position - 1)
+        self.source.forget(self.earlier.position - 1)
 
-    def terms(self) -> Terms:
-        opening = self.opening
-        return Terms((opening.base_seed, opening.number), self.ledger.limit, opening.datapipe_seed)
+    def epoch_config(self) -> EpochConfig:
+        start = self.start
+        return EpochConfig((start.base_seed, start.number), self.bad_samples.limit, start.datapipe_seed)
 
     def review(
-        self, findings: Findings | None, outcome: object, samples: int, stats: Stats
+        self, findings: Diagnostics | None, outcome: object, samples: int, stats: Stats
     ) -> Exception | None:
         """Takes in what came with a batch. Returns the error that fails the epoch, if there is one."""
-        ledger = self.ledger
+        bad_samples = self.bad_samples
         if findings is not None:
             stats.note_fallbacks(findings.fallbacks)
             stats.bad_samples += len(findings.bad)
-            ledger.add(findings.bad)
+            bad_samples.add(findings.bad)
             for text in findings.warnings:
                 messages.warn(text)
-        if excess := ledger.excess(ledger.seen(self.progress.samples + samples)):
+        if excess := bad_samples.excess(bad_samples.seen(self.progress.samples + samples)):
             return excess
         if outcome == GAVE_UP:
-            return ledger.no_replacement()
-        return ledger.stranded_ranks() if outcome == DROPPED and messages.is_distributed() else None
+            return bad_samples.no_replacement()
+        return bad_samples.stranded_ranks() if outcome == DROPPED and messages.is_distributed() else None
 
     def note_failure(self, after: Progress, random: Snapshot) -> Progress:
         """For a batch that raises. It counts once `after` is the progress."""
@@ -98,10 +98,10 @@ class Epoch:
     def finish(self, check: bool) -> None:
         """With `check` the data has ended, and this raises if too many samples of it were bad."""
         self.finished, self._failure = True, None if check else self._failure
-        self.ledger.sum_up()
+        self.bad_samples.sum_up()
         consumed = sum(place.cursor.consumed for place in self.progress.places)  # drop_last hides some
-        seen = max(consumed, self.ledger.seen(self.progress.samples))
-        if check and not self.order.knows_length and (excess := self.ledger.excess(seen, ended=True)):
+        seen = max(consumed, self.bad_samples.seen(self.progress.samples))
+        if check and not self.order.knows_length and (excess := self.bad_samples.excess(seen, ended=True)):
             # A resume does not read those samples again, so repairing them could never get it past this.
             self.earlier, self.previous, self.progress = (
                 each._replace(bad_samples=0) for each in (self.earlier, self.previous, self.progress)
@@ -113,33 +113,33 @@ class Epoch:
                 del excess
 
 
-class Heritage(NamedTuple):
+class Carryover(NamedTuple):
     """What an epoch takes over from the last one."""
 
     number: int = 0
     base_seed: int | None = None  # kept by persistent workers
-    places: tuple[Place, ...] = ()
+    places: tuple[WorkerState, ...] = ()
 
 
-def begin_epoch(settings: Settings, order: Order, heritage: Heritage) -> Epoch:
+def begin_epoch(config: Config, order: Order, carryover: Carryover) -> Epoch:
     """Makes torch's draws from the generators, in torch's order."""
-    base_seed, datapipe_seed = heritage.base_seed, None
+    base_seed, datapipe_seed = carryover.base_seed, None
     if base_seed is None:
         datapipe_seed = order.draw_datapipe_seed()
-        feed, before_iter = _open(order, rehearsal=settings.workers > 0)
+        source, before_iter = _open(order, rehearsal=config.workers > 0)
         base_seed = order.draw_base_seed()
-    if settings.workers:  # torch calls iter(sampler) again once its workers are there
-        feed, before_iter = _open(order, rehearsal=False)
+    if config.workers:  # torch calls iter(sampler) again once its workers are there
+        source, before_iter = _open(order, rehearsal=False)
         later_seed = order.draw_datapipe_seed()
         datapipe_seed = later_seed if datapipe_seed is None else datapipe_seed
-    opening = Opening(heritage.number, base_seed, datapipe_seed, order.epoch(), before_iter)
-    places = tuple(place.for_next_epoch() for place in heritage.places) or (START,) * max(settings.workers, 1)
-    return Epoch(settings, order, opening, feed, Progress(0, frozenset(), 0, 0, 0, places))
+    start = EpochStart(carryover.number, base_seed, datapipe_seed, order.epoch(), before_iter)
+    places = tuple(place.for_next_epoch() for place in carryover.places) or (START,) * max(config.workers, 1)
+    return Epoch(config, order, start, source, Progress(0, frozenset(), 0, 0, 0, places))
 
 
-def _open(order: Order, rehearsal: bool) -> tuple[Feed, Snapshot]:
+def _open(order: Order, rehearsal: bool) -> tuple[IndexSource, Snapshot]:
     if rehearsal:
         iter(order.sampler)
-        return Feed(), {}
+        return IndexSource(), {}
     before = order.generators.snapshot()
     return order.open(), differing(before, order.generators.snapshot())

@@ -35,7 +35,7 @@ class Runtime:
         return Runtime, ()
 
     def next_epoch_number(self) -> int:
-        return 0 if self.epoch is None else self.epoch.opening.number + 1
+        return 0 if self.epoch is None else self.epoch.start.number + 1
 
     def adopt(self, iterator: "EpochIterator") -> None:
         self._iterators = [weakref.ref(each) for each in (*self._live_iterators(), iterator)]
@@ -66,7 +66,7 @@ class Runtime:
         for iterator in self._live_iterators():
             iterator.close()
         if self.epoch is not None:
-            self.epoch.ledger.sum_up()
+            self.epoch.bad_samples.sum_up()
         pools, self._pools = self._pools, {}
         for pool in pools.values():
             pool.close()

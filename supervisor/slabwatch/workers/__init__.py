@@ -2,7 +2,7 @@
 
 from slabwatch.linux import private_memory
 from slabwatch.workers.events import Exited, Stalled
-from slabwatch.workers.group import Crew
-from slabwatch.workers.worker import Seat
+from slabwatch.workers.group import WorkerGroup
+from slabwatch.workers.worker import WorkerContext
 
-__all__ = ["Crew", "Exited", "Seat", "Stalled", "private_memory"]
+__all__ = ["Exited", "Stalled", "WorkerContext", "WorkerGroup", "private_memory"]

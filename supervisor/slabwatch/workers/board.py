@@ -1,6 +1,6 @@
 """The shared memory of a crew: a header, then one row of 32 words for each seat.
 
-A row opens with the worker's pulse, alone on its cache line. The rest is for the supervisor and for
+A row opens with the worker's heartbeat, alone on its cache line. The rest is for the supervisor and for
 `slabwatch status`, which opens the memfd through /proc. csrc/tether.h names the words that C touches.
 """
 
@@ -15,8 +15,8 @@ ROW = 32
 VERSION, COUNT, CLOSING, BOOTING, CLEAN, TRAINER = range(6)  # the header
 CLOSING_GENTLY, CLOSING_NOW = 1, 2
 
-PULSE_WORDS = 8
-PROGRESS, ALLOWANCE, STOP = 0, 1, 4  # the pulse
+HEARTBEAT_WORDS = 8
+PROGRESS, ALLOWANCE, STOP = 0, 1, 4  # the heartbeat
 PID, UNPICKLING, MOVED_NS, RESTARTS = range(8, 12)
 _REASON = slice(16, ROW)
 
@@ -34,8 +34,8 @@ class Board:
             raise IndexError(f"this crew has no worker {index}")
         return self.header[(index + 1) * ROW : (index + 2) * ROW]
 
-    def pulse(self, index: int) -> memoryview:
-        return self.row(index)[:PULSE_WORDS]
+    def heartbeat(self, index: int) -> memoryview:
+        return self.row(index)[:HEARTBEAT_WORDS]
 
     def clear(self, index: int) -> None:
         row = self.row(index)

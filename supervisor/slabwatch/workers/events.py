@@ -19,7 +19,7 @@ class Exited:
     cause: Literal["died", "stalled", "killed", "supervisor"]
     oom_killed: bool
     stack: str
-    pulse: tuple[int, ...]
+    heartbeat: tuple[int, ...]
     gone: bool
 
     def describe(self) -> str:
@@ -43,10 +43,10 @@ class Exited:
 
 @dataclass(frozen=True)
 class Stalled:
-    """A worker has made no progress for `seconds`, and is left running. pulse[0] is 0 if it is starting."""
+    """A worker has made no progress for `seconds`, and is left running. heartbeat[0] is 0 at its start."""
 
     index: int
     pid: int
     seconds: float
     stack: str
-    pulse: tuple[int, ...]
+    heartbeat: tuple[int, ...]

@@ -1,7 +1,7 @@
 """The trainer's side of a crew.
 
 The compiled Tether owns the supervisor and every descriptor, and ends them when it is dropped. So a
-Crew has no finalizer of its own, and must stay out of reference cycles.
+WorkerGroup has no finalizer of its own, and must stay out of reference cycles.
 """
 
 from __future__ import annotations
@@ -20,17 +20,17 @@ from slabwatch.core import printable
 from slabwatch.units import parse_time
 from slabwatch.workers import board, mp_private, supervisor
 from slabwatch.workers.events import Exited, Stalled
-from slabwatch.workers.worker import Plan, Seat
+from slabwatch.workers.worker import Plan, WorkerContext
 
 atexit.register(linux.end_all_crews)
 
 
-class Crew:
+class WorkerGroup:
     """`count` workers that each run `target(seat)`, under a supervisor process. For one thread at a time."""
 
     def __init__(
         self,
-        target: Callable[[Seat], object],
+        target: Callable[[WorkerContext], object],
         count: int,
         *,
         start_method: str,
@@ -88,9 +88,9 @@ class Crew:
         """Readable when events() has news."""
         return self._open().fds[0]
 
-    def pulse(self, index: int) -> memoryview:
-        """The live words of Seat.pulse. All zero after close()."""
-        return self._board.pulse(index)
+    def heartbeat(self, index: int) -> memoryview:
+        """The live words of WorkerContext.heartbeat. All zero after close()."""
+        return self._board.heartbeat(index)
 
     def pids(self) -> list[int | None]:
         """None for a worker that is not yet, or no longer, running."""
@@ -119,7 +119,7 @@ class Crew:
         return self._exits[index]
 
     def restart(self, index: int) -> None:
-        """Starts a replacement, with a new channel and a zeroed pulse, for a worker that has Exited."""
+        """Starts a replacement, with a new channel and a zeroed heartbeat, for a worker that has Exited."""
         tether = self._open()
         if self._exits[index] is None:
             raise RuntimeError(f"worker {index} has not exited: kill() it and wait for its Exited first")
@@ -195,7 +195,7 @@ class Crew:
                 pid = self._board.row(index)[board.PID] or None
                 self._board.row(index)[board.PID] = 0
                 gone = pid is None or linux.start_time(pid) is None
-                pulse = tuple(self._board.pulse(index))
+                heartbeat = tuple(self._board.heartbeat(index))
                 self._record(
-                    "exited", index, pid, None, signal.SIGKILL.value, "supervisor", False, "", pulse, gone
+                    "exited", index, pid, None, signal.SIGKILL.value, "supervisor", False, "", heartbeat, gone
                 )

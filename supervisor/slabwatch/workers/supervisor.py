@@ -22,7 +22,7 @@ from setproctitle import setproctitle
 
 from slabwatch import beats, core, dump, linux, stacks
 from slabwatch.workers import board, mp_private, worker
-from slabwatch.workers.worker import Berth, Plan, Seat
+from slabwatch.workers.worker import Berth, Plan, WorkerContext
 
 _STACK_BYTES = linux.MAX_PACKET - 4096
 
@@ -43,7 +43,11 @@ def main(told: tuple[tuple[Any, ...], int]) -> NoReturn:
 
 
 def run(
-    plan: Plan, control: int, shared: board.Board, target: Callable[[Seat], object] | None, collecting: bool
+    plan: Plan,
+    control: int,
+    shared: board.Board,
+    target: Callable[[WorkerContext], object] | None,
+    collecting: bool,
 ) -> NoReturn:
     code = 1
     try:
@@ -90,7 +94,7 @@ def _preload(plan: Plan) -> None:
 
 class _Supervisor:
     def __init__(
-        self, plan: Plan, control: int, shared: board.Board, target: Callable[[Seat], object] | None
+        self, plan: Plan, control: int, shared: board.Board, target: Callable[[WorkerContext], object] | None
     ) -> None:
         self._plan, self._control, self._board, self._target = plan, control, shared, target
         self._reaper = core.Reaper(plan.trainer)
@@ -107,7 +111,7 @@ class _Supervisor:
                 self._oom = self._oom or linux.OomKills()  # after the first workers are on their way
                 self._note(self._reaper.reap())
                 if self._clock.due_in() <= 0:
-                    self._check_pulses(self._clock.tick())
+                    self._check_heartbeats(self._clock.tick())
                     self._oom.forget_old()
                 self._send()
                 control = (self._control,)
@@ -190,11 +194,13 @@ class _Supervisor:
         oom = code == -signal.SIGKILL and each.cause == "died" and bool(self._oom and self._oom.claim())
         exit_code, signum = (None, -code) if code < 0 else (code, None)
         self._board.row(each.index)[board.PID] = 0
-        pulse = tuple(self._board.pulse(each.index))
+        heartbeat = tuple(self._board.heartbeat(each.index))
         stack = _tidy(each.stack or last_words)
-        self._report("exited", each.index, each.pid, exit_code, signum, each.cause, oom, stack, pulse, gone)
+        self._report(
+            "exited", each.index, each.pid, exit_code, signum, each.cause, oom, stack, heartbeat, gone
+        )
 
-    def _check_pulses(self, elapsed: float) -> None:
+    def _check_heartbeats(self, elapsed: float) -> None:
         plan, overdue, slow = self._plan, [], []
         excused = None
         for each in list(self._workers.values()):
@@ -221,7 +227,7 @@ class _Supervisor:
                 if each.stall.seconds >= plan.stall_timeout * max(allowance, 1):
                     overdue.append(each)
             elif each.stall.seconds >= plan.report_after and not each.stall.reported:
-                slow.append((each, tuple(row[: board.PULSE_WORDS])))
+                slow.append((each, tuple(row[: board.HEARTBEAT_WORDS])))
         if overdue:
             found = stacks.take((each.pid for each in overdue), halt=True)
             for each in overdue:
@@ -229,10 +235,10 @@ class _Supervisor:
                 self._kill(each, "stalled")
         if slow:
             found = stacks.take(each.pid for each, _ in slow)
-            for each, pulse in slow:
+            for each, heartbeat in slow:
                 each.stall.reported = True
                 stack = _tidy(found[each.pid])
-                self._report("stalled", each.index, each.pid, each.stall.seconds, stack, pulse)
+                self._report("stalled", each.index, each.pid, each.stall.seconds, stack, heartbeat)
 
     def _report(self, *event: Any) -> None:
         self._outbox.append(marshal.dumps(event))

@@ -24,10 +24,10 @@ _FILE_TYPES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 
 
 @dataclass(frozen=True)
-class Seat:
+class WorkerContext:
     """What a worker's target is given.
 
-    `fd` is a blocking stream socket to the trainer. `pulse` is eight shared words: [0] progress,
+    `fd` is a blocking stream socket to the trainer. `heartbeat` is eight shared words: [0] progress,
     [1] allowance (0 while idle, else how many stall timeouts may pass without progress), [2] and [3]
     the target's own, [4] non-zero once it should return. A worker counts as starting while [0] and
     [1] are both 0, so a target bumps [0] once when it is ready.
@@ -35,7 +35,7 @@ class Seat:
 
     index: int
     fd: int
-    pulse: memoryview
+    heartbeat: memoryview
 
 
 class Plan(NamedTuple):
@@ -76,7 +76,9 @@ def main(told: tuple[tuple[Any, ...], tuple[Any, ...]]) -> NoReturn:
     run(plan, berth, map_board(plan), None)
 
 
-def run(plan: Plan, berth: Berth, shared: board.Board, target: Callable[[Seat], object] | None) -> NoReturn:
+def run(
+    plan: Plan, berth: Berth, shared: board.Board, target: Callable[[WorkerContext], object] | None
+) -> NoReturn:
     code = 1
     try:
         row = shared.row(berth.index)
@@ -87,7 +89,7 @@ def run(plan: Plan, berth: Berth, shared: board.Board, target: Callable[[Seat], 
         if target is None:
             target = mp_private.unpickle_in_worker(plan.payload_fd)
             row[board.UNPICKLING] = 0
-        seat = Seat(berth.index, berth.channel, shared.pulse(berth.index))
+        seat = WorkerContext(berth.index, berth.channel, shared.heartbeat(berth.index))
         code = mp_private.run_as_process(
             lambda: _work(target, seat, berth), plan.start_method, berth.index, plan.trainer, berth.sentinel
         )
@@ -98,7 +100,7 @@ def run(plan: Plan, berth: Berth, shared: board.Board, target: Callable[[Seat], 
         os._exit(code)
 
 
-def _work(target: Callable[[Seat], object], seat: Seat, berth: Berth) -> None:
+def _work(target: Callable[[WorkerContext], object], seat: WorkerContext, berth: Berth) -> None:
     try:
         target(seat)
     except BaseException as error:

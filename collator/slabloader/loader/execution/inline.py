@@ -5,10 +5,10 @@ from typing import Any
 
 from slabloader import messages
 from slabloader.errors import annotate
-from slabloader.loader.fetch import heartbeat as pulse
+from slabloader.loader.fetch import heartbeat
 from slabloader.loader.fetch.fetcher import ENDED, Fetcher
 from slabloader.loader.fetch.map_fetcher import MapFetcher
-from slabloader.loader.fetch.stream_fetcher import Place, StreamFetcher
+from slabloader.loader.fetch.stream_fetcher import StreamFetcher, WorkerState
 from slabloader.loader.iterator import INTERRUPTED, STOPPED_BY_DATASET, EpochIterator
 from slabloader.loader.progress import Progress
 from slabloader.loader.report import failures
@@ -28,13 +28,13 @@ class LocalIterator(EpochIterator):
     _fetcher: Fetcher | None = None
 
     def _start(self) -> None:
-        settings, epoch = self._settings, self._epoch
-        seed_datapipe(settings.dataset, epoch.opening.datapipe_seed)
-        shard_datapipe(settings.dataset, settings.world_size, settings.rank)
+        config, epoch = self._config, self._epoch
+        seed_datapipe(config.dataset, epoch.start.datapipe_seed)
+        shard_datapipe(config.dataset, config.world_size, config.rank)
         pool = self._runtime.pool(shared=self._pins, pins=self._pins)
-        kind = StreamFetcher if settings.is_stream else MapFetcher
-        fetcher = self._fetcher = kind(settings, pool, pulse.unwatched(), self._stats.slowest, False)
-        fetcher.begin(epoch.terms(), epoch.feed.spares)
+        kind = StreamFetcher if config.is_stream else MapFetcher
+        fetcher = self._fetcher = kind(config, pool, heartbeat.unwatched(), self._stats.slowest, False)
+        fetcher.begin(epoch.epoch_config(), epoch.source.spares)
         self._generators, self._dataset_draws = Generators(), False
         self._watched: tuple[int, Snapshot] = -1, {}
         self._watched_below = epoch.progress.position + _ALWAYS_WATCHED
@@ -46,12 +46,12 @@ class LocalIterator(EpochIterator):
         epoch, now = self._epoch, self._generators.snapshot()
         _, resumed, cursor = epoch.progress.places[0]
         self._opening_random = resumed or now
-        places = (Place({}, self._opening_random, cursor),)
+        places = (WorkerState({}, self._opening_random, cursor),)
         epoch.progress = epoch.previous = epoch.earlier = epoch.progress._replace(places=places)
         self._generators.restore(resumed)
         try:
             if self._runtime.stream_lacks_state:
-                fetcher.go_to(Place(now, self._opening_random, cursor))
+                fetcher.go_to(WorkerState(now, self._opening_random, cursor))
                 self._runtime.stream_lacks_state = cursor.ended
             fetcher.open()
         finally:
@@ -67,17 +67,17 @@ class LocalIterator(EpochIterator):
                 self._resume_or_stop()
             epoch, fetcher, stats = self._epoch, self._fetcher, self._stats
             assert fetcher is not None
-            progress, feed = epoch.progress, epoch.feed
+            progress, source = epoch.progress, epoch.source
             number = progress.position
-            feed.reach(number + 1)
-            if number >= feed.drawn:
-                if not feed.exhausted:
+            source.reach(number + 1)
+            if number >= source.drawn:
+                if not source.exhausted:
                     raise RuntimeError(INTERRUPTED.format("the sampler"))
                 self._finish()
                 raise StopIteration
-            indices = feed.get(number)
+            indices = source.get(number)
             # An interrupted stream has lost samples. An interrupted map-style batch is simply made again.
-            self._is_running = not self._settings.is_stream
+            self._is_running = not self._config.is_stream
             try:
                 if self._dataset_draws or number < self._watched_below or not number % _WATCHED_EVERY:
                     batch = self._fetch_watched(fetcher, number, indices)
@@ -87,15 +87,15 @@ class LocalIterator(EpochIterator):
                 self._is_running = not self._is_closed
                 after = self._advanced(progress, fetcher, 0)
                 epoch.progress = epoch.note_failure(after, self._random_before(number))
-                annotate(error, failures.whereabouts(error, self._settings, None, fetcher.doing(indices)))
+                annotate(error, failures.whereabouts(error, self._config, None, fetcher.doing(indices)))
                 if isinstance(error, StopIteration):
                     messages.warn(STOPPED_BY_DATASET + str(error))
                 raise
             if epoch.progress is not progress or self._is_closed:  # a signal handler came in between
-                fetcher.findings = None
+                fetcher.diagnostics = None
                 continue
             samples = fetcher.samples
-            if fetcher.findings is not None or not samples:
+            if fetcher.diagnostics is not None or not samples:
                 self._review(fetcher, None if samples else batch)
             if self._pins and samples:
                 batch = cuda.driver.pin_copy(batch)
@@ -143,11 +143,13 @@ class LocalIterator(EpochIterator):
         while position in beyond:  # delivered before a resume, out of order
             position += 1
         if type(fetcher) is StreamFetcher:
-            places = (Place({}, self._opening_random, fetcher.cursor),)
-        return _new_progress(Progress, (position, beyond, total + samples, epoch.ledger.count, turn, places))
+            places = (WorkerState({}, self._opening_random, fetcher.cursor),)
+        return _new_progress(
+            Progress, (position, beyond, total + samples, epoch.bad_samples.count, turn, places)
+        )
 
     def _review(self, fetcher: Fetcher, outcome: str | None) -> None:
-        findings, fetcher.findings = fetcher.findings, None
+        findings, fetcher.diagnostics = fetcher.diagnostics, None
         epoch = self._epoch
         error = epoch.review(findings, outcome, fetcher.samples, self._stats)
         if error is not None or outcome == ENDED:

@@ -1,7 +1,7 @@
 """The messages between the trainer and a worker. Each is one pickle on the worker's own channel.
 
-The trainer sends a Briefing when an epoch begins and to every replacement, then tasks. A task is the
-plain tuple (serial, number, indices, setback), since small batches make thousands a second. The worker
+The trainer sends a BeginEpoch when an epoch begins and to every replacement, then tasks. A task is the
+plain tuple (serial, number, indices, retry), since small batches make thousands a second. The worker
 answers each task, in order, with exactly one reply:
 
     (outcome, payload, slabs, samples, nbytes, busy_s, fetch_s, random, cursor, news)
@@ -14,8 +14,8 @@ worker that dies at any instant loses nothing.
 import pickle
 from typing import Any, Final, NamedTuple
 
-from slabloader.loader.fetch.fetcher import Findings, Terms
-from slabloader.loader.fetch.stream_fetcher import Place
+from slabloader.loader.fetch.fetcher import Diagnostics, EpochConfig
+from slabloader.loader.fetch.stream_fetcher import WorkerState
 from slabloader.loader.sampling.randomness import Snapshot
 from slabloader.slabs.transport import pack
 
@@ -25,15 +25,15 @@ ERROR: Final = "error"
 BAD_START: Final = "the worker failed while starting"
 
 
-class Briefing(NamedTuple):
-    terms: Terms
+class BeginEpoch(NamedTuple):
+    epoch_config: EpochConfig
     spares: list[Any]
-    place: Place | None  # None for a worker that simply carries on
+    place: WorkerState | None  # None for a worker that simply carries on
 
 
 # The findings, the slowest samples if they changed, why the worker ends after this reply if it does, and
 # with a stream's first reply the generators that worker_init_fn changed.
-News = tuple[Findings | None, list[tuple[Any, float]], str | None, Snapshot]
+News = tuple[Diagnostics | None, list[tuple[Any, float]], str | None, Snapshot]
 
 
 def encode_indices(indices: Any, batched: bool) -> bytes | tuple[bytes]:

@@ -11,14 +11,14 @@ import time
 from typing import Any
 
 from slabloader import messages
-from slabloader.loader.execution.process.executor import Team
+from slabloader.loader.execution.process.executor import ProcessExecutor
 from slabloader.loader.execution.process.worker import Assignment
 from slabloader.loader.execution.protocol import BATCH, ERROR, encode_indices
-from slabloader.loader.execution.tasks import Link, Task
-from slabloader.loader.fetch import heartbeat as pulse
+from slabloader.loader.execution.tasks import Task, WorkerHandle
+from slabloader.loader.fetch import heartbeat
 from slabloader.loader.fetch.fetcher import ENDED
 from slabloader.loader.iterator import INTERRUPTED, STOPPED_BY_DATASET, EpochIterator
-from slabloader.loader.progress import Heritage, Progress
+from slabloader.loader.progress import Carryover, Progress
 from slabloader.loader.report import failures
 from slabloader.slabs import cuda
 from slabloader.system._gate import gate
@@ -32,32 +32,32 @@ _FAILED = "the epoch has failed"  # a task's outcome
 
 
 class ParallelIterator(EpochIterator):
-    _team: Team | None = None
+    _team: ProcessExecutor | None = None
     _wait_was_broken = False
 
     def _start(self) -> None:
-        settings, epoch, runtime = self._settings, self._epoch, self._runtime
-        self._pid, self._most = os.getpid(), settings.prefetch_factor * settings.workers
+        config, epoch, runtime = self._config, self._epoch, self._runtime
+        self._pid, self._most = os.getpid(), config.prefetch_factor * config.workers
         self._tasks: collections.deque[Task] = collections.deque()  # not yet delivered
         self._unsent: collections.deque[Task] = collections.deque()  # of those, held back for memory's sake
         self._ready: tuple[Task, Progress] | None = None
         self._number, self._turn = epoch.progress.position, epoch.progress.turn
-        self._loads = [0] * settings.workers
+        self._loads = [0] * config.workers
         self._ended = {index for index, place in enumerate(epoch.progress.places) if place.cursor.ended}
-        self._watches_all = not settings.in_order or settings.timeout > 0
+        self._watches_all = not config.in_order or config.timeout > 0
         if self._team is None:
             pool = runtime.pool(shared=True, pins=self._pins)
             assert pool is not None
-            assignment = Assignment(settings, pool, epoch.opening.base_seed, epoch.opening.datapipe_seed)
-            self._team = Team(assignment, epoch.progress.places, self._stats)
+            assignment = Assignment(config, pool, epoch.start.base_seed, epoch.start.datapipe_seed)
+            self._team = ProcessExecutor(assignment, epoch.progress.places, self._stats)
         team = self._team
         self._is_whole = False
-        epoch.feed.reach(self._consumed() + self._most)
-        spares = epoch.feed.spares() if settings.on_error == "replace" else []
+        epoch.source.reach(self._consumed() + self._most)
+        spares = epoch.source.spares() if config.on_error == "replace" else []
         with gate:
             for link, place in zip(team.links, epoch.progress.places, strict=True):
                 link.place = place
-            team.begin(epoch.terms(), spares)
+            team.begin(epoch.epoch_config(), spares)
             self._top_up(team)
             self._is_whole = True
 
@@ -78,8 +78,8 @@ class ParallelIterator(EpochIterator):
 
     def _next(self) -> Any:
         began = heard = time.perf_counter()
-        timeout = self._settings.timeout or math.inf
-        talking: list[Link] = []
+        timeout = self._config.timeout or math.inf
+        talking: list[WorkerHandle] = []
         while True:
             if not self._is_running:
                 self._resume_or_stop()
@@ -88,7 +88,7 @@ class ParallelIterator(EpochIterator):
             if self._pid != os.getpid():
                 raise RuntimeError("This iterator's workers belong to the parent process. Call iter(loader).")
             if self._ready is None:
-                epoch.feed.reach(self._consumed() + self._most + 1)
+                epoch.source.reach(self._consumed() + self._most + 1)
                 with gate:
                     if self._is_running and self._ready is None:  # a handler may have run at the gate
                         self._is_running = self._is_whole = False
@@ -115,7 +115,7 @@ class ParallelIterator(EpochIterator):
             if not self._is_running:
                 continue
             if not self._tasks:
-                if not (epoch.feed.exhausted or self._settings.is_stream):
+                if not (epoch.source.exhausted or self._config.is_stream):
                     raise RuntimeError(INTERRUPTED.format("the sampler"))
                 self._finish()
                 raise StopIteration
@@ -124,15 +124,15 @@ class ParallelIterator(EpochIterator):
             links = team.links if self._watches_all else (team.links[self._tasks[0].worker],)
             talking = self._wait(team, links, heard + timeout)
 
-    def _wait(self, team: Team, links: Any, deadline: float) -> list[Link]:
+    def _wait(self, team: ProcessExecutor, links: Any, deadline: float) -> list[WorkerHandle]:
         self._wait_was_broken = True
         if (left := deadline - time.perf_counter()) <= 0:
-            raise RuntimeError(f"DataLoader timed out after {self._settings.timeout} seconds")
+            raise RuntimeError(f"DataLoader timed out after {self._config.timeout} seconds")
         talking = team.wait(links, left)
         self._wait_was_broken = False
         return talking
 
-    def _step(self, team: Team, talking: list[Link]) -> None:
+    def _step(self, team: ProcessExecutor, talking: list[WorkerHandle]) -> None:
         """Takes in what has come. If that includes the batch that is due, makes it `_ready`."""
         team.tend()
         tasks = self._tasks
@@ -145,7 +145,7 @@ class ParallelIterator(EpochIterator):
             for link in talking:
                 while team.receive(link):
                     pass
-            if not self._settings.in_order:
+            if not self._config.in_order:
                 task = next((each for each in tasks if each.outcome is not None), task)
         if task.outcome is None and not team.receive(team.links[task.worker]):
             return
@@ -169,12 +169,12 @@ class ParallelIterator(EpochIterator):
         if task.place is not None and task.place is not places[task.worker]:
             places = (*places[: task.worker], task.place, *places[task.worker + 1 :])
         delivered = task.samples if task.outcome == BATCH else 0
-        if task.findings is not None or task.outcome not in (BATCH, ERROR):
-            error = epoch.review(task.findings, task.outcome, delivered, self._stats)
+        if task.diagnostics is not None or task.outcome not in (BATCH, ERROR):
+            error = epoch.review(task.diagnostics, task.outcome, delivered, self._stats)
             if error is not None:
                 task.outcome, task.value = _FAILED, error
         turn = (task.worker + 1) % len(places)
-        return Progress(position, beyond, samples + delivered, epoch.ledger.count, turn, places)
+        return Progress(position, beyond, samples + delivered, epoch.bad_samples.count, turn, places)
 
     def _pass_over(self, task: Task, progress: Progress) -> None:
         """Moves past a task that gave no batch, and raises its error if it has one."""
@@ -193,9 +193,9 @@ class ParallelIterator(EpochIterator):
             finally:
                 del error  # or this frame and the error would keep each other, and the workers, alive
 
-    def _top_up(self, team: Team) -> None:
+    def _top_up(self, team: ProcessExecutor) -> None:
         tasks, unsent, epoch = self._tasks, self._unsent, self._epoch
-        while len(tasks) < self._most and self._number < epoch.feed.drawn:
+        while len(tasks) < self._most and self._number < epoch.source.drawn:
             number = self._number
             if number not in epoch.progress.beyond:
                 if (worker := self._next_worker()) is None:
@@ -204,36 +204,36 @@ class ParallelIterator(EpochIterator):
                 tasks.append(task)
                 self._loads[worker] += 1
                 try:
-                    task.indices = encode_indices(epoch.feed.get(number), self._settings.batched)
+                    task.indices = encode_indices(epoch.source.get(number), self._config.batched)
                     unsent.append(task)
                 except Exception as error:
-                    name = failures.name_batch(self._settings, epoch.feed.get(number))
+                    name = failures.name_batch(self._config, epoch.source.get(number))
                     doing = f"pickling the indices of {name}"
                     task.outcome = ERROR
                     task.value = failures.freeze(
-                        error, failures.whereabouts(error, self._settings, None, doing)
+                        error, failures.whereabouts(error, self._config, None, doing)
                     )
             self._number = number + 1
         while unsent and (len(tasks) - len(unsent) < team.window.size or unsent[0] is tasks[0]):
             team.send(unsent.popleft())
         if tasks:
-            team.links[tasks[0].worker].pulse[pulse.AWAITED] = tasks[0].serial
+            team.links[tasks[0].worker].heartbeat[heartbeat.AWAITED] = tasks[0].serial
 
     def _next_worker(self) -> int | None:
         """In turn, as torch assigns them. Out of order, a worker that has its share is passed over."""
-        workers = self._settings.workers
+        workers = self._config.workers
         for _ in range(workers):
             worker, self._turn = self._turn, (self._turn + 1) % workers
             if worker not in self._ended and (
-                self._settings.in_order or self._loads[worker] < self._most // (workers - len(self._ended))
+                self._config.in_order or self._loads[worker] < self._most // (workers - len(self._ended))
             ):
                 return worker
         return None
 
-    def _hand_over(self) -> Heritage:
+    def _hand_over(self) -> Carryover:
         team = self._team
         if self._is_waiting_to_resume or not hasattr(self, "_epoch"):
-            return self._heritage
+            return self._carryover
         places = self._epoch.progress.places
         if team is not None:
             is_ours = self._is_whole and self._pid == os.getpid()
@@ -242,9 +242,9 @@ class ParallelIterator(EpochIterator):
             places = tuple(link.place for link in team.links)
             if not (is_ours and team.is_sound):
                 self._release()
-        return Heritage(self._runtime.next_epoch_number(), self._epoch.opening.base_seed, places)
+        return Carryover(self._runtime.next_epoch_number(), self._epoch.start.base_seed, places)
 
-    def _run_out_abandoned_tasks(self, team: Team) -> None:
+    def _run_out_abandoned_tasks(self, team: ProcessExecutor) -> None:
         """Torch's workers finish them too, and their random generators show it."""
         is_wary = self._wait_was_broken
         with gate:
@@ -255,19 +255,19 @@ class ParallelIterator(EpochIterator):
             self._tasks.clear()
             self._ready = None
         moved = {link.index: (-1, 0.0) for link in team.links}
-        deadline = time.perf_counter() + (self._settings.timeout or math.inf)
+        deadline = time.perf_counter() + (self._config.timeout or math.inf)
         while True:
             with gate:
                 self._is_whole = False
                 team.tend()
                 for link in team.links:
                     while team.receive(link):
-                        deadline = time.perf_counter() + (self._settings.timeout or math.inf)
+                        deadline = time.perf_counter() + (self._config.timeout or math.inf)
                     if link.tasks:
-                        link.pulse[pulse.AWAITED] = link.tasks[0].serial
+                        link.heartbeat[heartbeat.AWAITED] = link.tasks[0].serial
                         progress, since = moved[link.index]
-                        if link.pulse[pulse.PROGRESS] != progress or not progress:
-                            moved[link.index] = link.pulse[pulse.PROGRESS], time.perf_counter()
+                        if link.heartbeat[heartbeat.PROGRESS] != progress or not progress:
+                            moved[link.index] = link.heartbeat[heartbeat.PROGRESS], time.perf_counter()
                         elif is_wary and time.perf_counter() - since > _PATIENCE_AFTER_BREAK_S:
                             team.give_up_tasks(link)
                 self._is_whole = True

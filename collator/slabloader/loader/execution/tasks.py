@@ -5,8 +5,8 @@ import pickle
 from typing import Any
 
 from slabloader.loader.execution.process._channel import Channel
-from slabloader.loader.fetch.fetcher import Findings, Setback
-from slabloader.loader.fetch.stream_fetcher import Place
+from slabloader.loader.fetch.fetcher import Diagnostics, RetryPlan
+from slabloader.loader.fetch.stream_fetcher import WorkerState
 from slabloader.loader.report.failures import Frozen
 from slabloader.slabs.transport import pack
 
@@ -16,28 +16,28 @@ class Task:
     outcome: str | None = None
     value: Any = None
     samples = 0
-    findings: Findings | None = None
-    place: Place | None = None
+    diagnostics: Diagnostics | None = None
+    place: WorkerState | None = None
 
     abandoned = False  # its epoch has ended, but it is still run, as torch's workers would run it
     deaths = 0
-    setback: Setback | None = None
+    retry: RetryPlan | None = None
 
     def __init__(self, serial: int, number: int, worker: int, indices: Any) -> None:
         self.serial, self.number, self.worker, self.indices = serial, number, worker, indices
 
     def frame(self) -> bytes:
-        message = self.serial, self.number, self.indices, self.setback
-        return pickle.dumps(message) if self.setback is None else pack(message, None)
+        message = self.serial, self.number, self.indices, self.retry
+        return pickle.dumps(message) if self.retry is None else pack(message, None)
 
 
-class Link:
+class WorkerHandle:
     """One seat of the crew, through all the workers that take it."""
 
     def __init__(
-        self, index: int, channel: Channel, pulse: memoryview, place: Place, unpickles: bool
+        self, index: int, channel: Channel, heartbeat: memoryview, place: WorkerState, unpickles: bool
     ) -> None:
-        self.index, self.channel, self.pulse = index, channel, pulse
+        self.index, self.channel, self.heartbeat = index, channel, heartbeat
         self.unpickles = unpickles  # whether its workers begin by loading the dataset
         self.place = place  # after its last reply
         self.tasks: collections.deque[Task] = collections.deque()  # sent, and not yet answered

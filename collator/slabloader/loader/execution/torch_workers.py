@@ -11,10 +11,10 @@ import torch
 from torch.utils.data import get_worker_info
 
 from slabloader.collate.recipe import stack_into
-from slabloader.loader.config import Settings
+from slabloader.loader.config import Config
 from slabloader.loader.execution.inline import LocalIterator
 from slabloader.loader.iterator import EpochIterator
-from slabloader.loader.progress import Epoch, Heritage
+from slabloader.loader.progress import Carryover, Epoch
 from slabloader.loader.runtime import Runtime
 from slabloader.torch_internals import become_worker
 from slabwatch.beats import batch_delivered
@@ -23,16 +23,16 @@ if TYPE_CHECKING:
     from slabloader.loader.dataloader import DataLoader
 
 
-def portable_iterator(loader: "DataLoader[Any]", settings: Settings, runtime: Runtime) -> EpochIterator:
+def portable_iterator(loader: "DataLoader[Any]", config: Config, runtime: Runtime) -> EpochIterator:
     """Torch's workers cannot skip or replace a sample, so that is done without workers."""
-    if settings.workers and settings.on_error == "raise":
-        return TorchWorkersIterator(loader, settings, runtime)
-    return _InProcessIterator(loader, dataclasses.replace(settings, workers=0), runtime)
+    if config.workers and config.on_error == "raise":
+        return TorchWorkersIterator(loader, config, runtime)
+    return _InProcessIterator(loader, dataclasses.replace(config, workers=0), runtime)
 
 
 class _InProcessIterator(LocalIterator):
-    def _hand_over(self) -> Heritage:
-        return Heritage(self._runtime.next_epoch_number())
+    def _hand_over(self) -> Carryover:
+        return Carryover(self._runtime.next_epoch_number())
 
 
 def _set_up_worker(base_seed: int, workers: int, own_set_up: Any, worker_id: int) -> None:
@@ -42,24 +42,24 @@ def _set_up_worker(base_seed: int, workers: int, own_set_up: Any, worker_id: int
         own_set_up(worker_id)
 
 
-def _collate(settings: Settings, samples: Any) -> list[Any]:
-    batch, _ = settings.recipe.collate(samples, None)
-    count = len(samples) if settings.batched and isinstance(samples, list) else 1
-    return [batch if settings.batch_transform is None else settings.batch_transform(batch), count]
+def _collate(config: Config, samples: Any) -> list[Any]:
+    batch, _ = config.recipe.collate(samples, None)
+    count = len(samples) if config.batched and isinstance(samples, list) else 1
+    return [batch if config.batch_transform is None else config.batch_transform(batch), count]
 
 
 class _Draws:
-    """The current epoch's feed, as a sampler."""
+    """The current epoch's source, as a sampler."""
 
     epoch: Epoch
 
     def __iter__(self) -> Iterator[Any]:
-        feed = self.epoch.feed
+        source = self.epoch.source
         for number in itertools.count(self.epoch.progress.position):
-            feed.reach(number + 1)
-            if number >= feed.drawn:
+            source.reach(number + 1)
+            if number >= source.drawn:
                 return
-            indices = feed.get(number)
+            indices = source.get(number)
             yield indices.tolist() if type(indices) is memoryview else indices
 
 
@@ -67,39 +67,39 @@ class TorchWorkersIterator(EpochIterator):
     _inner: torch.utils.data.DataLoader[Any] | None = None
 
     def _start(self) -> None:
-        settings, epoch = self._settings, self._epoch
+        config, epoch = self._config, self._epoch
         self._runtime.pins = self._pins
         if self._inner is None:
             self._draws = _Draws()
-            self._inner = self._torch_loader(epoch.opening.base_seed)
+            self._inner = self._torch_loader(epoch.start.base_seed)
         self._draws.epoch = epoch
         self._batches: Iterator[Any] = iter(self._inner)
-        if settings.is_stream:
+        if config.is_stream:
             self._batches = itertools.islice(self._batches, epoch.progress.position, None)
 
     def _torch_loader(self, base_seed: int) -> torch.utils.data.DataLoader[Any]:
-        settings = self._settings
-        indices: dict[str, Any] = {"batch_size": settings.batch_size, "drop_last": settings.drop_last}
-        if not settings.is_stream:
+        config = self._config
+        indices: dict[str, Any] = {"batch_size": config.batch_size, "drop_last": config.drop_last}
+        if not config.is_stream:
             indices = (
                 {"batch_sampler": self._draws}
-                if settings.batched
+                if config.batched
                 else {"batch_size": None, "sampler": self._draws}
             )
         return torch.utils.data.DataLoader(
-            settings.dataset,
+            config.dataset,
             **indices,
-            num_workers=settings.workers,
-            collate_fn=functools.partial(_collate, dataclasses.replace(settings, dataset=None)),
+            num_workers=config.workers,
+            collate_fn=functools.partial(_collate, dataclasses.replace(config, dataset=None)),
             pin_memory=self._pins,
-            timeout=settings.timeout,
+            timeout=config.timeout,
             worker_init_fn=functools.partial(
-                _set_up_worker, base_seed, settings.workers, settings.worker_init_fn
+                _set_up_worker, base_seed, config.workers, config.worker_init_fn
             ),
-            multiprocessing_context=settings.start_method,
+            multiprocessing_context=config.start_method,
             generator=torch.Generator().manual_seed(base_seed),  # the real one has been drawn from already
-            prefetch_factor=settings.prefetch_factor,
-            persistent_workers=settings.persistent,
+            prefetch_factor=config.prefetch_factor,
+            persistent_workers=config.persistent,
         )
 
     def _next(self) -> Any:
@@ -130,7 +130,7 @@ class TorchWorkersIterator(EpochIterator):
     def _release(self) -> None:
         self._inner, self._batches = None, iter(())
 
-    def _hand_over(self) -> Heritage:
+    def _hand_over(self) -> Carryover:
         if self._is_waiting_to_resume:
-            return self._heritage
-        return Heritage(self._runtime.next_epoch_number(), self._epoch.opening.base_seed)
+            return self._carryover
+        return Carryover(self._runtime.next_epoch_number(), self._epoch.start.base_seed)

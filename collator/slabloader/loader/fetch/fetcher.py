@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Final, NamedTuple
 
 from slabloader.collate.recipe import Builder
-from slabloader.loader.config import Settings
+from slabloader.loader.config import Config
 from slabloader.loader.report import failures
-from slabloader.loader.report.bad_samples import Finding, Limit
+from slabloader.loader.report.bad_samples import BadSampleRecord, Limit
 from slabloader.loader.report.stats import Slowest
 from slabloader.system.native import NATIVE
 
@@ -24,7 +24,7 @@ GAVE_UP: Final = "no good sample was found to replace a bad one"
 _TRACEBACKS = 5  # formatting one costs more than most samples do, so only the first bad samples get theirs
 
 
-class Terms(NamedTuple):
+class EpochConfig(NamedTuple):
     """What a fetcher is told about an epoch."""
 
     seed: tuple[int, int]
@@ -32,17 +32,17 @@ class Terms(NamedTuple):
     datapipe_seed: int | None
 
 
-class Setback(NamedTuple):
+class RetryPlan(NamedTuple):
     """What the deaths of workers have shown about a batch."""
 
-    fatal: dict[int, Finding]  # by position: see pulse.POSITION
+    fatal: dict[int, BadSampleRecord]  # by position: see heartbeat.POSITION
     narrow: bool  # load its samples one at a time, so that the next death names one
 
 
-class Findings(NamedTuple):
+class Diagnostics(NamedTuple):
     """What the trainer has yet to hear. Most batches have none."""
 
-    bad: list[Finding]
+    bad: list[BadSampleRecord]
     fallbacks: list[tuple[str, str]]
     warnings: list[str]
 
@@ -55,51 +55,51 @@ class Fetcher:
     """
 
     def __init__(
-        self, settings: Settings, pool: "Pool | None", pulse: memoryview, slowest: Slowest, bare: bool
+        self, config: Config, pool: "Pool | None", heartbeat: memoryview, slowest: Slowest, bare: bool
     ) -> None:
-        self._settings, self._pool = settings, pool
-        self._tolerant = settings.on_error != "raise"
-        self._transform = settings.batch_transform
+        self._config, self._pool = config, pool
+        self._tolerant = config.on_error != "raise"
+        self._transform = config.batch_transform
         self._bare = bare and self._transform is None
-        self._writes_rows = settings.batched and settings.recipe.fn is None
+        self._writes_rows = config.batched and config.recipe.fn is None
         self._tracebacks_left = _TRACEBACKS
-        self.reader = Reader(pulse, slowest, self._tolerant)
-        self.findings: Findings | None = None
+        self.reader = Reader(heartbeat, slowest, self._tolerant)
+        self.diagnostics: Diagnostics | None = None
         self.samples = 0
         self.is_plain = False
         self.labels: Any = None
         self._doing: str | None = None
 
-    def begin(self, terms: Terms, spares: Callable[[], list[Any]]) -> None:
-        self._terms, self._spares = terms, spares
+    def begin(self, epoch_config: EpochConfig, spares: Callable[[], list[Any]]) -> None:
+        self._epoch, self._spares = epoch_config, spares
 
-    def fetch(self, number: int, indices: Any, setback: Setback | None = None) -> Any:
+    def fetch(self, number: int, indices: Any, retry: RetryPlan | None = None) -> Any:
         raise NotImplementedError
 
     def doing(self, indices: Any) -> str:
         doing, self._doing = self._doing, None
-        return doing or f"collating {failures.name_batch(self._settings, indices)}"
+        return doing or f"collating {failures.name_batch(self._config, indices)}"
 
-    def found(self) -> Findings:
-        if self.findings is None:
-            self.findings = Findings([], [], [])
-        return self.findings
+    def found(self) -> Diagnostics:
+        if self.diagnostics is None:
+            self.diagnostics = Diagnostics([], [], [])
+        return self.diagnostics
 
     def _new_sink(self, capacity: int) -> Any:
         """Our own collator takes each sample as it comes. Any other wants the list."""
-        return Builder(self._pool, capacity, self._settings.recipe.pad, True) if self._writes_rows else []
+        return Builder(self._pool, capacity, self._config.recipe.pad, True) if self._writes_rows else []
 
     def _finish(self, sink: Any, labels: Any) -> Any:
         """The batch of the samples in a sink."""
         self.labels = labels
         if self._writes_rows:
             return self._built(sink.finish(labels, self._bare), sink, len(sink))
-        if self._settings.batched:
+        if self._config.batched:
             return self._collate(sink, labels, len(sink))
         return self._collate(sink[0], None, 1)
 
     def _collate(self, samples: Any, labels: Any, count: int) -> Any:
-        return self._built(*self._settings.recipe.collate(samples, self._pool, labels, self._bare), count)
+        return self._built(*self._config.recipe.collate(samples, self._pool, labels, self._bare), count)
 
     def _built(self, batch: Any, builder: Builder | None, count: int) -> Any:
         self.samples = count or 1
@@ -114,15 +114,15 @@ class Fetcher:
         try:
             return self._transform(batch)
         except Exception:
-            self._doing = f"running batch_transform on {failures.name_batch(self._settings, self.labels)}"
+            self._doing = f"running batch_transform on {failures.name_batch(self._config, self.labels)}"
             raise
 
     def _note_bad(self, index: Any, error: Exception | None) -> None:
         """Records a sample that failed, or was None. Under "raise", raises its error."""
-        description = failures.describe(self._settings, index)
+        description = failures.describe(self._config, index)
         if not self._tolerant:
             assert error is not None
-            self._doing = f"loading {failures.name_sample(self._settings, index, description)}"
+            self._doing = f"loading {failures.name_sample(self._config, index, description)}"
             try:
                 raise error
             finally:

@@ -2,7 +2,7 @@
 
 from typing import Final
 
-# The crew's own: see slabwatch.workers.Seat.
+# The crew's own: see slabwatch.workers.WorkerContext.
 PROGRESS: Final = 0
 ALLOWANCE: Final = 1
 STOP: Final = 4
@@ -21,5 +21,5 @@ class Stopped(BaseException):
 
 
 def unwatched() -> memoryview:
-    """The pulse of a loader that has no workers."""
+    """The heartbeat of a loader that has no workers."""
     return memoryview(bytearray(64)).cast("q")

@@ -10,9 +10,9 @@ import torch
 from torch.utils.data import Subset
 
 from slabloader.datasets.gather import plan_gather
-from slabloader.loader.fetch.fetcher import DROPPED, GAVE_UP, Fetcher, Setback, Terms
+from slabloader.loader.fetch.fetcher import DROPPED, GAVE_UP, EpochConfig, Fetcher, RetryPlan
 from slabloader.loader.report import failures
-from slabloader.loader.report.bad_samples import Finding
+from slabloader.loader.report.bad_samples import BadSampleRecord
 from slabloader.loader.sampling.randomness import Generators
 from slabloader.system.native import NATIVE
 from slabloader.torch_internals import handlers_are_stock
@@ -21,7 +21,7 @@ if TYPE_CHECKING or NATIVE:
     from slabloader.slabs._field import allocate
 
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15  # the usual multiplier for mixing 64 bits
-_NO_DEATHS: dict[int, Finding] = {}
+_NO_DEATHS: dict[int, BadSampleRecord] = {}
 _SUBSET_READERS = (Subset.__getitem__, Subset.__getitems__)
 
 
@@ -44,7 +44,7 @@ def _as_int64(indices: Any) -> Any:
     return None
 
 
-def _next_fatal(fatal: dict[int, Finding], start: int, stop: int) -> int:
+def _next_fatal(fatal: dict[int, BadSampleRecord], start: int, stop: int) -> int:
     return min([stop, *(row for row in fatal if row >= start)]) if fatal else stop
 
 
@@ -64,24 +64,24 @@ class _OneAtATime:
 
 
 class MapFetcher(Fetcher):
-    def begin(self, terms: Terms, spares: Callable[[], list[Any]]) -> None:
-        super().begin(terms, spares)
-        settings = self._settings
-        self._dataset, self._batched = settings.dataset, settings.batched
-        self._reads_batches = settings.batched and _reads_batches(settings.dataset)
-        gathers = self._writes_rows and settings.recipe.pad is None and handlers_are_stock()
-        self._gather = plan_gather(settings.dataset) if gathers else None
+    def begin(self, epoch_config: EpochConfig, spares: Callable[[], list[Any]]) -> None:
+        super().begin(epoch_config, spares)
+        config = self._config
+        self._dataset, self._batched = config.dataset, config.batched
+        self._reads_batches = config.batched and _reads_batches(config.dataset)
+        gathers = self._writes_rows and config.recipe.pad is None and handlers_are_stock()
+        self._gather = plan_gather(config.dataset) if gathers else None
 
-    def fetch(self, number: int, indices: Any, setback: Setback | None = None) -> Any:
-        if self._gather is not None and setback is None and (batch := self._gathered(indices)) is not None:
+    def fetch(self, number: int, indices: Any, retry: RetryPlan | None = None) -> Any:
+        if self._gather is not None and retry is None and (batch := self._gathered(indices)) is not None:
             return batch if self._transform is None else self._transformed(batch)
         if self._batched and type(indices) is memoryview:
             indices = indices.tolist()
         if self._reads_batches:
-            return self._fetch_together(number, indices, setback)
+            return self._fetch_together(number, indices, retry)
         rows = [indices] if not self._batched else indices if type(indices) is list else list(indices)
         sink = self._new_sink(len(rows))
-        labels = self._read(self._dataset, number, rows, sink, setback.fatal if setback else _NO_DEATHS)
+        labels = self._read(self._dataset, number, rows, sink, retry.fatal if retry else _NO_DEATHS)
         if labels is not rows and not labels:
             return self._nothing(GAVE_UP if labels is None else DROPPED)
         return self._finish(sink, labels)
@@ -106,7 +106,7 @@ class MapFetcher(Fetcher):
         return dict(zip(fields, tensors, strict=True)) if isinstance(fields, dict) else tensors
 
     def _read(
-        self, source: Any, number: int, rows: list[Any], sink: Any, fatal: dict[int, Finding]
+        self, source: Any, number: int, rows: list[Any], sink: Any, fatal: dict[int, BadSampleRecord]
     ) -> list[Any] | None:
         """The indices of the samples that went into `sink`: `rows` itself if all did. None to give up."""
         count = len(rows)
@@ -119,10 +119,10 @@ class MapFetcher(Fetcher):
                 self.found().bad.append(fatal[at])
             else:
                 self._note_bad(rows[at], self.reader.take_error())
-            if self._settings.on_error == "replace":
+            if self._config.on_error == "replace":
                 spares = self._spares()
                 for spare in self._candidates(number, at, len(spares)):
-                    if bad_spares and len(bad_spares) > self._terms.limit.allowed(0):
+                    if bad_spares and len(bad_spares) > self._epoch.limit.allowed(0):
                         return None
                     if spare in bad_spares or count + spare in fatal:
                         continue
@@ -142,8 +142,8 @@ class MapFetcher(Fetcher):
     def _candidates(self, number: int, row: int, count: int) -> Iterator[int]:
         """Every spare once, in an order that depends on the seed and the row alone."""
         if count:
-            mixed = self._terms.seed[0]
-            for part in (self._terms.seed[1], number, row):
+            mixed = self._epoch.seed[0]
+            for part in (self._epoch.seed[1], number, row):
                 mixed = (mixed + part + 1) * _GOLDEN_RATIO % 2**64
                 mixed ^= mixed >> 32
             step, first = divmod(mixed % count**2, count)
@@ -153,11 +153,11 @@ class MapFetcher(Fetcher):
             for turn in range(1, count):
                 yield (first + turn * step) % count
 
-    def _fetch_together(self, number: int, indices: Any, setback: Setback | None) -> Any:
+    def _fetch_together(self, number: int, indices: Any, retry: RetryPlan | None) -> Any:
         if not hasattr(indices, "__len__"):
             indices = list(indices)
-        if setback is not None and setback.narrow:
-            return self._narrow_down(number, list(indices), setback.fatal, None)
+        if retry is not None and retry.narrow:
+            return self._narrow_down(number, list(indices), retry.fatal, None)
         try:
             samples = self._get_items(indices)
         except Exception as error:
@@ -182,7 +182,7 @@ class MapFetcher(Fetcher):
         return self._collate(samples, indices if one_each else None, len(indices))
 
     def _narrow_down(
-        self, number: int, rows: list[Any], fatal: dict[int, Finding], failure: Exception | None
+        self, number: int, rows: list[Any], fatal: dict[int, BadSampleRecord], failure: Exception | None
     ) -> Any:
         """Finds the bad samples of a batch that __getitems__ reads together."""
         source, samples, generators = _OneAtATime(self._dataset), list[Any](), Generators()
@@ -200,7 +200,7 @@ class MapFetcher(Fetcher):
                 return self._collate_items(samples, labels)
             # Only a call for the whole batch is sure to give what its collate function expects.
             generators.restore(before)
-            self._doing = f"loading {failures.name_batch(self._settings, labels)}"
+            self._doing = f"loading {failures.name_batch(self._config, labels)}"
             if labels is rows and failure is not None and not self._tolerant:
                 raise failure
             samples = self._get_items(labels)

@@ -1,4 +1,4 @@
-"""The loop over samples, for platforms that have no compiled one. Nothing watches a pulse there."""
+"""The loop over samples, for platforms that have no compiled one. Nothing watches a heartbeat there."""
 
 import time
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from slabloader.loader.report.stats import Slowest
 
 
 class PlainReader:
-    def __init__(self, pulse: memoryview, timings: Slowest, none_is_bad: bool) -> None:
+    def __init__(self, heartbeat: memoryview, timings: Slowest, none_is_bad: bool) -> None:
         self._timings, self._none_is_bad = timings, none_is_bad
         self._error: Exception | None = None
         self.fetch_s = 0.0
@@ -34,7 +34,7 @@ class PlainReader:
     ) -> int:
         """Appends `source[index]` to `sink` for `indices[start:stop]`, or with no indices `next(source)`.
 
-        Returns the position of the first sample that failed, or `stop`. The pulse shows `offset` more.
+        Returns the position of the first sample that failed, or `stop`. The heartbeat shows `offset` more.
         """
         for at in range(start, stop):
             began = time.perf_counter()

@@ -7,7 +7,7 @@ import pickle
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from slabloader.loader.fetch.fetcher import DROPPED, ENDED, GAVE_UP, Fetcher, Setback, Terms
+from slabloader.loader.fetch.fetcher import DROPPED, ENDED, GAVE_UP, EpochConfig, Fetcher, RetryPlan
 from slabloader.loader.report import failures
 from slabloader.loader.sampling.order import epoch_of, is_stateful
 from slabloader.loader.sampling.randomness import Generators, Snapshot
@@ -22,21 +22,21 @@ class Cursor(NamedTuple):
     cut_short: bool = False  # that last epoch was left before the stream's end
 
 
-class Place(NamedTuple):
+class WorkerState(NamedTuple):
     """Where one worker is. A snapshot lacks the generators that are still as torch seeded them."""
 
     random: Snapshot
     opening_random: Snapshot
     cursor: Cursor
 
-    def for_next_epoch(self) -> "Place":
+    def for_next_epoch(self) -> "WorkerState":
         cursor = self.cursor
         if cursor.consumed or cursor.ended:
             cursor = Cursor(state=cursor.state, cut_short=not cursor.ended)
-        return Place(self.random, self.random, cursor)
+        return WorkerState(self.random, self.random, cursor)
 
 
-START = Place({}, {}, Cursor())
+START = WorkerState({}, {}, Cursor())
 
 
 def _forget_loaded_state(dataset: Any) -> None:
@@ -49,14 +49,14 @@ def _forget_loaded_state(dataset: Any) -> None:
 class StreamFetcher(Fetcher):
     _owed = Cursor()  # a state that this process's dataset was not given, since the epoch had no use for it
 
-    def begin(self, terms: Terms, spares: Callable[[], list[Any]]) -> None:
-        super().begin(terms, spares)
+    def begin(self, epoch_config: EpochConfig, spares: Callable[[], list[Any]]) -> None:
+        super().begin(epoch_config, spares)
         self._iterator: Any = None
         self._loaded_state = self._may_be_spent = False
         self.go_to(START._replace(cursor=self._owed))
 
-    def go_to(self, place: Place) -> None:
-        self._start: Place | None = place
+    def go_to(self, place: WorkerState) -> None:
+        self._start: WorkerState | None = place
         self.cursor, self._owed = place.cursor, place.for_next_epoch().cursor
 
     def open(self) -> None:
@@ -64,10 +64,10 @@ class StreamFetcher(Fetcher):
         place, self._start = self._start, None
         if place is None or place.cursor.ended:
             return
-        dataset, cursor, generators = self._settings.dataset, place.cursor, Generators()
+        dataset, cursor, generators = self._config.dataset, place.cursor, Generators()
         self._doing, self.cursor = "starting its stream", cursor._replace(ended=True)
         self._owed = Cursor()
-        seed_datapipe(dataset, self._terms.datapipe_seed)
+        seed_datapipe(dataset, self._epoch.datapipe_seed)
         if cursor.consumed:
             generators.restore(place.opening_random)
         of_dataset, of_iterator = pickle.loads(cursor.state) if cursor.state else (None, None)
@@ -86,22 +86,22 @@ class StreamFetcher(Fetcher):
         self._doing, self.cursor = None, cursor
 
     def _load(self, state: Any) -> None:
-        self._settings.dataset.load_state_dict(copy.deepcopy(state))
+        self._config.dataset.load_state_dict(copy.deepcopy(state))
         self._loaded_state = True
 
     def _follow_last_epoch(self, state: Any, cut_short: bool) -> None:
         """Leaves the dataset as the last epoch left the one that `state` is from."""
-        dataset = self._settings.dataset
+        dataset = self._config.dataset
         self._before_iter, wanted = Generators().snapshot(), epoch_of(dataset)
         # A new iter() goes on in some streams, and starts over in others. Those must use up the state first.
         if not cut_short or self._state_after(state, [1, 1]) == self._state_after(state, [2]):
             self._load(state)
             self._may_be_spent = True
-        if not self._settings.workers and wanted is not None and wanted > (epoch_of(dataset) or 0):
+        if not self._config.workers and wanted is not None and wanted > (epoch_of(dataset) or 0):
             dataset.set_epoch(wanted)  # the program has called it since
 
     def _state_after(self, state: Any, samples_of_each_iter: list[int]) -> str:
-        dataset = self._settings.dataset
+        dataset = self._config.dataset
         self._load(state)
         for count in samples_of_each_iter:
             self._iterator = iter(dataset)
@@ -117,12 +117,12 @@ class StreamFetcher(Fetcher):
             if isinstance(self.reader.take_error(), StopIteration):
                 break
 
-    def fetch(self, number: int, indices: Any, setback: Setback | None = None) -> Any:
+    def fetch(self, number: int, indices: Any, retry: RetryPlan | None = None) -> Any:
         if self._start is not None:
             self.open()
         if self.cursor.ended:
             return self._nothing(ENDED)
-        size = self._settings.batch_size or 1
+        size = self._config.batch_size or 1
         sink, labels = self._new_sink(size), list[int]()
         at = first = self.cursor.consumed
         stop, ended, bad = at + size, False, 0
@@ -131,7 +131,7 @@ class StreamFetcher(Fetcher):
                 start, at = at, self.reader.read(self._iterator, None, at, stop, sink)
                 labels += range(start, at)
                 if self._loaded_state:
-                    _forget_loaded_state(self._settings.dataset)
+                    _forget_loaded_state(self._config.dataset)
                     self._loaded_state = False
                 if at == stop:
                     break
@@ -140,19 +140,19 @@ class StreamFetcher(Fetcher):
                         break
                     # Given the state of an epoch's end, some streams begin the next, and others end again.
                     Generators().restore(self._before_iter)
-                    self._iterator, self._may_be_spent = iter(self._settings.dataset), False
+                    self._iterator, self._may_be_spent = iter(self._config.dataset), False
                     continue
                 at, bad = at + 1, bad + 1
                 self._note_stream_error(at - 1, error)
-                if self._settings.on_error == "replace":
-                    if bad > self._terms.limit.allowed(first * max(self._settings.workers, 1)):
+                if self._config.on_error == "replace":
+                    if bad > self._epoch.limit.allowed(first * max(self._config.workers, 1)):
                         return self._nothing(GAVE_UP)
                     stop += 1
         finally:
             error = None  # see _note_bad
             self.cursor = Cursor(at, ended, self._state())
         self.reader.work_on_batch(size)
-        if ended and (not labels or self._settings.drop_last):
+        if ended and (not labels or self._config.drop_last):
             return self._nothing(ENDED)
         return self._finish(sink, labels) if labels else self._nothing(DROPPED)
 
@@ -171,7 +171,7 @@ class StreamFetcher(Fetcher):
     def _state(self) -> bytes | None:
         if not self._keeps_state:
             return None
-        dataset, iterator = self._settings.dataset, self._iterator
+        dataset, iterator = self._config.dataset, self._iterator
         try:
             of_dataset = dataset.state_dict() if is_stateful(dataset) else None
             of_iterator = iterator.state_dict() if iterator is not dataset and is_stateful(iterator) else None

@@ -5,7 +5,7 @@ import math
 from typing import Any, NamedTuple
 
 from slabloader import messages
-from slabloader.loader.config import Settings
+from slabloader.loader.config import Config
 from slabloader.loader.report.failures import Frozen, name_sample, summary, thaw
 from slabwatch.core import printable
 
@@ -24,7 +24,7 @@ class BadSample:
     description: str | None
 
 
-Finding = tuple[Any, Frozen, str | None]  # a BadSample on its way, with the error frozen
+BadSampleRecord = tuple[Any, Frozen, str | None]  # a BadSample on its way, with the error frozen
 
 
 class Limit(NamedTuple):
@@ -36,10 +36,10 @@ class Limit(NamedTuple):
         return max(1, math.floor(self.fraction * length + 1e-9))
 
 
-class Ledger:
-    def __init__(self, settings: Settings, limit: Limit) -> None:
-        self._settings, self.limit = settings, limit
-        self._findings: list[Finding] = []
+class BadSampleLog:
+    def __init__(self, config: Config, limit: Limit) -> None:
+        self._config, self.limit = config, limit
+        self._findings: list[BadSampleRecord] = []
         self._records: list[BadSample] = []
         self.count = 0  # also of the part of the epoch that came before a resume
         self._summed_up = 0
@@ -53,21 +53,21 @@ class Ledger:
         ]
         return self._records
 
-    def add(self, findings: list[Finding]) -> None:
+    def add(self, findings: list[BadSampleRecord]) -> None:
         known = len(self._findings)
         self._findings += findings
         self.count += len(findings)
         if findings and known < _NAMED_IN_LOG:
-            verb = "Skipped" if self._settings.on_error == "skip" else "Replaced"
+            verb = "Skipped" if self._config.on_error == "skip" else "Replaced"
             for record in self.records[known:_NAMED_IN_LOG]:
                 messages.warn(f"{verb} {self._name(record)}")
 
     def _name(self, record: BadSample) -> str:
-        name = name_sample(self._settings, record.index, record.description)
+        name = name_sample(self._config, record.index, record.description)
         return printable(f"{name}: {summary(record.error)}")
 
     def seen(self, delivered: int) -> int:
-        replaces_rows = self._settings.on_error == "replace" and not self._settings.is_stream
+        replaces_rows = self._config.on_error == "replace" and not self._config.is_stream
         return delivered if replaces_rows else delivered + self.count
 
     def excess(self, seen: int, ended: bool = False) -> RuntimeError | None:
@@ -94,7 +94,7 @@ class Ledger:
 
     def _error(self, text: str) -> RuntimeError:
         first = "".join(f"\n  {self._name(record)}" for record in self.records[:_NAMED_IN_LOG])
-        rank = "" if self._settings.log_rank is None else f" on rank {self._settings.log_rank}"
+        rank = "" if self._config.log_rank is None else f" on rank {self._config.log_rank}"
         error = RuntimeError(f"{text}\nloader.bad_samples{rank} lists them. The first:{first}")
         error.__cause__ = self.records[0].error if self.records else None
         return error

@@ -8,7 +8,7 @@ import traceback
 from typing import Any
 
 from slabloader.errors import annotate, message_of
-from slabloader.loader.config import Settings
+from slabloader.loader.config import Config
 
 Frozen = tuple[bytes, str, str, str]  # a pickle, its type and message, and what to add to that
 
@@ -19,49 +19,49 @@ _brief.maxlist = _brief.maxtuple = 16
 _brief.maxstring = _brief.maxother = 200
 
 
-def describe(settings: Settings, index: Any) -> str | None:
+def describe(config: Config, index: Any) -> str | None:
     """What the dataset's own describe(index) says."""
     try:
-        method = None if settings.is_stream else getattr(settings.dataset, "describe", None)
+        method = None if config.is_stream else getattr(config.dataset, "describe", None)
         description = None if method is None else method(index)
         return None if description is None else str(description)
     except Exception:  # it may fail as the sample did
         return None
 
 
-def describe_within(seconds: float, settings: Settings, index: Any) -> str | None:
+def describe_within(seconds: float, config: Config, index: Any) -> str | None:
     """For a sample that hung its worker: describing it may touch the same stuck file."""
     found: list[str | None] = []
-    thread = threading.Thread(target=lambda: found.append(describe(settings, index)), daemon=True)
+    thread = threading.Thread(target=lambda: found.append(describe(config, index)), daemon=True)
     thread.start()
     thread.join(seconds)
     return found[0] if found else None
 
 
-def name_sample(settings: Settings, index: Any, description: str | None) -> str:
-    if settings.is_stream:
+def name_sample(config: Config, index: Any, description: str | None) -> str:
+    if config.is_stream:
         return f"sample {index} of the stream"
     return f"sample {_brief.repr(index)}" + (f" ({description})" if description else "")
 
 
-def name_batch(settings: Settings, indices: Any) -> str:
+def name_batch(config: Config, indices: Any) -> str:
     if indices is None:
         return "a batch of the stream"
-    if not settings.batched:
-        return name_sample(settings, indices, None)
+    if not config.batched:
+        return name_sample(config, indices, None)
     if isinstance(indices, memoryview | range):
         indices = list(indices[: _brief.maxlist + 1])
     return f"the batch of samples {_brief.repr(indices)}"
 
 
-def name_process(settings: Settings, worker: int | None) -> str:
+def name_process(config: Config, worker: int | None) -> str:
     process = "the main process" if worker is None else f"DataLoader worker process {worker}"
-    return process if settings.log_rank is None else f"{process} of rank {settings.log_rank}"
+    return process if config.log_rank is None else f"{process} of rank {config.log_rank}"
 
 
-def whereabouts(error: Exception, settings: Settings, worker: int | None, doing: str) -> str:
+def whereabouts(error: Exception, config: Config, worker: int | None, doing: str) -> str:
     """What to add to its message. A worker adds the traceback too, which cannot be pickled."""
-    text = f"Caught {type(error).__name__} in {name_process(settings, worker)}, while {doing}."
+    text = f"Caught {type(error).__name__} in {name_process(config, worker)}, while {doing}."
     return text if worker is None else f"{text}\n{original_traceback(error)}"
 
 

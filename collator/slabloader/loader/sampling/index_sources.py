@@ -41,8 +41,8 @@ _STOCK_ITER = {
 }
 
 
-class Feed:
-    """As it stands, the feed of a stream: endless, and with no indices."""
+class IndexSource:
+    """As it stands, the source of a stream: endless, and with no indices."""
 
     def __init__(self) -> None:
         self.asked = 0  # the most batches that reach() was asked for
@@ -70,7 +70,7 @@ class Feed:
         """What the sampler's state_dict gave once `count` batches were drawn."""
 
 
-class ArrayFeed(Feed):
+class ArraySource(IndexSource):
     """Torch's BatchSampler over one of its own samplers, with no Python object for an index."""
 
     def __init__(self, batches: BatchSampler, generators: Generators) -> None:
@@ -146,7 +146,7 @@ def _all_indices(sampler: Any) -> memoryview | range:
     return indices.view("q").data
 
 
-class SamplerFeed(Feed):
+class SamplerSource(IndexSource):
     """Any sampler. Its batches are numbered from `first`."""
 
     def __init__(

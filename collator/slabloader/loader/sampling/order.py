@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch.utils.data import BatchSampler, DataLoader
 
-from slabloader.loader.config import Settings
+from slabloader.loader.config import Config
 from slabloader.loader.report.failures import summary
-from slabloader.loader.sampling.index_sources import ArrayFeed, Feed, SamplerFeed
+from slabloader.loader.sampling.index_sources import ArraySource, IndexSource, SamplerSource
 from slabloader.loader.sampling.randomness import Generators, is_own_generator
 from slabloader.torch_internals import index_sampler, share_datapipe_seed
 
@@ -65,9 +65,9 @@ def _samplers_generators(layers: list[Any]) -> dict[str, Any]:
 
 
 class Order:
-    def __init__(self, loader: DataLoader[Any], settings: Settings) -> None:
-        self.sampler, self.generator, self._settings = index_sampler(loader), loader.generator, settings
-        self._layers = [] if settings.is_stream else _layers(self.sampler)
+    def __init__(self, loader: DataLoader[Any], config: Config) -> None:
+        self.sampler, self.generator, self._config = index_sampler(loader), loader.generator, config
+        self._layers = [] if config.is_stream else _layers(self.sampler)
         self._stateful = [layer for layer in self._layers if is_stateful(layer)]
         self._may_be_spent = False
         self.state_error: str | None = None
@@ -79,24 +79,24 @@ class Order:
         self.generators = Generators(own)
         self.shuffling = [name for name, generator in own.items() if generator in found.values()]
         # Only a sampler can say how much of the dataset is this rank's.
-        self.knows_length = not settings.is_stream and (
-            not settings.batched or type(self.sampler) is BatchSampler
+        self.knows_length = not config.is_stream and (
+            not config.batched or type(self.sampler) is BatchSampler
         )
         self._datapipe_group: list[Any] = []
 
     def draw_datapipe_seed(self) -> int | None:
-        return share_datapipe_seed(self._settings.dataset, self.generator, self._datapipe_group)
+        return share_datapipe_seed(self._config.dataset, self.generator, self._datapipe_group)
 
     def draw_base_seed(self) -> int:
         return int(torch.empty((), dtype=torch.int64).random_(generator=self.generator))
 
-    def open(self, first: int = 0, state: Any = None, ran_out: bool = False) -> Feed:
+    def open(self, first: int = 0, state: Any = None, ran_out: bool = False) -> IndexSource:
         """Calls iter() on the sampler. `state` is what it gave after `first` batches, perhaps its last."""
-        settings = self._settings
-        if settings.is_stream:
-            return Feed()
-        if settings.batched and not self._stateful and ArrayFeed.can_stand_for(self.sampler):
-            return ArrayFeed(self.sampler, self.generators)
+        config = self._config
+        if config.is_stream:
+            return IndexSource()
+        if config.batched and not self._stateful and ArraySource.can_stand_for(self.sampler):
+            return ArraySource(self.sampler, self.generators)
         if state is not None:
             self.load_state(state, may_be_spent=ran_out or not first)
         first_state = state or self.state()
@@ -106,13 +106,13 @@ class Order:
             iterator.load_state_dict(copy.deepcopy(state["iterator"]))
         elif self._may_be_spent and not ran_out and not is_stateful(iterator):
             iterator = self._unless_spent(iterator)
-        return SamplerFeed(
+        return SamplerSource(
             iterator,
             self.generators,
             first=first,
             read_state=self.state if stateful else None,
             first_state=first_state,
-            spares_of=None if settings.on_error != "replace" else list if settings.batched else _alone,
+            spares_of=None if config.on_error != "replace" else list if config.batched else _alone,
         )
 
     def _unless_spent(self, iterator: Iterator[Any]) -> Iterator[Any]:
@@ -151,10 +151,10 @@ class Order:
             next(filter(None, (_attribute(layer, "set_epoch") for layer in self._layers)))(epoch)
 
     def samples_per_epoch(self) -> int | None:
-        settings = self._settings
+        config = self._config
         if not self.knows_length:
-            return length_of(settings.dataset)
-        return length_of(self.sampler.sampler if settings.batched else self.sampler)
+            return length_of(config.dataset)
+        return length_of(self.sampler.sampler if config.batched else self.sampler)
 
 
 def _alone(index: Any) -> list[Any]:

@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
-from slabloader.loader.fetch.stream_fetcher import Cursor, Place
+from slabloader.loader.fetch.stream_fetcher import Cursor, WorkerState
 from slabloader.loader.sampling.randomness import Snapshot
 
 VERSION = 1
@@ -21,7 +21,7 @@ def decode_random(encoded: dict[str, str]) -> Snapshot:
     return {name: zlib.decompress(base64.b64decode(text)) for name, text in encoded.items()}
 
 
-def encode_place(place: Place, is_stream: bool) -> dict[str, Any]:
+def encode_place(place: WorkerState, is_stream: bool) -> dict[str, Any]:
     encoded: dict[str, Any] = {"random": encode_random(place.random)}
     if is_stream:
         consumed, ended, state, cut_short = place.cursor
@@ -31,11 +31,13 @@ def encode_place(place: Place, is_stream: bool) -> dict[str, Any]:
     return encoded
 
 
-def decode_place(encoded: dict[str, Any]) -> Place:
+def decode_place(encoded: dict[str, Any]) -> WorkerState:
     stream = encoded.get("stream")
     consumed, ended = encoded.get("consumed", 0), encoded.get("ended", False)
     cursor = Cursor(consumed, ended, stream and pickle.dumps(stream), encoded.get("cut_short", False))
-    return Place(decode_random(encoded["random"]), decode_random(encoded.get("opening_random", {})), cursor)
+    return WorkerState(
+        decode_random(encoded["random"]), decode_random(encoded.get("opening_random", {})), cursor
+    )
 
 
 def is_in_mid_epoch(state: Mapping[str, Any]) -> bool:

@@ -5,8 +5,8 @@ import time
 
 import psutil
 
-from slabloader.loader.config import Settings
-from slabloader.loader.fetch import heartbeat as pulse
+from slabloader.loader.config import Config
+from slabloader.loader.fetch import heartbeat
 from slabloader.loader.fetch.fetcher import Fetcher
 from slabloader.loader.fetch.stream_fetcher import Cursor
 from slabloader.slabs._pool import Pool
@@ -21,9 +21,9 @@ _ALWAYS_FITS = 64 << 20  # below this, reading the memory limits would be the la
 class Window:
     """In the trainer: how many batches may be in preparation, going by the size of the latest ones."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._most = settings.prefetch_factor * settings.workers
-        self._budget = settings.prefetch_memory
+    def __init__(self, config: Config) -> None:
+        self._most = config.prefetch_factor * config.workers
+        self._budget = config.prefetch_memory
         self._batch_bytes = 0.0
         self.size = self._most if self._budget is None else 1  # one batch first, to learn its size
 
@@ -42,22 +42,22 @@ class RoomWaiter:
     This covers what Window cannot know: the first batches, and one that is far larger than the last.
     """
 
-    def __init__(self, settings: Settings, pool: Pool, words: memoryview) -> None:
-        self._budget, self._pool, self._pulse = settings.prefetch_memory, pool, words
+    def __init__(self, config: Config, pool: Pool, words: memoryview) -> None:
+        self._budget, self._pool, self._heartbeat = config.prefetch_memory, pool, words
         self._pause = 0.0
 
     def __call__(self, size: int, refused: bool) -> bool:
         """True after a pause. False if the pool should grow by `size`, or fail if that was `refused`."""
-        words = self._pulse
-        if words[pulse.AWAITED] == words[pulse.TASK] or (not refused and self._fits(size)):
+        words = self._heartbeat
+        if words[heartbeat.AWAITED] == words[heartbeat.TASK] or (not refused and self._fits(size)):
             self._pause = 0.0
             return False
-        if words[pulse.STOP]:
-            raise pulse.Stopped
-        allowance, words[pulse.ALLOWANCE] = words[pulse.ALLOWANCE], 0
+        if words[heartbeat.STOP]:
+            raise heartbeat.Stopped
+        allowance, words[heartbeat.ALLOWANCE] = words[heartbeat.ALLOWANCE], 0
         self._pause = min(2 * self._pause + 0.001, 0.1)  # no descriptor tells when memory has become free
         time.sleep(self._pause)
-        words[pulse.ALLOWANCE] = allowance
+        words[heartbeat.ALLOWANCE] = allowance
         return True
 
     def _fits(self, size: int) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from slabloader.loader.execution.process.worker import Assignment
-from slabwatch.workers import Crew
+from slabwatch.workers import WorkerGroup
 
 REPORT_AFTER_S = 60.0
 
@@ -30,27 +30,27 @@ def _needs_this_process(assignment: Assignment) -> bool:
     if getattr(main, "__spec__", None) or str(getattr(main, "__file__", "<")).endswith(".py"):
         return False
     try:
-        _MainFinder(io.BytesIO()).dump(assignment.settings)
+        _MainFinder(io.BytesIO()).dump(assignment.config)
     except Exception:
         return True
     return False
 
 
-def start_crew(assignment: Assignment) -> Crew:
-    settings = assignment.settings
+def start_crew(assignment: Assignment) -> WorkerGroup:
+    config = assignment.config
 
-    def start(method: str) -> Crew:
-        return Crew(
+    def start(method: str) -> WorkerGroup:
+        return WorkerGroup(
             assignment,
-            settings.workers,
+            config.workers,
             start_method=method,
-            title="slabloader" if settings.log_rank is None else f"slabloader rank {settings.log_rank}",
-            stall_timeout=settings.sample_timeout,
+            title="slabloader" if config.log_rank is None else f"slabloader rank {config.log_rank}",
+            stall_timeout=config.sample_timeout,
             report_after=REPORT_AFTER_S,
         )
 
-    if settings.start_method is not None:
-        return start(settings.start_method)
+    if config.start_method is not None:
+        return start(config.start_method)
     # Python 3.14 makes forkserver the default, and fixes it as soon as anything uses multiprocessing.
     default = multiprocessing.get_start_method(allow_none=True) or "fork"
     if default != "fork" and not _needs_this_process(assignment):

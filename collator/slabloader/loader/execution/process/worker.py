@@ -11,11 +11,11 @@ import numpy as np
 import torch
 
 from slabloader.collate.recipe import stack_into
-from slabloader.loader.config import Settings
+from slabloader.loader.config import Config
 from slabloader.loader.execution.process._channel import Channel
 from slabloader.loader.execution.process.memory_limits import MemoryLimit, RoomWaiter
-from slabloader.loader.execution.protocol import BAD_START, BATCH, ERROR, Briefing, News, decode_indices
-from slabloader.loader.fetch import heartbeat as pulse
+from slabloader.loader.execution.protocol import BAD_START, BATCH, ERROR, BeginEpoch, News, decode_indices
+from slabloader.loader.fetch import heartbeat
 from slabloader.loader.fetch.map_fetcher import MapFetcher
 from slabloader.loader.fetch.stream_fetcher import StreamFetcher
 from slabloader.loader.report import failures
@@ -25,7 +25,7 @@ from slabloader.slabs._field import SMALL_BYTES, allocate
 from slabloader.slabs._pool import Pool
 from slabloader.slabs.transport import pack
 from slabloader.torch_internals import become_worker, is_spawning, seed_datapipe, shard_datapipe
-from slabwatch.workers import Seat
+from slabwatch.workers import WorkerContext
 
 _EXIT_GRACE_S = 2.0
 
@@ -35,18 +35,18 @@ class Assignment:
 
     was_pickled = False
 
-    def __init__(self, settings: Settings, pool: Pool, base_seed: int, datapipe_seed: int | None) -> None:
-        self.settings, self.pool, self.base_seed, self.datapipe_seed = (
-            settings,
+    def __init__(self, config: Config, pool: Pool, base_seed: int, datapipe_seed: int | None) -> None:
+        self.config, self.pool, self.base_seed, self.datapipe_seed = (
+            config,
             pool,
             base_seed,
             datapipe_seed,
         )
 
-    def __call__(self, seat: Seat) -> None:
+    def __call__(self, seat: WorkerContext) -> None:
         try:
             retires = _Worker(self, seat).serve()
-        except pulse.Stopped:
+        except heartbeat.Stopped:
             return
         except BaseException as error:
             code = error.code if isinstance(error, SystemExit) else 1
@@ -60,7 +60,7 @@ class Assignment:
         self.was_pickled = True
         fd, *owner = self.pool.handle
         handle = multiprocessing.reduction.DupFd(fd), *owner
-        return _attached, (self.settings, handle, self.base_seed, self.datapipe_seed)
+        return _attached, (self.config, handle, self.base_seed, self.datapipe_seed)
 
 
 def _exit_soon(code: int) -> None:
@@ -70,52 +70,52 @@ def _exit_soon(code: int) -> None:
     timer.start()
 
 
-def _attached(settings: Settings, handle: Any, base_seed: int, datapipe_seed: int | None) -> Assignment:
+def _attached(config: Config, handle: Any, base_seed: int, datapipe_seed: int | None) -> Assignment:
     duplicate, owner, token = handle
-    return Assignment(settings, Pool(True, (duplicate.detach(), owner, token)), base_seed, datapipe_seed)
+    return Assignment(config, Pool(True, (duplicate.detach(), owner, token)), base_seed, datapipe_seed)
 
 
 class _Worker:
-    def __init__(self, assignment: Assignment, seat: Seat) -> None:
-        settings = self._settings = assignment.settings
-        self._id, self._pulse, self._pool = seat.index, seat.pulse, assignment.pool
+    def __init__(self, assignment: Assignment, seat: WorkerContext) -> None:
+        config = self._config = assignment.config
+        self._id, self._heartbeat, self._pool = seat.index, seat.heartbeat, assignment.pool
         self._channel = Channel(seat.fd, True)
-        self._pulse[pulse.PID] = os.getpid()
+        self._heartbeat[heartbeat.PID] = os.getpid()
         self._sent: list[tuple[int, int, int]] = []
-        self._pool.sent, self._pool.wait_for_room = self._sent, RoomWaiter(settings, self._pool, seat.pulse)
+        self._pool.sent, self._pool.wait_for_room = self._sent, RoomWaiter(config, self._pool, seat.heartbeat)
         stack_into(self._pool)
-        become_worker(self._id, settings.workers, assignment.base_seed, settings.dataset)
+        become_worker(self._id, config.workers, assignment.base_seed, config.dataset)
         self._generators, self._slowest = Generators(), Slowest()
         self._random = self._generators.snapshot()
-        kind = StreamFetcher if settings.is_stream else MapFetcher
-        self._fetcher = kind(settings, self._pool, seat.pulse, self._slowest, True)
-        self._memory_limit = settings.worker_memory_limit and MemoryLimit(settings.worker_memory_limit)
+        kind = StreamFetcher if config.is_stream else MapFetcher
+        self._fetcher = kind(config, self._pool, seat.heartbeat, self._slowest, True)
+        self._memory_limit = config.worker_memory_limit and MemoryLimit(config.worker_memory_limit)
         self._bad_start: failures.Frozen | None = None
         try:
-            seed_datapipe(settings.dataset, assignment.datapipe_seed)
-            shard_datapipe(settings.dataset, settings.world_size, settings.rank, self._id, settings.workers)
-            if settings.worker_init_fn is not None:
-                self._pulse[pulse.POSITION] = pulse.INIT_FN
-                settings.worker_init_fn(self._id)
+            seed_datapipe(config.dataset, assignment.datapipe_seed)
+            shard_datapipe(config.dataset, config.world_size, config.rank, self._id, config.workers)
+            if config.worker_init_fn is not None:
+                self._heartbeat[heartbeat.POSITION] = heartbeat.INIT_FN
+                config.worker_init_fn(self._id)
         except Exception as error:
             self._bad_start = self._frozen(error, "running worker_init_fn")
         # worker_init_fn may seed from entropy, and a stream is replayed from the generators that it left.
-        self._opening = differing(self._generators.snapshot(), self._random) if settings.is_stream else {}
-        self._pulse[pulse.PROGRESS] += 1
+        self._opening = differing(self._generators.snapshot(), self._random) if config.is_stream else {}
+        self._heartbeat[heartbeat.PROGRESS] += 1
 
     def serve(self) -> bool:
         """True if it retires, and false if the loader closes."""
-        while not self._pulse[pulse.STOP] and (frame := self._channel.receive()) is not None:
+        while not self._heartbeat[heartbeat.STOP] and (frame := self._channel.receive()) is not None:
             message = pickle.loads(frame)
-            if type(message) is Briefing:
+            if type(message) is BeginEpoch:
                 self._begin(message)
             elif not self._answer(*message):
                 return True
         return False
 
-    def _begin(self, briefing: Briefing) -> None:
+    def _begin(self, briefing: BeginEpoch) -> None:
         try:
-            self._fetcher.begin(briefing.terms, lambda: briefing.spares)
+            self._fetcher.begin(briefing.epoch_config, lambda: briefing.spares)
             if briefing.place is not None:
                 place, as_seeded = briefing.place, self._random | self._opening
                 self._generators.restore(place.random)
@@ -125,13 +125,13 @@ class _Worker:
         except Exception as error:
             self._bad_start = self._bad_start or self._frozen(error, "beginning an epoch")
 
-    def _answer(self, serial: int, number: int, encoded: Any, setback: Any) -> bool:
+    def _answer(self, serial: int, number: int, encoded: Any, retry: Any) -> bool:
         """False if this worker retires."""
         began, fetcher = time.perf_counter(), self._fetcher
         fetcher.reader.work_on_batch(1)
-        self._pulse[pulse.TASK] = serial
+        self._heartbeat[heartbeat.TASK] = serial
         if self._bad_start is None:
-            outcome, payload, nbytes = self._prepare(number, encoded, setback)
+            outcome, payload, nbytes = self._prepare(number, encoded, retry)
         else:
             outcome, payload, nbytes = BAD_START, self._bad_start, 0
         before, self._random = self._random, self._generators.snapshot()
@@ -139,25 +139,27 @@ class _Worker:
         cursor = fetcher.cursor if isinstance(fetcher, StreamFetcher) and outcome != BAD_START else None
         retiring = self._memory_limit.check(fetcher, cursor) if self._memory_limit else None
         news: News | None = None
-        is_plain = fetcher.findings is None or all(type(bad[0]) in (int, str) for bad in fetcher.findings.bad)
-        if fetcher.findings is not None or self._slowest.news or retiring or self._opening:
+        is_plain = fetcher.diagnostics is None or all(
+            type(bad[0]) in (int, str) for bad in fetcher.diagnostics.bad
+        )
+        if fetcher.diagnostics is not None or self._slowest.news or retiring or self._opening:
             slowest = self._slowest.samples if self._slowest.news else []
-            news = fetcher.findings, slowest, retiring, self._opening
-            fetcher.findings, self._slowest.news, self._opening = None, False, {}
+            news = fetcher.diagnostics, slowest, retiring, self._opening
+            fetcher.diagnostics, self._slowest.news, self._opening = None, False, {}
         fetch_s, fetcher.reader.fetch_s = fetcher.reader.fetch_s, 0.0
         busy_s = time.perf_counter() - began
         reply = outcome, payload, self._sent, fetcher.samples, nbytes, busy_s, fetch_s, random, cursor, news
         frame = pickle.dumps(reply) if is_plain else pack(reply, None)
         self._sent.clear()
-        self._pulse[pulse.ALLOWANCE] = 0  # from here on it waits for the trainer
+        self._heartbeat[heartbeat.ALLOWANCE] = 0  # from here on it waits for the trainer
         self._channel.send(frame)
         return not retiring
 
-    def _prepare(self, number: int, encoded: Any, setback: Any) -> tuple[str, Any, int]:
+    def _prepare(self, number: int, encoded: Any, retry: Any) -> tuple[str, Any, int]:
         fetcher, indices = self._fetcher, None
         try:
             indices = decode_indices(encoded)
-            batch = fetcher.fetch(number, indices, setback)
+            batch = fetcher.fetch(number, indices, retry)
         except Exception as error:
             return ERROR, self._frozen(error, fetcher.doing(indices)), 0
         if not fetcher.samples:
@@ -178,15 +180,13 @@ class _Worker:
 
     def _name_unpicklable(self, batch: Any, indices: Any) -> str:
         labels = self._fetcher.labels
-        row = _unpicklable_row(batch, len(labels)) if self._settings.batched and labels is not None else None
+        row = _unpicklable_row(batch, len(labels)) if self._config.batched and labels is not None else None
         if row is None:
-            return failures.name_batch(self._settings, indices)
-        return failures.name_sample(
-            self._settings, labels[row], failures.describe(self._settings, labels[row])
-        )
+            return failures.name_batch(self._config, indices)
+        return failures.name_sample(self._config, labels[row], failures.describe(self._config, labels[row]))
 
     def _frozen(self, error: Exception, doing: str) -> failures.Frozen:
-        return failures.freeze(error, failures.whereabouts(error, self._settings, self._id, doing))
+        return failures.freeze(error, failures.whereabouts(error, self._config, self._id, doing))
 
 
 def _unpicklable_row(value: Any, rows: int, depth: int = 8) -> int | None:

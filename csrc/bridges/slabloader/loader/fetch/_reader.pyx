@@ -45,23 +45,23 @@ cdef class Reader:
     """See PlainReader, which does the same in Python."""
 
     cdef int64_t[::1] memory
-    cdef volatile int64_t *pulse
+    cdef volatile int64_t *heartbeat
     cdef bint none_is_bad, is_quick
     cdef object error, timings
     cdef double slow_ns
     cdef public double fetch_s
 
-    def __init__(self, pulse, timings, bint none_is_bad):
-        self.memory, self.timings, self.none_is_bad = pulse, timings, none_is_bad
-        self.pulse = &self.memory[0]
+    def __init__(self, heartbeat, timings, bint none_is_bad):
+        self.memory, self.timings, self.none_is_bad = heartbeat, timings, none_is_bad
+        self.heartbeat = &self.memory[0]
 
     def take_error(self):
         error, self.error = self.error, None
         return error
 
     cpdef work_on_batch(self, Py_ssize_t samples):
-        self.pulse[POSITION], self.pulse[ALLOWANCE] = WHOLE_BATCH, max(samples, 1)
-        self.pulse[PROGRESS] += 1
+        self.heartbeat[POSITION], self.heartbeat[ALLOWANCE] = WHOLE_BATCH, max(samples, 1)
+        self.heartbeat[PROGRESS] += 1
 
     def timed(self, load, indices):
         cdef int64_t began = now_ns()
@@ -76,12 +76,12 @@ cdef class Reader:
         cdef int64_t tick, last_tick = now_ns(CLOCK_MONOTONIC_COARSE)
         cdef Py_ssize_t at
         cdef bint timed
-        self.pulse[ALLOWANCE] = 1
+        self.heartbeat[ALLOWANCE] = 1
         for at in range(start, stop):
-            if self.pulse[STOP]:
+            if self.heartbeat[STOP]:
                 raise words.Stopped
-            self.pulse[POSITION] = offset + at
-            self.pulse[PROGRESS] += 1
+            self.heartbeat[POSITION] = offset + at
+            self.heartbeat[PROGRESS] += 1
             if timed := not self.is_quick or at - start < 2 or at % TIMED_EVERY == 0:  # the first row allocates
                 began = now_ns()
             try:
