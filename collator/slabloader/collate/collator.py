@@ -8,21 +8,16 @@ import multiprocessing.reduction
 import os
 import pickle
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch.utils.data import get_worker_info
 
 from slabloader.collate.recipe import Recipe, report_fallback, stack_into
 from slabloader.slabs import cuda
+from slabloader.slabs.backend import Pool, connect_worker, new_family, new_pool, settle
 from slabloader.slabs.pinning import can_pin, pinner
-from slabloader.system.native import NATIVE, warn_portable
+from slabloader.system.native import warn_portable
 from slabloader.torch_internals import is_spawning
-
-if TYPE_CHECKING or NATIVE:
-    from slabloader.slabs import torch_workers
-    from slabloader.slabs._heirs import PoolFamily
-    from slabloader.slabs._pool import Pool
-    from slabloader.slabs.transport import settle
 
 _SEPARATOR = "\x1f"  # between field and reason in the name of a fallback's counter
 _FIELD_BYTES = 140  # leaves room for the reason in that name
@@ -59,8 +54,8 @@ class Collator:
         self._private: Pool | None = None
         self._worker_pid = 0
         self._portable_batches = 0
-        if NATIVE:
-            self._family = PoolFamily(pinner if self.pin_memory else None)
+        self._family = new_family(pinner if self.pin_memory else None)
+        if self._family is not None:
             self._family.own()
         else:
             warn_portable()
@@ -73,22 +68,22 @@ class Collator:
         return cuda.driver.pin_copy(batch) if pins else batch
 
     def _local_pool(self, pins: bool) -> "Pool | None":
-        if not NATIVE:
+        if self._family is None:
             return None
         if pins:  # after a fork, copy-on-write could part private memory from its pinned pages
             return self._family.own()
         if self._private is None or not self._private.usable_here:
-            self._private = Pool(False)
+            self._private = new_pool(shared=False)
         return self._private
 
     def _collate_in_worker(self, samples: Any) -> Any:
         parent = multiprocessing.parent_process()
-        pool = self._family.pools.get(parent.pid or 0) if NATIVE and parent else None
+        pool = self._family.pools.get(parent.pid or 0) if self._family and parent else None
         if self._worker_pid != os.getpid():
             self._worker_pid = os.getpid()
             stack_into(pool)
             if pool is not None:
-                torch_workers.connect(pool, self.pin_memory)
+                connect_worker(pool, self.pin_memory)
         if pool is None:
             return self._collate(samples, self._local_pool(pins=False))
         batch = self._collate(samples, pool)
@@ -115,7 +110,7 @@ class Collator:
 
     def stats(self) -> dict[str, Any]:
         """`batches`, `bytes`, `pool_bytes` and `fallbacks` ({field: {reason: batches}}), over all workers."""
-        pools = [self._private, self._family.pools.get(os.getpid())] if NATIVE else []
+        pools = [self._private, self._family.pools.get(os.getpid())] if self._family else []
         counts = collections.Counter(batches=self._portable_batches, bytes=0, pool_bytes=0)
         for pool in filter(None, pools):
             counts.update(pool.counts(), pool_bytes=pool.total_bytes)
@@ -132,7 +127,7 @@ class Collator:
         """The settings alone, and the pool only for a process that is being started."""
         local = ("_private", "_family", "_worker_pid", "_portable_batches")
         state = {name: value for name, value in vars(self).items() if name not in local}
-        if NATIVE and is_spawning():
+        if self._family and is_spawning():
             fd, owner, token = self._family.own().handle
             state["_handle"] = multiprocessing.reduction.DupFd(fd), owner, token
         return state
@@ -141,7 +136,7 @@ class Collator:
         handle = state.pop("_handle", None)
         vars(self).update(state)
         self._open()
-        if handle is not None:
+        if self._family and handle is not None:
             duplicate, owner, token = handle
             self._family.pools[owner] = Pool(True, (duplicate.detach(), owner, token))
 

@@ -31,6 +31,10 @@ class Builder:
         return _collate(self._samples, self._pad, (), labels)
 
 
+def stack_natively(pool: None, tensors: Any) -> None:
+    """Leaves every stack to torch."""
+
+
 def _collate(items: Any, tree: PadTree | None, path: Path, labels: Labels) -> Any:
     if tree is None:
         return default_collate(items)

@@ -1,23 +1,17 @@
 """How samples become a batch. The Collator and the DataLoader both go through this."""
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.utils.data import default_collate
 
 from slabloader import messages
+from slabloader.collate.backend import Builder, stack_natively
 from slabloader.collate.fallback import Labels
 from slabloader.collate.padding import pad_tree
-from slabloader.system.native import NATIVE
+from slabloader.slabs.backend import Pool
 from slabloader.torch_internals import replace_tensor_handler, stack_in_torch
-
-if TYPE_CHECKING or NATIVE:
-    from slabloader.collate._builder import Builder
-    from slabloader.collate._columns import stack_natively
-    from slabloader.slabs._pool import Pool
-else:
-    from slabloader.collate.portable import Builder
 
 
 class Recipe:
@@ -51,7 +45,7 @@ def stack_into(pool: "Pool | None") -> None:
     """
 
     def stack(batch: Any, *, collate_fn_map: Any = None) -> torch.Tensor:
-        stacked = stack_natively(pool, batch) if NATIVE else None
+        stacked = stack_natively(pool, batch)
         return stack_in_torch(batch) if stacked is None else stacked
 
     replace_tensor_handler(stack)

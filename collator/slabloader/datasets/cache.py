@@ -7,13 +7,8 @@ from typing import Any
 
 from torch.utils.data import Dataset, IterableDataset
 
-from slabloader.system.native import NATIVE
+from slabloader.datasets.backend import ReadThrough, fill
 from slabwatch.units import parse_size
-
-if NATIVE:
-    from slabloader.datasets.fill import fill
-    from slabloader.datasets.read_through import ReadThrough
-    from slabloader.datasets.store import Notice
 
 _log = logging.getLogger("slabloader.cache")
 
@@ -69,9 +64,7 @@ class SharedCache(Dataset[Any]):
             position = index if type(index) is int else _position(index)
         except TypeError:
             if source:
-                source.notice(
-                    Notice.NOT_A_POSITION, "indices that are not integers, like %r, load uncached.", index
-                )
+                source.report_odd_index(index)
         else:
             if not -self._length <= position < self._length:
                 raise IndexError(f"index {position} is out of range for a dataset of length {self._length}")
@@ -128,7 +121,7 @@ def _position(index: Any) -> int:
 
 
 def _connect(dataset: Any, key: str | None, max_bytes: int | None) -> "ReadThrough | None":
-    if not NATIVE:
+    if ReadThrough is None:
         _log.warning("SharedCache: shared memory needs Linux. Samples load uncached.")
         return None
     try:

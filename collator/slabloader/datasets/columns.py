@@ -1,4 +1,4 @@
-"""Chooses the kernel for one column of a gather. Imported on the native path only."""
+"""Chooses the kernel for one column of a gather."""
 
 import ctypes
 import math
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from slabloader.datasets._rows import Rows, has_arithmetic
+from slabloader.datasets.backend import kernels
 from slabloader.datasets.convert import Convert
 from slabloader.datasets.dtypes import TORCH_DTYPES, is_plain_tensor
 
@@ -73,14 +73,16 @@ def _following(source: Any, plan: Callable[[], Write]) -> Write:
     return write
 
 
-def _tensor_rows(tensor: torch.Tensor) -> Rows:
+def _tensor_rows(tensor: torch.Tensor) -> "kernels.Rows":
     item = tensor.element_size()
-    return Rows(tensor, tensor.data_ptr(), tensor.shape, [stride * item for stride in tensor.stride()], item)
+    return kernels.Rows(
+        tensor, tensor.data_ptr(), tensor.shape, [stride * item for stride in tensor.stride()], item
+    )
 
 
-def _array_rows(array: NDArray[Any], per_channel: bool = False) -> Rows:
+def _array_rows(array: NDArray[Any], per_channel: bool = False) -> "kernels.Rows":
     address = array.__array_interface__["data"][0]
-    return Rows(array, address, array.shape, array.strides, array.itemsize, per_channel)
+    return kernels.Rows(array, address, array.shape, array.strides, array.itemsize, per_channel)
 
 
 def _converting(convert: Convert) -> Write:
@@ -92,7 +94,7 @@ def _converting(convert: Convert) -> Write:
     channels = source.shape[1] if per_channel else 1
     rows = _array_rows(source, per_channel)
     types = (source.dtype.str[1:], convert.dtype.str[1:])
-    if source.dtype.isnative and has_arithmetic(*types):
+    if source.dtype.isnative and kernels.has_arithmetic(*types):
         mean, std = (None if x is None else np.resize(x, channels) for x in (convert.mean, convert.std))
         rows.use_arithmetic(*types, convert.divide, mean, std)
     elif source.itemsize == 1 and channels <= _MAX_TABLE_CHANNELS:

@@ -12,11 +12,8 @@ import torch
 from torch.utils.data import Subset, TensorDataset
 
 from slabloader.datasets.arrays import ArrayDataset
-from slabloader.system.native import NATIVE
-
-if NATIVE:
-    from slabloader.datasets import _rows
-    from slabloader.datasets.columns import plan_column
+from slabloader.datasets.backend import kernels
+from slabloader.datasets.columns import plan_column
 
 Indices = np.ndarray[Any, np.dtype[np.int64]]
 Allocate = Callable[[tuple[int, ...], torch.dtype], Any]
@@ -42,7 +39,7 @@ class Gather:
     def __call__(self, indices: Indices, allocate: Allocate, threads: int) -> list[Any] | dict[str, Any]:
         for chosen in self._subsets:
             indices = _look_up(chosen, indices)
-        _rows.check_indices(indices, self._length)
+        kernels.check_indices(indices, self._length)
         count = len(indices)
         fields = []
         for row_shape, dtype, write in self._columns:
@@ -54,7 +51,7 @@ class Gather:
 
 def plan_gather(dataset: object) -> Gather | None:
     """Takes microseconds, whatever the dataset's size."""
-    if not NATIVE:
+    if kernels is None:
         return None
     subsets = []
     while _reads_like(dataset, Subset, "dataset", "indices"):
@@ -103,8 +100,8 @@ def _holds_integers(indices: Any) -> bool:
 
 def _look_up(chosen: Any, indices: Indices) -> Indices:
     if type(chosen) in (list, tuple):
-        return _rows.look_up(chosen, indices)
-    _rows.check_indices(indices, len(chosen))
+        return kernels.look_up(chosen, indices)
+    kernels.check_indices(indices, len(chosen))
     if type(chosen) is range:
         return np.asarray(chosen.start + chosen.step * (indices % max(len(chosen), 1)))
     table = chosen.numpy() if type(chosen) is torch.Tensor else chosen

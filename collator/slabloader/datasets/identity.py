@@ -14,7 +14,6 @@ import numpy as np
 import torch
 
 from slabloader.datasets.dtypes import as_array, is_plain_tensor
-from slabloader.datasets.shared_list import SharedList
 
 _DEPTH = 5
 _PICKS = 4  # items looked at in each collection
@@ -51,7 +50,7 @@ def _sketch(value: Any, depth: int, seen: set[int]) -> object:
         return value.shape, str(value.dtype), items
     if depth == 0:
         return None
-    if type(value) in (list, tuple, SharedList):
+    if type(value) in (list, tuple) or type(value).__name__ == "SharedList":
         return len(value), [_sketch(value[at], depth - 1, seen) for at in _spread(len(value), _PICKS)]
     if type(value) is not dict:
         if id(value) in seen:

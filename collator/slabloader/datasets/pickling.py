@@ -12,12 +12,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from slabloader.datasets.backend import MemoryFile, can_pass_descriptors, file_behind
 from slabloader.datasets.dtypes import as_array, is_plain_tensor
-from slabloader.system.native import NATIVE
-from slabloader.torch_internals import is_spawning
-
-if NATIVE:
-    from slabloader.datasets import linux
 
 _LARGE = 1 << 20  # less is not worth a descriptor
 _CHUNK = 1 << 22
@@ -45,7 +41,7 @@ class _InFile:
 
 @dataclass
 class _InMemory:
-    file: "linux.MemoryFile"
+    file: MemoryFile
     size: int
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
@@ -64,7 +60,7 @@ class _Tensor:
 
 
 def pack_column(column: Any) -> Any:
-    spawning = NATIVE and is_spawning()
+    spawning = can_pass_descriptors()
     if type(column) in (np.ndarray, np.memmap):
         return _pack_array(column, column, spawning)
     # Torch shares what the user has put in shared memory, and keeps expanded tensors small.
@@ -99,8 +95,8 @@ def _place_in_file(array: NDArray[Any], memmap: np.memmap[Any, Any] | None) -> _
     size = sum(map(abs, reaches)) + array.itemsize
     lowest = array.ctypes.data - first_item
     place: tuple[str, int, str] | None = None
-    if NATIVE:
-        place = linux.file_behind(lowest, size)
+    if file_behind is not None:
+        place = file_behind(lowest, size)
     elif memmap is not None and memmap.filename and memmap.mode != "c":  # "c" may differ from its file
         start = memmap.offset + lowest - memmap.ctypes.data
         place = str(memmap.filename), start, "r" if memmap.mode == "r" else "r+"
@@ -118,7 +114,7 @@ def _shared_copy(array: NDArray[Any], column: object) -> _InMemory:
         copy.file.read(offset, chunk.nbytes) == chunk.tobytes() for offset, chunk in chunks
     ):
         return copy
-    file = linux.MemoryFile.create("slabcolumn")
+    file = MemoryFile.create("slabcolumn")
     for offset, chunk in chunks:
         file.write(offset, chunk.tobytes())
     copy = _copies[id(column)] = _InMemory(file, array.nbytes, array.shape, array.dtype)

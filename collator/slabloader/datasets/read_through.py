@@ -126,6 +126,9 @@ class ReadThrough:
                 *map(format_size, (store.used, store.limit, available_memory())),
             )
 
+    def report_odd_index(self, index: object) -> None:
+        self.notice(Notice.NOT_A_POSITION, "indices that are not integers, like %r, load uncached.", index)
+
     def notice(self, notice: Notice, message: str, *arguments: object) -> None:
         if self.store.is_first_to_notice(notice):
             warn(message, *arguments)

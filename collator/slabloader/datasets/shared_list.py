@@ -8,11 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar, overload
 
 from slabloader.datasets import codec
-from slabloader.system.native import NATIVE
-from slabloader.torch_internals import is_spawning
-
-if NATIVE:
-    from slabloader.datasets import linux
+from slabloader.datasets.backend import MemoryFile, can_pass_descriptors
 
 T = TypeVar("T")
 
@@ -31,7 +27,7 @@ class SharedList(Sequence[T]):
     """
 
     def __init__(self, items: Iterable[T] = ()) -> None:
-        self._file = linux.MemoryFile.create("slablist") if NATIVE else _PrivateFile()
+        self._file = MemoryFile.create("slablist")
         offsets = array.array("Q", [0])
         pending, written = bytearray(), 0
         for position, item in enumerate(items):
@@ -86,7 +82,7 @@ class SharedList(Sequence[T]):
         return self
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        if NATIVE and is_spawning():
+        if can_pass_descriptors():
             return super().__reduce_ex__(protocol)
         # This pickle may be kept on disk, so it holds the items and not our layout.
         own = {name: value for name, value in vars(self).items() if name not in _LAYOUT}
@@ -118,17 +114,3 @@ def _unpack(data: bytes) -> Any:
 
     tail = _OBJECT.size + _OBJECT.unpack_from(data)[1]
     return codec.decode(data[_OBJECT.size : tail], read_into, tail)
-
-
-class _PrivateFile:
-    """Stands in for a MemoryFile outside Linux. It is only ever written at its end."""
-
-    def __init__(self) -> None:
-        self._data = bytearray()
-
-    def read(self, offset: int, size: int) -> bytes:
-        return bytes(self._data[offset : offset + size])
-
-    def write(self, offset: int, buffer: Any) -> int:
-        self._data[offset:] = memoryview(buffer).cast("B")
-        return len(self._data)

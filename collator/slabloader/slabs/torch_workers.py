@@ -13,7 +13,7 @@ from slabloader.torch_internals import ForkingPickler, is_feeding, result_queue
 _connected_pid = 0
 
 
-def connect(pool: Pool, pin: bool) -> None:
+def connect_worker(pool: Pool, pin: bool) -> None:
     """From now on, what this worker puts on the result queue travels through `pool`.
 
     Any other queue keeps torch's reducers, which copy a tensor out of its slab: its reader may not

@@ -1,0 +1,26 @@
+"""Chooses between shared memory with compiled kernels, and what stands in for them outside Linux.
+
+A name that is None on the portable path has no stand-in, and its user does without.
+"""
+
+from typing import TYPE_CHECKING
+
+from slabloader.system.native import NATIVE
+from slabloader.torch_internals import is_spawning
+
+if TYPE_CHECKING or NATIVE:
+    from slabloader.datasets import _rows as kernels
+    from slabloader.datasets.fill import fill
+    from slabloader.datasets.linux import MemoryFile, file_behind
+    from slabloader.datasets.read_through import ReadThrough
+else:
+    from slabloader.datasets.portable import MemoryFile
+
+    ReadThrough = file_behind = fill = kernels = None
+
+__all__ = ["MemoryFile", "ReadThrough", "can_pass_descriptors", "file_behind", "fill", "kernels"]
+
+
+def can_pass_descriptors() -> bool:
+    """Whether the pickle in progress may hold a MemoryFile."""
+    return NATIVE and is_spawning()
