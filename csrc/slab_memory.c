@@ -6,6 +6,7 @@
 #include <signal.h>
 #include <stdio.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 enum { RESERVE_STEP = 16 << 20 }; /* a signal undoes a whole fallocate call, so each is kept short */
@@ -13,6 +14,11 @@ enum { RESERVE_STEP = 16 << 20 }; /* a signal undoes a whole fallocate call, so 
 int memory_create(void) { return memfd_create("slabloader", MFD_CLOEXEC); }
 
 bool memory_reserve(int fd, uint64_t offset, uint64_t bytes) {
+    struct rlimit limit; /* the kernel would also send SIGXFSZ, which is fatal unless it is ignored */
+    if (fd >= 0 && !getrlimit(RLIMIT_FSIZE, &limit) && offset + bytes > limit.rlim_cur) {
+        errno = EFBIG;
+        return false;
+    }
     for (uint64_t done = 0; fd >= 0 && done < bytes;) {
         uint64_t step = bytes - done < RESERVE_STEP ? bytes - done : RESERVE_STEP;
         if (!fallocate(fd, 0, offset + done, step)) done += step;
@@ -22,9 +28,7 @@ bool memory_reserve(int fd, uint64_t offset, uint64_t bytes) {
 }
 
 void memory_punch(int fd, uint64_t offset, uint64_t bytes) {
-    uint64_t page = sysconf(_SC_PAGESIZE);
-    if (fd >= 0 && bytes)
-        fallocate(fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset, (bytes + page - 1) / page * page);
+    if (fd >= 0 && bytes) fallocate(fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset, bytes);
 }
 
 void memory_punch_mapped(void *address, uint64_t bytes) { madvise(address, bytes, MADV_REMOVE); }

@@ -6,7 +6,8 @@
 #include <stdint.h>
 
 int memory_create(void);
-/* Allocates the pages now, so that a shortage is an error here and never a SIGBUS later. */
+/* Allocates the pages now, so that a shortage is an error here and never a SIGBUS later.
+ * EFBIG means that the range ends past the limit on file sizes. */
 bool memory_reserve(int fd, uint64_t offset, uint64_t bytes);
 void memory_punch(int fd, uint64_t offset, uint64_t bytes);
 void memory_punch_mapped(void *address, uint64_t bytes);

@@ -1,6 +1,7 @@
 #include "slab_table.h"
 
 #include <stdatomic.h>
+#include <stdlib.h>
 
 enum {
     GRAIN = 64 << 10,         /* a multiple of every page size in use */
@@ -11,6 +12,12 @@ enum {
 static unsigned flags_of(uint64_t state) { return state & 0xff; }
 static int pid_of(uint64_t state) { return (state >> 8) & 0xffffff; }
 static uint32_t ticket_of(uint64_t state) { return state >> 32; }
+
+/* An extent is start << 32 | length << 1 | CONFIRMED, in grains after the table. 0 claims nothing. */
+enum { CONFIRMED = 1, MAX_GRAINS = INT32_MAX };
+static uint64_t start_of(uint64_t extent) { return extent >> 32; }
+static uint64_t end_of(uint64_t extent) { return start_of(extent) + ((uint32_t)extent >> 1); }
+
 static uint64_t round_up(uint64_t value, uint64_t step) { return (value + step - 1) / step * step; }
 
 static void raise_to(_Atomic uint64_t *peak, uint64_t value) {
@@ -48,7 +55,7 @@ int slab_take_free(slab_table *table, uint64_t bytes, unsigned hold, int pid, co
             uint64_t state = table->slabs[i].state, capacity = table->slabs[i].capacity;
             /* A small field in a large slab would keep all of it for as long as it is held. */
             if (flags_of(state) != SLAB_BACKED || capacity < bytes || capacity > 2 * bytes) continue;
-            uint64_t cost = capacity + (mapped[i] != table->slabs[i].offset);
+            uint64_t cost = capacity + (mapped[i] != table->slabs[i].generation);
             if (cost < best_cost) best = i, best_cost = cost, best_state = state;
         }
         if (best < 0) return -1;
@@ -68,14 +75,55 @@ int slab_take_empty(slab_table *table, uint64_t bytes, unsigned hold, int pid) {
         if (flags_of(state)) continue;
         raise_to(&table->used, i + 1);
         if (!take(slab, state, hold, pid)) continue;
-        /* The capacity is still 0, so a death between these stores leaves no wrong range. */
-        uint64_t capacity = round_up(bytes, step);
-        slab->offset = slab_table_bytes() + atomic_fetch_add(&table->end, round_up(capacity, GRAIN));
-        slab->capacity = capacity;
-        slab->last_used = ++table->clock;
+        slab->capacity = round_up(bytes, step);
+        slab->generation = slab->last_used = ++table->clock;
         return i;
     }
     return -1;
+}
+
+static int compare_extents(const void *left, const void *right) {
+    uint64_t a = *(const uint64_t *)left, b = *(const uint64_t *)right;
+    return (a > b) - (a < b);
+}
+
+static uint64_t first_fit(slab_table *table, uint64_t length) {
+    uint64_t used = table->used, extents[used], count = 0, start = 0;
+    for (uint64_t i = 0; i < used; i++)
+        if ((extents[count] = table->slabs[i].extent)) count++;
+    qsort(extents, count, sizeof *extents, compare_extents);
+    for (uint64_t i = 0; i < count && start_of(extents[i]) < start + length; i++)
+        if (start < end_of(extents[i])) start = end_of(extents[i]);
+    return start;
+}
+
+static bool overlaps_another(slab_table *table, uint64_t index, uint64_t extent) {
+    for (uint64_t i = 0, used = table->used; i < used; i++) {
+        uint64_t other = table->slabs[i].extent;
+        if (i != index && start_of(other) < end_of(extent) && start_of(extent) < end_of(other)) return true;
+    }
+    return false;
+}
+
+/* Claims first and checks afterwards, so of two claims that overlap at least one sees the other, and is
+ * withdrawn. Until it is confirmed a claim may lie on a live slab, and so it is never punched. */
+bool slab_place(slab_table *table, int index) {
+    slab_entry *slab = &table->slabs[index];
+    uint64_t length = round_up(slab->capacity, GRAIN) / GRAIN, extent;
+    do {
+        slab->extent = 0;
+        uint64_t start = first_fit(table, length);
+        if (start + length > MAX_GRAINS) return false;
+        slab->extent = extent = start << 32 | length << 1;
+    } while (overlaps_another(table, index, extent));
+    slab->extent = extent | CONFIRMED;
+    return true;
+}
+
+slab_range slab_range_of(slab_table *table, int index) {
+    uint64_t extent = table->slabs[index].extent, start = start_of(extent);
+    if (!(extent & CONFIRMED)) return (slab_range){0, 0};
+    return (slab_range){slab_table_bytes() + start * GRAIN, (end_of(extent) - start) * GRAIN};
 }
 
 int slab_take_spare(slab_table *table, bool all, int pid) {
@@ -99,6 +147,7 @@ int slab_taker(slab_table *table, int index) { return pid_of(table->slabs[index]
 void slab_mark_backed(slab_table *table, int index) { table->slabs[index].state |= SLAB_BACKED; }
 
 void slab_mark_empty(slab_table *table, int index) {
+    table->slabs[index].extent = 0;
     table->slabs[index].capacity = 0;
     slab_drop(table, index, 0xff);
 }

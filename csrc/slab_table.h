@@ -6,7 +6,10 @@
  *     free -> WRITER -> WRITER|SENT -> WRITER|READER -> READER -> free
  *
  * The state also has the pid of its taker, so that a dead worker's slabs can be found, and a ticket
- * that changes with each use, so that a late message cannot claim a slab that has been reused. */
+ * that changes with each use, so that a late message cannot claim a slab that has been reused.
+ *
+ * The file's free space is whatever no entry claims. A free list would lose a range, or hand it out
+ * twice, when a process dies between changing the list and changing its entry. */
 #ifndef SLAB_TABLE_H
 #define SLAB_TABLE_H
 
@@ -21,13 +24,14 @@ enum { SLAB_BACKED = 1, SLAB_WRITER = 2, SLAB_SENT = 4, SLAB_READER = 8 };
 
 typedef struct {
     _Atomic uint64_t state;
-    _Atomic uint64_t offset; /* in the pool's file. Never used twice, so it also names the memory. */
+    _Atomic uint64_t generation; /* names the memory: indices and offsets come back, this never does */
+    _Atomic uint64_t extent;     /* its range of the file, in one word so that it is read whole */
     _Atomic uint64_t capacity;
     _Atomic uint64_t last_used;
 } slab_entry;
 
 typedef struct {
-    _Atomic uint64_t used, end, clock, peak_in_flight, largest_batch;
+    _Atomic uint64_t used, clock, peak_in_flight, largest_batch;
     tally counts;
     slab_entry slabs[SLAB_COUNT];
 } slab_table;
@@ -36,17 +40,26 @@ typedef struct {
     uint64_t total, spare, in_flight, growing;
 } slab_usage;
 
+typedef struct {
+    uint64_t offset, size;
+} slab_range;
+
 uint64_t slab_table_bytes(void);
 slab_usage slab_table_usage(slab_table *table);
 void slab_note_batch(slab_table *table, uint64_t bytes);
 
 /* Each returns the index of a slab that the caller now holds, or -1.
- * free:  the best fit. `mapped` has the offsets that the caller has mapped, which win a tie.
- * empty: a new range of the file, which the caller must back with memory.
+ * free:  the best fit. `mapped` has the generations that the caller has mapped, which win a tie.
+ * empty: a new slab, which the caller must place and back with memory.
  * spare: the longest unused, for the caller to give back; unless `all`, only past the allowance. */
 int slab_take_free(slab_table *table, uint64_t bytes, unsigned hold, int pid, const uint64_t *mapped);
 int slab_take_empty(slab_table *table, uint64_t bytes, unsigned hold, int pid);
 int slab_take_spare(slab_table *table, bool all, int pid);
+
+/* Gives a new slab the lowest range of the file that is free. False if no file could hold it. */
+bool slab_place(slab_table *table, int index);
+/* The range that is this slab's alone. Its size is 0 until the slab has been placed. */
+slab_range slab_range_of(slab_table *table, int index);
 
 unsigned slab_flags(slab_table *table, int index);
 int slab_taker(slab_table *table, int index);

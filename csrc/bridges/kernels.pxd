@@ -28,19 +28,23 @@ cdef extern from "tally.h" nogil:
 cdef extern from "slab_table.h" nogil:
     enum: SLAB_COUNT, SLAB_BACKED, SLAB_WRITER, SLAB_SENT, SLAB_READER
     ctypedef struct slab_entry:
-        uint64_t offset, capacity
+        uint64_t generation, capacity
     ctypedef struct slab_table:
         uint64_t used, largest_batch
         tally counts
         slab_entry *slabs
     ctypedef struct slab_usage:
         uint64_t total, spare, in_flight, growing
+    ctypedef struct slab_range:
+        uint64_t offset, size
     uint64_t slab_table_bytes()
     slab_usage slab_table_usage(slab_table *table)
     void slab_note_batch(slab_table *table, uint64_t size)
     int slab_take_free(slab_table *table, uint64_t size, unsigned hold, int pid, const uint64_t *mapped)
     int slab_take_empty(slab_table *table, uint64_t size, unsigned hold, int pid)
     int slab_take_spare(slab_table *table, bint everything, int pid)
+    bint slab_place(slab_table *table, int index)
+    slab_range slab_range_of(slab_table *table, int index)
     unsigned slab_flags(slab_table *table, int index)
     int slab_taker(slab_table *table, int index)
     void slab_mark_backed(slab_table *table, int index)

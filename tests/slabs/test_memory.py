@@ -183,11 +183,21 @@ def test_a_batch_that_cannot_fit_is_a_memory_error_with_the_numbers(load):
         batches._shutdown_workers()  # torch's iterator takes 10 s over it when the garbage collector asks
 
 
-def test_the_kernel_refusing_memory_is_a_memory_error(way):
+def test_a_batch_past_the_file_size_limit_is_a_memory_error_that_names_the_limit(way):
     def check():
         resource.setrlimit(resource.RLIMIT_FSIZE, (8 << 20, 8 << 20))
-        with pytest.raises(MemoryError, match="needs 16"):
+        with pytest.raises(MemoryError, match=r"needs 16.*file size limit of 8.*ulimit -f"):
             list(way(Ramp(1, row=1 << 20), num_workers=1))
+
+    in_child(check)
+
+
+def test_epochs_that_are_held_whole_fit_the_file_size_limit_again_and_again(way):
+    def check():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (80 << 20, 80 << 20))
+        loader = way(Ramp(64, row=1 << 16), num_workers=2, persistent_workers=True)
+        for _ in range(3):
+            assert all(is_batch(rows, at) for at, (rows, _) in enumerate(list(loader)))
 
     in_child(check)
 

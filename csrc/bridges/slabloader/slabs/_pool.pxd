@@ -22,13 +22,15 @@ cdef class Slabs:
     cdef int fd, owner, pid
     cdef bint shared, closed
     cdef dict mappings
-    cdef uint64_t *mapped_offsets
+    cdef uint64_t *mapped_generations
     cdef list parked
     cdef void *guard
     cdef uint64_t forks_at_close
     cdef int enter(self) except -1
     cdef Mapping mapping(self, int index)
     cdef void retire(self, int index) noexcept
+    cdef int back(self, int index) noexcept nogil
+    cdef void punch(self, int index) noexcept
     cdef void give_back(self, int index) noexcept
     cdef void trim(self, bint everything) noexcept
     cdef void release(self, Mapping mapping, unsigned hold) noexcept

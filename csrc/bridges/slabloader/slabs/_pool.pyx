@@ -8,6 +8,7 @@ Python one is swallowed, and each checks its pid, because a forked child owns no
 """
 
 import os
+import resource
 from weakref import ref
 
 from slabloader.system.memory import available_memory
@@ -15,7 +16,7 @@ from slabwatch.units import format_size
 
 cimport cython
 from cpython.exc cimport PyErr_SetFromErrno
-from libc.errno cimport errno
+from libc.errno cimport EFBIG, ENOMEM, errno
 from libc.stdlib cimport calloc, free
 from libc.string cimport memset
 from posix.unistd cimport close, getpid
@@ -63,6 +64,11 @@ cdef class Mapping:
             memory_unmap(self.start, self.size)
 
 
+cdef str file_size_limit():
+    limit = format_size(resource.getrlimit(resource.RLIMIT_FSIZE)[0])
+    return f"the file size limit of {limit}, which counts shared memory as a file. Raise it with ulimit -f."
+
+
 cdef Mapping map_range(int fd, uint64_t offset, uint64_t size, bint populate):
     cdef Mapping mapping = Mapping.__new__(Mapping)
     with nogil:
@@ -83,8 +89,8 @@ cdef class Slabs:
         self.fd = -1
         self.mappings = {}
         self.parked = []
-        self.mapped_offsets = <uint64_t *>calloc(SLAB_COUNT, sizeof(uint64_t))
-        if not self.mapped_offsets:
+        self.mapped_generations = <uint64_t *>calloc(SLAB_COUNT, sizeof(uint64_t))
+        if not self.mapped_generations:
             raise MemoryError()
 
     cdef int enter(self) except -1:
@@ -94,29 +100,43 @@ cdef class Slabs:
             self.pid = pid
             self.mappings = {}
             self.parked = []
-            memset(self.mapped_offsets, 0, self.table.used * sizeof(uint64_t))
+            memset(self.mapped_generations, 0, self.table.used * sizeof(uint64_t))
         return pid
 
     cdef Mapping mapping(self, int index):
         cdef slab_entry *slab = &self.table.slabs[index]
         cdef Mapping mapping
-        if self.mapped_offsets[index] != slab.offset:
+        if self.mapped_generations[index] != slab.generation:
             self.retire(index)
-            mapping = map_range(self.fd, slab.offset, slab.capacity, True)
+            mapping = map_range(self.fd, slab_range_of(self.table, index).offset, slab.capacity, True)
             mapping.index = index
             self.mappings[index] = mapping
-            self.mapped_offsets[index] = slab.offset
+            self.mapped_generations[index] = slab.generation
         return self.mappings[index]
 
     cdef void retire(self, int index) noexcept:
         cdef Mapping mapping = self.mappings.pop(index, None)
-        self.mapped_offsets[index] = 0
+        self.mapped_generations[index] = 0
         if mapping is not None:
             mapping.retired = True
 
-    cdef void give_back(self, int index) noexcept:
+    cdef int back(self, int index) noexcept nogil:
+        """Gives a new slab its range of the file, and its pages. Returns 0 or an errno."""
+        if not self.shared:
+            return 0
+        if not slab_place(self.table, index):
+            return ENOMEM
+        if memory_reserve(self.fd, slab_range_of(self.table, index).offset, self.table.slabs[index].capacity):
+            return 0
+        return errno
+
+    cdef void punch(self, int index) noexcept:
+        cdef slab_range place = slab_range_of(self.table, index)
         self.retire(index)
-        memory_punch(self.fd, self.table.slabs[index].offset, self.table.slabs[index].capacity)
+        memory_punch(self.fd, place.offset, place.size)
+
+    cdef void give_back(self, int index) noexcept:
+        self.punch(index)  # while the range is still claimed: after that it may be another slab's
         slab_mark_empty(self.table, index)
 
     cdef void trim(self, bint everything) noexcept:
@@ -175,7 +195,8 @@ cdef class Slabs:
             self.parked.clear()
             for index in range(<int>self.table.used):
                 if not slab_flags(self.table, index) & SLAB_READER:
-                    self.give_back(index)
+                    self.punch(index)
+                    slab_drop(self.table, index, SLAB_BACKED)  # a live worker keeps its entry and range
         self.closed, self.forks_at_close = True, forks
         # A child may have closed its descriptors and opened others under the same numbers.
         if self.fd >= 0 and self.pid == getpid():
@@ -183,7 +204,7 @@ cdef class Slabs:
         self.fd = -1
 
     def __dealloc__(self):
-        free(self.mapped_offsets)
+        free(self.mapped_generations)
 
 
 @cython.final
@@ -228,6 +249,8 @@ cdef class Pool:
             if shared:
                 slabs.fd = memory_create()
                 if slabs.fd < 0 or not memory_reserve(slabs.fd, slab_table_bytes() - 1, 1):
+                    if errno == EFBIG:
+                        raise OSError(EFBIG, f"A pool of batches does not fit {file_size_limit()}")
                     PyErr_SetFromErrno(OSError)
         slabs.table_mapping = map_range(slabs.fd, 0, slab_table_bytes(), False)
         slabs.table = <slab_table *>slabs.table_mapping.start
@@ -293,12 +316,12 @@ cdef class Pool:
         if slabs.closed or too_many_leases():
             return None
         while True:
-            index = slab_take_free(slabs.table, size, hold, pid, slabs.mapped_offsets)
+            index = slab_take_free(slabs.table, size, hold, pid, slabs.mapped_generations)
             if index < 0 and slabs.shared:
                 slabs.unpark()
                 if self.sent is None:
                     slabs.reclaim_from_dead(())
-                index = slab_take_free(slabs.table, size, hold, pid, slabs.mapped_offsets)
+                index = slab_take_free(slabs.table, size, hold, pid, slabs.mapped_generations)
             if index < 0 and self.wait_for_room is not None and self.wait_for_room(size, False):
                 continue
             try:
@@ -315,18 +338,22 @@ cdef class Pool:
         cdef Slabs slabs = self.slabs
         cdef int index = slab_take_empty(slabs.table, size, hold, slabs.pid)
         cdef slab_usage usage = slab_table_usage(slabs.table)
-        cdef bint reserved = False
+        cdef int error = ENOMEM
         if index < 0:
             return -1
         try:
             if size < CHECKED_SIZE or usage.growing + HEADROOM <= available_memory():
                 with nogil:
-                    reserved = memory_reserve(
-                        slabs.fd, slabs.table.slabs[index].offset, slabs.table.slabs[index].capacity)
+                    error = slabs.back(index)
         finally:
-            if not reserved:
+            if error:
                 slabs.give_back(index)
-        if not reserved:
+        if error == EFBIG:
+            raise MemoryError(
+                f"One field of this batch needs {format_size(size)} ({size} bytes), and the pool already "
+                f"holds {format_size(usage.total)}. That does not fit {file_size_limit()} Or use a smaller "
+                "batch_size, or hold fewer batches.")
+        if error:
             raise MemoryError(
                 f"One field of this batch needs {format_size(size)} ({size} bytes), but only "
                 f"{format_size(available_memory())} of memory is available, and the pool already holds "
