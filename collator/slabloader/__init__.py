@@ -2,6 +2,7 @@
 
 import importlib
 
+from slabloader import integrations
 from slabloader.collate.collator import Collator
 from slabloader.collate.padding import Pad
 from slabloader.datasets import ArrayDataset, Convert, SharedCache, SharedList
@@ -19,6 +20,9 @@ __all__ = [
     "SharedList",
     "WorkerError",
 ]
+__version__ = "0.1.0"
+
+integrations.register()
 
 
 def __getattr__(name: str) -> object:

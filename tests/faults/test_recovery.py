@@ -198,7 +198,7 @@ def test_a_stream_goes_on_from_an_abandoned_epoch_when_its_worker_dies(tmp_path)
 
 
 def test_a_stream_keeps_its_state_when_its_worker_is_recycled_at_its_end():
-    loader = ours(datasets.CountingStream(10), persistent_workers=True, worker_memory_limit=1)
+    loader = ours(datasets.CountingStream(10), persistent_workers=True, worker_memory_limit="1 B")
     assert_same(epochs(loader), undisturbed(datasets.CountingStream(10), persistent_workers=True))
 
 

@@ -1,1 +1,12 @@
 """What training frameworks need beyond a plain loader. They reach it through `loader.hooks` alone."""
+
+from slabloader.integrations.accelerate_notice import AccelerateNotice
+from slabloader.integrations.lightning import LightningHooks
+from slabloader.loader import hooks
+from slabloader.loader.dataloader import DataLoader
+
+
+def register() -> None:
+    """Imports no framework."""
+    hooks.REGISTERED[:] = [LightningHooks()]
+    DataLoader._is_accelerate_prepared = AccelerateNotice()  # type: ignore[attr-defined]

@@ -9,16 +9,12 @@ import datetime
 import pickle
 import sys
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from slabloader import messages
-from slabloader.loader.sampling.order import is_stateful
-from slabloader.loader.state.format import is_in_mid_epoch, seal, verify
-from slabloader.loader.state.read_ahead import MOST_HELD, Checkpoint, ReadAhead
+from slabloader.loader import hooks
+from slabloader.loader.hooks import MOST_HELD, Checkpoint, Runtime, is_in_mid_epoch, is_stateful, seal, verify
 from slabloader.torch_internals import distributed_store
-
-if TYPE_CHECKING:
-    from slabloader.loader.dataloader import DataLoader
 
 _FRAMES_SEARCHED = 16  # iter() is ten calls below the fit loop, and a subclass may add some
 _PACKAGES = ("lightning.pytorch.", "pytorch_lightning.")
@@ -55,12 +51,31 @@ def _calling_loop() -> tuple[Any, str]:
     return None, ""
 
 
-def before_iter(loader: "DataLoader[Any]") -> None:
-    loop, method = _calling_loop()
-    if loop is None:
-        return
-    runtime = loader._runtime
-    runtime.read_ahead = runtime.read_ahead or ReadAhead()
+class LightningHooks(hooks.Hooks):
+    def before_iter(self, loader: Any, runtime: Runtime) -> None:
+        loop, method = _calling_loop()
+        if loop is not None:
+            _before_iter(loader, runtime, loop, method)
+
+    def checkpoint(self, loader: Any, runtime: Runtime) -> dict[str, Any] | None:
+        loop, method = _calling_loop()
+        return _checkpoint(loader, runtime, loop) if method == "on_save_checkpoint" else None
+
+    def load(self, loader: Any, runtime: Runtime, state: Any) -> bool:
+        if _calling_loop()[1] != "_load_combined_loader_states":
+            return False
+        try:
+            runtime.load_state_dict(loader, state, _OR_BETWEEN_EPOCHS)
+        except ValueError:
+            verify(state)
+            if is_in_mid_epoch(state):
+                raise
+            _load_between_epochs(loader, state)
+        return True
+
+
+def _before_iter(loader: Any, runtime: Runtime, loop: Any, method: str) -> None:
+    runtime.expect_read_ahead()
     # A fetcher without `batches` lets each step take as many as it likes.
     if method in ("setup_data", "on_run_start") and hasattr(loop._data_fetcher, "batches"):
         _leads[runtime] = runtime.stats.batches - _step(loop)
@@ -82,13 +97,13 @@ def _step(loop: Any) -> int:
     return int(loop.epoch_loop.batch_progress.total.processed)
 
 
-def _unused_state(runtime: Any, loop: Any) -> Any:
+def _unused_state(runtime: Runtime, loop: Any) -> Any:
     """The state that was resumed from, while no batch has been trained on since."""
     step, saved = _resumes.get(runtime, (None, None))
     return saved if step == _step(loop) else None
 
 
-def _load_what_was_passed_over(loader: "DataLoader[Any]", loop: Any) -> None:
+def _load_what_was_passed_over(loader: Any, loop: Any) -> None:
     """Between epochs Lightning loads no state, so the shuffle and the augmentations would start over."""
     states = loop._combined_loader_states_to_load
     loaders = [each for each in loop._combined_loader.flattened if is_stateful(each)]
@@ -99,25 +114,11 @@ def _load_what_was_passed_over(loader: "DataLoader[Any]", loop: Any) -> None:
     _load_between_epochs(loader, states[loaders.index(loader)])
 
 
-def load(loader: "DataLoader[Any]", state: Any) -> bool:
-    """Loads the state if Lightning is the one who gives it, and says whether it is."""
-    if _calling_loop()[1] != "_load_combined_loader_states":
-        return False
-    try:
-        loader._load(state, _OR_BETWEEN_EPOCHS)
-    except ValueError:
-        verify(state)
-        if is_in_mid_epoch(state):
-            raise
-        _load_between_epochs(loader, state)
-    return True
-
-
-def _load_between_epochs(loader: "DataLoader[Any]", state: Any) -> None:
+def _load_between_epochs(loader: Any, state: Any) -> None:
     try:
         verify(state)
         others = [_as_finished(other) for other in state["other_ranks"]]
-        loader._load(_as_finished({**state, "other_ranks": others}))
+        hooks.runtime_of(loader).load_state_dict(loader, _as_finished({**state, "other_ranks": others}))
     except ValueError as error:  # between epochs, another dataset or batch size is no mistake
         messages.warn(f"The loader starts afresh, without its state from the checkpoint: {error}")
 
@@ -128,12 +129,8 @@ def _as_finished(state: dict[str, Any]) -> dict[str, Any]:
     return seal({**state, "epoch": epoch, "random_after_held_batch": {}})
 
 
-def checkpoint(loader: "DataLoader[Any]") -> dict[str, Any] | None:
-    """The state of every rank, if Lightning is the one who asks."""
-    loop, method = _calling_loop()
-    if method != "on_save_checkpoint":
-        return None
-    runtime = loader._runtime
+def _checkpoint(loader: Any, runtime: Runtime, loop: Any) -> dict[str, Any]:
+    """The state of every rank."""
     if saved := runtime.saved or _unused_state(runtime, loop):
         return saved.as_given()
     progress = loop.epoch_loop.batch_progress
@@ -142,16 +139,12 @@ def checkpoint(loader: "DataLoader[Any]") -> dict[str, Any] | None:
         begun = max(begun, fetcher.fetched - len(fetcher.batches))
     in_a_step = progress.current.processed < begun  # a resume repeats that step
     is_over = not in_a_step and (progress.is_last_batch or progress.current.ready >= loop.max_batches)
-    if is_over and loader._iterator is not None and runtime.epoch is not None:
-        # Persistent workers finish the batches past limit_train_batches, and their generators show it.
-        places = loader._iterator._hand_over().places  # type: ignore[attr-defined]
-        runtime.epoch.progress = runtime.epoch.progress._replace(
-            places=places or runtime.epoch.progress.places
-        )
+    if is_over:  # perhaps by limit_train_batches
+        runtime.finish_prefetched()
     held = int(in_a_step)
     if runtime in _leads:
         held = min(max(runtime.stats.batches - _step(loop) - _leads[runtime], 0), MOST_HELD)
-    return _with_other_ranks(loader._state_for(Checkpoint(bool(is_over), held)), loop)
+    return _with_other_ranks(runtime.state_dict(loader, Checkpoint(bool(is_over), held)), loop)
 
 
 def _with_other_ranks(state: dict[str, Any], loop: Any) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import dataclasses
 import numbers
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch.utils.data import IterableDataset
 
@@ -12,10 +12,9 @@ from slabloader.collate.collator import Collator
 from slabloader.collate.recipe import Recipe
 from slabwatch.units import parse_size, parse_time
 
-if TYPE_CHECKING:
-    from slabloader.loader.dataloader import DataLoader
-
 _POLICIES = ("raise", "skip", "replace")
+# Bare numbers in these ranges can only be meant as MB or GB. One byte of prefetch means one batch at a time.
+_UNLIKELY_BYTES = {"worker_memory_limit": range(1, 1 << 20), "prefetch_memory": range(2, 1 << 12)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,14 +46,14 @@ class Config:
     batch_transform: Callable[[Any], Any] | None
 
 
-def own_options(loader: "DataLoader[Any]") -> dict[str, Any]:
+def own_options(loader: Any) -> dict[str, Any]:
     """The arguments that torch's loader lacks, parsed."""
     retries, fraction, transform = loader.max_retries, loader.max_bad_fraction, loader.batch_transform
     if loader.on_error not in _POLICIES:
         raise ValueError(f'on_error must be "raise", "skip" or "replace", but got {loader.on_error!r}.')
     if isinstance(retries, bool) or not isinstance(retries, numbers.Integral) or retries < 0:
         raise ValueError(f"max_retries must be an integer, 0 or more, but got {retries!r}.")
-    if isinstance(fraction, bool) or not isinstance(fraction, numbers.Real) or not 0 <= fraction <= 1:
+    if isinstance(fraction, bool) or not isinstance(fraction, numbers.Real) or not 0 <= float(fraction) <= 1:
         raise ValueError(f"max_bad_fraction must be from 0 to 1, as in 0.05 for 5%, but got {fraction!r}.")
     if transform is not None and not callable(transform):
         raise TypeError(f"batch_transform must be a function of one batch, but got {transform!r}.")
@@ -70,10 +69,21 @@ def own_options(loader: "DataLoader[Any]") -> dict[str, Any]:
         options[name] = None if given is None else parse(given, name)
         if options[name] == 0:
             raise ValueError(f"{name} must be more than zero, but got {given!r}. Use None for the default.")
+        if given is not None and _lacks_its_unit(name, given, options[name]):
+            raise ValueError(f'{name}={given!r} is in bytes. Add the unit, as in "{given}MB" or "{given}GB".')
     return options
 
 
-def read_config(loader: "DataLoader[Any]") -> Config:
+def _lacks_its_unit(name: str, given: Any, size: float) -> bool:
+    return size in _UNLIKELY_BYTES.get(name, ()) and not str(given).strip()[-1].isalpha()
+
+
+def timeout_in_seconds(timeout: Any) -> Any:
+    """Numbers are left to torch, which has its own error for a negative one."""
+    return timeout if isinstance(timeout, numbers.Real) else parse_time(timeout, "timeout")
+
+
+def read_config(loader: Any) -> Config:
     collate: Any = loader.collate_fn
     plug_in = isinstance(collate, Collator) and type(collate).__call__ is Collator.__call__
     context = loader.multiprocessing_context
@@ -91,7 +101,7 @@ def read_config(loader: "DataLoader[Any]") -> Config:
         persistent=bool(loader.persistent_workers and loader.num_workers),
         prefetch_factor=2 if loader.prefetch_factor is None else loader.prefetch_factor,
         in_order=loader.in_order,
-        timeout=loader.timeout,
+        timeout=timeout_in_seconds(loader.timeout),
         start_method=context and context.get_start_method(),
         world_size=world_size,
         rank=rank,

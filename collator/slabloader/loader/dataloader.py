@@ -1,30 +1,20 @@
 """The drop-in for torch's DataLoader."""
 
-import os
 import warnings
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch.utils.data
 from torch.utils.data import Dataset, Sampler
 
 from slabloader import messages
-from slabloader.integrations import lightning
-from slabloader.integrations.accelerate_notice import AccelerateNotice
-from slabloader.loader.config import own_options, read_config
-from slabloader.loader.execution.inline import LocalIterator
+from slabloader.loader import hooks
+from slabloader.loader.config import own_options, read_config, timeout_in_seconds
+from slabloader.loader.iterator import EpochIterator
 from slabloader.loader.report.bad_samples import BadSample
-from slabloader.loader.runtime import Runtime
-from slabloader.loader.sampling.order import Order
-from slabloader.loader.state import resume
-from slabloader.loader.state.read_ahead import Checkpoint
+from slabloader.loader.runtime import Runtime, runtime_of
 from slabloader.system.native import NATIVE, warn_portable
 from slabloader.torch_internals import BaseIterator
-
-if TYPE_CHECKING or NATIVE:
-    from slabloader.loader.execution.scheduler import ParallelIterator
-if TYPE_CHECKING or not NATIVE:
-    from slabloader.loader.execution.torch_workers import portable_iterator
 
 _T_co = TypeVar("_T_co", covariant=True)
 _Self = TypeVar("_Self", bound="DataLoader[Any]")
@@ -46,7 +36,6 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
     """
 
     __module__ = "slabloader"
-    _is_accelerate_prepared = AccelerateNotice()
 
     # Lightning rebuilds a loader from the attributes that are named after its arguments, so each is
     # named here, and stored as it was given.
@@ -61,7 +50,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         collate_fn: Callable[[Any], Any] | None = None,
         pin_memory: bool = False,
         drop_last: bool = False,
-        timeout: float = 0,
+        timeout: float | str = 0,
         worker_init_fn: Callable[[int], None] | None = None,
         multiprocessing_context: Any = None,
         generator: torch.Generator | None = None,
@@ -88,7 +77,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             collate_fn,
             pin_memory,
             drop_last,
-            timeout,
+            timeout_in_seconds(timeout),
             worker_init_fn,
             multiprocessing_context,
             generator,
@@ -108,21 +97,16 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
 
     @property
     def _runtime(self) -> Runtime:
-        runtime: Runtime | None = vars(self).get("_own_runtime")
-        if runtime is None or runtime.pid != os.getpid():
-            saved = None if runtime is None else runtime.saved
-            runtime = Runtime()
-            runtime.saved = saved
-            vars(self).update(_own_runtime=runtime, _iterator=None)
-        return runtime
+        return runtime_of(self)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the arguments alone."""
         return {**vars(self), "_own_runtime": None, "_iterator": None}
 
     def __iter__(self) -> BaseIterator:
-        lightning.before_iter(self)
         runtime = self._runtime
+        for each in hooks.REGISTERED:
+            each.before_iter(self, runtime)
         if self.persistent_workers and self.num_workers:
             if self._iterator is not None:
                 self._iterator._reset(self)
@@ -151,8 +135,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         self.check_worker_number_rationality()
         if not NATIVE:
             warn_portable()
-            return portable_iterator(self, config, runtime)
-        return (ParallelIterator if config.workers else LocalIterator)(self, config, runtime)
+        return EpochIterator(self, config, runtime)
 
     def close(self) -> None:
         """Ends the workers and frees the slabs. Batches stay valid, and iter() starts again."""
@@ -178,22 +161,10 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
 
     def state_dict(self) -> dict[str, Any]:
         """The batches delivered so far, in plain values that `torch.load(weights_only=True)` accepts."""
-        return lightning.checkpoint(self) or self._state_for(None)
-
-    def _state_for(self, caller: Checkpoint | None) -> dict[str, Any]:
-        runtime, config = self._runtime, read_config(self)
-        if runtime.saved is not None:
-            return runtime.saved.as_given()
-        state = resume.save(config, Order(self, config), runtime.epoch, caller)
-        return runtime.read_ahead.amend(state, caller) if caller and runtime.read_ahead else state
+        states = (each.checkpoint(self, self._runtime) for each in hooks.REGISTERED)
+        return next(filter(None, states), None) or self._runtime.state_dict(self)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """The next iter() goes on from there. An empty dict means a fresh start."""
-        if not lightning.load(self, state_dict):
-            self._load(state_dict)
-
-    def _load(self, state: Any, or_else: str = "load {} to start afresh") -> None:
-        runtime, config = self._runtime, read_config(self)
-        runtime.saved = resume.load(state, config, Order(self, config), or_else)
-        if runtime.saved is None:
-            runtime.epoch = None
+        if not any(each.load(self, self._runtime, state_dict) for each in hooks.REGISTERED):
+            self._runtime.load_state_dict(self, state_dict)

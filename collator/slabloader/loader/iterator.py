@@ -1,73 +1,115 @@
-"""What the loader's iterators share. None refers to its loader, so that dropping either cleans up."""
+"""The one place where batches are delivered. It holds no loader, so dropping either cleans up."""
 
+import enum
+import os
+import time
 import warnings
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
+from slabloader import messages
 from slabloader.loader.config import Config
-from slabloader.loader.progress import Carryover, Epoch, begin_epoch
+from slabloader.loader.execution.executor import Task
+from slabloader.loader.execution.scheduler import OnDemand, RoundRobin
+from slabloader.loader.progress import Carryover, Epoch, Outcome, Progress, begin_epoch
 from slabloader.loader.runtime import Runtime
 from slabloader.loader.sampling.order import Order
 from slabloader.loader.state.resume import resume_epoch
-from slabloader.slabs.pinning import can_pin
+from slabloader.slabs import cuda
+from slabloader.system.native import gate
 from slabloader.torch_internals import BaseIterator, profiler_is_on, promised_length
+from slabwatch.beats import batch_delivered
 
-if TYPE_CHECKING:
-    from slabloader.loader.dataloader import DataLoader
-
-STOPPED_BY_DATASET = "The dataset raised StopIteration, which ends the loop as it does with torch's loader: "
-INTERRUPTED = (
+_STOPPED_BY_DATASET = "The dataset raised StopIteration, which ends the loop as it does with torch's loader: "
+_INTERRUPTED = (
     "An interrupt landed inside {}, which cannot go on after that, or another thread or a signal handler's "
     "caller is still in there. Call iter(loader) for a new epoch, or first "
     "loader.load_state_dict(loader.state_dict()) to go on with this one."
 )
+_FORGET_EVERY = 16  # batches, so that tiny ones do not pay for it
+
+
+class State(enum.Enum):
+    """iter() leads from any state to one of the first two, and close() from any unfinished one to CLOSED.
+
+    RESUMING --next()--> RUNNING --the data ends--> FINISHED
+                          |   ^
+                          v   |
+                          BUSY --the step raises--> BROKEN
+    """
+
+    RESUMING = enum.auto()  # a loaded state waits for next(), since Lightning calls set_epoch after iter()
+    RUNNING = enum.auto()
+    BUSY = enum.auto()  # in a step that cannot be interrupted and then repeated
+    BROKEN = enum.auto()
+    FINISHED = enum.auto()
+    CLOSED = enum.auto()
+
+
+_RUNNING, _BUSY, _BATCH = State.RUNNING, State.BUSY, Outcome.BATCH  # looking up a member is slow
 
 
 class EpochIterator(BaseIterator):
     """A subclass of torch's for the frameworks that check, but with none of its state."""
 
     _epoch: Epoch
+    _scheduler: OnDemand | RoundRobin
 
-    def __init__(self, loader: "DataLoader[Any]", config: Config, runtime: Runtime) -> None:
+    def __init__(self, loader: Any, config: Config, runtime: Runtime) -> None:
         self._config, self._runtime, self._stats = config, runtime, runtime.stats
-        self._order = Order(loader, config)
-        self._pins = config.pin_memory and can_pin()
-        self._is_running = self._is_closed = self._is_waiting_to_resume = False
-        self._carryover = Carryover(runtime.next_epoch_number())
-        if not config.workers and runtime.epoch is not None and not runtime.epoch.config.workers:
-            self._carryover = self._carryover._replace(places=runtime.epoch.progress.places)
-        runtime.adopt(self)
+        self._order, self._executor = Order(loader, config), runtime.new_executor(config)
+        self._pins, self._state, last = runtime.pins, State.CLOSED, runtime.epoch
+        self._carryover = Carryover(0 if last is None else last.start.number + 1)
+        if not config.workers and last is not None and not last.config.workers:
+            self._carryover = self._carryover._replace(workers=last.progress.workers)
         self._open(loader)
 
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
         """Torch's __iter__ calls this for each later epoch of persistent workers."""
-        self._is_running = self._is_closed = False
-        self._carryover = self._hand_over()
+        state, last = self._state, self._runtime.epoch
+        if state is not State.RESUMING and hasattr(self, "_epoch"):
+            if state in (State.BUSY, State.BROKEN) or self._runtime.saved or self._pid != os.getpid():
+                self._executor.stop()
+            self._state = State.CLOSED if state is _RUNNING else state
+            workers = self._executor.end_epoch() or self._epoch.progress.workers
+            self._carryover = Carryover(
+                last.start.number + 1 if last else 0, self._epoch.start.base_seed, workers
+            )
         self._open(loader)
 
-    def _open(self, loader: "DataLoader[Any]") -> None:
+    def _open(self, loader: Any) -> None:
         self._promised_length = promised_length(loader) if self._config.is_stream else None
-        self._delivered = 0
-        # A resume waits for next(), since Lightning calls iter() before it calls set_epoch.
-        self._is_waiting_to_resume = self._runtime.saved is not None
-        if not self._is_waiting_to_resume:
+        self._delivered, self._pid, self._executor.is_closed = 0, os.getpid(), False
+        self._ready: Task | None = None  # answered, due, and not yet delivered
+        if self._runtime.saved is None:
             self._begin()
+        else:
+            self._state = State.RESUMING
 
     def _begin(self) -> None:
-        runtime, config = self._runtime, self._config
-        if runtime.epoch is not None:
-            runtime.epoch.bad_samples.sum_up()
-        if self._is_waiting_to_resume and runtime.saved is not None:
-            self._release()
+        runtime, config, executor = self._runtime, self._config, self._executor
+        last = runtime.epoch
+        if last is not None:
+            last.bad_samples.sum_up(last.progress.bad_samples)
+        if self._state is State.RESUMING and runtime.saved is not None:
+            executor.stop()
             epoch = resume_epoch(config, self._order, runtime.saved)
-            runtime.saved, runtime.stream_lacks_state = None, True
+            epoch.dataset_lacks_state = True
         else:
             epoch = begin_epoch(config, self._order, self._carryover)
-        self._epoch = runtime.epoch = epoch
-        self._is_waiting_to_resume = False
-        self._start()
-        self._is_running = True
+            epoch.dataset_lacks_state = last is not None and last.dataset_lacks_state
+        self._state, self._epoch, runtime.epoch, runtime.saved = State.BROKEN, epoch, epoch, None
+        runtime.reclaim()
+        executor.begin(epoch)
+        if executor.takes_tasks_ahead:
+            self._scheduler = RoundRobin(epoch, executor)
+            self._scheduler.draw(0)
+            with gate:
+                executor.submit(self._scheduler.refill())
+        else:
+            self._scheduler = OnDemand(epoch)
+        self._state = _RUNNING
 
     def __next__(self) -> Any:
         if self._promised_length is None and not profiler_is_on():
@@ -84,50 +126,149 @@ class EpochIterator(BaseIterator):
             )
         return batch
 
-    def _resume_or_stop(self) -> None:
-        """For a next() that finds the iterator not running."""
-        if self._is_waiting_to_resume and not self._is_closed:
-            self._begin()
-        elif not self._is_waiting_to_resume and self._epoch.finished:
-            raise StopIteration
-        elif self._is_closed:
-            raise RuntimeError("The loader was closed in this epoch. Call iter(loader) for a new one.")
-        else:
-            raise RuntimeError(INTERRUPTED.format("the loader's own bookkeeping or the dataset's stream"))
+    def _next(self) -> Any:
+        """A signal handler may raise, save or call next() at any call in here. The last lines commit."""
+        began, executor, stats = time.perf_counter(), self._executor, self._stats
+        while True:
+            if self._state is not _RUNNING or executor.is_closed:
+                self._resume_or_raise()
+            if (task := self._ready) is None and (task := self._advance(began)) is None:
+                continue
+            epoch = self._epoch
+            if task.packed is not None:
+                executor.unpack(task)
+            is_batch = task.outcome is _BATCH
+            after = epoch.progress.after(
+                task.number, task.samples if is_batch else 0, task.worker, task.state
+            )
+            if not task.number % _FORGET_EVERY:
+                epoch.source.forget(epoch.earlier.undelivered(0) - 1)  # no state goes further back
+            if task.diagnostics is not None or not is_batch:
+                after = self._report(task, after)
+                if not self._is_deliverable(task, after):
+                    continue
+            batch = cuda.driver.pin_copy(task.value) if self._pins else task.value
+            seconds = time.perf_counter() - began
+            batch_delivered(task.samples, seconds)
+            # No call from here on: Python runs no signal handler between these lines.
+            if self._ready is task:
+                stats.batches += 1
+                stats.samples += task.samples
+                stats.bad_samples += after.bad_samples - epoch.progress.bad_samples
+                stats.wait_s += seconds
+                epoch.earlier, epoch.previous, epoch.progress = epoch.previous, epoch.progress, after
+                self._ready = task.value = epoch.before_unfinished_batch = None
+                return batch
 
-    def _finish(self, check: bool = True) -> None:
-        self._is_running = False
+    def _advance(self, began: float) -> Task | None:
+        """One turn of scheduling and waiting. Returns `_ready`."""
+        scheduler, executor, epoch = self._scheduler, self._executor, self._epoch
+        before = epoch.progress
+        if type(scheduler) is RoundRobin:
+            self._exchange(scheduler)
+            if self._ready is not None or self._state is not _RUNNING or scheduler is not self._scheduler:
+                return self._ready
+        if (task := scheduler.peek()) is None:
+            self._finish_or_raise()
+            return None
+        is_busy = not executor.is_interruptible
+        self._state = _BUSY if is_busy else self._state
+        try:
+            executor.wait(task, began)
+        except BaseException:
+            self._state = State.BROKEN if is_busy else self._state
+            raise
+        if not executor.takes_tasks_ahead and epoch.progress is before and not executor.is_closed:
+            self._ready = task
+        self._state = _RUNNING if is_busy else self._state
+        return self._ready
+
+    def _exchange(self, scheduler: RoundRobin) -> None:
+        """Takes in the answers that have come, and keeps the workers supplied."""
+        if self._pid != os.getpid():
+            raise RuntimeError("This iterator's workers belong to the parent process. Call iter(loader).")
+        executor = self._executor
+        scheduler.draw(1)
+        with gate:
+            is_current = scheduler is self._scheduler and not executor.is_closed
+            if is_current and self._state is _RUNNING and self._ready is None:  # a handler may just have run
+                self._state = _BUSY
+                try:
+                    executor.collect()
+                    self._ready = scheduler.pop()
+                    executor.submit(scheduler.refill())
+                    self._state = _RUNNING
+                finally:
+                    self._state = State.BROKEN if self._state is _BUSY else self._state
+
+    def _report(self, task: Task, after: Progress) -> Progress:
+        if (diagnostics := task.diagnostics) is None:
+            return after
+        self._epoch.bad_samples.add(task.number, diagnostics.bad)
+        self._stats.note_fallbacks(diagnostics.fallbacks)
+        while diagnostics.warnings:
+            messages.warn(diagnostics.warnings.pop(0))
+        return after._replace(bad_samples=after.bad_samples + len(diagnostics.bad))
+
+    def _is_deliverable(self, task: Task, after: Progress) -> bool:
+        """If not, this moves past the task, and raises its error if it has one."""
+        epoch, error, fatal = self._epoch, task.value, None
+        before = epoch.progress
+        try:
+            if (fatal := epoch.fatal_error(after, task.outcome)) is None and task.outcome is _BATCH:
+                return True
+            if (error := error if fatal is None else fatal) is not None:
+                epoch.note_failure(before, after)
+            if isinstance(error, StopIteration):
+                messages.warn(_STOPPED_BY_DATASET + str(error))
+            if self._ready is task:
+                self._stats.bad_samples += after.bad_samples - before.bad_samples
+                epoch.progress = after
+                self._ready = task.value = epoch.before_unfinished_batch = None
+                if fatal is not None:
+                    self._finish(check=False)
+                if error is not None:
+                    raise error
+            return False
+        finally:
+            del error, fatal  # or this frame and the error would keep each other, and the workers, alive
+
+    def _resume_or_raise(self) -> None:
+        if self._state is State.FINISHED:
+            raise StopIteration
+        if self._executor.is_closed or self._state is State.CLOSED:
+            self._state, self._ready = State.CLOSED, None
+            raise RuntimeError("The loader was closed in this epoch. Call iter(loader) for a new one.")
+        if self._state is not State.RESUMING:
+            raise RuntimeError(_INTERRUPTED.format("the loader's own bookkeeping or the dataset's stream"))
+        self._begin()
+
+    def _finish_or_raise(self) -> None:
+        """For a scheduler that has no task left."""
+        if self._executor.is_closed:
+            return
+        if not (self._epoch.source.exhausted or self._config.is_stream):
+            raise RuntimeError(_INTERRUPTED.format("the sampler"))
+        self._finish(check=True)
+
+    def _finish(self, check: bool) -> None:
+        self._state = State.FINISHED
         try:
             self._epoch.finish(check)
         finally:
             if not self._config.persistent:
-                self._release()
+                self._executor.stop()
+                self._runtime.reclaim()
 
     def close(self) -> None:
-        self._is_running, self._is_closed = False, True
-        self._release()
+        self._executor.close()
+        self._runtime.reclaim()
 
     _shutdown_workers = close  # torch's private name, which many programs call
 
     @property
     def _num_yielded(self) -> int:  # type: ignore[override]
-        return 0 if self._is_waiting_to_resume else self._epoch.progress.position
+        return 0 if self._state is State.RESUMING else self._epoch.progress.batches
 
     def __len__(self) -> int:
         return len(self._order.sampler)
-
-    def worker_pids(self) -> list[int]:
-        return []
-
-    def _start(self) -> None:
-        raise NotImplementedError
-
-    def _next(self) -> Any:
-        raise NotImplementedError
-
-    def _release(self) -> None:
-        raise NotImplementedError
-
-    def _hand_over(self) -> Carryover:
-        """Ends the current epoch of persistent workers."""
-        raise NotImplementedError

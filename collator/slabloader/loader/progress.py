@@ -1,17 +1,100 @@
-"""One pass over the data: how it began, and how far it has come. It outlives its iterator."""
+"""One pass over the data: how it began, how far it has come, and the records that its parts exchange."""
 
 import dataclasses
+import enum
 from typing import NamedTuple
 
 from slabloader import messages
 from slabloader.loader.config import Config
-from slabloader.loader.fetch.fetcher import DROPPED, GAVE_UP, Diagnostics, EpochConfig
-from slabloader.loader.fetch.stream_fetcher import START, WorkerState
-from slabloader.loader.report.bad_samples import BadSampleLog, Limit
-from slabloader.loader.report.stats import Stats
+from slabloader.loader.report.bad_samples import BadSampleLog, BadSampleRecord, Limit
 from slabloader.loader.sampling.index_sources import IndexSource
 from slabloader.loader.sampling.order import Order
 from slabloader.loader.sampling.randomness import Snapshot, differing
+
+
+class Outcome(enum.Enum):
+    """What came of loading one batch."""
+
+    BATCH = 0
+    ERROR = 1
+    BAD_START = 2  # an error that the worker met while starting, and gives for every batch
+    DROPPED = 3  # every sample was bad
+    GAVE_UP = 4  # no good sample was found to replace a bad one
+    ENDED = 5  # this worker's stream has ended
+
+
+class EpochConfig(NamedTuple):
+    """What a fetcher is told about an epoch."""
+
+    seed: tuple[int, int]
+    limit: Limit
+    datapipe_seed: int | None
+
+
+class Diagnostics(NamedTuple):
+    """What the user must hear about a batch. Most batches have none."""
+
+    bad: list[BadSampleRecord]
+    fallbacks: list[tuple[str, str]]
+    warnings: list[str]
+
+
+class Cursor(NamedTuple):
+    """A position in one worker's stream."""
+
+    consumed: int = 0
+    ended: bool = False
+    # A pickle of the dataset's and the iterator's state_dict. With nothing consumed, the last epoch's.
+    state: bytes | None = None
+    cut_short: bool = False  # that last epoch was left before the stream's end
+
+
+class WorkerState(NamedTuple):
+    """What another process needs to go on for a worker. It lacks generators that are still as seeded."""
+
+    random: Snapshot
+    opening_random: Snapshot  # as its stream's iter() found them
+    cursor: Cursor
+
+    def for_next_epoch(self) -> "WorkerState":
+        cursor = self.cursor
+        if cursor.consumed or cursor.ended:
+            cursor = Cursor(state=cursor.state, cut_short=not cursor.ended)
+        return WorkerState(self.random, self.random, cursor)
+
+
+START = WorkerState({}, {}, Cursor())
+
+
+class Progress(NamedTuple):
+    """What has been delivered. It is replaced whole, so an interrupt never sees half a step."""
+
+    frontier: int  # every batch numbered below this,
+    gaps: tuple[int, ...]  # but for these, which were overtaken. They are no more than the prefetch.
+    samples: int
+    bad_samples: int
+    turn: int  # the worker whose batch comes next
+    workers: tuple[WorkerState, ...]
+
+    @property
+    def batches(self) -> int:
+        return self.frontier - len(self.gaps)
+
+    def undelivered(self, nth: int) -> int:
+        return self.gaps[nth] if nth < len(self.gaps) else self.batches + nth
+
+    def after(self, number: int, samples: int, worker: int, state: WorkerState | None) -> "Progress":
+        frontier, gaps, total, bad_samples, _, workers = self
+        if number == frontier:
+            frontier += 1
+        elif number > frontier:
+            frontier, gaps = number + 1, (*gaps, *range(frontier, number))
+        else:
+            gaps = tuple([gap for gap in gaps if gap != number])
+        if state is not None and state is not workers[worker]:
+            workers = (*workers[:worker], state, *workers[worker + 1 :])
+        fields = frontier, gaps, total + samples, bad_samples, (worker + 1) % len(workers), workers
+        return tuple.__new__(Progress, fields)  # a third of the cost of Progress(...)
 
 
 @dataclasses.dataclass
@@ -23,17 +106,6 @@ class EpochStart:
     before_iter: Snapshot  # the generators that iter(sampler) used, as they were
 
 
-class Progress(NamedTuple):
-    """What has been delivered. It is replaced whole, so an interrupt never sees half a step."""
-
-    position: int  # every batch numbered below this
-    beyond: frozenset[int]  # and these, with in_order=False
-    samples: int
-    bad_samples: int
-    turn: int  # the worker whose batch comes next
-    places: tuple[WorkerState, ...]
-
-
 class Failure(NamedTuple):
     """A batch that raised. Until the program asks for the next one, a saved state is from before it."""
 
@@ -43,6 +115,8 @@ class Failure(NamedTuple):
 
 
 class Epoch:
+    """It outlives its iterator, so that it can still be saved."""
+
     def __init__(
         self, config: Config, order: Order, start: EpochStart, source: IndexSource, progress: Progress
     ) -> None:
@@ -50,41 +124,27 @@ class Epoch:
         # The last two are from before the latest batch, and from before the one that preceded it.
         self.progress = self.previous = self.earlier = progress
         self._failure: Failure | None = None
-        self.finished = False
-        self.before_unfinished_batch: Snapshot = {}  # with no workers, for a signal handler that saves
+        self.finished = self.dataset_lacks_state = False
+        self.before_unfinished_batch: Snapshot | None = None  # the generators, when there are no workers
         length = None if config.on_error == "raise" else order.samples_per_epoch()
         self.bad_samples = BadSampleLog(config, Limit(config.max_bad_fraction, length))
-        self.bad_samples.count = progress.bad_samples
-
-    def forget_old_batches(self) -> None:
-        """Keeps what a state needs of the sampler, as far back as one can be saved."""
-        self.source.forget(self.earlier.position - 1)
 
     def epoch_config(self) -> EpochConfig:
         start = self.start
         return EpochConfig((start.base_seed, start.number), self.bad_samples.limit, start.datapipe_seed)
 
-    def review(
-        self, findings: Diagnostics | None, outcome: object, samples: int, stats: Stats
-    ) -> Exception | None:
-        """Takes in what came with a batch. Returns the error that fails the epoch, if there is one."""
-        bad_samples = self.bad_samples
-        if findings is not None:
-            stats.note_fallbacks(findings.fallbacks)
-            stats.bad_samples += len(findings.bad)
-            bad_samples.add(findings.bad)
-            for text in findings.warnings:
-                messages.warn(text)
-        if excess := bad_samples.excess(bad_samples.seen(self.progress.samples + samples)):
+    def fatal_error(self, after: Progress, outcome: Outcome | None) -> Exception | None:
+        """The error with which a batch's bad samples end the epoch, if they do."""
+        log = self.bad_samples
+        if excess := log.excess(after.bad_samples, log.seen(after.samples, after.bad_samples)):
             return excess
-        if outcome == GAVE_UP:
-            return bad_samples.no_replacement()
-        return bad_samples.stranded_ranks() if outcome == DROPPED and messages.is_distributed() else None
+        if outcome is Outcome.GAVE_UP:
+            return log.no_replacement()
+        return log.stranded_ranks() if outcome is Outcome.DROPPED and messages.is_distributed() else None
 
-    def note_failure(self, after: Progress, random: Snapshot) -> Progress:
+    def note_failure(self, before: Progress, after: Progress) -> None:
         """For a batch that raises. It counts once `after` is the progress."""
-        self._failure = Failure(self.progress, after, random)
-        return after
+        self._failure = Failure(before, after, self.before_unfinished_batch or {})
 
     @property
     def failure(self) -> Failure | None:
@@ -98,15 +158,16 @@ class Epoch:
     def finish(self, check: bool) -> None:
         """With `check` the data has ended, and this raises if too many samples of it were bad."""
         self.finished, self._failure = True, None if check else self._failure
-        self.bad_samples.sum_up()
-        consumed = sum(place.cursor.consumed for place in self.progress.places)  # drop_last hides some
-        seen = max(consumed, self.bad_samples.seen(self.progress.samples))
-        if check and not self.order.knows_length and (excess := self.bad_samples.excess(seen, ended=True)):
+        log, count = self.bad_samples, self.progress.bad_samples
+        log.sum_up(count)
+        consumed = sum(worker.cursor.consumed for worker in self.progress.workers)  # drop_last hides some
+        seen = max(consumed, log.seen(self.progress.samples, count))
+        if check and not self.order.knows_length and (excess := log.excess(count, seen, ended=True)):
             # A resume does not read those samples again, so repairing them could never get it past this.
             self.earlier, self.previous, self.progress = (
                 each._replace(bad_samples=0) for each in (self.earlier, self.previous, self.progress)
             )
-            self.note_failure(self.progress, {})
+            self.note_failure(self.progress, self.progress)
             try:
                 raise excess
             finally:
@@ -118,7 +179,7 @@ class Carryover(NamedTuple):
 
     number: int = 0
     base_seed: int | None = None  # kept by persistent workers
-    places: tuple[WorkerState, ...] = ()
+    workers: tuple[WorkerState, ...] = ()
 
 
 def begin_epoch(config: Config, order: Order, carryover: Carryover) -> Epoch:
@@ -126,20 +187,20 @@ def begin_epoch(config: Config, order: Order, carryover: Carryover) -> Epoch:
     base_seed, datapipe_seed = carryover.base_seed, None
     if base_seed is None:
         datapipe_seed = order.draw_datapipe_seed()
-        source, before_iter = _open(order, rehearsal=config.workers > 0)
+        if config.workers:  # torch calls iter(sampler) now, and again once its workers are there
+            iter(order.sampler)
+        else:
+            source, before_iter = _open(order)
         base_seed = order.draw_base_seed()
-    if config.workers:  # torch calls iter(sampler) again once its workers are there
-        source, before_iter = _open(order, rehearsal=False)
+    if config.workers:
+        source, before_iter = _open(order)
         later_seed = order.draw_datapipe_seed()
         datapipe_seed = later_seed if datapipe_seed is None else datapipe_seed
     start = EpochStart(carryover.number, base_seed, datapipe_seed, order.epoch(), before_iter)
-    places = tuple(place.for_next_epoch() for place in carryover.places) or (START,) * max(config.workers, 1)
-    return Epoch(config, order, start, source, Progress(0, frozenset(), 0, 0, 0, places))
+    workers = tuple(each.for_next_epoch() for each in carryover.workers) or (START,) * max(config.workers, 1)
+    return Epoch(config, order, start, source, Progress(0, (), 0, 0, 0, workers))
 
 
-def _open(order: Order, rehearsal: bool) -> tuple[IndexSource, Snapshot]:
-    if rehearsal:
-        iter(order.sampler)
-        return IndexSource(), {}
+def _open(order: Order) -> tuple[IndexSource, Snapshot]:
     before = order.generators.snapshot()
     return order.open(), differing(before, order.generators.snapshot())

@@ -2,73 +2,106 @@
 
 import os
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from slabloader.loader.config import Config, read_config
+from slabloader.loader.execution.backend import WorkersExecutor
+from slabloader.loader.execution.executor import Executor
+from slabloader.loader.execution.inline import InlineExecutor
 from slabloader.loader.progress import Epoch
 from slabloader.loader.report.stats import Stats
-from slabloader.slabs.pinning import pinner
-from slabloader.system.native import NATIVE
-
-if TYPE_CHECKING or NATIVE:
-    from slabloader.slabs._pool import Pool
-
-if TYPE_CHECKING:
-    from slabloader.loader.iterator import EpochIterator
-    from slabloader.loader.state.read_ahead import ReadAhead
-    from slabloader.loader.state.resume import Saved
+from slabloader.loader.sampling.order import Order
+from slabloader.loader.state import resume
+from slabloader.loader.state.read_ahead import Checkpoint, ReadAhead
+from slabloader.slabs.backend import Pool, new_pool
+from slabloader.slabs.pinning import can_pin, pinner
 
 
 class Runtime:
+    """It refers to neither its loader nor an iterator, so that dropping those cleans up at once."""
+
     def __init__(self) -> None:
         self.pid = os.getpid()
         self.stats = Stats()
         self.epoch: Epoch | None = None  # the latest
-        self.saved: Saved | None = None  # loaded, and not yet applied
+        self.saved: resume.Saved | None = None  # loaded, and not yet applied
         self.read_ahead: ReadAhead | None = None  # under a framework that takes batches early
-        self.stream_lacks_state = False  # with no workers: the dataset has yet to get what was resumed
         self.pins = False
-        self._pools: dict[bool, Pool] = {}
+        self._pools: dict[bool, Pool | None] = {}
         # With no callbacks: a Ctrl-C that lands in one is swallowed.
-        self._iterators: list[weakref.ref[EpochIterator]] = []
+        self._executors: list[weakref.ref[Executor]] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Runtime, ()
 
-    def next_epoch_number(self) -> int:
-        return 0 if self.epoch is None else self.epoch.start.number + 1
-
-    def adopt(self, iterator: "EpochIterator") -> None:
-        self._iterators = [weakref.ref(each) for each in (*self._live_iterators(), iterator)]
-
-    def _live_iterators(self) -> "list[EpochIterator]":
-        return [iterator for reference in self._iterators if (iterator := reference()) is not None]
-
-    def pool(self, shared: bool, pins: bool) -> "Pool | None":
-        self.pins = pins
-        if not NATIVE:
-            return None
+    def new_executor(self, config: Config) -> Executor:
+        self.pins = config.pin_memory and can_pin()
+        shared = self.pins or config.workers > 0
         if shared not in self._pools:
-            self._pools[shared] = Pool(shared)
-        self._pools[shared].pinner = pinner if pins else None
-        self.reclaim()
-        return self._pools[shared]
+            self._pools[shared] = new_pool(shared)
+        if (pool := self._pools[shared]) is not None:
+            pool.pinner = pinner if self.pins else None
+        executor = (WorkersExecutor if config.workers else InlineExecutor)(
+            config, pool, self.pins, self.stats
+        )
+        self._executors = [weakref.ref(each) for each in (*self._live_executors(), executor)]
+        return executor
+
+    def _live_executors(self) -> list[Executor]:
+        return [executor for reference in self._executors if (executor := reference()) is not None]
 
     def reclaim(self) -> None:
         """Takes back what the workers of abandoned epochs had prepared."""
         pool = self._pools.get(True)
         if pool is not None and pool.usable_here:
-            pool.reclaim_from_dead({pid for each in self._live_iterators() for pid in each.worker_pids()})
+            pool.reclaim_from_dead({pid for each in self._live_executors() for pid in each.pids()})
 
     def pool_bytes(self) -> int:
-        return sum(pool.total_bytes for pool in self._pools.values())
+        return sum(pool.total_bytes for pool in self._pools.values() if pool is not None)
 
     def close(self) -> None:
-        for iterator in self._live_iterators():
-            iterator.close()
+        for executor in self._live_executors():
+            executor.close()
         if self.epoch is not None:
-            self.epoch.bad_samples.sum_up()
+            self.epoch.bad_samples.sum_up(self.epoch.progress.bad_samples)
         pools, self._pools = self._pools, {}
-        for pool in pools.values():
+        for pool in filter(None, pools.values()):
             pool.close()
         if self.pins:
             pinner.collect(wait=True)
+
+    def state_dict(self, loader: Any, caller: Checkpoint | None = None) -> dict[str, Any]:
+        if self.saved is not None:
+            return self.saved.as_given()
+        config = read_config(loader)
+        state = resume.save(config, Order(loader, config), self.epoch, caller)
+        return self.read_ahead.amend(state, caller) if caller and self.read_ahead else state
+
+    def load_state_dict(self, loader: Any, state: Any, or_else: str = "load {} to start afresh") -> None:
+        """`or_else` is the way out that an error offers, besides building the loader as it was."""
+        config = read_config(loader)
+        self.saved = resume.load(state, config, Order(loader, config), or_else)
+        if self.saved is None:
+            self.epoch = None
+
+    def expect_read_ahead(self) -> None:
+        """From the next iter() on, a Checkpoint can leave out batches that were delivered."""
+        self.read_ahead = self.read_ahead or ReadAhead()
+
+    def finish_prefetched(self) -> None:
+        """Has persistent workers run out an epoch that is cut short, so that a state shows their draws."""
+        if (epoch := self.epoch) is not None and epoch.config.persistent:
+            for executor in self._live_executors()[-1:]:
+                epoch.progress = epoch.progress._replace(
+                    workers=executor.end_epoch() or epoch.progress.workers
+                )
+
+
+def runtime_of(loader: Any) -> Runtime:
+    """Made on first use, and anew in a forked child, which keeps only a state that was loaded."""
+    runtime: Runtime | None = vars(loader).get("_own_runtime")
+    if runtime is None or runtime.pid != os.getpid():
+        saved, runtime = runtime.saved if runtime else None, Runtime()
+        runtime.saved = saved
+        vars(loader).update(_own_runtime=runtime, _iterator=None)
+    return runtime

@@ -3,14 +3,21 @@
 No compiled module is imported while NATIVE is false, because none is built outside Linux.
 """
 
+import contextlib
 import functools
 import multiprocessing
 import os
 import sys
+from typing import TYPE_CHECKING
 
 from slabloader import messages
 
 NATIVE = sys.platform == "linux" and os.environ.get("SLABLOADER_PORTABLE") != "1"
+
+if TYPE_CHECKING or NATIVE:
+    from slabloader.system._gate import gate
+else:
+    gate = contextlib.nullcontext()  # no executor there takes a step that needs it
 
 
 @functools.cache

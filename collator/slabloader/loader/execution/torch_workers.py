@@ -1,136 +1,98 @@
-"""Outside Linux: the same batches, from torch's own workers."""
+"""Outside Linux: our Worker, in the processes of torch's own loader, which gives task k to worker k mod n."""
 
-import dataclasses
-import functools
 import itertools
-import time
+import pickle
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.utils.data import get_worker_info
 
-from slabloader.collate.recipe import stack_into
-from slabloader.loader.config import Config
-from slabloader.loader.execution.inline import LocalIterator
-from slabloader.loader.iterator import EpochIterator
-from slabloader.loader.progress import Carryover, Epoch
-from slabloader.loader.runtime import Runtime
-from slabloader.torch_internals import become_worker
-from slabwatch.beats import batch_delivered
-
-if TYPE_CHECKING:
-    from slabloader.loader.dataloader import DataLoader
+from slabloader.loader.execution.executor import Executor, Task
+from slabloader.loader.execution.worker import OUTCOMES, BeginEpoch, Reply, Worker, WorkerSetup
+from slabloader.loader.fetch import heartbeat
+from slabloader.loader.progress import Epoch, Outcome
+from slabloader.loader.report import failures
 
 
-def portable_iterator(loader: "DataLoader[Any]", config: Config, runtime: Runtime) -> EpochIterator:
-    """Torch's workers cannot skip or replace a sample, so that is done without workers."""
-    if config.workers and config.on_error == "raise":
-        return TorchWorkersIterator(loader, config, runtime)
-    return _InProcessIterator(loader, dataclasses.replace(config, workers=0), runtime)
-
-
-class _InProcessIterator(LocalIterator):
-    def _hand_over(self) -> Carryover:
-        return Carryover(self._runtime.next_epoch_number())
-
-
-def _set_up_worker(base_seed: int, workers: int, own_set_up: Any, worker_id: int) -> None:
-    become_worker(worker_id, workers, base_seed, get_worker_info().dataset)  # type: ignore[union-attr]
-    stack_into(None)
-    if own_set_up is not None:
-        own_set_up(worker_id)
-
-
-def _collate(config: Config, samples: Any) -> list[Any]:
-    batch, _ = config.recipe.collate(samples, None)
-    count = len(samples) if config.batched and isinstance(samples, list) else 1
-    return [batch if config.batch_transform is None else config.batch_transform(batch), count]
-
-
-class _Draws:
-    """The current epoch's source, as a sampler."""
+class _Messages:
+    """Torch's sampler: a BeginEpoch for each worker, idle turns up to the one that is due, and the tasks."""
 
     epoch: Epoch
+    preamble: list[BeginEpoch | None]
 
     def __iter__(self) -> Iterator[Any]:
-        source = self.epoch.source
-        for number in itertools.count(self.epoch.progress.position):
+        source, first = self.epoch.source, self.epoch.progress
+        yield from self.preamble
+        for number in map(first.undelivered, itertools.count()):
             source.reach(number + 1)
             if number >= source.drawn:
                 return
             indices = source.get(number)
-            yield indices.tolist() if type(indices) is memoryview else indices
+            yield number, indices.tolist() if type(indices) is memoryview else indices
 
 
-class TorchWorkersIterator(EpochIterator):
-    _inner: torch.utils.data.DataLoader[Any] | None = None
+class _Answers(torch.utils.data.Dataset[Any]):
+    """Torch's dataset. The batch is kept apart, so that torch shares and pins that alone."""
 
-    def _start(self) -> None:
-        config, epoch = self._config, self._epoch
-        self._runtime.pins = self._pins
-        if self._inner is None:
-            self._draws = _Draws()
-            self._inner = self._torch_loader(epoch.start.base_seed)
-        self._draws.epoch = epoch
-        self._batches: Iterator[Any] = iter(self._inner)
-        if config.is_stream:
-            self._batches = itertools.islice(self._batches, epoch.progress.position, None)
+    def __init__(self, setup: WorkerSetup) -> None:
+        self._setup = setup
+        self._worker: Worker | None = None
 
-    def _torch_loader(self, base_seed: int) -> torch.utils.data.DataLoader[Any]:
-        config = self._config
-        indices: dict[str, Any] = {"batch_size": config.batch_size, "drop_last": config.drop_last}
-        if not config.is_stream:
-            indices = (
-                {"batch_sampler": self._draws}
-                if config.batched
-                else {"batch_size": None, "sampler": self._draws}
+    def __getitem__(self, message: Any) -> Any:
+        if self._worker is None:
+            index = get_worker_info().id  # type: ignore[union-attr]
+            self._worker = Worker(self._setup, index, None, heartbeat.unwatched())
+        if type(message) is tuple:
+            reply = Reply._make(self._worker.answer(*message, None))  # type: ignore[call-arg]
+            return reply.payload, pickle.dumps(reply._replace(payload=None))
+        if message is not None:
+            self._worker.begin(message)
+        return None
+
+
+def _unchanged(answer: Any) -> Any:
+    return answer
+
+
+class TorchExecutor(Executor):
+    is_interruptible = False
+    _loader: torch.utils.data.DataLoader[Any] | None = None
+
+    def begin(self, epoch: Epoch) -> None:
+        config, start, are_new = self._config, epoch.start, self._loader is None
+        if self._loader is None:
+            self._messages = _Messages()
+            self._loader = torch.utils.data.DataLoader(
+                _Answers(WorkerSetup(config, start.base_seed, start.datapipe_seed)),
+                batch_size=None,
+                sampler=self._messages,
+                num_workers=config.workers,
+                collate_fn=_unchanged,
+                pin_memory=self._pins,
+                timeout=config.timeout,
+                multiprocessing_context=config.start_method,
+                generator=torch.Generator(),  # the real one has been drawn from already
+                prefetch_factor=config.prefetch_factor,
+                persistent_workers=config.persistent,
             )
-        return torch.utils.data.DataLoader(
-            config.dataset,
-            **indices,
-            num_workers=config.workers,
-            collate_fn=functools.partial(_collate, dataclasses.replace(config, dataset=None)),
-            pin_memory=self._pins,
-            timeout=config.timeout,
-            worker_init_fn=functools.partial(
-                _set_up_worker, base_seed, config.workers, config.worker_init_fn
-            ),
-            multiprocessing_context=config.start_method,
-            generator=torch.Generator().manual_seed(base_seed),  # the real one has been drawn from already
-            prefetch_factor=config.prefetch_factor,
-            persistent_workers=config.persistent,
-        )
+        spares = pickle.dumps(epoch.source.spares() if config.on_error == "replace" else [])
+        begins = [
+            BeginEpoch(epoch.epoch_config(), spares, state if are_new else None)
+            for state in epoch.progress.workers
+        ]
+        self._messages.epoch, self._messages.preamble = epoch, [*begins, *[None] * epoch.progress.turn]
+        self._epoch, self._answers = epoch, filter(None, iter(self._loader))
 
-    def _next(self) -> Any:
-        if not self._is_running:
-            self._resume_or_stop()
-        epoch, stats, began = self._epoch, self._stats, time.perf_counter()
-        progress = epoch.progress
-        epoch.forget_old_batches()
-        try:
-            batch, samples = next(self._batches)
-        except StopIteration:
-            self._finish()
-            raise
-        except Exception:
-            epoch.progress = epoch.note_failure(progress._replace(position=progress.position + 1), {})
-            raise
-        epoch.earlier, epoch.previous = epoch.previous, progress
-        epoch.progress = progress._replace(position=progress.position + 1, samples=progress.samples + samples)
-        seconds = time.perf_counter() - began
-        stats.batches, stats.samples, stats.wait_s = (
-            stats.batches + 1,
-            stats.samples + samples,
-            stats.wait_s + seconds,
-        )
-        batch_delivered(samples, seconds)
-        return batch
+    def wait(self, task: Task, since: float) -> None:
+        payload, pickled = next(self._answers)
+        reply, progress = pickle.loads(pickled), self._epoch.progress
+        task.worker, task.samples = progress.turn, reply.samples
+        task.state = reply.applied_to(progress.workers[task.worker], self._stats)
+        task.diagnostics = reply.diagnostics and pickle.loads(reply.diagnostics)
+        task.outcome = OUTCOMES[reply.outcome]
+        failed = task.outcome in (Outcome.ERROR, Outcome.BAD_START)
+        task.value = failures.thaw(payload) if failed else payload
 
-    def _release(self) -> None:
-        self._inner, self._batches = None, iter(())
-
-    def _hand_over(self) -> Carryover:
-        if self._is_waiting_to_resume:
-            return self._carryover
-        return Carryover(self._runtime.next_epoch_number(), self._epoch.start.base_seed)
+    def stop(self) -> None:
+        self._loader, self._answers = None, filter(None, ())

@@ -1,58 +1,43 @@
 """What turns a batch of indices into a batch, in a worker or in the trainer alike."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Final, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from slabloader.collate.recipe import Builder
+from slabloader.collate.backend import Builder
 from slabloader.loader.config import Config
+from slabloader.loader.progress import Cursor, Diagnostics, EpochConfig, Outcome
 from slabloader.loader.report import failures
-from slabloader.loader.report.bad_samples import BadSampleRecord, Limit
 from slabloader.loader.report.stats import Slowest
+from slabloader.slabs.backend import Pool
 from slabloader.system.native import NATIVE
 
 if TYPE_CHECKING or NATIVE:
     from slabloader.loader.fetch._reader import Reader
-    from slabloader.slabs._pool import Pool
 else:
     from slabloader.loader.fetch.plain_reader import PlainReader as Reader
 
-# What fetch() gives when there is no batch.
-DROPPED: Final = "every sample was bad"
-ENDED: Final = "the stream has ended"
-GAVE_UP: Final = "no good sample was found to replace a bad one"
-
 _TRACEBACKS = 5  # formatting one costs more than most samples do, so only the first bad samples get theirs
 
-
-class EpochConfig(NamedTuple):
-    """What a fetcher is told about an epoch."""
-
-    seed: tuple[int, int]
-    limit: Limit
-    datapipe_seed: int | None
+FatalSamples = dict[
+    int, tuple[failures.Frozen, str | None]
+]  # the error and description, by heartbeat.POSITION
 
 
 class RetryPlan(NamedTuple):
     """What the deaths of workers have shown about a batch."""
 
-    fatal: dict[int, BadSampleRecord]  # by position: see heartbeat.POSITION
+    fatal: FatalSamples
     narrow: bool  # load its samples one at a time, so that the next death names one
 
 
-class Diagnostics(NamedTuple):
-    """What the trainer has yet to hear. Most batches have none."""
-
-    bad: list[BadSampleRecord]
-    fallbacks: list[tuple[str, str]]
-    warnings: list[str]
-
-
 class Fetcher:
-    """After fetch(): `samples` is 0 if it gave no batch, and `doing` says what raised, if anything did.
+    """After fetch(): `samples` is 0 if it gave an Outcome and no batch, and `doing` says what raised.
 
     With `bare`, a batch may hold Fields in the place of tensors, and then `is_plain` says that it
     holds no tensor at all.
     """
+
+    cursor: Cursor | None = None
 
     def __init__(
         self, config: Config, pool: "Pool | None", heartbeat: memoryview, slowest: Slowest, bare: bool
@@ -135,6 +120,6 @@ class Fetcher:
             addition = failures.original_traceback(error)
         self.found().bad.append((index, failures.freeze(error, addition), description))
 
-    def _nothing(self, reason: str) -> str:
+    def _nothing(self, reason: Outcome) -> Outcome:
         self.samples = 0
         return reason

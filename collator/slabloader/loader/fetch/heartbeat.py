@@ -2,7 +2,7 @@
 
 from typing import Final
 
-# The crew's own: see slabwatch.workers.WorkerContext.
+# The WorkerGroup's own: see slabwatch.workers.WorkerContext.
 PROGRESS: Final = 0
 ALLOWANCE: Final = 1
 STOP: Final = 4

@@ -3,25 +3,22 @@
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import Subset
 
 from slabloader.datasets.gather import plan_gather
-from slabloader.loader.fetch.fetcher import DROPPED, GAVE_UP, EpochConfig, Fetcher, RetryPlan
+from slabloader.loader.fetch.fetcher import FatalSamples, Fetcher, RetryPlan
+from slabloader.loader.progress import EpochConfig, Outcome
 from slabloader.loader.report import failures
-from slabloader.loader.report.bad_samples import BadSampleRecord
 from slabloader.loader.sampling.randomness import Generators
-from slabloader.system.native import NATIVE
+from slabloader.slabs.backend import allocate
 from slabloader.torch_internals import handlers_are_stock
 
-if TYPE_CHECKING or NATIVE:
-    from slabloader.slabs._field import allocate
-
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15  # the usual multiplier for mixing 64 bits
-_NO_DEATHS: dict[int, BadSampleRecord] = {}
+_NO_DEATHS: FatalSamples = {}
 _SUBSET_READERS = (Subset.__getitem__, Subset.__getitems__)
 
 
@@ -44,7 +41,7 @@ def _as_int64(indices: Any) -> Any:
     return None
 
 
-def _next_fatal(fatal: dict[int, BadSampleRecord], start: int, stop: int) -> int:
+def _next_fatal(fatal: FatalSamples, start: int, stop: int) -> int:
     return min([stop, *(row for row in fatal if row >= start)]) if fatal else stop
 
 
@@ -83,7 +80,7 @@ class MapFetcher(Fetcher):
         sink = self._new_sink(len(rows))
         labels = self._read(self._dataset, number, rows, sink, retry.fatal if retry else _NO_DEATHS)
         if labels is not rows and not labels:
-            return self._nothing(GAVE_UP if labels is None else DROPPED)
+            return self._nothing(Outcome.GAVE_UP if labels is None else Outcome.DROPPED)
         return self._finish(sink, labels)
 
     def _gathered(self, indices: Any) -> Any:
@@ -106,7 +103,7 @@ class MapFetcher(Fetcher):
         return dict(zip(fields, tensors, strict=True)) if isinstance(fields, dict) else tensors
 
     def _read(
-        self, source: Any, number: int, rows: list[Any], sink: Any, fatal: dict[int, BadSampleRecord]
+        self, source: Any, number: int, rows: list[Any], sink: Any, fatal: FatalSamples
     ) -> list[Any] | None:
         """The indices of the samples that went into `sink`: `rows` itself if all did. None to give up."""
         count = len(rows)
@@ -116,7 +113,7 @@ class MapFetcher(Fetcher):
         labels, bad_spares = rows[:at], set[int]()
         while at < count:
             if at in fatal:
-                self.found().bad.append(fatal[at])
+                self.found().bad.append((rows[at], *fatal[at]))
             else:
                 self._note_bad(rows[at], self.reader.take_error())
             if self._config.on_error == "replace":
@@ -182,7 +179,7 @@ class MapFetcher(Fetcher):
         return self._collate(samples, indices if one_each else None, len(indices))
 
     def _narrow_down(
-        self, number: int, rows: list[Any], fatal: dict[int, BadSampleRecord], failure: Exception | None
+        self, number: int, rows: list[Any], fatal: FatalSamples, failure: Exception | None
     ) -> Any:
         """Finds the bad samples of a batch that __getitems__ reads together."""
         source, samples, generators = _OneAtATime(self._dataset), list[Any](), Generators()
@@ -194,7 +191,7 @@ class MapFetcher(Fetcher):
                 generators.restore(before)  # torch would not have made these draws
                 raise
             if labels is not rows and not labels:
-                return self._nothing(GAVE_UP if labels is None else DROPPED)
+                return self._nothing(Outcome.GAVE_UP if labels is None else Outcome.DROPPED)
             assert labels is not None
             if labels is not rows and source.gives_samples and self._writes_rows:
                 return self._collate_items(samples, labels)

@@ -1,42 +1,18 @@
-"""Batches of an IterableDataset, and the place from which another process can go on with it."""
+"""Batches of an IterableDataset, and the state from which another process can go on with it."""
 
 import collections
 import copy
 import inspect
 import pickle
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-from slabloader.loader.fetch.fetcher import DROPPED, ENDED, GAVE_UP, EpochConfig, Fetcher, RetryPlan
+from slabloader.loader.fetch.fetcher import Fetcher, RetryPlan
+from slabloader.loader.progress import START, Cursor, EpochConfig, Outcome, WorkerState
 from slabloader.loader.report import failures
 from slabloader.loader.sampling.order import epoch_of, is_stateful
-from slabloader.loader.sampling.randomness import Generators, Snapshot
+from slabloader.loader.sampling.randomness import Generators
 from slabloader.torch_internals import seed_datapipe
-
-
-class Cursor(NamedTuple):
-    consumed: int = 0
-    ended: bool = False
-    # A pickle of the dataset's and the iterator's state_dict. With nothing consumed, the last epoch's.
-    state: bytes | None = None
-    cut_short: bool = False  # that last epoch was left before the stream's end
-
-
-class WorkerState(NamedTuple):
-    """Where one worker is. A snapshot lacks the generators that are still as torch seeded them."""
-
-    random: Snapshot
-    opening_random: Snapshot
-    cursor: Cursor
-
-    def for_next_epoch(self) -> "WorkerState":
-        cursor = self.cursor
-        if cursor.consumed or cursor.ended:
-            cursor = Cursor(state=cursor.state, cut_short=not cursor.ended)
-        return WorkerState(self.random, self.random, cursor)
-
-
-START = WorkerState({}, {}, Cursor())
 
 
 def _forget_loaded_state(dataset: Any) -> None:
@@ -47,6 +23,7 @@ def _forget_loaded_state(dataset: Any) -> None:
 
 
 class StreamFetcher(Fetcher):
+    cursor: Cursor
     _owed = Cursor()  # a state that this process's dataset was not given, since the epoch had no use for it
 
     def begin(self, epoch_config: EpochConfig, spares: Callable[[], list[Any]]) -> None:
@@ -55,21 +32,21 @@ class StreamFetcher(Fetcher):
         self._loaded_state = self._may_be_spent = False
         self.go_to(START._replace(cursor=self._owed))
 
-    def go_to(self, place: WorkerState) -> None:
-        self._start: WorkerState | None = place
-        self.cursor, self._owed = place.cursor, place.for_next_epoch().cursor
+    def go_to(self, state: WorkerState) -> None:
+        self._start: WorkerState | None = state
+        self.cursor, self._owed = state.cursor, state.for_next_epoch().cursor
 
     def open(self) -> None:
-        """Calls iter() on the dataset, and brings it to its place."""
-        place, self._start = self._start, None
-        if place is None or place.cursor.ended:
+        """Calls iter() on the dataset, and brings it to its state."""
+        state, self._start = self._start, None
+        if state is None or state.cursor.ended:
             return
-        dataset, cursor, generators = self._config.dataset, place.cursor, Generators()
+        dataset, cursor, generators = self._config.dataset, state.cursor, Generators()
         self._doing, self.cursor = "starting its stream", cursor._replace(ended=True)
         self._owed = Cursor()
         seed_datapipe(dataset, self._epoch.datapipe_seed)
         if cursor.consumed:
-            generators.restore(place.opening_random)
+            generators.restore(state.opening_random)
         of_dataset, of_iterator = pickle.loads(cursor.state) if cursor.state else (None, None)
         if of_dataset is not None and cursor.consumed:
             self._load(of_dataset)
@@ -82,7 +59,7 @@ class StreamFetcher(Fetcher):
         if cursor.consumed:
             if cursor.state is None:
                 self._pass_over(cursor.consumed)
-            generators.restore(place.random)
+            generators.restore(state.random)
         self._doing, self.cursor = None, cursor
 
     def _load(self, state: Any) -> None:
@@ -121,7 +98,7 @@ class StreamFetcher(Fetcher):
         if self._start is not None:
             self.open()
         if self.cursor.ended:
-            return self._nothing(ENDED)
+            return self._nothing(Outcome.ENDED)
         size = self._config.batch_size or 1
         sink, labels = self._new_sink(size), list[int]()
         at = first = self.cursor.consumed
@@ -146,15 +123,15 @@ class StreamFetcher(Fetcher):
                 self._note_stream_error(at - 1, error)
                 if self._config.on_error == "replace":
                     if bad > self._epoch.limit.allowed(first * max(self._config.workers, 1)):
-                        return self._nothing(GAVE_UP)
+                        return self._nothing(Outcome.GAVE_UP)
                     stop += 1
         finally:
             error = None  # see _note_bad
             self.cursor = Cursor(at, ended, self._state())
         self.reader.work_on_batch(size)
         if ended and (not labels or self._config.drop_last):
-            return self._nothing(ENDED)
-        return self._finish(sink, labels) if labels else self._nothing(DROPPED)
+            return self._nothing(Outcome.ENDED)
+        return self._finish(sink, labels) if labels else self._nothing(Outcome.DROPPED)
 
     def _note_stream_error(self, position: int, error: Exception | None) -> None:
         try:

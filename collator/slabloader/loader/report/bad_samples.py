@@ -39,44 +39,44 @@ class Limit(NamedTuple):
 class BadSampleLog:
     def __init__(self, config: Config, limit: Limit) -> None:
         self._config, self.limit = config, limit
-        self._findings: list[BadSampleRecord] = []
-        self._records: list[BadSample] = []
-        self.count = 0  # also of the part of the epoch that came before a resume
-        self._summed_up = 0
+        self._batches: dict[int, list[BadSampleRecord]] = {}
+        self._thawed: dict[int, list[BadSample]] = {}
+        self._named = self._summed_up = 0
 
     @property
     def records(self) -> list[BadSample]:
         """Thawed only when somebody looks."""
-        known = len(self._records)
-        self._records[known:] = [
-            BadSample(index, thaw(error), text) for index, error, text in self._findings[known:]
-        ]
-        return self._records
+        for number in [number for number in self._batches if number not in self._thawed]:
+            self._thawed[number] = [
+                BadSample(at, thaw(error), text) for at, error, text in self._batches[number]
+            ]
+        return [record for records in self._thawed.values() for record in records]
 
-    def add(self, findings: list[BadSampleRecord]) -> None:
-        known = len(self._findings)
-        self._findings += findings
-        self.count += len(findings)
-        if findings and known < _NAMED_IN_LOG:
-            verb = "Skipped" if self._config.on_error == "skip" else "Replaced"
-            for record in self.records[known:_NAMED_IN_LOG]:
-                messages.warn(f"{verb} {self._name(record)}")
+    def add(self, number: int, records: list[BadSampleRecord]) -> None:
+        """After an interrupt, a batch may be added again."""
+        if records:
+            self._batches[number] = records
+            for record in self.records[self._named : _NAMED_IN_LOG] if self._named < _NAMED_IN_LOG else ():
+                self._named += 1
+                messages.warn(
+                    f"{'Skipped' if self._config.on_error == 'skip' else 'Replaced'} {self._name(record)}"
+                )
 
     def _name(self, record: BadSample) -> str:
         name = name_sample(self._config, record.index, record.description)
         return printable(f"{name}: {summary(record.error)}")
 
-    def seen(self, delivered: int) -> int:
+    def seen(self, delivered: int, bad: int) -> int:
         replaces_rows = self._config.on_error == "replace" and not self._config.is_stream
-        return delivered if replaces_rows else delivered + self.count
+        return delivered if replaces_rows else delivered + bad
 
-    def excess(self, seen: int, ended: bool = False) -> RuntimeError | None:
+    def excess(self, count: int, seen: int, ended: bool = False) -> RuntimeError | None:
         """The error that ends the epoch, if too many of the samples seen are bad."""
         allowed = (self.limit._replace(length=seen) if ended else self.limit).allowed(seen)
-        if self.count <= allowed:
+        if count <= allowed:
             return None
         return self._error(
-            f"Too many bad samples: {self.count} in this epoch, where max_bad_fraction="
+            f"Too many bad samples: {count} in this epoch, where max_bad_fraction="
             f"{self.limit.fraction:g} allows {allowed}. Repair the data, or raise max_bad_fraction."
         )
 
@@ -99,10 +99,11 @@ class BadSampleLog:
         error.__cause__ = self.records[0].error if self.records else None
         return error
 
-    def sum_up(self) -> None:
-        unnamed = len(self._findings) - max(_NAMED_IN_LOG, self._summed_up)
-        if unnamed > 0:
-            self._summed_up = len(self._findings)
+    def sum_up(self, count: int) -> None:
+        """`count` includes the part of the epoch that came before a resume."""
+        known = sum(map(len, self._batches.values()))
+        if (unnamed := known - max(_NAMED_IN_LOG, self._summed_up)) > 0:
+            self._summed_up = known
             messages.warn(
-                f"{unnamed} more bad samples, {self.count} in this epoch. loader.bad_samples lists them."
+                f"{unnamed} more bad samples, {count} in this epoch. loader.bad_samples lists them."
             )

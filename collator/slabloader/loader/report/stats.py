@@ -9,11 +9,11 @@ _KEPT = 10
 
 
 class Slowest:
-    """The slowest samples so far, as (index, seconds). `news` has those that nobody has taken yet."""
+    """The slowest samples so far, as (index, seconds). Whoever reports them resets `changed`."""
 
     def __init__(self) -> None:
         self.samples: list[tuple[Any, float]] = []
-        self.news = False
+        self.changed = False
 
     def note(self, index: Any, seconds: float) -> float:
         """Returns the time that a sample must exceed to be worth noting."""
@@ -23,7 +23,7 @@ class Slowest:
             best = dict(samples)
             best[name] = max(seconds, best.get(name, 0.0))
             samples = self.samples = sorted(best.items(), key=lambda item: -item[1])[:_KEPT]
-            self.news = True
+            self.changed = True
         return samples[-1][1] if len(samples) == _KEPT else 0.0
 
     def merge(self, samples: list[tuple[Any, float]]) -> None:

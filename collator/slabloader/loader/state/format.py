@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
-from slabloader.loader.fetch.stream_fetcher import Cursor, WorkerState
+from slabloader.loader.progress import Cursor, WorkerState
 from slabloader.loader.sampling.randomness import Snapshot
 
 VERSION = 1
@@ -21,17 +21,17 @@ def decode_random(encoded: dict[str, str]) -> Snapshot:
     return {name: zlib.decompress(base64.b64decode(text)) for name, text in encoded.items()}
 
 
-def encode_place(place: WorkerState, is_stream: bool) -> dict[str, Any]:
-    encoded: dict[str, Any] = {"random": encode_random(place.random)}
+def encode_worker(worker: WorkerState, is_stream: bool) -> dict[str, Any]:
+    encoded: dict[str, Any] = {"random": encode_random(worker.random)}
     if is_stream:
-        consumed, ended, state, cut_short = place.cursor
-        encoded["opening_random"] = encode_random(place.opening_random)
+        consumed, ended, state, cut_short = worker.cursor
+        encoded["opening_random"] = encode_random(worker.opening_random)
         encoded["stream"] = state and list(pickle.loads(state))
         encoded.update(consumed=consumed, ended=ended, cut_short=cut_short)
     return encoded
 
 
-def decode_place(encoded: dict[str, Any]) -> WorkerState:
+def decode_worker(encoded: dict[str, Any]) -> WorkerState:
     stream = encoded.get("stream")
     consumed, ended = encoded.get("consumed", 0), encoded.get("ended", False)
     cursor = Cursor(consumed, ended, stream and pickle.dumps(stream), encoded.get("cut_short", False))

@@ -12,16 +12,15 @@ from typing import Any
 
 from slabloader import messages
 from slabloader.loader.config import Config
-from slabloader.loader.fetch.stream_fetcher import START, WorkerState
-from slabloader.loader.progress import Carryover, Epoch, EpochStart, Progress, begin_epoch
+from slabloader.loader.progress import START, Carryover, Epoch, EpochStart, Progress, WorkerState, begin_epoch
 from slabloader.loader.sampling.index_sources import IndexSource
 from slabloader.loader.sampling.order import Order, length_of
 from slabloader.loader.sampling.randomness import GLOBALS, Snapshot
 from slabloader.loader.state.format import (
-    decode_place,
     decode_random,
-    encode_place,
+    decode_worker,
     encode_random,
+    encode_worker,
     is_in_mid_epoch,
     seal,
     verify,
@@ -73,7 +72,7 @@ def _plain(indices: Any) -> Any:
 def save(config: Config, order: Order, epoch: Epoch | None, caller: Checkpoint | None) -> dict[str, Any]:
     now = order.generators.snapshot()
     if epoch is not None:
-        now |= epoch.failure.random if epoch.failure else epoch.before_unfinished_batch
+        now |= epoch.failure.random if epoch.failure else epoch.before_unfinished_batch or {}
     # Of the trainer's global generators, only those that the loader itself draws from.
     used = set(GLOBALS)
     if config.workers and epoch is not None:
@@ -99,9 +98,10 @@ def _save_epoch(epoch: Epoch, caller: Checkpoint | None) -> dict[str, Any]:
     progress = failure.before if failure else epoch.progress
     if caller and not finished:
         progress = (progress, epoch.previous, epoch.earlier)[caller.batches_held]
+    position = progress.undelivered(0)
     keeps_places = not finished or config.persistent or not config.workers
-    sampler = None if finished else source.sampler_state(progress.position)
-    last = source.get(progress.position - 1) if sampler is not None and progress.position else None
+    sampler = None if finished else source.sampler_state(position)
+    last = source.get(position - 1) if sampler is not None and position else None
     return {
         "number": start.number,
         "finished": finished,
@@ -112,16 +112,16 @@ def _save_epoch(epoch: Epoch, caller: Checkpoint | None) -> dict[str, Any]:
         "before_iter": encode_random({} if finished else start.before_iter),
         "before_draw": encode_random({} if finished else source.before_draw),
         "asked": source.asked,
-        "position": progress.position,
-        "beyond": sorted(progress.beyond),
+        "position": position,
+        "beyond": sorted({*range(position, progress.frontier)} - {*progress.gaps}),
         "samples": progress.samples,
         "bad_samples": progress.bad_samples,
         "turn": progress.turn,
-        "places": [encode_place(place, config.is_stream) for place in progress.places if keeps_places],
+        "places": [encode_worker(place, config.is_stream) for place in progress.workers if keeps_places],
         "sampler": copy.deepcopy(sampler),
         "sampler_ran_out": last is not None and epoch.order.ran_out_in(last),
         "spares": [] if sampler is None else _plain_spares(source.spares_so_far),
-        "fingerprint": None if finished else _fingerprint(source, progress.position),
+        "fingerprint": None if finished else _fingerprint(source, position),
     }
 
 
@@ -139,7 +139,6 @@ class Saved:
 
 
 def load(state: Any, config: Config, order: Order, or_else: str) -> Saved | None:
-    """`or_else` is the way out that an error offers, besides building the loader as it was."""
     if isinstance(state, dict) and not state:
         return None
     verify(state)
@@ -201,7 +200,7 @@ def _has_moved_on(order: Order, saved: Saved) -> bool:
 
 def _inherit(config: Config, record: dict[str, Any], is_foreign: bool) -> tuple[int, tuple[WorkerState, ...]]:
     """The base seed, and each worker's place."""
-    places = tuple(map(decode_place, record["places"]))
+    places = tuple(map(decode_worker, record["places"]))
     if record["workers"] == config.workers and not is_foreign:
         return record["base_seed"], places
     origin = "another rank" if is_foreign else f"a loader with num_workers={record['workers']}"
@@ -243,7 +242,9 @@ def _go_on(config: Config, order: Order, record: dict[str, Any], random: Snapsho
         record["number"], base_seed, record["datapipe_seed"], record["sampler_epoch"], before_iter
     )
     bad_samples, turn = 0 if is_foreign else record["bad_samples"], record["turn"] % len(places)
-    progress = Progress(position, frozenset(record["beyond"]), record["samples"], bad_samples, turn, places)
+    frontier = max(record["beyond"], default=position - 1) + 1
+    gaps = tuple(sorted({*range(position, frontier)} - {*record["beyond"]}))
+    progress = Progress(frontier, gaps, record["samples"], bad_samples, turn, places)
     return Epoch(config, order, start, source, progress)
 
 

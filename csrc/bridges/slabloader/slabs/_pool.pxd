@@ -56,6 +56,7 @@ cdef class Pool:
     cdef readonly uint64_t token
     cdef public object pinner, wait_for_room
     cdef public list sent
+    cdef dict claimed
     cdef object __weakref__
     cdef Lease lease(self, int index, unsigned hold)
     cdef int grow(self, uint64_t size, unsigned hold) except -2

@@ -372,9 +372,23 @@ cdef class Pool:
         return reference
 
     cdef Lease receive(self, int index, uint32_t ticket):
+        if self.claimed is not None and (lease := self.claimed.get((index, ticket))) is not None:
+            return lease
         if not (self.usable_here and slab_receive(self.slabs.table, index, ticket, SLAB_READER)):
             raise RuntimeError("The memory of this batch was taken back, because its worker has ended.")
         return self.lease(index, SLAB_READER)
+
+    def claim(self, references):
+        """Takes hold of slabs that were sent, so that their worker's death cannot free them."""
+        return {(index, ticket): self.receive(index, ticket) for index, ticket, _ in references}
+
+    def read_claimed(self, dict claimed, read, payload):
+        """`read(payload)`, which receives the slabs that claim() gave. After an interrupt it can be repeated."""
+        outer, self.claimed = self.claimed, claimed
+        try:
+            return read(payload)
+        finally:
+            self.claimed = outer
 
     def discard(self, references):
         """Frees slabs that were sent and will not be received."""

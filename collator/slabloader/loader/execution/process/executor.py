@@ -1,207 +1,322 @@
-"""The trainer's side of its workers: it sends tasks, reads replies, and replaces the dead.
+"""The trainer's side of supervised workers: it sends tasks, reads replies, and replaces the dead.
 
-Only wait() blocks, and it changes nothing. All else is called inside the signal gate.
+A death takes three steps, since describing its sample is user code: collect() notes it, wait() judges
+it outside the gate, and the next collect() acts on the decision.
 """
 
+import collections
 import itertools
+import math
 import pickle
 import select
-from collections.abc import Iterable
+import time
 from typing import Any
 
 from slabloader import messages
+from slabloader.loader.execution.executor import Executor, Task
 from slabloader.loader.execution.process import recovery
 from slabloader.loader.execution.process._channel import Channel
 from slabloader.loader.execution.process.memory_limits import Window
-from slabloader.loader.execution.process.start_method import start_crew
-from slabloader.loader.execution.process.worker import Assignment
-from slabloader.loader.execution.protocol import BAD_START, BATCH, ERROR, BeginEpoch, News, decode_indices
-from slabloader.loader.execution.tasks import Task, WorkerHandle
+from slabloader.loader.execution.process.protocol import (
+    WorkerHandle,
+    WorkerTask,
+    decode_indices,
+    encode_indices,
+)
+from slabloader.loader.execution.process.start_method import start_workers
+from slabloader.loader.execution.process.worker import WorkerMain
+from slabloader.loader.execution.worker import OUTCOMES, BeginEpoch, Reply, WorkerSetup
 from slabloader.loader.fetch import heartbeat
-from slabloader.loader.fetch.fetcher import ENDED, EpochConfig
-from slabloader.loader.fetch.stream_fetcher import WorkerState
+from slabloader.loader.progress import Epoch, Outcome, WorkerState
 from slabloader.loader.report import failures
-from slabloader.loader.report.stats import Stats
 from slabloader.slabs._field import received
+from slabloader.slabs._pool import Pool
 from slabloader.slabs.transport import pack
-from slabwatch.workers import Exited
+from slabloader.system.native import gate
+from slabwatch.workers import Exited, Stalled, WorkerGroup
 
 # Python's handler for a signal that comes just before poll(), or to another thread, runs only after it.
 _LONGEST_WAIT_S = 0.2
+# After a wait that Ctrl-C or the timeout broke off, a worker that is still this long at one sample is
+# taken to be the reason, and the next epoch does not wait for it.
+_PATIENCE_AFTER_BREAK_S = 1.0
 
 
-class ProcessExecutor:
-    def __init__(self, assignment: Assignment, places: Iterable[WorkerState], stats: Stats) -> None:
-        self._config, self._pool, self._stats = assignment.config, assignment.pool, stats
-        self._crew = crew = start_crew(assignment)
-        self.links = [
-            WorkerHandle(
-                index,
-                Channel(crew.channel(index), False),
-                crew.heartbeat(index),
-                place,
-                assignment.was_pickled,
-            )
-            for index, place in enumerate(places)
+def _unpickle(payload: Any) -> Any:
+    return pickle.loads(payload if type(payload) is bytes else received(*payload).array().data)
+
+
+class ProcessExecutor(Executor):
+    takes_tasks_ahead = True
+    _pool: Pool
+    _group: WorkerGroup | None = None
+
+    def begin(self, epoch: Epoch) -> None:
+        config, are_new = self._config, self._group is None
+        if are_new:
+            self._start(epoch)
+        self._is_sound = False
+        self._spares = epoch.source.spares() if config.on_error == "replace" else []
+        self._begin = BeginEpoch(epoch.epoch_config(), pack(self._spares, None), None)
+        self._watches_all = not config.in_order or config.timeout > 0
+        with gate:
+            for worker, state in zip(self._workers, epoch.progress.workers, strict=True):
+                worker.state = state
+                self._send(worker, pickle.dumps(self._begin._replace(state=state if are_new else None)))
+            self._is_sound = True
+
+    def _start(self, epoch: Epoch) -> None:
+        self._main = WorkerMain(
+            WorkerSetup(self._config, epoch.start.base_seed, epoch.start.datapipe_seed), self._pool
+        )
+        group = start_workers(self._main)
+        self._workers = [
+            WorkerHandle(index, Channel(group.channel(index), False), group.heartbeat(index), state)
+            for index, state in enumerate(epoch.progress.workers)
         ]
-        self.window = Window(self._config)
-        self.serials = itertools.count(1)
-        self.is_sound = True  # false once it cannot serve another epoch
-        self._briefing: BeginEpoch | None = None
+        self._window, self._serials, self._events_fd = (
+            Window(self._config),
+            itertools.count(1),
+            group.fileno(),
+        )
+        self._tasks: collections.deque[WorkerTask] = collections.deque()  # the scheduler's
         self._backlogged: set[int] = set()
-        self._events_fd = crew.fileno()
-        self._has_events = False
+        self._talking: list[WorkerHandle] = []
+        self._dead: list[WorkerHandle] = []
+        self._stalls: list[tuple[Stalled, WorkerTask | None]] = []
+        self._decisions: list[recovery.RecoveryDecision] = []
+        self._heard = 0.0
+        self._is_sound = self._has_events = self._wait_was_broken = False
+        self._group = group
 
-    def close(self) -> None:
-        self.is_sound = False
-        self._crew.close()
+    def stop(self) -> None:
+        group, self._group = self._group, None
+        if group is not None:
+            self._tasks.clear()
+            group.close()
 
     def pids(self) -> list[int]:
-        """Of the workers whose replies may still be read, dead or alive."""
-        return [link.heartbeat[heartbeat.PID] for link in self.links]
+        return [worker.heartbeat[heartbeat.PID] for worker in self._workers] if self._group else []
 
-    def begin(self, epoch_config: EpochConfig, spares: list[Any]) -> None:
-        are_new, self._briefing = self._briefing is None, BeginEpoch(epoch_config, spares, None)
-        frame = None if are_new else pack(self._briefing, None)  # the same for all, and the spares are many
-        for link in self.links:
-            self._send(link, frame or self._briefing_for_new(link))
+    def new_task(self, number: int, indices: Any) -> Task:
+        try:
+            return WorkerTask(number, encode_indices(indices, self._config.batched))
+        except Exception as error:
+            task = WorkerTask(number, None)
+            self._fail(task, error, f"pickling the indices of {failures.name_batch(self._config, indices)}")
+            return task
 
-    def _briefing_for_new(self, link: WorkerHandle) -> bytes:
-        assert self._briefing is not None
-        return pack(self._briefing._replace(place=link.place), None)
+    def _fail(self, task: Task, error: Exception, doing: str) -> None:
+        frozen = failures.freeze(error, failures.whereabouts(error, self._config, None, doing))
+        task.outcome, task.value = Outcome.ERROR, failures.thaw(frozen)
 
-    def send(self, task: Task) -> None:
-        link = self.links[task.worker]
-        link.tasks.append(task)
-        if not link.is_lost:
-            self._send(link, task.frame())
+    def submit(self, tasks: collections.deque[WorkerTask], most: int | None = None) -> None:
+        self._tasks, sent = tasks, len(tasks)
+        while sent and not tasks[sent - 1].serial:
+            sent -= 1
+        for at in range(sent, min(len(tasks), most or self._window.size)):
+            task = tasks[at]
+            task.serial, worker = next(self._serials), self._workers[task.worker]
+            if task.outcome is None:
+                worker.tasks.append(task)
+                if worker.is_lost:
+                    self._answer_for_lost(worker)
+                else:
+                    self._send(worker, task.request())
+        if tasks:
+            self._workers[tasks[0].worker].heartbeat[heartbeat.AWAITED] = tasks[0].serial
+
+    def _send(self, worker: WorkerHandle, frame: bytes) -> None:
+        if not worker.channel.send(frame):
+            self._backlogged.add(worker.index)
+
+    def wait(self, task: Task, since: float) -> None:
+        self._wait(self._workers if self._watches_all else [self._workers[task.worker]], since)
+
+    def _wait(self, workers: list[WorkerHandle], since: float) -> None:
+        self._wait_was_broken = True
+        if self._dead or self._stalls:
+            self._judge()
         else:
-            self._answer_for_lost(link)
+            left = max(since, self._heard) + (self._config.timeout or math.inf) - time.perf_counter()
+            if left <= 0:
+                raise RuntimeError(f"DataLoader timed out after {self._config.timeout} seconds")
+            self._poll(workers, min(left, _LONGEST_WAIT_S))
+        self._wait_was_broken = False
 
-    def _send(self, link: WorkerHandle, frame: bytes) -> None:
-        if not link.channel.send(frame):
-            self._backlogged.add(link.index)
-
-    def tend(self) -> None:
-        """Does what has piled up since the last call."""
-        if self._backlogged:
-            self._backlogged = {index for index in self._backlogged if not self.links[index].channel.flush()}
-        if self._has_events:
-            self._has_events = False
-            self._handle_events()
-
-    def wait(self, links: Iterable[WorkerHandle], timeout: float) -> list[WorkerHandle]:
-        """Sleeps until there may be something to do. Returns those of `links` that have sent something."""
+    def _poll(self, workers: list[WorkerHandle], seconds: float) -> None:
         poller, watched = select.poll(), {}
         poller.register(self._events_fd, select.POLLIN)
         for index in self._backlogged:
-            poller.register(self.links[index].channel.fd, select.POLLOUT)
-        for link in links:
-            if link.tasks and not link.channel.ended:
-                watched[link.channel.fd] = link
-                poller.register(
-                    link.channel.fd, select.POLLIN | select.POLLOUT * (link.index in self._backlogged)
-                )
-        ready = [fd for fd, _ in poller.poll(1000 * max(min(timeout, _LONGEST_WAIT_S), 0))]
+            poller.register(self._workers[index].channel.fd, select.POLLOUT)
+        for worker in workers:
+            if worker.tasks and not worker.channel.ended:
+                watched[worker.channel.fd] = worker
+                writes = select.POLLOUT * (worker.index in self._backlogged)
+                poller.register(worker.channel.fd, select.POLLIN | writes)
+        ready = [fd for fd, _ in poller.poll(1000 * seconds)]
         self._has_events |= self._events_fd in ready
-        return [watched[fd] for fd in ready if fd in watched]
+        if self._watches_all and (talking := [watched[fd] for fd in ready if fd in watched]):
+            self._talking, self._heard = talking, time.perf_counter()
 
-    def receive(self, link: WorkerHandle) -> bool:
-        """Answers the link's first task, if its reply has come."""
-        if not link.tasks or (frame := link.channel.receive()) is None:
+    def _judge(self) -> None:
+        stalls, self._stalls = self._stalls, []
+        for event, task in stalls:
+            messages.warn(recovery.stall_warning(self._config, event, task, self._spares))
+        dead = [(worker, worker.exited) for worker in self._dead]
+        self._decisions = [
+            recovery.RecoveryDecision(self._config, worker, event, self._spares, self._main.was_pickled)
+            for worker, event in dead
+            if event is not None and event is worker.exited  # or a signal handler's next() has replaced it
+        ]
+        recovery.announce(self._decisions)
+
+    def collect(self) -> None:
+        if self._backlogged:
+            self._backlogged = {at for at in self._backlogged if not self._workers[at].channel.flush()}
+        while self._decisions:
+            self._act_on(self._decisions.pop(0))
+        if self._has_events:
+            self._has_events = False
+            self._note_events()
+        while self._talking:
+            self._drain(self._talking.pop())
+        if self._tasks and self._tasks[0].outcome is None:
+            self._receive(self._workers[self._tasks[0].worker])
+
+    def _drain(self, worker: WorkerHandle) -> None:
+        while self._receive(worker):
+            pass
+
+    def _receive(self, worker: WorkerHandle) -> bool:
+        """Answers the worker's first task, if its reply has come."""
+        if not worker.tasks or (frame := worker.channel.receive()) is None:
             return False
-        outcome, payload, slabs, samples, nbytes, busy_s, fetch_s, random, cursor, news = pickle.loads(frame)
-        task, place, stats = link.tasks.popleft(), link.place, self._stats
-        if random is not None or cursor is not None:
-            link.place = WorkerState(
-                {**place.random, **(random or {})}, place.opening_random, cursor or place.cursor
-            )
-        task.outcome, task.samples, task.place = outcome, samples, link.place
-        link.blameless_deaths = 0
-        stats.busy_s += busy_s
-        stats.fetch_s += fetch_s
-        if news is not None:
-            self._hear(link, task, news)
-        if outcome == BATCH and not task.abandoned:
-            self.window.note(nbytes)
+        fields, slabs, nbytes, retiring = pickle.loads(frame)
+        reply: Reply = tuple.__new__(Reply, fields)
+        task, claimed = worker.tasks.popleft(), {}
+        task.state = worker.state = reply.applied_to(worker.state, self._stats)
+        task.outcome, task.samples = OUTCOMES[reply.outcome], reply.samples
+        worker.retiring, worker.blameless_deaths, self._wait_was_broken = (
+            worker.retiring or retiring,
+            0,
+            False,
+        )
+        if task.outcome is Outcome.BATCH and not task.abandoned:
+            self._window.note(nbytes)
             try:
-                task.value = pickle.loads(
-                    payload if type(payload) is bytes else received(*payload).array().data
-                )
-                return True
-            except Exception as error:
-                name = failures.name_batch(self._config, decode_indices(task.indices))
-                where = failures.whereabouts(error, self._config, None, f"unpickling {name}")
-                outcome, payload = ERROR, failures.freeze(error, where)
-        self._pool.discard(slabs)
-        if outcome in (ERROR, BAD_START):
-            task.outcome, task.value = ERROR, payload
-            self.is_sound &= outcome == ERROR
+                claimed, slabs = self._pool.claim(slabs), ()
+            except MemoryError as error:
+                task.outcome, reply = Outcome.ERROR, reply._replace(payload=failures.freeze(error))
+        elif task.outcome is Outcome.BAD_START:
+            self._is_sound = False
+        if slabs:
+            self._pool.discard(slabs)
+        task.packed = reply.payload, claimed, reply.diagnostics
         return True
 
-    def _hear(self, link: WorkerHandle, task: Task, news: News) -> None:
-        task.diagnostics, slowest, link.retiring, start = news
-        if start:
-            task.place = link.place = link.place._replace(opening_random=start | link.place.opening_random)
-        self._stats.slowest.merge(slowest)
-
-    def give_up_tasks(self, link: WorkerHandle) -> None:
-        """Has a worker that is stuck in an abandoned task replaced."""
-        link.retiring = "was still stuck in an abandoned epoch"
-        self._crew.kill(link.index)
-
-    def _handle_events(self) -> None:
-        assert self._briefing is not None
-        replaced: dict[str, list[int]] = {}
-        for event in self._crew.events():
-            link = self.links[event.index]
-            if isinstance(event, Exited):
-                if (what := self._replace(link, event)) is not None:
-                    replaced.setdefault(what, []).append(link.index)
-            else:
-                messages.warn(recovery.stall_warning(self._config, link, event, self._briefing.spares))
-        for what, indices in replaced.items():
-            many, names = len(indices) > 1, ", ".join(map(str, indices))
-            messages.warn(
-                f"DataLoader worker process{'es' * many} {names} {what}. "
-                f"{'Replacements go' if many else 'A replacement goes'} on from a fresh copy of the dataset."
+    def unpack(self, task: WorkerTask) -> None:
+        if (packed := task.packed) is None:
+            return
+        payload, claimed, diagnostics = packed
+        try:
+            if diagnostics is not None:
+                task.diagnostics = pickle.loads(diagnostics)
+            if task.outcome is Outcome.BATCH:
+                task.value = self._pool.read_claimed(claimed, _unpickle, payload)
+            elif payload is not None:
+                task.value = failures.thaw(payload)
+        except Exception as error:
+            self._fail(
+                task, error, f"unpickling {failures.name_batch(self._config, decode_indices(task.indices))}"
             )
+        task.packed = None
 
-    def _replace(self, link: WorkerHandle, event: Exited) -> str | None:
-        """Returns what happened to the worker, unless none takes its place."""
-        assert self._briefing is not None
-        retiring = link.retiring
-        while self.receive(link):  # first, since its slabs are about to be taken back
-            pass
-        link.retiring = link.retiring or retiring
-        if event.gone and event.pid is not None:
-            self._pool.reclaim(event.pid)
-        if event.cause == "killed":
-            link.tasks.clear()
-        decision = recovery.RecoveryDecision(self._config, link, event, self._briefing.spares)
-        self._backlogged.discard(link.index)
-        if decision.error is not None and decision.seat_is_lost:
-            self.is_sound, link.is_lost, link.error = False, True, failures.freeze(decision.error)
-            self._answer_for_lost(link)
-            return None
+    def _note_events(self) -> None:
+        assert self._group is not None
+        for event in self._group.events():
+            worker = self._workers[event.index]
+            if not isinstance(event, Exited):
+                self._stalls.append((event, recovery.task_in_hand(worker, event)))
+                continue
+            self._drain(worker)  # first, since its slabs are about to be taken back
+            if event.gone and event.pid is not None:
+                self._pool.reclaim(event.pid)
+            if event.cause == "killed":
+                worker.tasks.clear()
+            worker.exited = event
+            self._dead.append(worker)
+
+    def _act_on(self, decision: recovery.RecoveryDecision) -> None:
+        group, worker = self._group, decision.worker
+        if group is None or worker.exited is not decision.event:
+            return
+        self._dead.remove(worker)
+        self._backlogged.discard(worker.index)
+        worker.exited, worker.blameless_deaths = None, decision.blameless_deaths
+        if decision.is_lost:
+            self._is_sound, worker.is_lost, worker.error = False, True, decision.error
+            self._answer_for_lost(worker)
+            return
         if decision.error is not None:
-            task = link.tasks.popleft()
-            task.outcome, task.value = ERROR, failures.freeze(decision.error)
-        awaited = link.heartbeat[heartbeat.AWAITED]
-        self._crew.restart(link.index)  # which clears the heartbeat
-        link.heartbeat[heartbeat.AWAITED] = awaited
-        self._crew.note_restart(link.index, decision.what)
+            task = worker.tasks.popleft()
+            task.outcome, task.packed = Outcome.ERROR, (decision.error, {}, None)
+        elif decision.next_try is not None:
+            worker.tasks[0].deaths, worker.tasks[0].retry = decision.next_try
+        awaited = worker.heartbeat[heartbeat.AWAITED]
+        group.restart(worker.index)  # which clears the heartbeat
+        worker.heartbeat[heartbeat.AWAITED] = awaited
+        group.note_restart(worker.index, decision.what)
         self._stats.restarts += 1
-        link.channel, link.retiring = Channel(self._crew.channel(link.index), False), None
-        self._send(link, self._briefing_for_new(link))
-        for task in link.tasks:
-            self._send(link, task.frame())
-        return "lost the supervisor, which was killed" if event.cause == "supervisor" else decision.what
+        worker.channel, worker.retiring = Channel(group.channel(worker.index), False), None
+        self._send(worker, pickle.dumps(self._begin._replace(state=worker.state)))
+        for task in worker.tasks:
+            self._send(worker, task.request())
 
-    def _answer_for_lost(self, link: WorkerHandle) -> None:
-        """Each batch of a lost seat is an error. A stream has one error, and then ends."""
-        while link.tasks:
-            task = link.tasks.popleft()
-            task.outcome, task.value = (ERROR, link.error) if link.error else (ENDED, None)
+    def _answer_for_lost(self, worker: WorkerHandle) -> None:
+        """Each batch of a lost worker is an error. A stream has one error, and then ends."""
+        while worker.tasks:
+            task = worker.tasks.popleft()
+            task.outcome, task.packed = (
+                Outcome.ERROR if worker.error else Outcome.ENDED,
+                (worker.error, {}, None),
+            )
             if self._config.is_stream:
-                link.error = None
+                worker.error = None
+
+    def end_epoch(self) -> tuple[WorkerState, ...]:
+        if self._group is None:
+            return ()
+        try:
+            if self._is_sound:
+                self._run_out(self._group)
+        except OSError:  # a replacement could not be started, which has left a step half done
+            self._is_sound = False
+        if not self._is_sound:
+            self.stop()
+        return tuple(worker.state for worker in self._workers)
+
+    def _run_out(self, group: WorkerGroup) -> None:
+        """Torch's workers finish an abandoned epoch's tasks too, and their random generators show it."""
+        is_wary, began = self._wait_was_broken, time.perf_counter()
+        with gate:
+            for task in self._tasks:
+                task.abandoned = True
+            self.submit(self._tasks, most=len(self._tasks))
+            self._tasks.clear()
+        moved = {worker.index: (-1, 0.0) for worker in self._workers}
+        while True:
+            with gate:
+                self._talking = list(self._workers)
+                self.collect()
+                for worker in (each for each in self._workers if each.tasks):
+                    worker.heartbeat[heartbeat.AWAITED] = worker.tasks[0].serial
+                    progress, since = moved[worker.index]
+                    if worker.heartbeat[heartbeat.PROGRESS] != progress or not progress:
+                        moved[worker.index] = worker.heartbeat[heartbeat.PROGRESS], time.perf_counter()
+                    elif is_wary and time.perf_counter() - since > _PATIENCE_AFTER_BREAK_S:
+                        worker.retiring = "was still stuck in an abandoned epoch"
+                        group.kill(worker.index)
+            if not any(worker.tasks for worker in self._workers):
+                return
+            self._wait(self._workers, math.inf if is_wary else began)

@@ -8,7 +8,6 @@ import psutil
 from slabloader.loader.config import Config
 from slabloader.loader.fetch import heartbeat
 from slabloader.loader.fetch.fetcher import Fetcher
-from slabloader.loader.fetch.stream_fetcher import Cursor
 from slabloader.slabs._pool import Pool
 from slabloader.system.memory import available_memory
 from slabwatch.units import format_size
@@ -78,7 +77,7 @@ class MemoryLimit:
         self._measured: tuple[int, int, int] | None = None
         self._warned = False
 
-    def check(self, fetcher: Fetcher, cursor: Cursor | None) -> str | None:
+    def check(self, fetcher: Fetcher) -> str | None:
         """Why this worker should be replaced now, if it should."""
         info = self._process.memory_info()
         resident, faults = info.rss - info.shared, resource.getrusage(resource.RUSAGE_SELF).ru_minflt
@@ -95,7 +94,7 @@ class MemoryLimit:
         if private <= self._limit:
             return None
         reason = f"held {format_size(private)}, more than worker_memory_limit ({format_size(self._limit)})"
-        if cursor is None or cursor.ended or cursor.state is not None:
+        if (cursor := fetcher.cursor) is None or cursor.ended or cursor.state is not None:
             return reason
         if not self._warned:
             self._warned = True

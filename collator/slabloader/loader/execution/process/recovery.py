@@ -1,12 +1,12 @@
-"""What follows from a worker's death: whose fault it was, and whether to try again."""
+"""What follows from a worker's death: whose fault it was, and whether to try again. It changes nothing."""
 
 import signal
 from typing import Any
 
+from slabloader import messages
 from slabloader.errors import WorkerError
 from slabloader.loader.config import Config
-from slabloader.loader.execution.protocol import decode_indices
-from slabloader.loader.execution.tasks import Task, WorkerHandle
+from slabloader.loader.execution.process.protocol import WorkerHandle, WorkerTask, decode_indices
 from slabloader.loader.fetch import heartbeat
 from slabloader.loader.fetch.fetcher import RetryPlan
 from slabloader.loader.report import failures
@@ -19,124 +19,118 @@ _BLAMELESS_DEATHS = 10
 _DESCRIBE_S = 1.0
 
 
-def _task_in_hand(link: WorkerHandle, words: tuple[int, ...]) -> Task | None:
-    return link.tasks[0] if link.tasks and link.tasks[0].serial == words[heartbeat.TASK] else None
+def task_in_hand(worker: WorkerHandle, event: Exited | Stalled) -> WorkerTask | None:
+    return (
+        worker.tasks[0]
+        if worker.tasks and worker.tasks[0].serial == event.heartbeat[heartbeat.TASK]
+        else None
+    )
 
 
-class _Activity:
-    """What a worker was doing, going by its heartbeat."""
-
-    def __init__(
-        self, config: Config, link: WorkerHandle, event: Exited | Stalled, spares: list[Any]
-    ) -> None:
-        self.task = _task_in_hand(link, event.heartbeat)
-        self.position = event.heartbeat[heartbeat.POSITION]
-        self.index: Any = self.position
-        self.description: str | None = None
-        if self.task is None:
-            self.text = "idle" if event.heartbeat[heartbeat.PROGRESS] else "starting"
-            return
-        indices = decode_indices(self.task.indices)
-        if self.position == heartbeat.WHOLE_BATCH:
-            self.text = f"preparing {failures.name_batch(config, indices)}"
-            return
-        if not config.is_stream:
-            self.index = [*(indices if config.batched else [indices]), *spares][self.position]
-        if isinstance(event, Stalled) or event.cause == "stalled":
-            self.description = failures.describe_within(_DESCRIBE_S, config, self.index)
-        else:
-            self.description = failures.describe(config, self.index)
-        self.text = f"loading {failures.name_sample(config, self.index, self.description)}"
+def _activity(
+    config: Config, event: Exited | Stalled, task: WorkerTask | None, spares: list[Any]
+) -> tuple[str, str | None]:
+    """What a worker was doing, going by its heartbeat, and the dataset's description of that sample."""
+    if task is None:
+        return "idle" if event.heartbeat[heartbeat.PROGRESS] else "starting", None
+    indices, index = decode_indices(task.indices), event.heartbeat[heartbeat.POSITION]
+    if index == heartbeat.WHOLE_BATCH:
+        return f"preparing {failures.name_batch(config, indices)}", None
+    if not config.is_stream:
+        index = [*(indices if config.batched else [indices]), *spares][index]
+    if isinstance(event, Stalled) or event.cause == "stalled":
+        description = failures.describe_within(_DESCRIBE_S, config, index)
+    else:
+        description = failures.describe(config, index)
+    return f"loading {failures.name_sample(config, index, description)}", description
 
 
-def stall_warning(config: Config, link: WorkerHandle, event: Stalled, spares: list[Any]) -> str:
-    activity = _Activity(config, link, event, spares).text
+def stall_warning(config: Config, event: Stalled, task: WorkerTask | None, spares: list[Any]) -> str:
+    activity, _ = _activity(config, event, task, spares)
     advice = "" if config.sample_timeout else " Set sample_timeout to have such a worker replaced."
     return (
-        f"DataLoader worker process {link.index} (pid {event.pid}) has made no progress for "
+        f"DataLoader worker process {event.index} (pid {event.pid}) has made no progress for "
         f"{format_time(event.seconds)} while {activity}.{advice}\n{event.stack}"
     )
 
 
 class RecoveryDecision:
-    """Judges one death, and notes on the task what the next try must do differently.
+    """Judges one death. `error` fails the worker's first task. With `is_lost`, no replacement is started."""
 
-    `error` fails the seat's first task. With `seat_is_lost`, no replacement is started.
-    """
+    error: failures.Frozen | None = None
+    is_lost = False
+    next_try: tuple[int, RetryPlan | None] | None = None  # of that task: its deaths, and what to do otherwise
 
-    def __init__(self, config: Config, link: WorkerHandle, event: Exited, spares: list[Any]) -> None:
-        self._config, self._link, self._event = config, link, event
-        self.error: WorkerError | None = None
-        self.seat_is_lost = False
-        if link.retiring:
-            self.what = link.retiring
+    def __init__(
+        self, config: Config, worker: WorkerHandle, event: Exited, spares: list[Any], unpickles: bool
+    ) -> None:
+        self._config, self.worker, self.event = config, worker, event
+        self.blameless_deaths = worker.blameless_deaths
+        if worker.retiring:
+            self.what = worker.retiring
             return
-        self._activity = _Activity(config, link, event, spares)
-        self.what = f"{self._fate()} while {self._activity.text}" if event.pid else self._fate()
-        task = self._activity.task
-        cursor = link.place.cursor
-        if config.is_stream and not cursor.ended and not self._can_replay(task):
+        task = task_in_hand(worker, event)
+        activity, description = _activity(config, event, task, spares)
+        self.what = f"{self._fate()} while {activity}" if event.pid else self._fate()
+        if config.is_stream and not worker.state.cursor.ended and not self._can_replay(task):
             self._lose("Its stream cannot be replayed: give the dataset state_dict() and load_state_dict().")
         elif task is None or event.cause == "supervisor":
-            self._judge_blameless()
+            self._judge_blameless(unpickles)
         else:
-            self._judge(task)
+            self._judge(task, description)
 
     def _fate(self) -> str:
-        if self._event.cause == "stalled":
+        if self.event.cause == "stalled":
             timeout = format_time(self._config.sample_timeout or 0)
             return f"made no progress within sample_timeout ({timeout} a sample) and was killed"
-        return self._event.describe()
+        return self.event.describe()
 
-    def _can_replay(self, task: Task | None) -> bool:
-        cursor = self._link.place.cursor
+    def _can_replay(self, task: WorkerTask | None) -> bool:
+        cursor = self.worker.state.cursor
         if cursor.consumed:
             return cursor.state is not None
         return task is None or is_stateful(self._config.dataset)
 
-    def _judge_blameless(self) -> None:
-        link, event, retries = self._link, self._event, self._config.max_retries
-        link.blameless_deaths += 1
+    def _judge_blameless(self, unpickles: bool) -> None:
+        event, retries = self.event, self._config.max_retries
+        self.blameless_deaths += 1
         if event.pid is None and event.cause == "died":
             self._lose("Raise the limit that was reached (ulimit -n or -u, or memory), or use fewer workers.")
         elif event.cause == "died" and not event.heartbeat[heartbeat.PROGRESS]:
-            unpickling = link.unpickles and not event.heartbeat[heartbeat.PID]
+            unpickling = unpickles and not event.heartbeat[heartbeat.PID]
             in_users_code = unpickling or event.heartbeat[heartbeat.POSITION] == heartbeat.INIT_FN
             # Any other failure to start would only happen again.
             from_outside = event.signal == signal.SIGKILL or (event.signal is not None and not in_users_code)
-            if not from_outside or link.blameless_deaths > retries:
+            if not from_outside or self.blameless_deaths > retries:
                 self._lose("Check worker_init_fn, and that the dataset can be loaded in a new process.")
-        elif link.blameless_deaths > retries + _BLAMELESS_DEATHS:
-            self._lose(f"That was the {link.blameless_deaths}th in a row. Find out what keeps killing them.")
+        elif self.blameless_deaths > retries + _BLAMELESS_DEATHS:
+            self._lose(f"That was the {self.blameless_deaths}th in a row. Find out what keeps killing them.")
 
-    def _judge(self, task: Task) -> None:
-        config, position = self._config, self._activity.position
+    def _judge(self, task: WorkerTask, description: str | None) -> None:
+        config, position = self._config, self.event.heartbeat[heartbeat.POSITION]
         fatal, narrowed = task.retry or RetryPlan({}, False)
-        tolerant = config.on_error != "raise"
-        task.deaths += 1
+        tolerant, deaths = config.on_error != "raise", task.deaths + 1
         can_narrow = position == heartbeat.WHOLE_BATCH and not narrowed and not config.is_stream
-        if task.deaths <= config.max_retries or (can_narrow and tolerant):
-            if can_narrow and task.deaths >= config.max_retries:
-                task.retry = RetryPlan(fatal, True)
-            return
-        tries = f"That was try {task.deaths} of this batch (max_retries={config.max_retries})."
-        if config.is_stream:
+        tries = f"That was try {deaths} of this batch (max_retries={config.max_retries})."
+        if deaths <= config.max_retries or (can_narrow and tolerant):
+            narrows = can_narrow and deaths >= config.max_retries
+            self.next_try = deaths, RetryPlan(fatal, True) if narrows else task.retry
+        elif config.is_stream:
             self._lose(f"{tries} A stream cannot go on past such a sample.")
         elif position == heartbeat.WHOLE_BATCH:
             self.error = self._error(tries)
         elif tolerant:
-            finding = self._activity.index, failures.freeze(self._error(tries)), self._activity.description
-            task.retry, task.deaths = RetryPlan({**fatal, position: finding}, narrowed), 0
+            self.next_try = 0, RetryPlan({**fatal, position: (self._error(tries), description)}, narrowed)
         else:
             self.error = self._error(
                 f'{tries} To go on without such samples, use on_error="skip" or "replace".'
             )
 
     def _lose(self, advice: str) -> None:
-        self.error, self.seat_is_lost = self._error(advice), True
+        self.error, self.is_lost = self._error(advice), True
 
-    def _error(self, advice: str) -> WorkerError:
-        event = self._event
+    def _error(self, advice: str) -> failures.Frozen:
+        event = self.event
         pid = f" (pid {event.pid})" if event.pid else ""
         lines = [f"{failures.name_process(self._config, event.index)}{pid} {self.what}.", advice]
         if event.oom_killed:
@@ -145,4 +139,18 @@ class RecoveryDecision:
             lines.append("The kernel counted no out-of-memory kill, and SIGKILL leaves no stack.")
         if event.stack:
             lines.append(f"Its Python stack:\n{event.stack}")
-        return WorkerError("\n".join(lines))
+        return failures.freeze(WorkerError("\n".join(lines)))
+
+
+def announce(decisions: list[RecoveryDecision]) -> None:
+    """One warning for all workers that are replaced for the same reason."""
+    replaced: dict[str, list[int]] = {}
+    for each in (each for each in decisions if not each.is_lost):
+        what = "lost the supervisor, which was killed" if each.event.cause == "supervisor" else each.what
+        replaced.setdefault(what, []).append(each.worker.index)
+    for what, indices in replaced.items():
+        many, names = len(indices) > 1, ", ".join(map(str, indices))
+        messages.warn(
+            f"DataLoader worker process{'es' * many} {names} {what}. "
+            f"{'Replacements go' if many else 'A replacement goes'} on from a fresh copy of the dataset."
+        )

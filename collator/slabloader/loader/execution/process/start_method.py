@@ -1,4 +1,4 @@
-"""Starts a crew by the method that the user asked for, or else by one that works."""
+"""Starts the workers by the method that the user asked for, or else by one that works."""
 
 import io
 import multiprocessing
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from slabloader.loader.execution.process.worker import Assignment
+from slabloader.loader.execution.process.worker import WorkerMain
 from slabwatch.workers import WorkerGroup
 
 REPORT_AFTER_S = 60.0
@@ -24,24 +24,24 @@ class _MainFinder(pickle.Pickler):
         return (int, ()) if skipped else NotImplemented
 
 
-def _needs_this_process(assignment: Assignment) -> bool:
+def _needs_this_process(target: WorkerMain) -> bool:
     """Whether it uses what a notebook or a prompt defined, which no new interpreter can import."""
     main = sys.modules["__main__"]
     if getattr(main, "__spec__", None) or str(getattr(main, "__file__", "<")).endswith(".py"):
         return False
     try:
-        _MainFinder(io.BytesIO()).dump(assignment.config)
+        _MainFinder(io.BytesIO()).dump(target.setup.config)
     except Exception:
         return True
     return False
 
 
-def start_crew(assignment: Assignment) -> WorkerGroup:
-    config = assignment.config
+def start_workers(target: WorkerMain) -> WorkerGroup:
+    config = target.setup.config
 
     def start(method: str) -> WorkerGroup:
         return WorkerGroup(
-            assignment,
+            target,
             config.workers,
             start_method=method,
             title="slabloader" if config.log_rank is None else f"slabloader rank {config.log_rank}",
@@ -53,9 +53,9 @@ def start_crew(assignment: Assignment) -> WorkerGroup:
         return start(config.start_method)
     # Python 3.14 makes forkserver the default, and fixes it as soon as anything uses multiprocessing.
     default = multiprocessing.get_start_method(allow_none=True) or "fork"
-    if default != "fork" and not _needs_this_process(assignment):
+    if default != "fork" and not _needs_this_process(target):
         try:
             return start(default)
         except (pickle.PicklingError, AttributeError, TypeError):
-            assignment.was_pickled = False
+            target.was_pickled = False
     return start("fork")

@@ -1,7 +1,7 @@
 """Whole messages over a stream socket. A message that a dying peer cut short is never seen.
 
 The trainer's end never blocks: what the socket cannot take waits in a backlog. The descriptor is
-borrowed from the crew.
+borrowed from the WorkerGroup.
 """
 
 cimport cython

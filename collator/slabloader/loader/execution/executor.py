@@ -1,0 +1,75 @@
+"""Where batches are loaded: what every executor does, and the task that it answers."""
+
+from collections import deque
+from typing import Any
+
+from slabloader.loader.config import Config
+from slabloader.loader.progress import Diagnostics, Epoch, Outcome, WorkerState
+from slabloader.loader.report.stats import Stats
+from slabloader.slabs.backend import Pool
+
+
+class Task:
+    """One batch that was asked for. It is answered once it has an `outcome`."""
+
+    worker = 0
+    outcome: Outcome | None = None
+    value: Any = None  # the batch or the exception
+    samples = 0
+    diagnostics: Diagnostics | None = None
+    state: WorkerState | None = None  # where it left its worker
+    packed: Any = None  # an answer from another process, until Executor.unpack
+
+    def __init__(self, number: int, indices: Any) -> None:
+        self.number, self.indices = number, indices
+
+
+class Executor:
+    """submit() and collect() are called inside the signal gate, so they run no user code and never block.
+
+    Any other method may do both, and may be interrupted and called again.
+    """
+
+    takes_tasks_ahead = False  # if not, it loads a task inside wait(), and is never given one earlier
+    is_interruptible = True  # false if an interrupt inside wait() loses samples
+    is_closed = False
+
+    def __init__(self, config: Config, pool: "Pool | None", pins: bool, stats: Stats) -> None:
+        self._config, self._pool, self._pins, self._stats = config, pool, pins, stats
+
+    def begin(self, epoch: Epoch) -> None:
+        """Starts the workers, unless it still has them, and tells them about the epoch."""
+        raise NotImplementedError
+
+    def new_task(self, number: int, indices: Any) -> Task:
+        return Task(number, indices)
+
+    def submit(self, tasks: deque[Any]) -> None:
+        """Is given all undelivered tasks, oldest first, and starts as many as there is memory for."""
+
+    def wait(self, task: Task, since: float) -> None:
+        """Returns when `task` may have its answer. The trainer has waited `since` that perf_counter."""
+        raise NotImplementedError
+
+    def collect(self) -> None:
+        """Answers the tasks whose replies have come."""
+
+    def unpack(self, task: Any) -> None:
+        """Turns `packed` into the task's value and diagnostics."""
+
+    def end_epoch(self) -> tuple[WorkerState, ...]:
+        """Lets persistent workers finish what they were given. Returns their states then, if it can."""
+        return ()
+
+    def pids(self) -> list[int]:
+        """Of the workers whose slabs may still be claimed, dead or alive."""
+        return []
+
+    def stop(self) -> None:
+        """Ends the workers, until the next begin()."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """Stops, and makes its iterator raise."""
+        self.is_closed = True
+        self.stop()

@@ -1,0 +1,147 @@
+"""What a worker does with its messages, whether the process is ours or torch's.
+
+It gets a BeginEpoch when an epoch begins or it takes another's place, and then answers each task, in
+order, with one Reply. Small batches make thousands a second, so a Reply travels as a plain tuple, which
+pickles several times faster.
+"""
+
+import pickle
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from slabloader.collate.recipe import stack_into
+from slabloader.loader.config import Config
+from slabloader.loader.fetch import heartbeat
+from slabloader.loader.fetch.fetcher import RetryPlan
+from slabloader.loader.fetch.map_fetcher import MapFetcher
+from slabloader.loader.fetch.stream_fetcher import StreamFetcher
+from slabloader.loader.progress import Cursor, EpochConfig, Outcome, WorkerState
+from slabloader.loader.report import failures
+from slabloader.loader.report.stats import Slowest, Stats
+from slabloader.loader.sampling.randomness import Generators, Snapshot, differing
+from slabloader.slabs.backend import Pool
+from slabloader.torch_internals import become_worker, seed_datapipe, shard_datapipe
+
+OUTCOMES = tuple(Outcome)  # by value
+
+
+class WorkerSetup(NamedTuple):
+    """What every worker of an executor starts from."""
+
+    config: Config
+    base_seed: int
+    datapipe_seed: int | None
+
+
+class BeginEpoch(NamedTuple):
+    epoch_config: EpochConfig
+    spares: bytes  # a pickle of the indices that may stand in for bad samples
+    state: WorkerState | None  # None for a worker that simply carries on
+
+
+class Reply(NamedTuple):
+    """All but `payload` and `diagnostics` is of our own types, so reading it runs no user code."""
+
+    outcome: int
+    payload: Any  # the packed batch, or the frozen error
+    samples: int
+    busy_s: float
+    fetch_s: float
+    random: Snapshot | None  # the generators that changed
+    cursor: Cursor | None
+    opening_random: Snapshot | None  # with a stream's first reply, those that worker_init_fn changed
+    diagnostics: bytes | None
+    slowest: list[tuple[Any, float]] | None  # if they changed
+
+    def applied_to(self, state: WorkerState, stats: Stats) -> WorkerState:
+        """The state of the worker after this reply. Its times go into `stats`."""
+        stats.busy_s += self.busy_s
+        stats.fetch_s += self.fetch_s
+        if self.slowest:
+            stats.slowest.merge(self.slowest)
+        if not (self.random or self.cursor):
+            return state
+        opening = self.opening_random | state.opening_random if self.opening_random else state.opening_random
+        return WorkerState(state.random | (self.random or {}), opening, self.cursor or state.cursor)
+
+
+class Worker:
+    """Sets this process up as torch sets up its workers. A subclass may pack the batches."""
+
+    _dumps: Callable[[Any], bytes] = staticmethod(pickle.dumps)
+
+    def __init__(self, setup: WorkerSetup, index: int, pool: "Pool | None", words: memoryview) -> None:
+        config = self._config = setup.config
+        self._index, self._heartbeat = index, words
+        stack_into(pool)
+        become_worker(index, config.workers, setup.base_seed, config.dataset)
+        self._generators, self._slowest = Generators(), Slowest()
+        self._random = self._generators.snapshot()
+        kind = StreamFetcher if config.is_stream else MapFetcher
+        self._fetcher = kind(config, pool, words, self._slowest, pool is not None)
+        self._bad_start: failures.Frozen | None = None
+        try:
+            seed_datapipe(config.dataset, setup.datapipe_seed)
+            shard_datapipe(config.dataset, config.world_size, config.rank, index, config.workers)
+            if config.worker_init_fn is not None:
+                words[heartbeat.POSITION] = heartbeat.INIT_FN
+                config.worker_init_fn(index)
+        except Exception as error:
+            self._bad_start = self._frozen(error, "running worker_init_fn")
+        # worker_init_fn may seed from entropy, and a stream is replayed from the generators that it left.
+        self._opening = differing(self._generators.snapshot(), self._random) if config.is_stream else {}
+        words[heartbeat.PROGRESS] += 1
+
+    def begin(self, message: BeginEpoch) -> None:
+        try:
+            spares = pickle.loads(message.spares)
+            self._fetcher.begin(message.epoch_config, lambda: spares)
+            if (state := message.state) is not None:
+                as_seeded = self._random | self._opening
+                self._generators.restore(state.random)
+                self._random.update(state.random)
+                if isinstance(self._fetcher, StreamFetcher):
+                    self._fetcher.go_to(state._replace(opening_random=as_seeded | state.opening_random))
+        except Exception as error:
+            self._bad_start = self._bad_start or self._frozen(error, "beginning an epoch")
+
+    def answer(self, number: int, indices: Any, retry: RetryPlan | None) -> tuple[Any, ...]:
+        """The fields of a Reply."""
+        began, fetcher, slowest = time.perf_counter(), self._fetcher, self._slowest
+        if self._bad_start is None:
+            (outcome, payload), cursor = self._load(number, indices, retry), fetcher.cursor
+        else:
+            outcome, payload, cursor = Outcome.BAD_START, self._bad_start, None
+        before, self._random = self._random, self._generators.snapshot()
+        random = None if self._random == before else differing(self._random, before)
+        opening, self._opening = self._opening, {}
+        diagnostics, fetcher.diagnostics = fetcher.diagnostics and self._dumps(fetcher.diagnostics), None
+        changed, slowest.changed = slowest.samples if slowest.changed else None, False
+        fetch_s, fetcher.reader.fetch_s = fetcher.reader.fetch_s, 0.0
+        times = time.perf_counter() - began, fetch_s
+        return (
+            outcome._value_,
+            payload,
+            fetcher.samples,
+            *times,
+            random,
+            cursor,
+            opening,
+            diagnostics,
+            changed,
+        )
+
+    def _load(self, number: int, indices: Any, retry: RetryPlan | None) -> tuple[Outcome, Any]:
+        fetcher = self._fetcher
+        try:
+            batch = fetcher.fetch(number, indices, retry)
+        except Exception as error:
+            return Outcome.ERROR, self._frozen(error, fetcher.doing(indices))
+        return self._packed(batch, indices) if fetcher.samples else (batch, None)
+
+    def _packed(self, batch: Any, indices: Any) -> tuple[Outcome, Any]:
+        return Outcome.BATCH, batch
+
+    def _frozen(self, error: Exception, doing: str) -> failures.Frozen:
+        return failures.freeze(error, failures.whereabouts(error, self._config, self._index, doing))
