@@ -1,6 +1,9 @@
 """Imports run one way, and the public names are exactly these."""
 
+import collections
 import fcntl
+import graphlib
+import importlib.metadata
 import os
 import re
 import subprocess
@@ -13,51 +16,77 @@ import slabloader
 import slabwatch
 
 ROOT = Path(__file__).parents[1]
-LAYERS = [
-    "slabs",
-    "collate",
-    "datasets",
-    "loader",
-    "huggingface",
-    "cli",
-    "__main__",
-]  # each may use the earlier
-IMPORT = re.compile(r"^\s*(?:from ([\w.]+) c?import ([\w, ]*)|c?import ([\w.]+))", re.MULTILINE)
+# A module imports from its own floor and the earlier ones.
+FLOORS = [
+    *["errors", "messages", "torch_internals", "system", "slabs", "collate", "datasets"],
+    *["loader.config", "loader.report", "loader.bad_samples", "loader.sampling", "loader.progress"],
+    *["loader.fetch", "loader.state", "loader.execution", "loader.runtime", "loader.hooks"],
+    *["loader.iterator", "loader.dataloader", "integrations", "huggingface", "", "cli", "__main__"],
+]
+# At any indentation, so also in type hints and functions.
+IMPORT = re.compile(r"^\s*(?:from ([\w.]+) c?import (\([^)]*\)|.*)|c?import ([\w.]+))", re.MULTILINE)
 
 
-def sources(package, root):
-    """(its first folder or module, what it imports) for each file, compiled ones included."""
-    for folder in (ROOT / root / package, ROOT / "csrc/bridges" / package):
-        for path in folder.rglob("*"):
-            if path.suffix in (".py", ".pyx", ".pxd"):
-                for module, names, plain in IMPORT.findall(path.read_text()):
-                    for name in names.split(",") if module else [""]:
-                        yield (
-                            path.relative_to(folder).parts[0].split(".")[0],
-                            f"{module or plain}.{name.strip()}",
-                        )
+def imports_of(package, root):
+    """The modules that each of the package's imports, compiled ones included."""
+    texts = collections.defaultdict(str)
+    for folder in (ROOT / root, ROOT / "csrc/bridges"):
+        for path in (folder / package).rglob("*"):
+            if path.suffix in (".py", ".pyi", ".pyx", ".pxd"):
+                name = ".".join(path.relative_to(folder).with_suffix("").parts)
+                texts[name.removesuffix(".__init__")] += path.read_text()
+    return {
+        name: {
+            f"{module}.{item}" if f"{module}.{item}" in texts else module or plain
+            for module, items, plain in IMPORT.findall(text)
+            for item in re.findall(r"\w+", items) or [""]
+        }
+        - {name}
+        for name, text in texts.items()
+    }
 
 
-def layer(name):
-    return LAYERS.index(name) if name in LAYERS else -1
+def floor(module):
+    (found,) = [at for at, name in enumerate(FLOORS) if is_in(module, name)]
+    return found
 
 
-def test_slabloaders_imports_run_one_way():
-    imports = list(sources("slabloader", "collator"))
-    upward = [
-        (part, module)
-        for part, module in imports
-        if module.startswith("slabloader.")
-        and part != "__init__"
-        and layer(module.split(".")[1]) > layer(part)
-    ]
-    supervising = {part for part, module in imports if re.match(r"slabwatch\.(?!units)", module)}
-    assert upward == []
-    assert supervising <= {"loader", "cli"}
+def is_in(module, name):
+    return f"{module}.".startswith(f"slabloader.{name}.") if name else module == "slabloader"
+
+
+@pytest.fixture(scope="module")
+def imports():
+    """Without the loader's own `__init__`, which is on no floor and imports nothing."""
+    found = imports_of("slabloader", "collator")
+    assert found.pop("slabloader.loader") == set()
+    return found
+
+
+def test_slabloaders_imports_run_one_way(imports):
+    pairs = [(user, used) for user in imports for used in imports[user] if used.startswith("slabloader")]
+    assert len(pairs) > 200
+    assert [(user, used) for user, used in pairs if floor(used) > floor(user)] == []
+
+
+@pytest.mark.parametrize(("package", "root"), [("slabloader", "collator"), ("slabwatch", "supervisor")])
+def test_no_modules_import_each_other(package, root):
+    graph = imports_of(package, root)
+    assert set(graphlib.TopologicalSorter(graph).static_order()) >= set(graph)
+
+
+def test_frameworks_reach_the_loader_through_hooks_alone(imports):
+    used = {each for user in imports if is_in(user, "integrations") for each in imports[user]}
+    assert {each for each in used if is_in(each, "loader")} == {
+        "slabloader.loader.hooks",
+        "slabloader.loader.dataloader",
+    }
 
 
 def test_slabwatch_imports_nothing_heavy():
-    imported = {module.split(".")[0] for _, module in sources("slabwatch", "supervisor")}
+    imported = {
+        each.split(".")[0] for used in imports_of("slabwatch", "supervisor").values() for each in used
+    }
     assert "os" in imported
     assert not imported & {"torch", "numpy", "slabloader"}
 
@@ -84,6 +113,10 @@ def test_importing_slabloader_imports_no_framework_and_draws_no_random_number():
 def test_export_lists(module, names):
     assert module.__all__ == names.split()
     assert all(hasattr(module, name) for name in module.__all__)
+
+
+def test_the_version_is_the_installed_one():
+    assert slabloader.__version__ == importlib.metadata.version("slabloader")
 
 
 def test_it_needs_none_of_the_names_that_condas_pythons_lack(monkeypatch):

@@ -1,5 +1,6 @@
 """Ctrl-C, a scheduler's signals, and kill -9 of the trainer."""
 
+import logging
 import os
 import random
 import signal
@@ -88,6 +89,57 @@ def test_a_handler_can_fetch_a_batch_and_save(workers, handler):
     taken.append(next(iterator))
     assert wait_until(lambda: states)
     assert sorted(torch.cat([*taken, *iterator]).tolist()) == list(range(8))
+
+
+class Hooked:
+    """Calls `Hooked.hook` in the trainer wherever the loader runs its code there."""
+
+    hook = trainer = None
+
+    def __init__(self, index):
+        self.index = index
+
+    def called(self, place):
+        if os.getpid() == Hooked.trainer:
+            Hooked.hook(place)
+
+    def __getstate__(self):
+        self.called("pickling")
+        return vars(self)
+
+    def __setstate__(self, state):
+        vars(self).update(state)
+        self.called("unpickling")
+
+
+@pytest.mark.parametrize("place", ["describe", "logging", "pickling", "unpickling"])
+def test_the_users_code_is_interrupted_at_once_and_loses_nothing(place, handler, monkeypatch, tmp_path):
+    held_back, trouble = [], Trouble(tmp_path, [5], datasets.kill)
+
+    def hook(now):
+        if now == place and armed:
+            armed.clear()
+            signal.raise_signal(signal.SIGUSR1)
+            held_back.append(now)
+
+    def load(key):
+        trouble(key.index)
+        return Hooked(key.index), torch.full((20_000,), key.index)
+
+    armed, dataset = [], Calls(load)
+    dataset.describe = lambda _: hook("describe")
+    monkeypatch.setattr(Hooked, "hook", hook)
+    monkeypatch.setattr(Hooked, "trainer", os.getpid())
+    monkeypatch.setattr(logging.getLogger("slabloader"), "filters", [lambda _: hook("logging")])
+    handler(interrupt)
+    sampler = [Hooked(index) for index in range(8)]
+    iterator, found = iter(DataLoader(dataset, None, sampler=sampler, num_workers=1)), []
+    armed.append(True)
+    with pytest.raises(KeyboardInterrupt):
+        found.extend(iterator)
+    found.extend(iterator)
+    assert [(key.index, int(values.sum())) for key, values in found] == [(n, 20_000 * n) for n in range(8)]
+    assert held_back == []
 
 
 def test_an_interrupted_sampler_or_stream_never_ends_an_epoch_in_silence(tmp_path):
@@ -220,6 +272,7 @@ def test_an_idle_loader_does_not_wake_its_workers():
     iterator = iter(DataLoader(Augmented(), 4, num_workers=2, persistent_workers=True))
     list(iterator)
     workers = titled("slabloader worker")
+    assert len(workers) == 2
     assert wait_until(lambda: all(worker.status() == psutil.STATUS_SLEEPING for worker in workers))
     before = [worker.num_ctx_switches().voluntary for worker in workers]
     time.sleep(0.3)

@@ -41,6 +41,18 @@ def main():
         loader.load_state_dict(state)
         assert indices_of(loader) == rest
 
+        stream = DataLoader(datasets.StatefulStream(), 4, **mode)
+        iterator = iter(stream)
+        next(iterator)
+        state, rest = stream.state_dict(), list(iterator)
+        stream.load_state_dict(state)
+        assert_equal(list(stream), rest)
+
+        buffer = torch.zeros(1)
+        assert torch.cat(list(DataLoader(datasets.Calls(buffer.fill_), 4, **mode))).flatten().tolist() == [
+            *range(8)
+        ]
+
         with tempfile.TemporaryDirectory() as folder:
             bad = datasets.Troubled(datasets.Trouble(folder, [7], datasets.fail, times=9))
             loader = DataLoader(bad, 4, on_error="skip", **mode)

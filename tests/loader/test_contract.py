@@ -1,6 +1,7 @@
 """What torch's loader promises, checked on both."""
 
 import copy
+import datetime
 import gc
 import inspect
 import multiprocessing
@@ -320,3 +321,21 @@ def test_a_subclass_can_override_get_iterator(loader_type):
 
     loader = Counting(range(4), 2)
     assert len(list(loader)) == loader.latest._num_yielded == 2
+
+
+@pytest.mark.parametrize("timeout", ["90s", "1.5 min", "00:01:30", datetime.timedelta(seconds=90), 90])
+def test_timeout_is_a_time_as_people_write_it(timeout):
+    loader = DataLoader(range(2), None, num_workers=1, timeout=timeout)
+    assert loader.timeout == 90
+    loader.timeout = timeout
+    assert list(loader) == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [("worker_memory_limit", size) for size in (4, 1.5, "4", 16_000)] + [("prefetch_memory", 512)],
+)
+def test_a_size_that_lacks_its_unit_is_refused(name, size):
+    with pytest.raises(ValueError, match=f'{name}=.* is in bytes.*"{size}GB"'):
+        DataLoader(range(2), **{name: size})
+    assert getattr(DataLoader(range(2), **{name: f"{size} MB"}), name) == f"{size} MB"

@@ -1,7 +1,9 @@
 """An exception keeps its type, and says which sample it is about."""
 
+import copy
 import gc
 import json
+import pickle
 import subprocess
 import threading
 
@@ -153,3 +155,34 @@ def test_an_error_keeps_no_worker_alive_in_a_cycle(tmp_path):
         assert psutil.Process().children(recursive=True) == before
     finally:
         gc.enable()
+
+
+class Picky(Exception):
+    def __init__(self, code, path):
+        super().__init__(code, path)
+
+
+ERRORS = [
+    UnicodeDecodeError("utf-8", b"\xff", 0, 1, "invalid start byte"),
+    UnicodeEncodeError("ascii", "\xe9", 0, 1, "ordinal not in range"),
+    FileNotFoundError(2, "No such file", "a.jpg"),
+    SyntaxError("bad header", ("a.txt", 1, 2, "x")),
+    json.JSONDecodeError("Expecting value", "{", 1),
+    ValueError("two", "arguments"),
+    KeyError(),
+    Picky(3, "a.jpg"),
+]
+
+
+@with_and_without_workers
+def test_an_error_that_names_its_sample_can_still_be_pickled_and_copied(workers):
+    def load(index):
+        raise copy.copy(ERRORS[index])
+
+    iterator = iter(DataLoader(Calls(load, len(ERRORS)), num_workers=workers))
+    for index, original in enumerate(ERRORS):
+        with pytest.raises(type(original)) as caught:
+            next(iterator)
+        assert f"sample {index}" in "".join([str(caught.value), *getattr(caught.value, "__notes__", ())])
+        for clone in (pickle.loads(pickle.dumps(caught.value)), copy.copy(caught.value)):
+            assert (type(clone), len(clone.args)) == (type(original), len(caught.value.args))

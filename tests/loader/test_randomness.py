@@ -26,6 +26,13 @@ def test_a_snapshot_repeats_every_generator_with_its_cached_gaussian(warm_up):
     assert [draws() for _ in range(3)] == expected
 
 
+def test_the_probes_find_both_generators_in_place(monkeypatch):
+    """If one does not, nothing is wrong, but every small batch is several times slower."""
+    for getter in ("_python_by_getter", "_numpy_by_getter"):
+        monkeypatch.delattr(randomness, getter)
+    assert set(randomness.Generators().snapshot()) == set(randomness.GLOBALS)
+
+
 def test_another_bit_generator_of_numpys():
     stock, generators = np.random.get_bit_generator(), randomness.Generators()
     np.random.set_bit_generator(np.random.PCG64(1))
