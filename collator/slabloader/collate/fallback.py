@@ -205,9 +205,14 @@ def _reason(items: Sequence[Any]) -> str:
     return _description(items[0])
 
 
-def collate_field(items: Any, path: Path, labels: Labels) -> tuple[Any, tuple[str, str]]:
-    """Torch's own result for one field, and (field, reason) for the statistics."""
+def collate_in_torch(items: Any, path: Path, labels: Labels) -> Any:
+    """Torch's own result for one field. Its errors gain the field and the sample."""
     try:
-        return default_collate(items), (field_name(path), _reason(items))
+        return default_collate(items)
     except Exception as error:
         raise _explained(error, items, path, labels) from error.__cause__
+
+
+def collate_field(items: Any, path: Path, labels: Labels) -> tuple[Any, tuple[str, str]]:
+    """That result, and (field, reason) for the statistics."""
+    return collate_in_torch(items, path, labels), (field_name(path), _reason(items))

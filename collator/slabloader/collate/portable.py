@@ -1,66 +1,207 @@
-"""The Builder for platforms that have no compiled collator: torch does the work."""
+"""The Builder for platforms that have no compiled collator: torch stacks each field.
 
-from collections.abc import Iterable, Mapping
+It reads a sample's containers, and copies its values, at the same moments as the compiled one. So both give
+the same batch, or the same error, when a dataset writes its next sample into the same objects.
+"""
+
+from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import torch
-from torch.utils.data import default_collate
 
 from slabloader.collate import fallback, padding
-from slabloader.collate.fallback import Labels, Path
+from slabloader.collate.fallback import Kind, Labels, Path
 from slabloader.collate.padding import Pad, PadTree
+
+_IMMUTABLE = (int, float, str)
 
 
 class Builder:
+    """One batch of at most `capacity` samples. With `streaming`, a sample may change once it is added."""
+
     def __init__(self, pool: None, capacity: int, pad: PadTree | None, streaming: bool) -> None:
-        self._pad = pad
-        self._samples: list[Any] = []
+        self._capacity, self._pad = capacity, pad
+        self._streaming = streaming
+        self._root: _Node | None = None
+        self._rows = 0
+        self._as_tuple = False
         self.nbytes = 0
         self.fallbacks: list[tuple[str, str]] = []
+        self.holds_tensors = True
 
     def __len__(self) -> int:
-        return len(self._samples)
+        return self._rows
 
     def append(self, sample: Any) -> None:
-        self._samples.append(sample)
+        if self._rows >= self._capacity:
+            raise IndexError(f"This batch is full at {self._capacity} samples.")
+        if self._root is None:
+            self._root = _new_node((), sample, self._pad, self._as_tuple, self._streaming)
+        self._root.add(sample, self._rows)
+        self._rows += 1
 
     def extend(self, samples: Iterable[Any]) -> None:
-        self._samples.extend(samples)
+        self._as_tuple = type(samples) is tuple
+        for sample in list(samples):
+            self.append(sample)
 
     def finish(self, labels: Labels = None, bare: bool = False) -> Any:
-        return _collate(self._samples, self._pad, (), labels)
+        if (root := self._root) is None:
+            raise IndexError("list index out of range: a batch needs at least one sample")
+        self._root, self._capacity = None, 0
+        return root.finish(labels)
 
 
 def stack_natively(pool: None, tensors: Any) -> None:
     """Leaves every stack to torch."""
 
 
-def _collate(items: Any, tree: PadTree | None, path: Path, labels: Labels) -> Any:
-    if tree is None:
-        return default_collate(items)
-    if isinstance(tree, Pad):
-        return _pad(items, tree, path, labels)[0]
-    first = items[0]
-    tree = padding.resolve(tree, first, path)
-    if isinstance(first, Mapping):
-        fields = {}
-        for key in first:
-            column, pad = [item[key] for item in items], tree.get(key)
-            if isinstance(pad, Pad):
-                fields[key], beside = _pad(column, pad, (*path, key), labels)
-                fields.update(beside)
-            else:
-                fields[key] = _collate(column, pad, (*path, key), labels)
-        return fields if type(first) is dict else fallback.rebuild_mapping(first, fields)
-    columns = enumerate(zip(*items, strict=True))
-    values = [_collate(column, tree.get(at), (*path, at), labels) for at, column in columns]
-    if hasattr(first, "_fields"):
-        return type(first)(*values)
-    return values if isinstance(first, tuple) else fallback.rebuild_sequence(first, values)
+class _Node:
+    """One place in the structure of a sample. An error waits for finish(), which keeps torch's order."""
+
+    path: Path
+    error: tuple[Exception, int] | None = None
+
+    def add(self, item: Any, row: int) -> None:
+        raise NotImplementedError
+
+    def build(self, labels: Labels) -> Any:
+        raise NotImplementedError
+
+    def finish(self, labels: Labels) -> Any:
+        if self.error is not None:
+            raise fallback.located(self.error[0], self.path, labels, self.error[1])
+        return self.build(labels)
+
+
+class _Leaf(_Node):
+    """`copies` every item if true, and none if false. With None, the first two that hold bytes decide."""
+
+    def __init__(self, path: Path, as_tuple: bool, copies: bool | None) -> None:
+        self.path, self._as_tuple, self._copies = path, as_tuple, copies
+        self.items: list[Any] = []
+        self._first: tuple[int, Any] | None = None
+
+    def add(self, item: Any, row: int) -> None:
+        if self._copies is not False and type(item) not in _IMMUTABLE:
+            if self._copies is None and not fallback.is_empty_array(item):
+                self._look_for_reuse(item)
+            if self._copies:
+                item = fallback.snapshot(item)
+        self.items.append(item)
+
+    def _look_for_reuse(self, item: Any) -> None:
+        if self._first is None:
+            self._first = len(self.items), fallback.snapshot(item)
+            return
+        (row, copy), self._first = self._first, None
+        self._copies = fallback.same_memory(item, self.items[row])
+        if self._copies:
+            self.items[row] = copy
+
+    def build(self, labels: Labels) -> Any:
+        items = tuple(self.items) if self._as_tuple else self.items
+        return fallback.collate_in_torch(items, self.path, labels)
+
+
+class _Padded(_Leaf):
+    def __init__(self, path: Path, pad: Pad, copies: bool | None) -> None:
+        super().__init__(path, False, copies)
+        self._pad = pad
+        self.beside: dict[Any, torch.Tensor] = {}
+
+    def build(self, labels: Labels) -> torch.Tensor:
+        values, self.beside = _pad(self.items, self._pad, self.path, labels)
+        return values
+
+
+class _Keyed(_Node):
+    """Any mapping: as in torch, the first sample's keys are looked up in every other."""
+
+    def __init__(self, path: Path, first: Any, children: dict[Any, _Node]) -> None:
+        self.path, self._first, self._children = path, first, children
+
+    def add(self, item: Any, row: int) -> None:
+        for key, child in self._children.items():
+            if child.error is None:
+                try:
+                    value = item[key]
+                except Exception as error:
+                    child.error = error.with_traceback(None), row
+                else:
+                    child.add(value, row)
+
+    def build(self, labels: Labels) -> Any:
+        values = {}
+        for key, child in self._children.items():
+            values[key] = child.finish(labels)
+            if isinstance(child, _Padded):
+                values.update(child.beside)
+        return values if type(self._first) is dict else fallback.rebuild_mapping(self._first, values)
+
+
+class _Positional(_Node):
+    """Any sequence. A namedtuple is `named`: torch cuts it to its shortest sample, with no check."""
+
+    def __init__(self, path: Path, first: Any, children: list[_Node], named: bool) -> None:
+        self.path, self._first, self._children, self._named = path, first, children, named
+
+    def add(self, item: Any, row: int) -> None:
+        if self.error is not None:
+            return
+        try:
+            if not self._named and len(item) != len(self._children):
+                raise fallback.LengthMismatch(len(item), len(self._children))
+            values = tuple(item)
+        except Exception as error:
+            self.error = error.with_traceback(None), row
+            return
+        del self._children[len(values) :]
+        for child, value in zip(self._children, values, strict=False):
+            child.add(value, row)
+
+    def build(self, labels: Labels) -> Any:
+        values = [child.finish(labels) for child in self._children]
+        if self._named:
+            return type(self._first)(*values)
+        is_list = type(self._first) is list or isinstance(self._first, tuple)
+        return values if is_list else fallback.rebuild_sequence(self._first, values)
+
+
+def _new_node(path: Path, first: Any, pad: PadTree | None, in_tuple: bool, streaming: bool) -> _Node:
+    if len(path) > fallback.MAX_DEPTH:
+        raise fallback.nested_too_deeply(path)
+    copies = None if streaming else False
+    if isinstance(pad, Pad):
+        return _Padded(path, pad, copies)
+    kind = fallback.classify(first)
+    pads = {} if pad is None else padding.resolve(pad, first, path)
+    if kind is Kind.MAPPING:
+        keyed = {key: _new_node((*path, key), first[key], pads.get(key), False, streaming) for key in first}
+        return _Keyed(path, first, keyed)
+    if kind in (Kind.SEQUENCE, Kind.NAMEDTUPLE):
+        nodes = [_new_node((*path, at), it, pads.get(at), True, streaming) for at, it in enumerate(first)]
+        return _Positional(path, first, nodes, kind is Kind.NAMEDTUPLE)
+    if kind is Kind.COLUMN:
+        return _Leaf(path, False, streaming if _is_copied_at_once(first) else copies)
+    return _Leaf(path, in_tuple, False if kind is Kind.TEXT else copies)
+
+
+def _is_copied_at_once(first: Any) -> bool:
+    """Whether the compiled collator writes a column that starts with this item straight into the batch."""
+    if type(first) is torch.Tensor:
+        odd = (
+            first.requires_grad or first.is_nested or first.is_quantized or first.is_neg() or first.is_conj()
+        )
+        return first.is_cpu and first.layout is torch.strided and not odd
+    return type(first) in (int, float, bool) or isinstance(first, np.ndarray | np.generic)
 
 
 def _pad(items: Any, pad: Pad, path: Path, labels: Labels) -> tuple[torch.Tensor, dict[Any, torch.Tensor]]:
-    rows = padding.as_uniform_tensors(list(items), path, labels)
+    rows = padding.as_uniform_tensors(items, path, labels)
+    if padding.is_whole(pad.value) and all(type(item) is list and not item for item in items):
+        rows = [row.long() for row in rows]  # lists are taken for ints until something says otherwise
     padding.filler(pad.value, rows[0].dtype, path)
     lengths = torch.tensor([len(row) for row in rows])
     width = -(-int(lengths.max()) // pad.multiple_of) * pad.multiple_of
