@@ -9,43 +9,17 @@
 
 #include "proctree.h"
 
-static const int DEFERRED[] = {SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGALRM, SIGCHLD, SIGXCPU};
-enum { DEFERRED_COUNT = sizeof DEFERRED / sizeof *DEFERRED };
-
-static struct sigaction displaced[DEFERRED_COUNT];
-static volatile sig_atomic_t noted[NSIG];
 static volatile pid_t guarded, expected_parent;
 
-static void install(int signum, void (*handler)(int), struct sigaction *old) {
+static void install(int signum, void (*handler)(int)) {
     struct sigaction action = {.sa_handler = handler, .sa_flags = SA_RESTART};
-    sigaction(signum, &action, old);
-}
-
-static void (*handler_of(int signum))(int) {
-    struct sigaction action;
-    return sigaction(signum, NULL, &action) == 0 ? action.sa_handler : SIG_DFL;
+    sigaction(signum, &action, NULL);
 }
 
 bool sigguard_has_handler(int signum) {
-    void (*handler)(int) = handler_of(signum);
-    return handler != SIG_DFL && handler != SIG_IGN;
-}
-
-static void note(int signum) { noted[signum] = 1; }
-
-void sigguard_defer(void) {
-    for (int i = 0; i < DEFERRED_COUNT; i++)
-        if (sigguard_has_handler(DEFERRED[i]) && handler_of(DEFERRED[i]) != note)
-            install(DEFERRED[i], note, &displaced[i]);
-}
-
-void sigguard_resume(bool resend) {
-    for (int i = 0; i < DEFERRED_COUNT; i++)
-        if (handler_of(DEFERRED[i]) == note) sigaction(DEFERRED[i], &displaced[i], NULL);
-    for (int i = 0; i < DEFERRED_COUNT; i++) {
-        if (noted[DEFERRED[i]] && resend) kill(getpid(), DEFERRED[i]);
-        noted[DEFERRED[i]] = 0;
-    }
+    struct sigaction action;
+    if (sigaction(signum, NULL, &action) != 0) return false;
+    return action.sa_handler != SIG_DFL && action.sa_handler != SIG_IGN;
 }
 
 /* SIG_IGN would be inherited by forks and through exec. Checking the pid here, and not in an
@@ -66,7 +40,7 @@ static void carry_on(int signum) {
 void sigguard_carry_on(int signum) {
     if (guarded != getpid()) expected_parent = 0;
     guarded = getpid();
-    install(signum, carry_on, NULL);
+    install(signum, carry_on);
 }
 
 /* SIGCONT is the one signal that also reaches a stopped process. The kernel sends SIGHUP with it
@@ -84,4 +58,4 @@ static void stop(int signum) {
     raise(SIGSTOP);
 }
 
-void sigguard_stop_on(int signum) { install(signum, stop, NULL); }
+void sigguard_stop_on(int signum) { install(signum, stop); }

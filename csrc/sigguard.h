@@ -5,11 +5,6 @@
 #include <stdbool.h>
 #include <sys/types.h>
 
-/* Between these two, signals that have a handler are only noted, whichever thread gets them, and
- * are then sent again. Blocking them would not do, because another thread would take them. */
-void sigguard_defer(void);
-void sigguard_resume(bool resend);
-
 bool sigguard_has_handler(int signum);
 
 /* This process carries on through the signal. Its forks, and programs that it runs, do not. */

@@ -5,7 +5,7 @@ import os
 
 cimport cython
 from cpython.buffer cimport PyBuffer_FillInfo
-from cpython.exc cimport PyErr_CheckSignals, PyErr_SetFromErrno
+from cpython.exc cimport PyErr_SetFromErrno
 from libc.errno cimport EAGAIN, errno
 from libc.stdint cimport int64_t, uint64_t
 from libc.stdlib cimport free, malloc
@@ -50,8 +50,6 @@ cdef extern from "proctree.h" nogil:
     int proctree_list(int root, bint deep, int *found, int capacity)
 
 cdef extern from "sigguard.h" nogil:
-    void sigguard_defer()
-    void sigguard_resume(bint resend)
     bint sigguard_has_handler(int signum)
     void sigguard_carry_on(int signum)
     void sigguard_die_with(int parent)
@@ -233,21 +231,14 @@ cdef class Tether:
         self.channel(seat)
         check(tether_open_channel(&self.t, seat, order, len(order)))
 
-    def launch(self, function, bint in_fork, bint main_thread):
-        # Python runs a handler between any two bytecodes of the main thread. In an at-fork hook its
-        # exception would be swallowed, and just after the launch it would lose us the pid.
+    def launch(self, function, bint in_fork):
         cdef sigset_t everything, mask
         sigfillset(&everything)
-        if main_thread:
-            sigguard_defer()
         pthread_sigmask(SIG_SETMASK, &everything, &mask)  # the child starts with all signals blocked
         try:
-            PyErr_CheckSignals()
             check(tether_attach(&self.t, self.fork_into(function) if in_fork else function()))
         finally:
             pthread_sigmask(SIG_SETMASK, &mask, NULL)
-            if main_thread:
-                sigguard_resume(True)
 
     cdef int fork_into(self, function) except -1:
         cdef int collecting = PyGC_Disable()  # a collection in the child would copy the whole heap
@@ -255,7 +246,6 @@ cdef class Tether:
         cdef int pid = fork(), failure = errno
         if pid == 0:
             try:
-                sigguard_resume(False)
                 PyOS_AfterFork_Child()
                 self.let_go_of_trainers_ends()
                 function(collecting)

@@ -12,10 +12,10 @@ import functools
 import marshal
 import os
 import signal
-import threading
 from collections.abc import Callable
 
 from slabwatch import beats, linux
+from slabwatch._gate import gate
 from slabwatch.core import printable
 from slabwatch.units import parse_time
 from slabwatch.workers import board, mp_private, supervisor
@@ -180,7 +180,9 @@ class WorkerGroup:
             launch = functools.partial(
                 mp_private.spawn_python, list(plan.python), supervisor.__name__, told, fds
             )
-        tether.launch(launch, in_fork, threading.current_thread() is threading.main_thread())
+        # A handler's exception would be swallowed in an at-fork hook, and just after would lose us the pid.
+        with gate:
+            tether.launch(launch, in_fork)
 
     def _record(self, kind: str, index: int, *details: object) -> None:
         event = (Exited if kind == "exited" else Stalled)(index, *details)  # type: ignore[arg-type]
