@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <signal.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 #include <time.h>
@@ -78,14 +79,19 @@ static pid_t folder_next(folder *f) {
     return 0;
 }
 
-bool proc_read(pid_t pid, proc_facts *facts) {
-    char path[48], text[1024];
-    int fd = pid > 0 ? open(join(path, "/proc/", pid, "/stat"), O_RDONLY | O_CLOEXEC) : -1;
+static bool read_text(pid_t pid, const char *file, char *text, size_t capacity) {
+    char path[48];
+    int fd = pid > 0 ? open(join(path, "/proc/", pid, file), O_RDONLY | O_CLOEXEC) : -1;
     if (fd < 0) return false;
-    ssize_t length = read(fd, text, sizeof text - 1);
+    ssize_t length = read(fd, text, capacity - 1);
     close(fd);
-    if (length <= 0) return false;
-    text[length] = '\0';
+    if (length > 0) text[length] = '\0';
+    return length > 0;
+}
+
+bool proc_read(pid_t pid, proc_facts *facts) {
+    char text[1024];
+    if (!read_text(pid, "/stat", text, sizeof text)) return false;
     const char *at = strrchr(text, ')'); /* the name before it may hold anything */
     for (int field = 3; at && (at = strchr(at, ' ')); field++) {
         at++;
@@ -96,6 +102,23 @@ bool proc_read(pid_t pid, proc_facts *facts) {
         if (field == 22) return facts->started = number_at(at), true;
     }
     return false;
+}
+
+/* Not through prlimit, which is refused for a process that has changed its user. */
+uint64_t proc_tag(pid_t pid) {
+    static const char LABEL[] = "Max file locks";
+    char text[2048];
+    const char *at = read_text(pid, "/limits", text, sizeof text) ? strstr(text, LABEL) : NULL;
+    if (!at) return 0;
+    at += sizeof LABEL - 1;
+    return number_at(at + strspn(at, " "));
+}
+
+bool proc_set_tag(uint64_t tag) {
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_LOCKS, &limit) != 0) return false;
+    limit.rlim_cur = tag;
+    return setrlimit(RLIMIT_LOCKS, &limit) == 0 && proc_tag(getpid()) == tag;
 }
 
 /* A process whose first thread has ended shows as a zombie while its other threads run. */
@@ -174,25 +197,30 @@ void proctree_kill_descendants(pid_t root) {
     }
 }
 
-void proctree_kill_session(pid_t session) {
+void proctree_kill_members(pid_t session, uint64_t first_tag, int tags) {
     int64_t deadline = proc_now_ms() + PROCTREE_PATIENCE_MS;
-    if (session <= 1 || session == getsid(0)) return;
-    for (int alive = 1; alive && proc_now_ms() < deadline; nap()) {
+    pid_t self = getpid();
+    if (session <= 1 || session == getsid(0)) session = -1;
+    if (!first_tag) tags = 0;
+    /* A scan can miss a process that is forked under it, so it takes two empty ones. */
+    for (int empty = 0; empty < 2 && proc_now_ms() < deadline;) {
         folder all;
         proc_facts facts;
         if (!folder_open(&all, "/proc")) return;
-        alive = 0;
+        empty++;
         for (pid_t pid; (pid = folder_next(&all));) {
-            if (!proc_read(pid, &facts) || facts.session != session) continue;
+            if (pid == self || !proc_read(pid, &facts) || !facts.session) continue; /* a kernel thread */
+            if (facts.session != session && proc_tag(pid) - first_tag >= (uint64_t)tags) continue;
             if (!running(&facts)) {
                 waitpid(pid, NULL, WNOHANG); /* it is ours if we are a container's first process */
                 continue;
             }
-            alive++;
-            /* A member dies last: until then it holds together what left the session under it. */
+            empty = 0;
+            /* A member dies last: until then, what it started can be found below it. */
             kill(pid, SIGSTOP);
             bool late = proc_now_ms() > deadline - PROCTREE_PATIENCE_MS / 2;
             if (kill_descendants_once(pid) == 0 || late) kill(pid, SIGKILL);
         }
+        if (!empty) nap();
     }
 }

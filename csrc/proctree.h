@@ -26,6 +26,12 @@ bool proc_read(pid_t pid, proc_facts *facts);
 int proc_pidfd(pid_t pid); /* -1 where the kernel or a sandbox refuses */
 int64_t proc_now_ms(void);
 
+/* A tag marks a process and all that it ever starts, whatever parent or session those end up with. It is
+ * the soft RLIMIT_LOCKS, which fork and exec keep, anyone can read, and Linux does not enforce.
+ * Setting it fails under a lower hard limit, and in a sandbox that does not show it. 0 is no tag. */
+bool proc_set_tag(uint64_t tag);
+uint64_t proc_tag(pid_t pid);
+
 /* Lists root's children, or with `deep` all its descendants, parents first. Zombies count. */
 int proctree_list(pid_t root, bool deep, pid_t *found, int capacity);
 
@@ -33,7 +39,8 @@ int proctree_list(pid_t root, bool deep, pid_t *found, int capacity);
  * subreaper, or else a process forked during the walk can slip out of the tree. */
 void proctree_kill_descendants(pid_t root);
 
-/* Kills every member of a session with all that it started, for when their supervisor cannot. */
-void proctree_kill_session(pid_t session);
+/* For when a supervisor cannot: kills every other process that is in the session (0 for none) or has one
+ * of the `tags` tags from `first_tag` on, with all that it started. */
+void proctree_kill_members(pid_t session, uint64_t first_tag, int tags);
 
 #endif

@@ -10,6 +10,7 @@
 #include "proctree.h"
 
 static volatile pid_t guarded, expected_parent;
+static volatile uint64_t own_tag;
 
 static void install(int signum, void (*handler)(int)) {
     struct sigaction action = {.sa_handler = handler, .sa_flags = SA_RESTART};
@@ -30,7 +31,9 @@ static void carry_on(int signum) {
         signal(signum, SIG_DFL);
         raise(signum);
     } else if (expected_parent && getppid() != expected_parent) {
+        prctl(PR_SET_CHILD_SUBREAPER, 1L, 0L, 0L, 0L);
         proctree_kill_descendants(guarded);
+        if (own_tag) proctree_kill_members(0, own_tag, 1); /* the orphans that the parent had adopted */
         while (waitpid(-1, NULL, WNOHANG) > 0) continue;
         kill(guarded, SIGKILL);
     }
@@ -45,9 +48,10 @@ void sigguard_carry_on(int signum) {
 
 /* SIGCONT is the one signal that also reaches a stopped process. The kernel sends SIGHUP with it
  * when the parent's death orphans a stopped group. */
-void sigguard_die_with(pid_t parent) {
+void sigguard_die_with(pid_t parent, uint64_t tag) {
     sigguard_carry_on(SIGCONT);
     sigguard_carry_on(SIGHUP);
+    own_tag = tag;
     expected_parent = parent;
     prctl(PR_SET_PDEATHSIG, SIGCONT);
     carry_on(SIGCONT);

@@ -169,7 +169,8 @@ void tether_finish_end(tether *t, int64_t began_ms) {
         waitpid(t->supervisor, NULL, WNOHANG);
     }
     /* A pid is not reused while its session has members. So if it is in use, none is left. */
-    if (!t->board[BOARD_CLEAN] && !proc_read(t->supervisor, &facts)) proctree_kill_session(t->supervisor);
+    if (!t->board[BOARD_CLEAN])
+        proctree_kill_members(proc_read(t->supervisor, &facts) ? 0 : t->supervisor, t->first_tag, t->seats);
     t->supervisor = 0;
     unwatch(t, &t->pidfd);
     unwatch(t, &t->control);

@@ -20,6 +20,7 @@ typedef struct tether {
     int *fds; /* each seat's channel, then whatever else the crew keeps open; -1 where closed */
     volatile int64_t *board;
     int64_t grace_ms;
+    uint64_t first_tag; /* worker N and all that it starts have the tag first_tag + N. See proctree.h. */
 } tether;
 
 /* These return -1 and set errno on failure. */

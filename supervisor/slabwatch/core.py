@@ -12,7 +12,7 @@ import select
 import signal
 import struct
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Iterable
 
 from slabwatch import linux
 from slabwatch.errors import printable as printable
@@ -22,6 +22,8 @@ _SI_KERNEL = 0x80
 
 # Only where the kernel offers neither a pidfd nor a signal for the parent's death.
 _PARENT_POLL_S = 0.05
+# Of the time that a kill may take, this much is left to resource trackers to end by themselves.
+_TRACKERS_SHARE = 0.5
 
 
 class Reaper:
@@ -83,20 +85,20 @@ class Reaper:
         statuses, self._statuses = self._statuses, []
         return statuses
 
-    def kill_all(self, spare: Collection[int] = ()) -> list[int]:
-        """Kills and reaps every descendant, but for the children in `spare` and what is below them.
+    def kill_all(self, spare: Callable[[int], bool] = lambda child: False) -> list[int]:
+        """Kills and reaps every descendant, but for the children to `spare` and what is below them.
 
         Returns those that newly outlasted SIGKILL. Nobody waits for them a second time.
         """
         deadline = time.monotonic() + linux.PATIENCE
+        trackers_until = time.monotonic() + linux.PATIENCE * _TRACKERS_SHARE
         while self._collect():
-            doomed = []
-            for child in linux.descendants(os.getpid(), False):
-                if child not in spare:
-                    doomed += [child, *linux.descendants(child)]
+            doomed = with_descendants(pid for pid in linux.descendants(os.getpid(), False) if not spare(pid))
             for pid in doomed:
-                if not send_signal(pid, signal.SIGKILL):
-                    deadline = min(deadline, time.monotonic() + 0.1)  # such as a child of sudo
+                if time.monotonic() < trackers_until and is_resource_tracker(pid):
+                    continue
+                if not send_signal(pid, signal.SIGKILL):  # such as a child of sudo
+                    deadline, trackers_until = min(deadline, time.monotonic() + 0.1), 0.0
             doomed = [pid for pid in doomed if pid not in self._unkillable]
             if not doomed:
                 break
@@ -165,6 +167,15 @@ class Stall:
             return False
         self._sign, self.seconds, self.reported = sign, 0.0, False
         return True
+
+
+def with_descendants(roots: Iterable[int]) -> list[int]:
+    return [pid for root in roots for pid in (root, *linux.descendants(root))]
+
+
+def is_resource_tracker(pid: int) -> bool:
+    """multiprocessing's or joblib's. Once its clients are dead, it deletes their files in /dev/shm and exits."""
+    return ".resource_tracker import main" in linux.command_line(pid)
 
 
 def has_ended(status: int) -> bool:

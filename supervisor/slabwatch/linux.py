@@ -30,9 +30,11 @@ from slabwatch._process import (
     open_signalfd,
     receive,
     send,
+    set_tag,
     signal_main_thread,
     signal_on_parent_death,
     stop_on,
+    tag_of,
 )
 from slabwatch.dump import new_memfd
 
@@ -52,9 +54,11 @@ __all__ = [
     "open_signalfd",
     "receive",
     "send",
+    "set_tag",
     "signal_main_thread",
     "signal_on_parent_death",
     "stop_on",
+    "tag_of",
 ]
 
 _FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, pid

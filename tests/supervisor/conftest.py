@@ -1,9 +1,12 @@
+import contextlib
 import multiprocessing.forkserver
 import shutil
 import tempfile
 
 import pytest
 
+from slabwatch.workers import WorkerGroup
+from tests.supervisor import targets
 from tests.supervisor.programs import Programs
 
 
@@ -19,6 +22,18 @@ def programs(monkeypatch):
     yield started
     started.end_all()
     shutil.rmtree(folder)
+
+
+@pytest.fixture
+def start():
+    with contextlib.ExitStack() as crews:
+
+        def start(count=1, method="fork", target=targets.serve, **options):
+            crew = WorkerGroup(target, count, start_method=method, title="test", **options)
+            crews.callback(crew.close)
+            return crew
+
+        yield start
 
 
 @pytest.fixture(autouse=True)

@@ -45,6 +45,22 @@ def start_daemons():
     return [child.pid, int(subprocess.check_output(["sh", "-c", script], start_new_session=True))]
 
 
+def leave_orphans(count):
+    """Returns their pids once they have exited."""
+    script = f"for _ in $(seq {count}); do cat <&3 & echo $!; done 3<&0"
+    with subprocess.Popen(["sh", "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as shell:
+        shell.wait()
+        shell.stdin.close()
+        return list(map(int, shell.stdout.read().split()))
+
+
+def start_child(code):
+    """One that has ended by the time that this returns, but is not yet waited for."""
+    child = subprocess.Popen(["sh", "-c", f"exit {code}"])
+    globals().setdefault("children", []).append(child)
+    os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
+
+
 def stuck_in_sleep():
     time.sleep(60)
 

@@ -1,11 +1,8 @@
 """A crew in this process: starting, faults, stalls and closing."""
 
-import ast
-import contextlib
 import functools
 import multiprocessing
 import os
-import select
 import signal
 import threading
 import time
@@ -17,41 +14,12 @@ from slabwatch import core, linux
 from slabwatch.workers import Exited, Stalled, WorkerGroup, private_memory
 from tests.leaks import wait_until
 from tests.supervisor import targets
+from tests.supervisor.groups import ask, await_events, tell
 from tests.supervisor.programs import outlast, running
 
 pytestmark = pytest.mark.native
 every_method = pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 STUCK = ["stuck_in_sleep", "stuck_in_c", "stuck_under_sigstop"]
-
-
-@pytest.fixture
-def start():
-    with contextlib.ExitStack() as crews:
-
-        def start(count=1, method="fork", target=targets.serve, **options):
-            crew = WorkerGroup(target, count, start_method=method, title="test", **options)
-            crews.callback(crew.close)
-            return crew
-
-        yield start
-
-
-def tell(crew, index, code):
-    os.write(crew.channel(index), f"{code}\n".encode())
-
-
-def ask(crew, index, code):
-    tell(crew, index, code)
-    assert select.select([crew.channel(index)], [], [], 20)[0]
-    return ast.literal_eval(os.read(crew.channel(index), 1 << 16).decode())
-
-
-def await_events(crew, count=1):
-    events = []
-    while len(events) < count:
-        assert select.select([crew], [], [], 20)[0]
-        events += crew.events()
-    return sorted(events, key=lambda event: event.index)
 
 
 @every_method

@@ -45,6 +45,8 @@ cdef extern from "proctree.h" nogil:
         long threads
         uint64_t started
     bint proc_read(int pid, proc_facts *facts)
+    bint proc_set_tag(uint64_t tag)
+    uint64_t proc_tag(int pid)
     int proc_pidfd(int pid)
     int64_t proc_now_ms()
     int proctree_list(int root, bint deep, int *found, int capacity)
@@ -52,7 +54,7 @@ cdef extern from "proctree.h" nogil:
 cdef extern from "sigguard.h" nogil:
     bint sigguard_has_handler(int signum)
     void sigguard_carry_on(int signum)
-    void sigguard_die_with(int parent)
+    void sigguard_die_with(int parent, uint64_t tag)
     void sigguard_stop_on(int signum)
 
 cdef extern from "tether.h" nogil:
@@ -62,6 +64,7 @@ cdef extern from "tether.h" nogil:
         int *fds
         int64_t *board
         int64_t grace_ms
+        uint64_t first_tag
     int tether_open_control(tether *t)
     int tether_attach(tether *t, int supervisor)
     int tether_open_channel(tether *t, int seat, const char *order, size_t length)
@@ -120,6 +123,14 @@ def facts(int pid):
     return chr(found.state), found.parent, found.session, found.threads, found.started
 
 
+def set_tag(uint64_t tag):
+    return proc_set_tag(tag)
+
+
+def tag_of(int pid):
+    return proc_tag(pid)
+
+
 def descendants(int root, bint deep=True):
     cdef int found[PROCTREE_MAX]
     return [found[i] for i in range(proctree_list(root, deep, found, PROCTREE_MAX))]
@@ -133,8 +144,8 @@ def carry_on_through(int signum):
     sigguard_carry_on(signum)
 
 
-def die_with(int parent):
-    sigguard_die_with(parent)
+def die_with(int parent, uint64_t tag=0):
+    sigguard_die_with(parent, tag)
 
 
 def stop_on(int signum):
@@ -185,8 +196,9 @@ cdef class Tether:
     cdef readonly int board_fd
     cdef bint listed
 
-    def __cinit__(self, int seats, bytes board_name, size_t board_bytes, double grace):
+    def __cinit__(self, int seats, bytes board_name, size_t board_bytes, double grace, uint64_t first_tag):
         global tethers
+        self.t.first_tag = first_tag
         self.t.owner, self.t.grace_ms = getpid(), <int64_t>(min(grace, 1e9) * 1000)
         self.t.control = self.t.far_control = self.t.pidfd = self.t.events = -1
         self.t.next, tethers, self.listed = tethers, &self.t, True

@@ -152,7 +152,7 @@ class Runner:
                     return os.waitstatus_to_exitcode(status)
 
     def _clear_up_after_keeper(self, reaper: core.Reaper, strangers: list[int], signum: int) -> int:
-        for pid in reaper.kill_all(spare=strangers):
+        for pid in reaper.kill_all(spare=strangers.__contains__):
             _say(core.describe_survivor(pid))
         outcome = f"ended, because its keeper was killed by {core.signal_name(signum)}"
         _say(f"the job was {outcome}")

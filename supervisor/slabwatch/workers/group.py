@@ -25,6 +25,11 @@ from slabwatch.workers.worker import Plan, WorkerContext
 atexit.register(linux.end_all_crews)
 
 
+def _new_first_tag() -> int:
+    """Random, to be unique on the machine, and far above any limit that someone would set."""
+    return 1 << 62 | int.from_bytes(os.urandom(8), "little") >> 3
+
+
 class WorkerGroup:
     """`count` workers that each run `target(seat)`, under a supervisor process. For one thread at a time."""
 
@@ -49,7 +54,10 @@ class WorkerGroup:
         self._target = target  # also keeps alive what its pickle only names, such as semaphores
         self._exits: list[Exited | None] = [None] * count
         self._unread: list[Exited | Stalled] = []
-        self._tether = tether = linux.Tether(count, board.MEMFD_NAME.encode(), board.size(count), grace)
+        first_tag = _new_first_tag()
+        self._tether = tether = linux.Tether(
+            count, board.MEMFD_NAME.encode(), board.size(count), grace, first_tag
+        )
         try:
             self._board = board.Board(memoryview(tether.board))
             header = self._board.header
@@ -66,6 +74,7 @@ class WorkerGroup:
                 stall_timeout,
                 report_after,
                 tether.board_fd,
+                first_tag,
             )
             if start_method != "fork":
                 self._pickle_target()

@@ -1,4 +1,4 @@
-"""Every use of a private name of multiprocessing, so that a worker is a process as it would make one."""
+"""Every use of a private name of multiprocessing or threading, so that a worker is a process as they make one."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ import mmap
 import multiprocessing
 import os
 import pickle
-import sys
+import threading
+import traceback
 from collections.abc import Callable, Iterable
 from multiprocessing import context, process, reduction, util
 from typing import Any
@@ -116,12 +117,32 @@ def forget_exit_functions() -> None:
 
 def run_as_process(work: Callable[[], None], method: str, index: int, parent: int, sentinel: int) -> int:
     """Runs `work` as the body of a multiprocessing.Process, finalizers included. Returns its exit code."""
-    worker = multiprocessing.get_context(method).Process(target=work, daemon=False)  # type: ignore[attr-defined]
+
+    def body() -> None:
+        try:
+            work()
+        finally:
+            _shut_down_executors()
+
+    worker = multiprocessing.get_context(method).Process(target=body, daemon=False)  # type: ignore[attr-defined]
     worker._identity = (*worker._identity[:-1], index + 1)
     worker.name = "Process-" + ":".join(map(str, worker._identity))
     worker._parent_pid = parent
     code = int(worker._bootstrap(parent_sentinel=sentinel))
-    if method != "fork" or sys.version_info >= (3, 12, 4):  # as multiprocessing's own children do
-        atexit._run_exitfuncs()
+    atexit._run_exitfuncs()  # only those that this worker registered
     _util._exit_function()
     return code
+
+
+def _shut_down_executors() -> None:
+    """Runs the hooks with which joblib and concurrent.futures end their pools.
+
+    A program runs them before it joins its child processes. A multiprocessing.Process runs them after,
+    and so waits for ever for a pool that nobody has told to end.
+    """
+    hooks = getattr(threading, "_threading_atexits", [])
+    while hooks:
+        try:
+            hooks.pop()()
+        except Exception:
+            traceback.print_exc()

@@ -172,8 +172,17 @@ class _Supervisor:
     def _kill(self, each: _Worker, cause: str) -> None:
         if each.give_up_at is None:
             each.cause, each.give_up_at = cause, time.monotonic() + linux.PATIENCE
-            for pid in (each.pid, *linux.descendants(each.pid)):
-                core.send_signal(pid, signal.SIGKILL)
+            tag = self._plan.first_tag + each.index
+            orphans = {pid for pid in linux.descendants(os.getpid(), False) if linux.tag_of(pid) == tag}
+            for pid in core.with_descendants({each.pid, *orphans}):
+                if pid == each.pid or not core.is_resource_tracker(pid):
+                    core.send_signal(pid, signal.SIGKILL)
+
+    def _belongs_to_a_living_worker(self, child: int) -> bool:
+        if child in self._workers:
+            return True
+        index = linux.tag_of(child) - self._plan.first_tag
+        return any(each.index == index for each in self._workers.values())
 
     def _note(self, statuses: list[tuple[int, int]]) -> None:
         ended = []
@@ -183,8 +192,7 @@ class _Supervisor:
             elif pid in self._workers:
                 self._workers[pid].stopped = os.WIFSTOPPED(status)
         if ended:
-            # A living worker holds its own orphans, so any other child of ours is a dead worker's.
-            self._name(self._reaper.kill_all(spare=self._workers))
+            self._name(self._reaper.kill_all(spare=self._belongs_to_a_living_worker))
         for each, code in ended:
             self._report_exit(each, code, gone=True)
 

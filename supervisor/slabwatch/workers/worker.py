@@ -48,6 +48,7 @@ class Plan(NamedTuple):
     stall_timeout: float | None
     report_after: float
     board_fd: int
+    first_tag: int  # worker N and all that it starts have the tag first_tag + N
     payload_fd: int = -1
     inherited: tuple[int, ...] = ()
     python: tuple[str, ...] = ()
@@ -116,11 +117,15 @@ def _leave_traceback(berth: Berth) -> None:
 def _settle(plan: Plan, berth: Berth) -> None:
     os.setpgid(0, 0)
     beats.become_loader_worker()
-    linux.become_subreaper()  # so that what it starts stays below it, and can be told from the others'
+    # Orphans go to the supervisor, which reaps them and knows by the tag whose they are. A worker that
+    # adopted them could not reap them: it cannot tell them from children that the dataset will wait for.
+    tag = plan.first_tag + berth.index
+    if not linux.set_tag(tag):
+        linux.become_subreaper()  # zombies are the lesser evil, next to processes that nobody owns
     for signum in _JOB_SIGNALS:
         linux.reset_signal(signum, _carry_on)  # what a dataset saves and restores
         linux.carry_on_through(signum)
-    linux.die_with(berth.supervisor)
+    linux.die_with(berth.supervisor, tag)
     os.register_at_fork(after_in_child=_become_ordinary)
     faulthandler.enable(berth.last_words, all_threads=True)
     linux.stop_on(dump.DUMP_AND_STOP_SIGNAL)
