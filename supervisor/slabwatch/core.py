@@ -174,7 +174,7 @@ def with_descendants(roots: Iterable[int]) -> list[int]:
 
 
 def is_resource_tracker(pid: int) -> bool:
-    """multiprocessing's or joblib's. Once its clients are dead, it deletes their files in /dev/shm and exits."""
+    """multiprocessing's or joblib's. It deletes its dead clients' files in /dev/shm, and then exits."""
     return ".resource_tracker import main" in linux.command_line(pid)
 
 

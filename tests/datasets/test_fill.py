@@ -1,14 +1,21 @@
+import functools
+import multiprocessing
 import os
+import random
 import signal
+import subprocess
 import time
 
+import numpy as np
 import psutil
 import pytest
+import torch
 from torch.utils.data import DataLoader
 
 from slabloader.datasets import SharedCache, fill
 from tests.datasets.helpers import Logged, assert_same, sample
 from tests.leaks import wait_until
+from tests.supervisor.programs import running
 
 
 @pytest.mark.parametrize("workers", [None, 0, 3])
@@ -75,13 +82,13 @@ def test_fill_stops_when_the_cache_is_full(max_bytes, tmp_path, caplog):
     assert ["full at" in message for message in caplog.messages] == [True]
 
 
-def test_a_stall_is_reported(tmp_path, caplog, monkeypatch):
+def test_a_stall_is_reported_with_its_sample_and_stack(tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(fill, "_STALL_S", 0.01)
     flag, original = tmp_path / "reported", fill.warn
 
     def warn(message, *arguments):
         original(message, *arguments)
-        if "Being loaded: [0]" in caplog.text:
+        if "Being loaded: [0]" in caplog.text and "in wait_until" in caplog.text:
             flag.touch()
 
     monkeypatch.setattr(fill, "warn", warn)
@@ -91,48 +98,66 @@ def test_a_stall_is_reported(tmp_path, caplog, monkeypatch):
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
-def test_workers_end_with_their_caller(how, start, tmp_path):
+def test_workers_and_what_they_started_end_with_their_caller(how, start, tmp_path):
     def caller(pipe):
         def hang(index):
-            pipe.send(os.getpid())
-            time.sleep(100)
+            program = subprocess.Popen(["sleep", "100"], start_new_session=True)
+            pipe.send([os.getppid(), os.getpid(), program.pid])
+            program.wait()
 
         signal.signal(signal.SIGINT, signal.default_int_handler)
+        # With no end to the grace, only a kill can end a worker that is in a sample.
+        fill.WorkerGroup = functools.partial(fill.WorkerGroup, grace=1000)
         try:
             SharedCache(Logged(tmp_path / "log", before_load=hang)).fill(1, progress=False)
         except KeyboardInterrupt:
             pipe.recv()
 
-    def has_ended():
-        try:
-            return worker.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
     process, pipe = start(caller)
-    worker = psutil.Process(pipe.recv())
+    pids = pipe.recv()
+    assert all(map(running, pids))
     os.kill(process.pid, how)
-    assert wait_until(has_ended)
+    assert wait_until(lambda: not any(map(running, pids)))
 
 
-def test_ctrl_c_just_after_a_fork_leaves_no_worker(tmp_path, monkeypatch):
-    fork, forked = os.fork, []
-
-    def fork_and_interrupt():
-        if pid := fork():
-            forked.append(pid)
-            signal.raise_signal(signal.SIGINT)
-        return pid
-
-    cache = SharedCache(Logged(tmp_path / "log", before_load=lambda index: time.sleep(100)))
-    monkeypatch.setattr(os, "fork", fork_and_interrupt)
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
+def test_ctrl_c_just_after_a_fork_leaves_no_worker(start, tmp_path):
+    def caller(pipe):
+        own = psutil.Process()
+        cache = SharedCache(Logged(tmp_path / "log", before_load=lambda index: time.sleep(100)))
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        os.register_at_fork(after_in_parent=lambda: signal.raise_signal(signal.SIGINT))
+        try:
             cache.fill(1, progress=False)
-    finally:
-        signal.signal(signal.SIGINT, previous)
-    assert [psutil.pid_exists(pid) for pid in forked] == [False]
+        except KeyboardInterrupt:
+            pipe.send(len(own.children(recursive=True)))
+
+    assert start(caller)[1].recv() == 0
+
+
+def test_a_dataset_may_start_processes_and_even_leave_one_running(tmp_path, monkeypatch):
+    def use_a_process(index):
+        process = multiprocessing.get_context("fork").Process(target=time.sleep, args=[100 * index])
+        process.start()
+        process.join(0 if index else None)
+
+    monkeypatch.setattr(fill, "WorkerGroup", functools.partial(fill.WorkerGroup, grace=0))
+    cache = SharedCache(Logged(tmp_path / "log", length=2, before_load=use_a_process))
+    assert cache.fill(1, progress=False).stats()["cached"] == 2
+
+
+def test_each_worker_has_its_own_seed():
+    class Draws:
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, index):
+            both_are_loading.wait(20)
+            return random.random(), np.random.rand(), torch.rand(()).item()
+
+    both_are_loading = multiprocessing.get_context("fork").Barrier(2)
+    cache = SharedCache(Draws()).fill(2, progress=False)
+    assert cache.stats()["cached"] == 2
+    assert all(first != second for first, second in zip(cache[0], cache[1], strict=True))
 
 
 def test_fill_inside_a_loaders_worker():

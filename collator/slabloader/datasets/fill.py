@@ -1,30 +1,31 @@
-"""SharedCache.fill: worker processes load what is missing, and the caller shows the progress.
+"""SharedCache.fill: supervised workers load what is missing, and the caller shows the progress.
 
 Nobody hands out work. Every worker of every rank walks the slots and takes what is neither cached
 nor claimed, so a rank that comes late shares what is left, and one that dies leaves nothing to wait for.
 """
 
+import functools
 import multiprocessing
 import os
 import random
-import signal
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import closing, contextmanager, suppress
 from multiprocessing.connection import wait
 from typing import Any
 
 import numpy as np
 import torch
 
-from slabloader.datasets import linux
 from slabloader.datasets.read_through import DifferentDataset, ReadThrough, warn
-from slabloader.system._gate import gate
+from slabloader.system.cpus import visible_cpus
+from slabwatch.workers import Exited, Stalled, WorkerContext, WorkerGroup
 
 _REFRESH_S = 0.1
 _STALL_S = 60.0
 _MAX_MISFITS = 8  # in a row; then memory is short or nothing pickles, and loading on would be in vain
 _SPARE_WORKERS = 8  # replacements beyond one for each worker
+_PROGRESS, _BUSY, _DONE = range(3)  # a worker's heartbeat: see WorkerContext
 
 
 def fill(source: ReadThrough, num_workers: int | None, progress: bool) -> None:
@@ -33,7 +34,7 @@ def fill(source: ReadThrough, num_workers: int | None, progress: bool) -> None:
     store.forget_failures()
     if num_workers is None:
         ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
-        num_workers = max(1, linux.usable_cores() // max(1, int(ranks) if ranks.isdecimal() else 1))
+        num_workers = max(1, visible_cpus() // max(1, int(ranks) if ranks.isdecimal() else 1))
     num_workers = min(num_workers, len(store.to_try()))
     with _watching(source, progress) as tick:
         if num_workers and not multiprocessing.current_process().daemon:  # a daemon may not have children
@@ -81,69 +82,76 @@ def _loads(source: ReadThrough, index: int) -> bool:
         return False
 
 
-def _work(source: ReadThrough, worker: int, workers: int, parent: int, seed: int) -> None:
-    linux.die_with_parent(parent)
-    signal.set_wakeup_fd(-1)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the caller gets it too, and ends the workers
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+def _work(source: ReadThrough, workers: int, base_seed: int, context: WorkerContext) -> None:
+    heartbeat, seed = context.heartbeat, (base_seed + context.index) % 2**32
+
+    def beat() -> None:
+        heartbeat[_PROGRESS] += 1
+
     torch.set_num_threads(1)
     random.seed(seed)
     np.random.seed(seed)
     torch.default_generator.manual_seed(seed)
+    heartbeat[_BUSY] = 1
     with suppress(DifferentDataset):  # the caller finds that out for itself
-        _load_missing(source, worker, workers, lambda: None)
+        _load_missing(source, context.index, workers, beat)
+    heartbeat[_BUSY], heartbeat[_DONE] = 0, 1
 
 
 def _run_workers(source: ReadThrough, workers: int, tick: Callable[[], None]) -> None:
-    # A forkserver's children would not die with the caller, so spawn stands in for it.
-    forks = multiprocessing.get_start_method(allow_none=True) in (None, "fork")
-    context: Any = multiprocessing.get_context("fork" if forks else "spawn")
-    running: dict[int, Any] = {}
+    group = WorkerGroup(
+        functools.partial(_work, source, workers, torch.initial_seed()),
+        workers,
+        start_method=multiprocessing.get_start_method(allow_none=True) or "fork",
+        title="slabloader fill",
+        report_after=_STALL_S,
+    )
+    with closing(group):
+        try:
+            _supervise(group, source, workers, tick)
+        except BaseException:
+            for worker in range(workers):  # or close() would wait for the samples that they have in hand
+                group.kill(worker)
+            raise
 
-    def start(worker: int) -> None:
-        seed = (torch.initial_seed() + worker) % 2**32
-        arguments = (source, worker, workers, os.getpid(), seed)
-        running[worker] = context.Process(target=_work, args=arguments, name="slabloader-fill", daemon=True)
-        # Ctrl-C just after a fork would lose the worker's pid. A spawn may wait, so it is not gated.
-        with gate if forks else nullcontext():
-            running[worker].start()
 
+def _supervise(group: WorkerGroup, source: ReadThrough, workers: int, tick: Callable[[], None]) -> None:
     deaths = 0
-    try:
-        for worker in range(workers):
-            start(worker)
-        while running:
-            ended = wait([process.sentinel for process in running.values()], _REFRESH_S)
-            tick()
-            for worker, process in list(running.items()):
-                # The sentinel closes just before the exit, or never if the dataset's own child holds it.
-                if process.sentinel in ended:
-                    process.join()
-                if (code := process.exitcode) is None:
-                    continue
-                running.pop(worker).close()
-                if code:
-                    deaths += 1
-                    _report_death(source, code, is_last=deaths > workers + _SPARE_WORKERS)
-                    start(worker)
-    finally:
-        started = [process for process in running.values() if process.pid is not None]
-        for process in started:
-            process.kill()
-        for process in started:
-            process.join(5)  # one in uninterruptible I/O outlives SIGKILL
+    # Done is not exited: a thread or a process that the dataset left running can hold up the exit for ever.
+    while not all(group.heartbeat(worker)[_DONE] or group.exited(worker) for worker in range(workers)):
+        wait([group.fileno()], _REFRESH_S)
+        tick()
+        for event in group.events():
+            if isinstance(event, Stalled):
+                warn("a worker of fill() has made no progress for %.0f s.%s", event.seconds, _stack_of(event))
+            elif event.exit_code != 0 and not event.heartbeat[_DONE]:
+                deaths += 1
+                _report_death(source, event, is_last=deaths > workers + _SPARE_WORKERS)
+                group.note_restart(event.index, event.describe())
+                group.restart(event.index)
 
 
-def _report_death(source: ReadThrough, code: int, is_last: bool) -> None:
-    how = f"signal {-code}" if code < 0 else f"exit code {code}"
+def _report_death(source: ReadThrough, death: Exited, is_last: bool) -> None:
+    how = f"signal {death.signal}" if death.signal else f"exit code {death.exit_code}"
+    if death.oom_killed:
+        how += " from the kernel's out-of-memory killer"
     suspects = source.store.in_hand()[:8].tolist()
     if is_last:
         raise RuntimeError(
             f"SharedCache.fill: its workers keep dying, the last with {how}, while loading one of the "
             f"samples {suspects}. What is cached so far is kept. To see the fault in this process, use "
-            "fill(num_workers=0)."
+            f"fill(num_workers=0).{_stack_of(death)}"
         )
-    warn("a worker of fill() died with %s while loading one of the samples %s. Replacing it.", how, suspects)
+    warn(
+        "a worker of fill() died with %s while loading one of the samples %s. Replacing it.%s",
+        how,
+        suspects,
+        _stack_of(death),
+    )
+
+
+def _stack_of(event: Exited | Stalled) -> str:
+    return f" Its stack:\n{event.stack}" if event.stack else ""
 
 
 @contextmanager

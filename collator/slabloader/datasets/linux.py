@@ -10,7 +10,6 @@ import ctypes
 import fcntl
 import mmap
 import os
-import signal
 from collections.abc import Iterator
 from multiprocessing import context, reduction
 from typing import Any, NamedTuple
@@ -18,7 +17,6 @@ from typing import Any, NamedTuple
 from slabloader.datasets._shared import Descriptor, sealable_memfd
 
 _F_ADD_SEALS, _F_SEAL_SHRINK = 1033, 2  # conda's Pythons lack these names
-_PR_SET_PDEATHSIG = 1
 _PR_GET_DUMPABLE = 3
 
 
@@ -132,17 +130,6 @@ def _descriptor_paths() -> Iterator[str]:
 def can_be_found() -> bool:
     """False where /proc hides this process's descriptors from its own user, as it does after setuid."""
     return os.path.isdir("/proc/self/fd") and ctypes.CDLL(None).prctl(_PR_GET_DUMPABLE, 0, 0, 0, 0) == 1
-
-
-def die_with_parent(parent: int) -> None:
-    """Follows the thread that started this process, so that thread must wait for it."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
-    if os.getppid() != parent:
-        os._exit(1)
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0))
 
 
 class FileRange(NamedTuple):

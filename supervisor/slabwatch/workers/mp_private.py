@@ -1,4 +1,4 @@
-"""Every use of a private name of multiprocessing or threading, so that a worker is a process as they make one."""
+"""Every use of a private name of multiprocessing or threading. A worker is a multiprocessing.Process."""
 
 from __future__ import annotations
 
