@@ -14,6 +14,7 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from slabwatch import cgroups
 from slabwatch._process import (
     MAX_PACKET,
     PATIENCE,
@@ -321,7 +322,7 @@ class OomKills:
     MEMORY_S = 10.0
 
     def __init__(self) -> None:
-        self._path = self._counter_file()
+        self._path = cgroups.oom_counter_file() or "/proc/vmstat"
         self._explained = self._seen = self._count()
         self._seen_at = time.monotonic()
 
@@ -338,18 +339,3 @@ class OomKills:
 
     def _count(self) -> int:
         return int(field(read(self._path), "oom_kill ") or 0)
-
-    @staticmethod
-    def _counter_file() -> str:
-        for line in read("/proc/self/cgroup").splitlines():
-            _, controllers, group = line.split(":", 2)
-            if "memory" in controllers.split(","):
-                root, name = "/sys/fs/cgroup/memory", "memory.oom_control"
-            elif not controllers:
-                root, name = "/sys/fs/cgroup", "memory.events"
-            else:
-                continue
-            for path in (f"{root}{group}/{name}", f"{root}/{name}"):  # a container sees its own as the root
-                if field(read(path), "oom_kill "):
-                    return path
-        return "/proc/vmstat"

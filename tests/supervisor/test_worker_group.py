@@ -10,7 +10,7 @@ import time
 import psutil
 import pytest
 
-from slabwatch import core, linux
+from slabwatch import cgroups, core, linux
 from slabwatch.workers import Exited, Stalled, WorkerGroup, private_memory
 from tests.leaks import wait_until
 from tests.supervisor import targets
@@ -143,7 +143,7 @@ def test_a_worker_that_outlasts_sigkill_is_named_and_not_waited_for(start, monke
 
 def test_a_sigkill_is_the_oom_killers_only_if_its_counter_rose(start, monkeypatch, tmp_path):
     (counter := tmp_path / "memory.events").write_text("oom 9\noom_kill 4\n")
-    monkeypatch.setattr(linux.OomKills, "_counter_file", staticmethod(lambda: str(counter)))
+    monkeypatch.setattr(cgroups, "oom_counter_file", lambda: str(counter))
     crew, verdicts = start(), []
     for count in (4, 5, 5):
         pid = ask(crew, 0, "os.getpid()")
