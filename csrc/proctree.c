@@ -89,17 +89,17 @@ static bool read_text(pid_t pid, const char *file, char *text, size_t capacity) 
     return length > 0;
 }
 
-bool proc_read(pid_t pid, proc_facts *facts) {
+bool proc_read(pid_t pid, proc_stat *stat) {
     char text[1024];
     if (!read_text(pid, "/stat", text, sizeof text)) return false;
     const char *at = strrchr(text, ')'); /* the name before it may hold anything */
     for (int field = 3; at && (at = strchr(at, ' ')); field++) {
         at++;
-        if (field == 3) facts->state = *at;
-        if (field == 4) facts->parent = (pid_t)number_at(at);
-        if (field == 6) facts->session = (pid_t)number_at(at);
-        if (field == 20) facts->threads = (long)number_at(at);
-        if (field == 22) return facts->started = number_at(at), true;
+        if (field == 3) stat->state = *at;
+        if (field == 4) stat->parent = (pid_t)number_at(at);
+        if (field == 6) stat->session = (pid_t)number_at(at);
+        if (field == 20) stat->threads = (long)number_at(at);
+        if (field == 22) return stat->started = number_at(at), true;
     }
     return false;
 }
@@ -122,8 +122,8 @@ bool proc_set_tag(uint64_t tag) {
 }
 
 /* A process whose first thread has ended shows as a zombie while its other threads run. */
-static bool running(const proc_facts *facts) {
-    return (facts->state != 'Z' && facts->state != 'X') || facts->threads > 1;
+static bool running(const proc_stat *stat) {
+    return (stat->state != 'Z' && stat->state != 'X') || stat->threads > 1;
 }
 
 int proc_pidfd(pid_t pid) { return proctree_fallbacks ? -1 : (int)syscall(SYS_pidfd_open, pid, 0); }
@@ -155,12 +155,12 @@ static void add_by_scanning(pid_list *list, pid_t root, bool deep) {
     int before;
     do { /* pids wrap around, so a child can come before its parent */
         folder all;
-        proc_facts facts;
+        proc_stat stat;
         before = list->count;
         if (!folder_open(&all, "/proc")) return;
         for (pid_t pid; (pid = folder_next(&all));)
-            if (!contains(list, pid) && proc_read(pid, &facts) &&
-                (facts.parent == root || (deep && contains(list, facts.parent))))
+            if (!contains(list, pid) && proc_read(pid, &stat) &&
+                (stat.parent == root || (deep && contains(list, stat.parent))))
                 add(list, pid);
     } while (deep && list->count > before);
 }
@@ -179,17 +179,17 @@ int proctree_list(pid_t root, bool deep, pid_t *found, int capacity) {
 
 static int kill_descendants_once(pid_t root) {
     pid_t found[PROCTREE_MAX];
-    proc_facts facts;
+    proc_stat stat;
     int alive = 0, count = proctree_list(root, true, found, PROCTREE_MAX);
     for (int i = 0; i < count; i++)
-        if (proc_read(found[i], &facts) && running(&facts)) alive += kill(found[i], SIGKILL) == 0;
+        if (proc_read(found[i], &stat) && running(&stat)) alive += kill(found[i], SIGKILL) == 0;
     return alive;
 }
 
 static void nap(void) { nanosleep(&(struct timespec){0, 1000000}, NULL); }
 
 void proctree_kill_descendants(pid_t root) {
-    int64_t deadline = proc_now_ms() + PROCTREE_PATIENCE_MS;
+    int64_t deadline = proc_now_ms() + PROCTREE_KILL_TIMEOUT_MS;
     /* A walk can miss a process that changes parent under it, so it takes two empty ones. */
     for (int empty = 0; empty < 2 && proc_now_ms() < deadline;) {
         empty = kill_descendants_once(root) ? 0 : empty + 1;
@@ -198,27 +198,27 @@ void proctree_kill_descendants(pid_t root) {
 }
 
 void proctree_kill_members(pid_t session, uint64_t first_tag, int tags) {
-    int64_t deadline = proc_now_ms() + PROCTREE_PATIENCE_MS;
+    int64_t deadline = proc_now_ms() + PROCTREE_KILL_TIMEOUT_MS;
     pid_t self = getpid();
     if (session <= 1 || session == getsid(0)) session = -1;
     if (!first_tag) tags = 0;
     /* A scan can miss a process that is forked under it, so it takes two empty ones. */
     for (int empty = 0; empty < 2 && proc_now_ms() < deadline;) {
         folder all;
-        proc_facts facts;
+        proc_stat stat;
         if (!folder_open(&all, "/proc")) return;
         empty++;
         for (pid_t pid; (pid = folder_next(&all));) {
-            if (pid == self || !proc_read(pid, &facts) || !facts.session) continue; /* a kernel thread */
-            if (facts.session != session && proc_tag(pid) - first_tag >= (uint64_t)tags) continue;
-            if (!running(&facts)) {
+            if (pid == self || !proc_read(pid, &stat) || !stat.session) continue; /* a kernel thread */
+            if (stat.session != session && proc_tag(pid) - first_tag >= (uint64_t)tags) continue;
+            if (!running(&stat)) {
                 waitpid(pid, NULL, WNOHANG); /* it is ours if we are a container's first process */
                 continue;
             }
             empty = 0;
             /* A member dies last: until then, what it started can be found below it. */
             kill(pid, SIGSTOP);
-            bool late = proc_now_ms() > deadline - PROCTREE_PATIENCE_MS / 2;
+            bool late = proc_now_ms() > deadline - PROCTREE_KILL_TIMEOUT_MS / 2;
             if (kill_descendants_once(pid) == 0 || late) kill(pid, SIGKILL);
         }
         if (!empty) nap();

@@ -10,7 +10,7 @@
 #define PROCTREE_MAX 8192
 
 /* SIGKILL takes milliseconds. A process that is still there after this is stuck in the kernel. */
-#define PROCTREE_PATIENCE_MS 1000
+#define PROCTREE_KILL_TIMEOUT_MS 1000
 
 /* Behave as on a kernel with neither pidfd_open nor /proc/PID/task/TID/children. */
 extern bool proctree_fallbacks;
@@ -20,9 +20,9 @@ typedef struct {
     pid_t parent, session;
     long threads;
     uint64_t started; /* clock ticks after boot: with the pid, this names a process for good */
-} proc_facts;
+} proc_stat;
 
-bool proc_read(pid_t pid, proc_facts *facts);
+bool proc_read(pid_t pid, proc_stat *stat);
 int proc_pidfd(pid_t pid); /* -1 where the kernel or a sandbox refuses */
 int64_t proc_now_ms(void);
 
@@ -35,7 +35,7 @@ uint64_t proc_tag(pid_t pid);
 /* Lists root's children, or with `deep` all its descendants, parents first. Zombies count. */
 int proctree_list(pid_t root, bool deep, pid_t *found, int capacity);
 
-/* Kills root's descendants, and waits until they are dead or patience runs out. Root should be a
+/* Kills root's descendants, and waits until they are dead or the timeout ends. Root should be a
  * subreaper, or else a process forked during the walk can slip out of the tree. */
 void proctree_kill_descendants(pid_t root);
 

@@ -1,5 +1,5 @@
 #define _GNU_SOURCE
-#include "sigguard.h"
+#include "signal_handlers.h"
 
 #include <errno.h>
 #include <signal.h>
@@ -9,7 +9,7 @@
 
 #include "proctree.h"
 
-static volatile pid_t guarded, expected_parent;
+static volatile pid_t installed_in, expected_parent;
 static volatile uint64_t own_tag;
 
 static void install(int signum, void (*handler)(int)) {
@@ -17,7 +17,7 @@ static void install(int signum, void (*handler)(int)) {
     sigaction(signum, &action, NULL);
 }
 
-bool sigguard_has_handler(int signum) {
+bool signal_has_handler(int signum) {
     struct sigaction action;
     if (sigaction(signum, NULL, &action) != 0) return false;
     return action.sa_handler != SIG_DFL && action.sa_handler != SIG_IGN;
@@ -25,36 +25,36 @@ bool sigguard_has_handler(int signum) {
 
 /* SIG_IGN would be inherited by forks and through exec. Checking the pid here, and not in an
  * at-fork hook, leaves no instant in which a fresh fork loses a signal. */
-static void carry_on(int signum) {
+static void survive(int signum) {
     int saved = errno;
-    if (getpid() != guarded) {
+    if (getpid() != installed_in) {
         signal(signum, SIG_DFL);
         raise(signum);
     } else if (expected_parent && getppid() != expected_parent) {
         prctl(PR_SET_CHILD_SUBREAPER, 1L, 0L, 0L, 0L);
-        proctree_kill_descendants(guarded);
+        proctree_kill_descendants(installed_in);
         if (own_tag) proctree_kill_members(0, own_tag, 1); /* the orphans that the parent had adopted */
         while (waitpid(-1, NULL, WNOHANG) > 0) continue;
-        kill(guarded, SIGKILL);
+        kill(installed_in, SIGKILL);
     }
     errno = saved;
 }
 
-void sigguard_carry_on(int signum) {
-    if (guarded != getpid()) expected_parent = 0;
-    guarded = getpid();
-    install(signum, carry_on);
+void signal_survive(int signum) {
+    if (installed_in != getpid()) expected_parent = 0;
+    installed_in = getpid();
+    install(signum, survive);
 }
 
 /* SIGCONT is the one signal that also reaches a stopped process. The kernel sends SIGHUP with it
  * when the parent's death orphans a stopped group. */
-void sigguard_die_with(pid_t parent, uint64_t tag) {
-    sigguard_carry_on(SIGCONT);
-    sigguard_carry_on(SIGHUP);
+void signal_die_with_parent(pid_t parent, uint64_t tag) {
+    signal_survive(SIGCONT);
+    signal_survive(SIGHUP);
     own_tag = tag;
     expected_parent = parent;
     prctl(PR_SET_PDEATHSIG, SIGCONT);
-    carry_on(SIGCONT);
+    survive(SIGCONT);
 }
 
 static void stop(int signum) {
@@ -62,4 +62,4 @@ static void stop(int signum) {
     raise(SIGSTOP);
 }
 
-void sigguard_stop_on(int signum) { install(signum, stop); }
+void signal_stop_on(int signum) { install(signum, stop); }

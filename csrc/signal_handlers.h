@@ -1,21 +1,21 @@
 /* Signal handling that has to work with no interpreter: while C code holds the GIL, or in a fork. */
-#ifndef SLAB_SIGGUARD_H
-#define SLAB_SIGGUARD_H
+#ifndef SLAB_SIGNAL_HANDLERS_H
+#define SLAB_SIGNAL_HANDLERS_H
 
 #include <stdbool.h>
 #include <stdint.h>
 #include <sys/types.h>
 
-bool sigguard_has_handler(int signum);
+bool signal_has_handler(int signum);
 
-/* This process carries on through the signal. Its forks, and programs that it runs, do not. */
-void sigguard_carry_on(int signum);
+/* This process survives the signal. Its forks, and programs that it runs, do not. */
+void signal_survive(int signum);
 
 /* When `parent` is no longer the parent, kill all descendants, all that has the tag (0 for none), and
  * then this process. */
-void sigguard_die_with(pid_t parent, uint64_t tag);
+void signal_die_with_parent(pid_t parent, uint64_t tag);
 
 /* The signal stops this process. faulthandler chains to this, to stop right after a dump. */
-void sigguard_stop_on(int signum);
+void signal_stop_on(int signum);
 
 #endif

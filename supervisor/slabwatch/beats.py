@@ -1,6 +1,6 @@
 """What a job calls to show that it is alive.
 
-A beat is a store into this process's row of the table in pulses.py. Outside `slabwatch run` there is
+A beat is a store into this process's row of the table in heartbeat_table.py. Outside `slabwatch run` there is
 no row, and nothing of Linux is imported.
 """
 
@@ -12,8 +12,8 @@ import sys
 from collections.abc import Iterator
 from time import monotonic_ns
 
-from slabwatch import pulses
-from slabwatch.pulses import BEAT_NS, SAMPLES, WAIT_NS
+from slabwatch import heartbeat_table
+from slabwatch.heartbeat_table import BEAT_NS, SAMPLES, WAIT_NS
 
 _row: memoryview | None = None
 _header: memoryview | None = None
@@ -43,8 +43,8 @@ def batch_delivered(samples: int, wait_s: float) -> None:
 def worker_restarted(reason: str) -> None:
     """Counts a replaced worker for `slabwatch status`."""
     if (row := _own_row()) is not None:
-        pulses.write_text(row[pulses.REASON], reason)
-        row[pulses.RESTARTS] += 1
+        heartbeat_table.write_text(row[heartbeat_table.REASON], reason)
+        row[heartbeat_table.RESTARTS] += 1
 
 
 @contextlib.contextmanager
@@ -52,14 +52,14 @@ def no_heartbeat() -> Iterator[None]:
     """Suspends the whole job's deadline, until the block ends or this process does."""
     row = _own_row()
     if row is not None:
-        row[pulses.SUSPENDED] += 1
+        row[heartbeat_table.SUSPENDED] += 1
     try:
         yield
     finally:
         if row is not None and row is _row:  # a fork leaves its parent's row alone
             if _beating is not None:
                 heartbeat()
-            row[pulses.SUSPENDED] -= 1
+            row[heartbeat_table.SUSPENDED] -= 1
 
 
 def restart_count() -> int:
@@ -82,19 +82,19 @@ def _first_beat() -> memoryview | None:
         return None
     assert _header is not None
     row[BEAT_NS] = monotonic_ns()
-    _header[pulses.BEGUN] = 1
+    _header[heartbeat_table.BEGUN] = 1
     _beating = row
     return row
 
 
 def _own_row() -> memoryview | None:
-    if _row is None and sys.platform == "linux" and os.environ.get(pulses.ENVIRONMENT):
+    if _row is None and sys.platform == "linux" and os.environ.get(heartbeat_table.ENVIRONMENT):
         try:
-            _claim_row(os.environ[pulses.ENVIRONMENT])
+            _claim_row(os.environ[heartbeat_table.ENVIRONMENT])
         except (OSError, ValueError, ImportError) as error:
             import logging
 
-            os.environ.pop(pulses.ENVIRONMENT, None)  # one warning is enough
+            os.environ.pop(heartbeat_table.ENVIRONMENT, None)  # one warning is enough
             logging.getLogger("slabwatch").warning(
                 "the heartbeats of process %d do not reach `slabwatch run`: %s", os.getpid(), error
             )
@@ -105,26 +105,26 @@ def _claim_row(address: str) -> None:
     global _row, _header
     from slabwatch import dump, linux
 
-    keeper, _, name = address.partition(":")
+    supervisor, _, name = address.partition(":")
     # Never closed: closing any descriptor of the table would drop this process's lock.
-    fd = linux.open_memfd_of(int(keeper), name)
+    fd = linux.open_memfd_of(int(supervisor), name)
     if fd is None:
-        raise OSError(f"its process {keeper} has ended, or runs in another container or as another user")
-    table = memoryview(linux.Mapping(fd, pulses.SIZE)).cast("q")
-    if table[pulses.VERSION] != pulses.LAYOUT:
+        raise OSError(f"its process {supervisor} has ended, or runs in another container or as another user")
+    table = memoryview(linux.Mapping(fd, heartbeat_table.SIZE)).cast("q")
+    if table[heartbeat_table.VERSION] != heartbeat_table.LAYOUT:
         raise ValueError("it is of another version of slabwatch")
     # Threads that race to here all get the same row, because the lock is the process's.
-    index = next((index for index in range(1, pulses.ROWS) if linux.lock_byte(fd, index)), None)
+    index = next((index for index in range(1, heartbeat_table.ROWS) if linux.lock_byte(fd, index)), None)
     if index is None:
-        raise OSError(f"{pulses.ROWS - 1} processes of this job are beating already")
-    row, rank = pulses.row(table, index), os.environ.get("RANK", "")
+        raise OSError(f"{heartbeat_table.ROWS - 1} processes of this job are beating already")
+    row, rank = heartbeat_table.row(table, index), os.environ.get("RANK", "")
     if _row is None:
         if _header is None:
             os.register_at_fork(after_in_child=_forget_row)
         _row, _header = row, table
-        pulses.write_text(row, "")
-        row[pulses.RANK] = int(rank) if rank.isdecimal() and len(rank) < 18 else -1
-        row[pulses.CLAIMED] = 1
+        heartbeat_table.write_text(row, "")
+        row[heartbeat_table.RANK] = int(rank) if rank.isdecimal() and len(rank) < 18 else -1
+        row[heartbeat_table.CLAIMED] = 1
         if not linux.catches(os.getpid(), dump.DUMP_SIGNAL):  # `python -I` skips boot/sitecustomize.py
             dump.arm()
 

@@ -1,6 +1,6 @@
-"""The supervision core, on which a crew's supervisor and `slabwatch run` both stand.
+"""The supervision core, on which a worker group's supervisor and `slabwatch run` both stand.
 
-A Reaper makes its process the keeper of a tree: orphans come to it, it sleeps in the kernel until a
+A Reaper makes its process the owner of a tree: orphans come to it, it sleeps in the kernel until a
 child, its own parent or a descriptor needs attention, and it can kill everything below it. It owns
 the process's children, so there is one for each process, in a process with one thread.
 """
@@ -90,8 +90,8 @@ class Reaper:
 
         Returns those that newly outlasted SIGKILL. Nobody waits for them a second time.
         """
-        deadline = time.monotonic() + linux.PATIENCE
-        trackers_until = time.monotonic() + linux.PATIENCE * _TRACKERS_SHARE
+        deadline = time.monotonic() + linux.KILL_TIMEOUT_S
+        trackers_until = time.monotonic() + linux.KILL_TIMEOUT_S * _TRACKERS_SHARE
         while self._collect():
             doomed = with_descendants(pid for pid in linux.descendants(os.getpid(), False) if not spare(pid))
             for pid in doomed:

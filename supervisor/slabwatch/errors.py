@@ -1,7 +1,7 @@
 """What the `slabwatch` command reports in one line, with no traceback."""
 
 
-class Refusal(Exception):
+class CommandError(Exception):
     """The message says what is wrong and what to do."""
 
 

@@ -1,13 +1,13 @@
 """The shared memory in which a job's processes beat: a header, then one row of 32 words for each.
 
-The job's keeper makes a new table for each attempt, and names it in the environment. A process owns
+The job's supervisor makes a new table for each attempt, and names it in the environment. A process owns
 row N while it holds a POSIX lock on byte N. The kernel drops that lock at exit and at exec, and a
 fork does not inherit it, so a row never speaks for any process but the one that claimed it.
 """
 
 from __future__ import annotations
 
-ENVIRONMENT = "SLABWATCH_PULSES"  # "KEEPER_PID:MEMFD_NAME"
+ENVIRONMENT = "SLABWATCH_PULSES"  # "SUPERVISOR_PID:MEMFD_NAME"
 LAYOUT = 1  # changes with the words below
 
 ROW = 32

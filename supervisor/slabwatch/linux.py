@@ -16,39 +16,38 @@ from typing import Any
 
 from slabwatch import cgroups
 from slabwatch._process import (
+    KILL_TIMEOUT_S,
     MAX_PACKET,
-    PATIENCE,
     Mapping,
-    Tether,
+    SupervisorHandle,
     become_subreaper,
-    carry_on_through,
     descendants,
-    die_with,
-    end_all_crews,
-    facts,
+    die_with_parent,
+    end_all_groups,
     handled_signals,
     open_pidfd,
     open_signalfd,
+    read_stat,
     receive,
     send,
     set_tag,
     signal_main_thread,
     signal_on_parent_death,
     stop_on,
+    survive_signal,
     tag_of,
 )
 from slabwatch.dump import new_memfd
 
 __all__ = [
+    "KILL_TIMEOUT_S",
     "MAX_PACKET",
-    "PATIENCE",
     "Mapping",
-    "Tether",
+    "SupervisorHandle",
     "become_subreaper",
-    "carry_on_through",
     "descendants",
-    "die_with",
-    "end_all_crews",
+    "die_with_parent",
+    "end_all_groups",
     "handled_signals",
     "new_memfd",
     "open_pidfd",
@@ -59,6 +58,7 @@ __all__ = [
     "signal_main_thread",
     "signal_on_parent_death",
     "stop_on",
+    "survive_signal",
     "tag_of",
 ]
 
@@ -96,19 +96,19 @@ def field(text: str, name: str) -> str:
 
 def start_time(pid: int) -> int | None:
     """With the pid, this names a process until the next boot. None once it runs no more."""
-    found = facts(pid)
+    found = read_stat(pid)
     if found is None or (found[0] in "ZX" and found[3] <= 1):
         return None
     return found[4]
 
 
 def parent_of(pid: int) -> int:
-    return found[1] if (found := facts(pid)) else 0
+    return found[1] if (found := read_stat(pid)) else 0
 
 
 def state_of(pid: int) -> str:
     """The letter that ps shows, or ""."""
-    return found[0] if (found := facts(pid)) else ""
+    return found[0] if (found := read_stat(pid)) else ""
 
 
 def is_stopped(pid: int) -> bool:
@@ -135,7 +135,7 @@ def rank_of(pid: int) -> int | None:
     return int(text) if text.isdecimal() else None
 
 
-def fair_memory(pid: int) -> int:
+def proportional_memory(pid: int) -> int:
     """Resident bytes, with each shared page divided among its users, so that a job's figures add up."""
     kilobytes = field(read(f"/proc/{pid}/smaps_rollup"), "Pss:") or field(
         read(f"/proc/{pid}/status"), "VmRSS:"
@@ -275,7 +275,7 @@ def copy_window_size(source: int, target: int) -> None:
         fcntl.ioctl(target, termios.TIOCSWINSZ, fcntl.ioctl(source, termios.TIOCGWINSZ, bytes(8)))
 
 
-def let_go_of_gpus() -> None:
+def release_gpu_fds() -> None:
     """A fork that holds these keeps a dead trainer's GPU memory. The numbers stay taken."""
     if os.access("/dev/nvidiactl", os.F_OK):
         null = os.open(os.devnull, os.O_RDWR)
@@ -285,7 +285,7 @@ def let_go_of_gpus() -> None:
         os.close(null)
 
 
-def yield_to_others(workers: int) -> None:
+def lower_priority(workers: int) -> None:
     """Never preempt the trainer, and all together weigh no more than one process for each CPU."""
     steps, weight = 0, workers / len(os.sched_getaffinity(0))
     while weight > 1 and steps < 19:

@@ -15,7 +15,7 @@ _ANSWER_S = 0.5  # a process that takes longer is stuck in the kernel, or starve
 _QUIET_S = 0.03  # faulthandler writes a word at a time and marks no end
 
 
-class _Question:
+class _StackRequest:
     def __init__(self, pid: int, fd: int, halt: bool) -> None:
         self.pid, self.fd = pid, fd
         self._size, self._changed = 0, time.monotonic()
@@ -59,7 +59,7 @@ def take(pids: Iterable[int], *, halt: bool = False) -> dict[int, str]:
     stacks = dict.fromkeys(pids, "")
     waiting = list(stacks)
     while waiting:
-        asked: dict[int, _Question] = {}  # by the memfd's inode
+        asked: dict[int, _StackRequest] = {}  # by the memfd's inode
         later = []
         for pid in waiting:
             fd = linux.open_memfd_of(pid, dump.MEMFD_NAME) if linux.catches(pid, dump.DUMP_SIGNAL) else None
@@ -68,7 +68,7 @@ def take(pids: Iterable[int], *, halt: bool = False) -> dict[int, str]:
             inode = os.fstat(fd).st_ino
             try:
                 if inode not in asked and len(asked) < 32:
-                    asked[inode] = _Question(pid, fd, halt)
+                    asked[inode] = _StackRequest(pid, fd, halt)
                     continue
                 later.append(pid)
             except OSError:

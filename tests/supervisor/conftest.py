@@ -26,12 +26,12 @@ def programs(monkeypatch):
 
 @pytest.fixture
 def start():
-    with contextlib.ExitStack() as crews:
+    with contextlib.ExitStack() as groups:
 
         def start(count=1, method="fork", target=targets.serve, **options):
-            crew = WorkerGroup(target, count, start_method=method, title="test", **options)
-            crews.callback(crew.close)
-            return crew
+            group = WorkerGroup(target, count, start_method=method, title="test", **options)
+            groups.callback(group.close)
+            return group
 
         yield start
 

@@ -5,19 +5,19 @@ import os
 import select
 
 
-def tell(crew, index, code):
-    os.write(crew.channel(index), f"{code}\n".encode())
+def tell(group, index, code):
+    os.write(group.channel(index), f"{code}\n".encode())
 
 
-def ask(crew, index, code):
-    tell(crew, index, code)
-    assert select.select([crew.channel(index)], [], [], 20)[0]
-    return ast.literal_eval(os.read(crew.channel(index), 1 << 16).decode())
+def ask(group, index, code):
+    tell(group, index, code)
+    assert select.select([group.channel(index)], [], [], 20)[0]
+    return ast.literal_eval(os.read(group.channel(index), 1 << 16).decode())
 
 
-def await_events(crew, count=1):
+def await_events(group, count=1):
     events = []
     while len(events) < count:
-        assert select.select([crew], [], [], 20)[0]
-        events += crew.events()
+        assert select.select([group], [], [], 20)[0]
+        events += group.events()
     return sorted(events, key=lambda event: event.index)

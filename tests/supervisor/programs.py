@@ -12,9 +12,9 @@ from pathlib import Path
 
 import psutil
 
-from slabwatch.errors import Refusal
+from slabwatch.errors import CommandError
 from slabwatch.job import records
-from slabwatch.job.survey import survey
+from slabwatch.job.snapshot import snapshot
 from tests.leaks import wait_until
 
 SLABWATCH = (sys.executable, "-m", "slabwatch")
@@ -129,17 +129,17 @@ class Programs:
     def end_all(self):
         for each in self._started:
             each.kill()
-        with contextlib.suppress(Refusal):
+        with contextlib.suppress(CommandError):
             for name in records.names():
-                with contextlib.suppress(Refusal, psutil.NoSuchProcess):
+                with contextlib.suppress(CommandError, psutil.NoSuchProcess):
                     record = records.load(name)
-                    if (keeper := records.keeper_of(record)) is not None:  # a detached one
-                        psutil.Process(keeper).parent().kill()
-                        wait_until(lambda record=record: records.keeper_of(record) is None)
+                    if (supervisor := records.supervisor_of(record)) is not None:  # a detached one
+                        psutil.Process(supervisor).parent().kill()
+                        wait_until(lambda record=record: records.supervisor_of(record) is None)
 
 
 def job(name="train"):
-    return survey(records.load(name))
+    return snapshot(records.load(name))
 
 
 def await_job(condition, name="train"):

@@ -9,32 +9,32 @@ import subprocess
 import time
 
 
-def serve(seat):
+def serve(context):
     """Answers each line with the repr of its value, as one unit of work."""
-    seat.heartbeat[0] += 1
-    with open(seat.fd, closefd=False) as requests, contextlib.suppress(ConnectionError):
+    context.heartbeat[0] += 1
+    with open(context.fd, closefd=False) as requests, contextlib.suppress(ConnectionError):
         for request in requests:
-            seat.heartbeat[1] = 1
-            answer = eval(request, globals(), {"seat": seat})
-            seat.heartbeat[0] += 1
-            seat.heartbeat[1] = 0
-            os.write(seat.fd, f"{answer!r}\n".encode())
+            context.heartbeat[1] = 1
+            answer = eval(request, globals(), {"context": context})
+            context.heartbeat[0] += 1
+            context.heartbeat[1] = 0
+            os.write(context.fd, f"{answer!r}\n".encode())
 
 
-def serve_and_tidy(path, seat):
+def serve_and_tidy(path, context):
     left_open = open(f"{path}.open", "w")  # noqa: SIM115
     globals()["kept"] = left_open
     left_open.write("flushed")
     try:
-        serve(seat)
+        serve(context)
     finally:
         with open(path, "w") as file:
             file.write("finally")
 
 
-def serve_with(shared, seat):
+def serve_with(shared, context):
     globals()["shared"] = shared
-    serve(seat)
+    serve(context)
 
 
 def start_daemons():
@@ -78,16 +78,16 @@ def crash():
     ctypes.string_at(0)
 
 
-def make_progress(seat, seconds):
+def make_progress(context, seconds):
     for _ in range(int(seconds * 100)):
         time.sleep(0.01)
-        seat.heartbeat[0] += 1
+        context.heartbeat[0] += 1
 
 
-def start_daemons_and_stick(seat):
+def start_daemons_and_stick(context):
     start_daemons()
-    os.write(seat.fd, b"1")
-    [stuck_in_sleep, stuck_in_c, stuck_under_sigstop][seat.index % 3]()
+    os.write(context.fd, b"1")
+    [stuck_in_sleep, stuck_in_c, stuck_under_sigstop][context.index % 3]()
 
 
 class FailsToLoad:

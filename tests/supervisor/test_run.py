@@ -36,7 +36,7 @@ def test_arguments_streams_and_descriptors_pass_through(programs):
         assert extra.read() == "extra\n"
 
 
-def test_the_job_inherits_our_signal_state_and_no_descriptor_of_the_keeper(programs):
+def test_the_job_inherits_our_signal_state_and_no_descriptor_of_the_supervisor(programs):
     look = "grep -E '^Sig(Blk|Ign)' /proc/self/status; ls /proc/self/fd"
     script = f'trap "" HUP; sh -c "{look}"; echo ---; {shlex.join(SLABWATCH)} run sh -c "{look}"'
     direct, supervised = programs.start("sh", "-c", script).finish().out.split("---\n")
@@ -52,7 +52,7 @@ def test_closed_standard_streams_do_no_harm(programs):
 def test_it_imports_nothing_heavy(programs):
     done = programs.start(sys.executable, "-X", "importtime", *SLABWATCH[1:], "run", "true").finish()
     imported = {line.split("|")[-1].strip() for line in done.err.splitlines()}
-    assert "slabwatch.job.keeper" in imported
+    assert "slabwatch.job.supervisor" in imported
     assert not imported & {"torch", "numpy", "slabloader", "rich", "psutil"}
 
 
@@ -221,11 +221,11 @@ def test_kill_9_leaves_nothing(programs, monkeypatch, victim, code, fallbacks):
     assert "killed" in job()["outcome"]
 
 
-def test_kill_9_of_a_runner_whose_keeper_is_stopped_leaves_nothing(programs):
+def test_kill_9_of_a_runner_whose_supervisor_is_stopped_leaves_nothing(programs):
     runner = programs.run("", programs.python(TREE, "rest()"))
     assert runner.line() == "ready"
-    os.kill(keeper := pid_of("keeper_pid"), signal.SIGSTOP)
-    await_stopped(keeper)
+    os.kill(supervisor := pid_of("keeper_pid"), signal.SIGSTOP)
+    await_stopped(supervisor)
     runner.signal(signal.SIGKILL)
     assert runner.finish(timeout=5).code == -9
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from slabwatch import cli, linux
-from slabwatch.errors import Refusal
+from slabwatch.errors import CommandError
 from slabwatch.job import records
 from tests.supervisor.programs import SLABWATCH, await_job, job, pid_of, running
 
@@ -20,15 +20,15 @@ RANKS = """
 from slabwatch import beats
 from slabwatch.workers import WorkerGroup
 
-def work(seat):
-    seat.heartbeat[0] += 1
+def work(context):
+    context.heartbeat[0] += 1
     say("working")
-    os.read(seat.fd, 1)
+    os.read(context.fd, 1)
 
 def rank():
     os.environ["RANK"] = str(number)
-    crew = WorkerGroup(work, 2, start_method="fork", title="loader")
-    crew.note_restart(1, "was [red]killed\\x1b[2J")
+    group = WorkerGroup(work, 2, start_method="fork", title="loader")
+    group.note_restart(1, "was [red]killed\\x1b[2J")
     began = time.monotonic()
     while True:
         time.sleep(0.01)
@@ -168,7 +168,7 @@ def test_an_unknown_name_lists_the_known(ask):
     "name", ["", " ", ".", "..", "../x", "/etc", "a/b", "-x", "a\nb", "\x1b[2J", "é" * 61]
 )
 def test_a_name_cannot_escape_the_folder_or_the_table(name):
-    with pytest.raises(Refusal, match="name"):
+    with pytest.raises(CommandError, match="name"):
         records.folder(name)
 
 
@@ -197,13 +197,13 @@ def test_a_folder_that_others_control_or_that_holds_other_files_is_refused(progr
     (programs.folder / "data").mkdir()
     (programs.folder / "data/precious").touch()
     monkeypatch.setenv("SLABWATCH_DIR", str(programs.folder))
-    with pytest.raises(Refusal, match="not a job's"):
+    with pytest.raises(CommandError, match="not a job's"):
         records.claim("data")
     (programs.folder / "link").symlink_to("data")
     (programs.folder / "data").chmod(0o777)
     for name in ("link", "data"):
         monkeypatch.setenv("SLABWATCH_DIR", str(programs.folder / name))
-        with pytest.raises(Refusal, match="cannot hold job records"):
+        with pytest.raises(CommandError, match="cannot hold job records"):
             records.names()
 
 

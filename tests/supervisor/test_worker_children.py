@@ -106,7 +106,7 @@ def test_a_killed_workers_resource_tracker_gets_to_delete_its_shared_memory(prog
             os.write(context.fd, memory.name.encode())
             rest()
 
-        linux.PATIENCE = 30  # so that a busy machine cannot cut the tracker short
+        linux.KILL_TIMEOUT_S = 30  # so that a busy machine cannot cut the tracker short
         group = WorkerGroup(work, 1, start_method="fork", title="test")
         path = "/dev/shm/" + os.read(group.channel(0), 99).decode()
         say(os.path.exists(path))

@@ -1,4 +1,4 @@
-"""A crew whose trainer is another process, which the test kills, stops or interrupts."""
+"""A group whose trainer is another process, which the test kills, stops or interrupts."""
 
 import os
 import random
@@ -17,11 +17,12 @@ import select
 from slabwatch.workers import WorkerGroup
 from tests.supervisor import targets
 
-def stuck_crew():
-    crew = WorkerGroup(targets.start_daemons_and_stick, 3, start_method=sys.argv[1], title="test", grace=0.02)
+def stuck_group():
+    target = targets.start_daemons_and_stick
+    group = WorkerGroup(target, 3, start_method=sys.argv[1], title="test", grace=0.02)
     for index in range(3):
-        os.read(crew.channel(index), 1)
-    return crew
+        os.read(group.channel(index), 1)
+    return group
 """
 
 
@@ -40,7 +41,7 @@ def trainer(programs):
 )
 def test_kill_9_of_the_trainer_leaves_nothing(trainer, monkeypatch, method, kill, fallbacks):
     monkeypatch.setenv("SLABWATCH_FALLBACKS", fallbacks)
-    program = trainer("crew = stuck_crew(); say('ready'); rest()", method)
+    program = trainer("group = stuck_group(); say('ready'); rest()", method)
     assert program.line() == "ready"
     kill(program.pid, signal.SIGKILL)
     assert "Traceback" not in program.finish(timeout=5).err
@@ -50,7 +51,7 @@ def test_kill_9_of_the_trainer_leaves_nothing(trainer, monkeypatch, method, kill
 def test_kill_9_at_any_phase_leaves_nothing(trainer, method, cycle_s):
     generator, rounds = random.Random(4), 4
     for phase in range(rounds):
-        program = trainer("say('ready')\n        while True: stuck_crew().close()", method)
+        program = trainer("say('ready')\n        while True: stuck_group().close()", method)
         assert program.line() == "ready"
         time.sleep((phase + generator.random()) / rounds * cycle_s)
         generator.choice([os.kill, os.killpg])(program.pid, signal.SIGKILL)
@@ -58,7 +59,7 @@ def test_kill_9_at_any_phase_leaves_nothing(trainer, method, cycle_s):
 
 
 def test_killing_the_trainer_and_its_supervisor_together_leaves_nothing(trainer):
-    program = trainer("crew = stuck_crew(); say(crew.supervisor_pid); rest()")
+    program = trainer("group = stuck_group(); say(group.supervisor_pid); rest()")
     supervisor = int(program.line())
     for pid, signum in ((supervisor, signal.SIGSTOP), (program.pid, signal.SIGSTOP)):
         os.kill(pid, signum)
@@ -69,17 +70,17 @@ def test_killing_the_trainer_and_its_supervisor_together_leaves_nothing(trainer)
 
 @pytest.mark.parametrize("ending", ["sys.exit(3)", "os._exit(3)"])
 def test_a_trainer_that_exits_without_closing_leaves_nothing(trainer, ending):
-    program = trainer(f"crew = stuck_crew(); {ending}").finish(timeout=10)
+    program = trainer(f"group = stuck_group(); {ending}").finish(timeout=10)
     assert (program.code, program.err) == (3, "")
 
 
 def test_without_pidfds_a_killed_supervisor_is_noticed(trainer, monkeypatch):
     monkeypatch.setenv("SLABWATCH_FALLBACKS", "1")
     program = trainer("""
-        crew = stuck_crew()
-        os.kill(crew.supervisor_pid, signal.SIGKILL)
-        select.select([crew], [], [])
-        say(*(event.cause for event in crew.events()))
+        group = stuck_group()
+        os.kill(group.supervisor_pid, signal.SIGKILL)
+        select.select([group], [], [])
+        say(*(event.cause for event in group.events()))
     """)
     assert program.finish(timeout=10).out == "supervisor supervisor supervisor\n"
 
@@ -88,23 +89,23 @@ def test_a_trainer_that_adopts_orphans_gets_no_zombies_from_a_killed_supervisor(
     program = trainer("""
         from slabwatch import linux
         linux.become_subreaper()
-        crew = WorkerGroup(targets.serve, 3, start_method="fork", title="test")
-        while not all(crew.pids()): time.sleep(0.001)
-        os.kill(crew.supervisor_pid, signal.SIGKILL)
-        select.select([crew], [], [])
-        say(len(crew.events()), linux.descendants(os.getpid()))
+        group = WorkerGroup(targets.serve, 3, start_method="fork", title="test")
+        while not all(group.pids()): time.sleep(0.001)
+        os.kill(group.supervisor_pid, signal.SIGKILL)
+        select.select([group], [], [])
+        say(len(group.events()), linux.descendants(os.getpid()))
     """)
     assert program.finish().out == "3 []\n"
 
 
 def test_a_stopped_trainer_is_no_hang(trainer):
     program = trainer("""
-        crew = WorkerGroup(targets.serve, 1, start_method="fork", title="test", stall_timeout=0.3)
-        os.write(crew.channel(0), b"os.read(seat.fd, 1)\\n")
-        while not crew.heartbeat(0)[1]: time.sleep(0.001)
+        group = WorkerGroup(targets.serve, 1, start_method="fork", title="test", stall_timeout=0.3)
+        os.write(group.channel(0), b"os.read(context.fd, 1)\\n")
+        while not group.heartbeat(0)[1]: time.sleep(0.001)
         os.kill(os.getpid(), signal.SIGSTOP)
-        os.write(crew.channel(0), b"x")
-        say(os.read(crew.channel(0), 99).decode().strip(), crew.events())
+        os.write(group.channel(0), b"x")
+        say(os.read(group.channel(0), 99).decode().strip(), group.events())
     """)
     await_stopped(program.pid)
     outlast(0.3)

@@ -1,5 +1,5 @@
-# distutils: sources = csrc/proctree.c csrc/sigguard.c csrc/tether.c
-"""Linux calls that Python lacks, and a crew's teardown, which must run no Python code."""
+# distutils: sources = csrc/proctree.c csrc/signal_handlers.c csrc/supervisor_handle.c
+"""Linux calls that Python lacks, and a worker group's teardown, which must run no Python code."""
 
 import os
 
@@ -37,53 +37,53 @@ cdef extern from * nogil:
     int pthread_sigmask(int how, const sigset_t *mask, sigset_t *old)
 
 cdef extern from "proctree.h" nogil:
-    enum: PROCTREE_MAX, PROCTREE_PATIENCE_MS
+    enum: PROCTREE_MAX, PROCTREE_KILL_TIMEOUT_MS
     bint proctree_fallbacks
-    ctypedef struct proc_facts:
+    ctypedef struct proc_stat:
         char state
         int parent, session
         long threads
         uint64_t started
-    bint proc_read(int pid, proc_facts *facts)
+    bint proc_read(int pid, proc_stat *stat)
     bint proc_set_tag(uint64_t tag)
     uint64_t proc_tag(int pid)
     int proc_pidfd(int pid)
     int64_t proc_now_ms()
     int proctree_list(int root, bint deep, int *found, int capacity)
 
-cdef extern from "sigguard.h" nogil:
-    bint sigguard_has_handler(int signum)
-    void sigguard_carry_on(int signum)
-    void sigguard_die_with(int parent, uint64_t tag)
-    void sigguard_stop_on(int signum)
+cdef extern from "signal_handlers.h" nogil:
+    bint signal_has_handler(int signum)
+    void signal_survive(int signum)
+    void signal_die_with_parent(int parent, uint64_t tag)
+    void signal_stop_on(int signum)
 
-cdef extern from "tether.h" nogil:
-    ctypedef struct tether:
-        tether *next
-        int owner, supervisor, control, far_control, pidfd, events, seats, fd_count
+cdef extern from "supervisor_handle.h" nogil:
+    ctypedef struct supervisor_handle:
+        supervisor_handle *next
+        int owner, supervisor, control, child_control, pidfd, events, workers, fd_count
         int *fds
-        int64_t *board
+        int64_t *table
         int64_t grace_ms
         uint64_t first_tag
-    int tether_open_control(tether *t)
-    int tether_attach(tether *t, int supervisor)
-    int tether_open_channel(tether *t, int seat, const char *order, size_t length)
-    int tether_keep(tether *t, int fd)
-    bint tether_supervisor_ended(tether *t)
-    void tether_begin_end(tether *t)
-    void tether_finish_end(tether *t, int64_t began_ms)
-    void tether_close_fds(tether *t)
+    int handle_open_control(supervisor_handle *h)
+    int handle_attach(supervisor_handle *h, int supervisor)
+    int handle_open_channel(supervisor_handle *h, int index, const char *request, size_t length)
+    int handle_keep(supervisor_handle *h, int fd)
+    bint handle_supervisor_ended(supervisor_handle *h)
+    void handle_begin_end(supervisor_handle *h)
+    void handle_finish_end(supervisor_handle *h, int64_t began_ms)
+    void handle_close_fds(supervisor_handle *h)
     ssize_t packet_send(int socket, const char *data, size_t length, int fd, bint wait)
     ssize_t packet_receive(int socket, char *data, size_t capacity, int *fd, bint peek)
 
 cdef enum:
     PACKET_BYTES = 65536
 
-PATIENCE = PROCTREE_PATIENCE_MS / 1000
+KILL_TIMEOUT_S = PROCTREE_KILL_TIMEOUT_MS / 1000
 MAX_PACKET = PACKET_BYTES
 proctree_fallbacks = os.environ.get("SLABWATCH_FALLBACKS") == "1"
 
-cdef tether *tethers = NULL  # every open one, changed under the GIL
+cdef supervisor_handle *handles = NULL  # every open one, changed under the GIL
 
 
 cdef long check(long result) except -1:
@@ -116,8 +116,8 @@ def signal_main_thread(int pid, int signum):
     check(syscall(SYS_tgkill, pid, pid, signum))
 
 
-def facts(int pid):
-    cdef proc_facts found
+def read_stat(int pid):
+    cdef proc_stat found
     if not proc_read(pid, &found):
         return None
     return chr(found.state), found.parent, found.session, found.threads, found.started
@@ -137,19 +137,19 @@ def descendants(int root, bint deep=True):
 
 
 def handled_signals():
-    return [signum for signum in range(1, NSIG) if sigguard_has_handler(signum)]
+    return [signum for signum in range(1, NSIG) if signal_has_handler(signum)]
 
 
-def carry_on_through(int signum):
-    sigguard_carry_on(signum)
+def survive_signal(int signum):
+    signal_survive(signum)
 
 
-def die_with(int parent, uint64_t tag=0):
-    sigguard_die_with(parent, tag)
+def die_with_parent(int parent, uint64_t tag=0):
+    signal_die_with_parent(parent, tag)
 
 
 def stop_on(int signum):
-    sigguard_stop_on(signum)
+    signal_stop_on(signum)
 
 
 def send(int socket, bytes packet, bint wait):
@@ -188,67 +188,67 @@ cdef class Mapping:
 
 
 @cython.no_gc
-cdef class Tether:
-    """Owns a crew's supervisor and descriptors from the instant they exist, so Ctrl-C can leak none."""
+cdef class SupervisorHandle:
+    """Owns a group's supervisor and descriptors from the instant they exist, so Ctrl-C can leak none."""
 
-    cdef tether t
-    cdef readonly Mapping board
-    cdef readonly int board_fd
+    cdef supervisor_handle h
+    cdef readonly Mapping table
+    cdef readonly int table_fd
     cdef bint listed
 
-    def __cinit__(self, int seats, bytes board_name, size_t board_bytes, double grace, uint64_t first_tag):
-        global tethers
-        self.t.first_tag = first_tag
-        self.t.owner, self.t.grace_ms = getpid(), <int64_t>(min(grace, 1e9) * 1000)
-        self.t.control = self.t.far_control = self.t.pidfd = self.t.events = -1
-        self.t.next, tethers, self.listed = tethers, &self.t, True
-        self.t.fds = <int *>malloc(seats * sizeof(int))
-        if not self.t.fds:
+    def __cinit__(self, int workers, bytes table_name, size_t table_bytes, double grace, uint64_t first_tag):
+        global handles
+        self.h.first_tag = first_tag
+        self.h.owner, self.h.grace_ms = getpid(), <int64_t>(min(grace, 1e9) * 1000)
+        self.h.control = self.h.child_control = self.h.pidfd = self.h.events = -1
+        self.h.next, handles, self.listed = handles, &self.h, True
+        self.h.fds = <int *>malloc(workers * sizeof(int))
+        if not self.h.fds:
             raise MemoryError
-        for seat in range(seats):
-            self.t.fds[seat] = -1
-        self.t.seats = self.t.fd_count = seats
-        self.board_fd = self.new_memfd(board_name)
-        check(ftruncate(self.board_fd, board_bytes))
-        self.board = Mapping(self.board_fd, board_bytes)
-        self.t.board = <int64_t *>self.board.start
+        for index in range(workers):
+            self.h.fds[index] = -1
+        self.h.workers = self.h.fd_count = workers
+        self.table_fd = self.new_memfd(table_name)
+        check(ftruncate(self.table_fd, table_bytes))
+        self.table = Mapping(self.table_fd, table_bytes)
+        self.h.table = <int64_t *>self.table.start
 
     @property
     def usable(self):
-        return self.listed and self.t.owner == getpid()
+        return self.listed and self.h.owner == getpid()
 
     @property
     def fds(self):
-        return self.t.events, self.t.control, self.t.far_control
+        return self.h.events, self.h.control, self.h.child_control
 
     @property
     def supervisor(self):
-        return self.t.supervisor
+        return self.h.supervisor
 
-    def channel(self, int seat):
-        if not 0 <= seat < self.t.seats:
-            raise IndexError(f"this crew has no worker {seat}")
-        return self.t.fds[seat]
+    def channel(self, int index):
+        if not 0 <= index < self.h.workers:
+            raise IndexError(f"this group has no worker {index}")
+        return self.h.fds[index]
 
     def new_memfd(self, bytes name):
-        return check(tether_keep(&self.t, syscall(SYS_memfd_create, <char *>name, 1)))  # MFD_CLOEXEC
+        return check(handle_keep(&self.h, syscall(SYS_memfd_create, <char *>name, 1)))  # MFD_CLOEXEC
 
     def keep_copy(self, int fd):
-        return check(tether_keep(&self.t, fcntl(fd, F_DUPFD_CLOEXEC, 3)))
+        return check(handle_keep(&self.h, fcntl(fd, F_DUPFD_CLOEXEC, 3)))
 
     def open_control(self):
-        check(tether_open_control(&self.t))
+        check(handle_open_control(&self.h))
 
-    def open_channel(self, int seat, bytes order):
-        self.channel(seat)
-        check(tether_open_channel(&self.t, seat, order, len(order)))
+    def open_channel(self, int index, bytes request):
+        self.channel(index)
+        check(handle_open_channel(&self.h, index, request, len(request)))
 
     def launch(self, function, bint in_fork):
         cdef sigset_t everything, mask
         sigfillset(&everything)
         pthread_sigmask(SIG_SETMASK, &everything, &mask)  # the child starts with all signals blocked
         try:
-            check(tether_attach(&self.t, self.fork_into(function) if in_fork else function()))
+            check(handle_attach(&self.h, self.fork_into(function) if in_fork else function()))
         finally:
             pthread_sigmask(SIG_SETMASK, &mask, NULL)
 
@@ -259,7 +259,7 @@ cdef class Tether:
         if pid == 0:
             try:
                 PyOS_AfterFork_Child()
-                self.let_go_of_trainers_ends()
+                self.close_trainers_fds()
                 function(collecting)
             finally:
                 _exit(1)
@@ -270,56 +270,56 @@ cdef class Tether:
             raise OSError(failure, f"cannot fork the supervisor: {os.strerror(failure)}")
         return pid
 
-    cdef void let_go_of_trainers_ends(self) noexcept:
-        self.t.far_control = self.t.fds[self.t.seats] = -1  # these two are now the supervisor's
-        cdef tether *each = tethers
+    cdef void close_trainers_fds(self) noexcept:
+        self.h.child_control = self.h.fds[self.h.workers] = -1  # these two are now the supervisor's
+        cdef supervisor_handle *each = handles
         while each:
-            tether_close_fds(each)
+            handle_close_fds(each)
             each = each.next
 
     def supervisor_ended(self):
-        return tether_supervisor_ended(&self.t)
+        return handle_supervisor_ended(&self.h)
 
-    def bury_supervisor(self):
+    def reap_supervisor(self):
         with nogil:
-            tether_finish_end(&self.t, proc_now_ms())
+            handle_finish_end(&self.h, proc_now_ms())
 
     cdef void end(self) noexcept:
-        global tethers
+        global handles
         if not self.listed:
             return
         self.listed = False
-        cdef tether **link = &tethers
-        while link[0] != &self.t:
+        cdef supervisor_handle **link = &handles
+        while link[0] != &self.h:
             link = &link[0].next
-        link[0] = self.t.next
-        if self.t.owner != getpid():
+        link[0] = self.h.next
+        if self.h.owner != getpid():
             return
         with nogil:
-            tether_begin_end(&self.t)
-            tether_finish_end(&self.t, proc_now_ms())
-        tether_close_fds(&self.t)
-        if self.board is not None:
-            self.board.retire()
+            handle_begin_end(&self.h)
+            handle_finish_end(&self.h, proc_now_ms())
+        handle_close_fds(&self.h)
+        if self.table is not None:
+            self.table.retire()
 
     def close(self):
         self.end()
 
     def __dealloc__(self):
         self.end()
-        free(self.t.fds)
+        free(self.h.fds)
 
 
-def end_all_crews():
+def end_all_groups():
     # Keeps the GIL, so that the list holds still, and the descriptors, which a daemon thread may use.
     cdef int64_t began = proc_now_ms()
-    cdef tether *each
+    cdef supervisor_handle *each
     for finishing in (False, True):
-        each = tethers
+        each = handles
         while each:
             if each.owner == getpid() and finishing:
-                tether_finish_end(each, began)
+                handle_finish_end(each, began)
                 each.owner = 0
             elif each.owner == getpid():
-                tether_begin_end(each)
+                handle_begin_end(each)
             each = each.next

@@ -13,7 +13,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from slabwatch.errors import Refusal, printable
+from slabwatch.errors import CommandError, printable
 from slabwatch.units import parse_time
 
 _COMMANDS = {
@@ -62,7 +62,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             stream.reconfigure(errors="backslashreplace")
     try:
         if sys.platform != "linux":
-            raise Refusal("this command needs Linux")
+            raise CommandError("this command needs Linux")
         command = importlib.import_module(f"{__name__}.{words[0]}")
         parser = _Parser(f"slabwatch {words[0]}", description=command.__doc__, allow_abbrev=False)
         parser.usage_code = max(failure, parser.usage_code)
@@ -73,7 +73,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return code
     except BrokenPipeError:
         return 128 + 13
-    except (Refusal, OSError) as error:
+    except (CommandError, OSError) as error:
         print(f"slabwatch: {printable(str(error))}", file=sys.stderr)
         return failure
     except KeyboardInterrupt:

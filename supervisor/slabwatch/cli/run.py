@@ -6,7 +6,7 @@ import argparse
 import os
 
 from slabwatch.cli import seconds
-from slabwatch.errors import Refusal
+from slabwatch.errors import CommandError
 from slabwatch.job import records
 from slabwatch.job.options import Options
 from slabwatch.job.runner import Runner
@@ -38,15 +38,15 @@ def describe(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     command = arguments.command
     if "--" in command[1:] and is_time_unit(command[0]):
-        raise Refusal(
+        raise CommandError(
             f"{command[0]!r} stands by itself. Write a time with no space in it, such as 10{command[0]}."
         )
     if command[:1] == ["--"]:
         command = command[1:]
     if not command or not command[0]:
-        raise Refusal("there is no command to run. For example: slabwatch run -- python train.py")
+        raise CommandError("there is no command to run. For example: slabwatch run -- python train.py")
     if arguments.log_dir == "":
-        raise Refusal("--log-dir is empty. Give a folder, or leave the option out.")
+        raise CommandError("--log-dir is empty. Give a folder, or leave the option out.")
     options = Options(
         command=command,
         name=None if arguments.name is None else records.checked_name(arguments.name),
@@ -64,7 +64,9 @@ def _absolute(path: str) -> str:
     try:
         return os.path.abspath(os.path.expanduser(path))
     except FileNotFoundError:
-        raise Refusal(f"the working folder has been deleted, so --log-dir {path!r} leads nowhere") from None
+        raise CommandError(
+            f"the working folder has been deleted, so --log-dir {path!r} leads nowhere"
+        ) from None
 
 
 def _count(text: str) -> int:

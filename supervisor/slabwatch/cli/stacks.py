@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 from slabwatch.core import printable
-from slabwatch.errors import Refusal
+from slabwatch.errors import CommandError
 from slabwatch.job import records, report
 
 
@@ -15,8 +15,8 @@ def describe(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> int:
     record = records.load(arguments.name)
-    if record["state"] in records.ENDED or (keeper := records.keeper_of(record)) is None:
+    if record["state"] in records.ENDED or (supervisor := records.supervisor_of(record)) is None:
         saved = f" The stacks of its last hang are in {record['stacks']}" if record["stacks"] else ""
-        raise Refusal(printable(f"job {record['name']!r} is not running: {record['outcome']}.{saved}"))
-    print(report.stacks_below(keeper))
+        raise CommandError(printable(f"job {record['name']!r} is not running: {record['outcome']}.{saved}"))
+    print(report.stacks_below(supervisor))
     return 0

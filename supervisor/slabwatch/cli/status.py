@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from slabwatch.core import printable
-from slabwatch.errors import Refusal
+from slabwatch.errors import CommandError
 from slabwatch.job import records
-from slabwatch.job.survey import survey
+from slabwatch.job.snapshot import snapshot
 from slabwatch.units import format_size, format_time
 
 if TYPE_CHECKING:
@@ -46,12 +46,12 @@ def execute(arguments: argparse.Namespace) -> int:
 
 def _jobs(name: str | None, complaints: set[str]) -> list[_Entry]:
     if name is not None:
-        return [survey(records.load(name))]
+        return [snapshot(records.load(name))]
     jobs = []
     for each in records.names():
         try:
-            jobs.append(survey(records.load(each)))
-        except (Refusal, OSError) as error:  # one bad record must not hide the others
+            jobs.append(snapshot(records.load(each)))
+        except (CommandError, OSError) as error:  # one bad record must not hide the others
             if each not in complaints:
                 complaints.add(each)
                 print(f"slabwatch: {printable(str(error))}", file=sys.stderr)

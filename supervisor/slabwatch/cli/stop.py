@@ -7,10 +7,10 @@ import time
 
 from slabwatch.cli import seconds
 from slabwatch.core import printable
-from slabwatch.errors import Refusal
-from slabwatch.job import mailbox, records
+from slabwatch.errors import CommandError
+from slabwatch.job import notify, records
 
-_CLEAR_UP_S = 15.0  # beyond the grace, for taking stacks and for processes that SIGKILL is slow to end
+_CLEANUP_S = 15.0  # beyond the grace, for taking stacks and for processes that SIGKILL is slow to end
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
@@ -27,19 +27,19 @@ def execute(arguments: argparse.Namespace) -> int:
         print(printable(f"job {name!r} had already ended: {record['outcome']}"))
         return 0
     grace = record["grace"] if arguments.grace is None else arguments.grace
-    # The keeper does the signalling. We signal nobody, so no record can make us hit a stranger.
+    # The supervisor does the signalling. We signal nobody, so no record can make us hit a stranger.
     try:
-        mailbox.ask_to_stop(record["socket"], grace)
+        notify.ask_to_stop(record["socket"], grace)
     except OSError as error:
         if records.load(arguments.name)["state"] not in records.ENDED:
-            raise Refusal(
+            raise CommandError(
                 f"job {name!r} cannot be reached at {printable(record['socket'])}: {error}"
             ) from None
-    deadline = time.monotonic() + grace + _CLEAR_UP_S
-    while records.keeper_of(record) is not None:
+    deadline = time.monotonic() + grace + _CLEANUP_S
+    while records.supervisor_of(record) is not None:
         if time.monotonic() > deadline:
-            raise Refusal(
-                f"job {name!r} was told to stop, but its keeper (process {record['keeper_pid']}) runs on"
+            raise CommandError(
+                f"job {name!r} was told to stop, but its supervisor (process {record['keeper_pid']}) runs on"
             )
         time.sleep(0.01)
     print(printable(f"job {name!r} has ended: {records.load(arguments.name)['outcome']}"))

@@ -1,4 +1,4 @@
-"""All that a job's keeper writes: its messages, the events, the record and the live view.
+"""All that a job's supervisor writes: its messages, the events, the record and the live view.
 
 No write may end or hold up the job. Messages wait here while stderr is full, and a file that cannot
 be written is reported once.
@@ -26,13 +26,13 @@ class Journal:
         self.record = record
         self._folder, self._log_dir = folder, log_dir
         self._stderr = linux.reopen_without_blocking(2)
-        self._unsaid = b""
+        self._pending = b""
         self._failed: set[str] = set()
         self._live = linux.new_memfd(LIVE_MEMFD)
         self._live_bytes = 0
 
-    def say(self, text: str) -> None:
-        self._unsaid += f"slabwatch: {text}\n".encode(errors="backslashreplace")
+    def log(self, text: str) -> None:
+        self._pending += f"slabwatch: {text}\n".encode(errors="backslashreplace")
         self.flush()
 
     def flush(self) -> tuple[int, ...]:
@@ -40,13 +40,13 @@ class Journal:
         poller = select.poll()
         poller.register(self._stderr, select.POLLOUT)
         try:
-            while self._unsaid and poller.poll(0):
-                self._unsaid = self._unsaid[os.write(self._stderr, self._unsaid[: select.PIPE_BUF]) :]
+            while self._pending and poller.poll(0):
+                self._pending = self._pending[os.write(self._stderr, self._pending[: select.PIPE_BUF]) :]
         except BlockingIOError:
             pass
         except OSError:
-            self._unsaid = b""
-        return (self._stderr,) if self._unsaid else ()
+            self._pending = b""
+        return (self._stderr,) if self._pending else ()
 
     def event(self, kind: str, **details: object) -> None:
         if self._log_dir is None:
@@ -91,24 +91,24 @@ class Journal:
     def _writing(self, what: str) -> Iterator[None]:
         try:
             yield
-        except (OSError, records.Refusal) as error:
+        except (OSError, records.CommandError) as error:
             if what not in self._failed:
                 self._failed.add(what)
-                self.say(cannot_write(what, error))
+                self.log(cannot_write(what, error))
 
 
 def cannot_write(what: str, error: Exception) -> str:
     return printable(f"cannot write {what} ({getattr(error, 'strerror', None) or error}). The job goes on.")
 
 
-def read_live(keeper: int) -> Any:
-    """What the keeper last published, or None."""
-    if (fd := linux.open_memfd_of(keeper, LIVE_MEMFD)) is None:
+def read_live(supervisor: int) -> Any:
+    """What the supervisor last published, or None."""
+    if (fd := linux.open_memfd_of(supervisor, LIVE_MEMFD)) is None:
         return None
     try:
         for _ in range(5):
             data = os.pread(fd, 1 << 20, 0)
-            if data == os.pread(fd, 1 << 20, 0):  # else the keeper was just writing
+            if data == os.pread(fd, 1 << 20, 0):  # else the supervisor was just writing
                 with contextlib.suppress(ValueError):
                     return json.loads(data)
         return None

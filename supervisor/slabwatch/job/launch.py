@@ -7,17 +7,17 @@ import os
 import signal
 from typing import NamedTuple, NoReturn
 
-from slabwatch import linux, pulses
+from slabwatch import heartbeat_table, linux
 from slabwatch.core import printable
 from slabwatch.job.options import Options
 
 _BOOT = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "boot")
 
 
-class Origin(NamedTuple):
+class RunnerInfo(NamedTuple):
     """What the runner was started with, and the job inherits in its place."""
 
-    runner: int
+    pid: int
     group: int  # the terminal's job, or 0 where there is no terminal and the job gets its own group
     blocked: frozenset[int]
 
@@ -39,15 +39,15 @@ class CannotRun(Exception):
         super().__init__(printable(f"cannot run {program!r}: {text}"))
 
 
-def environment(options: Options, name: str, restarts: int, table: str, mailbox: str) -> dict[str, str]:
+def environment(options: Options, name: str, restarts: int, table: str, notify_socket: str) -> dict[str, str]:
     variables = {
         key: value for key, value in os.environ.items() if key not in ("WATCHDOG_PID", "WATCHDOG_USEC")
     }
     variables |= {
         "SLABWATCH_NAME": name,
         "SLABWATCH_RESTART_COUNT": str(restarts),
-        pulses.ENVIRONMENT: table,
-        "NOTIFY_SOCKET": mailbox,
+        heartbeat_table.ENVIRONMENT: table,
+        "NOTIFY_SOCKET": notify_socket,
         "PYTHONPATH": os.pathsep.join(filter(None, (_BOOT, variables.get("PYTHONPATH")))),
     }
     if options.heartbeat_timeout is not None:
@@ -55,13 +55,13 @@ def environment(options: Options, name: str, restarts: int, table: str, mailbox:
     return variables
 
 
-def start(command: list[str], variables: dict[str, str], origin: Origin) -> int:
+def start(command: list[str], variables: dict[str, str], runner: RunnerInfo) -> int:
     """Returns the pid once the program runs."""
     failure, failure_end = os.pipe()
     with open(failure, "rb") as file:
         try:
             if (pid := os.fork()) == 0:
-                _become(command, variables, origin, failure_end)
+                _become(command, variables, runner, failure_end)
         finally:
             os.close(failure_end)
         if code := file.read():
@@ -69,15 +69,15 @@ def start(command: list[str], variables: dict[str, str], origin: Origin) -> int:
     return pid
 
 
-def _become(command: list[str], variables: dict[str, str], origin: Origin, failure: int) -> NoReturn:
+def _become(command: list[str], variables: dict[str, str], runner: RunnerInfo, failure: int) -> NoReturn:
     try:
-        linux.signal_on_parent_death(signal.SIGKILL)  # for when the runner and the keeper die together
-        os.setpgid(0, origin.group)
+        linux.signal_on_parent_death(signal.SIGKILL)  # for when the runner and the supervisor die together
+        os.setpgid(0, runner.group)
         for signum in (*linux.handled_signals(), signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores those two
             linux.reset_signal(signum)
-        # A Ctrl-Z just now would stop us short of the exec, for which the keeper waits.
+        # A Ctrl-Z just now would stop us short of the exec, for which the supervisor waits.
         linux.reset_signal(signal.SIGTSTP, signal.getsignal(signal.SIGTSTP) or (lambda *_: None))
-        linux.unblock_signals(origin.blocked)
+        linux.unblock_signals(runner.blocked)
         try:
             os.execvpe(command[0], command, variables)
         except OSError as error:

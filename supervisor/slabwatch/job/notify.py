@@ -13,10 +13,10 @@ import socket
 from slabwatch import linux
 
 STOP = "X_SLABWATCH_STOP"  # its value is the grace in seconds
-_MOST_AT_ONCE = 256  # so that a flood does not keep the keeper from its other work
+_MOST_AT_ONCE = 256  # so that a flood does not keep the supervisor from its other work
 
 
-class Mailbox:
+class NotifySocket:
     def __init__(self, folder: str | None) -> None:
         self._socket = linux.datagram_socket_with_senders()
         self.address = f"@slabwatch-{os.urandom(12).hex()}"

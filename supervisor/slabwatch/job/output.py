@@ -1,7 +1,7 @@
 """Keeps a copy of a job's output, and still passes it on.
 
 The job writes into pipes, or into a pseudo-terminal where the output was a terminal. Threads of the
-runner copy from there, so a reader that is slow holds up the job, as it would have, but not the keeper.
+runner copy from there, so a reader that is slow holds up the job, as it would have, but not the supervisor.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from slabwatch import linux
 from slabwatch.job.journal import cannot_write
 
 
-class Copier:
+class Tee:
     def __init__(self, path: str) -> None:
         self._path = path
         self._log = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
@@ -31,7 +31,7 @@ class Copier:
             self._streams.append((near, far, fds))
 
     def redirect(self) -> None:
-        """In the keeper."""
+        """In the supervisor."""
         for near, far, fds in self._streams:
             for fd in fds:
                 os.dup2(far, fd)
@@ -39,7 +39,7 @@ class Copier:
             os.close(far)
 
     def start(self) -> None:
-        """In the runner, after it has forked the keeper."""
+        """In the runner, after it has forked the supervisor."""
         for near, far, fds in self._streams:
             os.close(far)
             self._threads.append(threading.Thread(target=self._copy, args=(near, fds[0]), daemon=True))

@@ -1,7 +1,7 @@
 """Job records: one folder for each name, inside a folder that only the user can enter.
 
 A running job holds a lock on its folder, which keeps the name its own. Nothing here is trusted to
-be current: keeper_of() says whether the process in a record is still that very process.
+be current: supervisor_of() says whether the process in a record is still that very process.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import unicodedata
 from typing import Any, TypedDict, cast
 
 from slabwatch import linux
-from slabwatch.errors import Refusal
+from slabwatch.errors import CommandError
 
 VERSION = 1
 ENDED = ("finished", "failed", "hung", "stopped", "lost")
@@ -43,7 +43,7 @@ class Record(TypedDict):
     grace: float
     boot_id: str
     runner_pid: int
-    keeper_pid: int
+    keeper_pid: int  # the stored name of the job's supervisor
     keeper_started: int
     job_pid: int | None
     socket: str
@@ -72,7 +72,7 @@ def root() -> str:
     except OSError:
         return path
     if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid() or found.st_mode & 0o022:
-        raise Refusal(
+        raise CommandError(
             f"{path} cannot hold job records: it must be a folder, not a link, that belongs to you and "
             "that nobody else can write to. Fix that, or set SLABWATCH_DIR to another place."
         )
@@ -82,12 +82,14 @@ def root() -> str:
 def checked_name(text: str) -> str:
     name = unicodedata.normalize("NFC", text.strip())
     if not name or name[0] in ".-" or "/" in name or not name.isprintable():
-        raise Refusal(
+        raise CommandError(
             f"{text!r} cannot be a job's name. Use printable text with no '/' that does not start "
             "with '.' or '-', such as 'resnet-lr0.1'."
         )
     if len(name.encode()) > _NAME_BYTES:
-        raise Refusal(f"a job's name can have {_NAME_BYTES} bytes, but {name!r} has {len(name.encode())}")
+        raise CommandError(
+            f"a job's name can have {_NAME_BYTES} bytes, but {name!r} has {len(name.encode())}"
+        )
     return name
 
 
@@ -96,7 +98,7 @@ def default_name(command: list[str]) -> str:
     scripts = [word[:-3] for word in command if word.endswith((".py", ".sh")) and not word.startswith("-")]
     words = [os.path.basename(word) for word in (*scripts, command[0]) if len(word.split()) == 1]
     for word in words:
-        with contextlib.suppress(Refusal):
+        with contextlib.suppress(CommandError):
             return checked_name(word[:24])
     return "job"
 
@@ -116,7 +118,9 @@ def claim(name: str) -> int | None:
         entry.startswith((_FILE, "socket", "output.log")) for entry in os.listdir(fd)
     ):
         os.close(fd)
-        raise Refusal(f"{path} holds files that are not a job's. Choose another --name or SLABWATCH_DIR.")
+        raise CommandError(
+            f"{path} holds files that are not a job's. Choose another --name or SLABWATCH_DIR."
+        )
     if not linux.lock_file(fd):
         os.close(fd)
         return None
@@ -156,18 +160,18 @@ def names() -> list[str]:
 
 
 def load(name: str) -> Record:
-    """A job whose keeper vanished without a word comes back as "lost"."""
+    """A job whose supervisor vanished without a word comes back as "lost"."""
     record = _read(name)
-    if record["state"] not in ENDED and keeper_of(record) is None:
+    if record["state"] not in ENDED and supervisor_of(record) is None:
         time.sleep(0.01)
         record = _read(name)  # it may have ended, or started anew, since the first look
-        if record["state"] not in ENDED and keeper_of(record) is None:
+        if record["state"] not in ENDED and supervisor_of(record) is None:
             record["state"], record["job_pid"] = "lost", None
             record["outcome"] = "ended unrecorded: the machine went down, or slabwatch was killed with it"
     return record
 
 
-def keeper_of(record: Record) -> int | None:
+def supervisor_of(record: Record) -> int | None:
     pid = record["keeper_pid"]
     same = 0 < pid < 1 << 31 and linux.start_time(pid) == record["keeper_started"]
     return pid if same and record["boot_id"] == linux.boot_id() else None
@@ -181,20 +185,20 @@ def _read(name: str) -> Record:
                 found = json.load(file)
         except (FileNotFoundError, NotADirectoryError):
             known = ", ".join(map(repr, names()))
-            raise Refusal(
+            raise CommandError(
                 f"no job is named {name!r}. " + (f"There are: {known}" if known else "There are none.")
             ) from None
         except ValueError:
             time.sleep(0.01)
             continue
         if isinstance(found, dict) and found.get("version", VERSION) != VERSION:
-            raise Refusal(
+            raise CommandError(
                 f"{path} has format {found['version']!r}, but this slabwatch reads format {VERSION}. "
                 "Use the slabwatch that started that job."
             )
         if _is_whole(found):
             return cast(Record, found)
-    raise Refusal(f"{path} is damaged. Remove it, or run a new job under that name.")
+    raise CommandError(f"{path} is damaged. Remove it, or run a new job under that name.")
 
 
 def _is_whole(found: Any) -> bool:

@@ -13,8 +13,8 @@ _THREAD = re.compile(r"^(?:Current thread|Thread) 0x[0-9a-f]+(?: \[.*\])?", re.M
 _PROMPT = re.compile(r'^  File ".*/pdb\.py", line \d+ in interaction$', re.MULTILINE)
 
 
-def stacks_below(keeper: int) -> str:
-    pids = [pid for pid in linux.descendants(keeper) if linux.start_time(pid) is not None]
+def stacks_below(supervisor: int) -> str:
+    pids = [pid for pid in linux.descendants(supervisor) if linux.start_time(pid) is not None]
     labels = {pid: _label(pid) for pid in pids}  # first, because a stopped process runs in order to answer
     groups: dict[str, list[int]] = {}
     for pid, stack in stacks.take(pids).items():

@@ -1,6 +1,6 @@
 """The process that the user started. It stands in for the job towards the shell and the scheduler.
 
-It forks the keeper, passes signals on to it, and exits as it does. Each of the two clears up the
+It forks the supervisor, passes signals on to it, and exits as it does. Each of the two clears up the
 whole job if the other is killed.
 """
 
@@ -16,16 +16,16 @@ import time
 from typing import TYPE_CHECKING, NoReturn
 
 from slabwatch import core, linux
-from slabwatch.errors import Refusal
+from slabwatch.errors import CommandError
 from slabwatch.job import records
 from slabwatch.job.journal import Journal, cannot_write
-from slabwatch.job.keeper import MARKER, OWN_FAILURE, Keeper
-from slabwatch.job.launch import Origin
-from slabwatch.job.mailbox import Mailbox
+from slabwatch.job.launch import RunnerInfo
+from slabwatch.job.notify import NotifySocket
 from slabwatch.job.options import Options
+from slabwatch.job.supervisor import MARKER, OWN_FAILURE, JobSupervisor
 
 if TYPE_CHECKING:
-    from slabwatch.job.output import Copier
+    from slabwatch.job.output import Tee
 
 _PASSED_ON = (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
@@ -40,8 +40,8 @@ class Runner:
         self._name = records.checked_name(options.name or records.default_name(options.command))
         self._folder: str | None = None
         self._output: str | None = None
-        self._copier: Copier | None = None
-        self._lock = -1  # on the name, which is free again as soon as the keeper has ended
+        self._tee: Tee | None = None
+        self._lock = -1  # on the name, which is free again as soon as the supervisor has ended
         self._started_end = -1  # where a detached job says that it runs
 
     def run(self) -> int:
@@ -58,7 +58,7 @@ class Runner:
                     self._lock = lock
                     break
                 if self._options.name is not None:
-                    raise Refusal(
+                    raise CommandError(
                         f"a job named {base!r} is running. Stop it first, or choose another --name."
                     )
                 self._name = f"{base}-{number}"
@@ -67,23 +67,25 @@ class Runner:
             self._folder = records.folder(self._name)
         except OSError as error:
             if self._options.detach:
-                raise Refusal(
+                raise CommandError(
                     f"cannot keep a record in {records.root()} ({error.strerror}), so a detached job could "
                     "not be found again. Set SLABWATCH_DIR to another place."
                 ) from None
-            _say(cannot_write(f"the job's record in {records.root()}", error))
+            _log(cannot_write(f"the job's record in {records.root()}", error))
 
     def _open_log(self, place: str) -> None:
-        from slabwatch.job.output import Copier
+        from slabwatch.job.output import Tee
 
         path = os.path.join(place, "output.log")
         try:
             os.makedirs(place, exist_ok=True)
-            self._copier, self._output = Copier(path), path
+            self._tee, self._output = Tee(path), path
         except OSError as error:
             if error.errno not in _NO_ROOM:
-                raise Refusal(f"cannot write {path} ({error.strerror}). Choose another --log-dir.") from None
-            _say(cannot_write(path, error))
+                raise CommandError(
+                    f"cannot write {path} ({error.strerror}). Choose another --log-dir."
+                ) from None
+            _log(cannot_write(path, error))
 
     def _detach(self) -> int:
         started, self._started_end = os.pipe()
@@ -100,9 +102,9 @@ class Runner:
         os.close(self._started_end)
         if not os.read(started, 1):
             code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-            _say(records.load(self._name)["outcome"] or "the job did not start")
+            _log(records.load(self._name)["outcome"] or "the job did not start")
             return code if code > 0 else OWN_FAILURE
-        _say(
+        _log(
             f"job {self._name!r} runs detached"
             + (f". Its output goes to {self._output}" if self._output else "")
         )
@@ -111,68 +113,74 @@ class Runner:
 
     def _supervise(self) -> int:
         group = os.getpgrp() if linux.has_terminal() else 0
-        origin = Origin(os.getpid(), group, frozenset(signal.pthread_sigmask(signal.SIG_BLOCK, ())))
+        runner = RunnerInfo(os.getpid(), group, frozenset(signal.pthread_sigmask(signal.SIG_BLOCK, ())))
         # What is ignored stays so, for us and for the job: that is how nohup works.
         wanted = [signum for signum in _PASSED_ON if signal.getsignal(signum) != signal.SIG_IGN]
         reaper = core.Reaper(None, (*wanted, MARKER, signal.SIGWINCH))
-        strangers = linux.descendants(os.getpid(), False)  # of a shell that ran us with exec
-        if self._copier:
-            self._copier.open_streams()
-        orders, orders_end = os.pipe()
-        if (keeper := os.fork()) == 0:
+        earlier_children = linux.descendants(os.getpid(), False)  # of a shell that ran us with exec
+        if self._tee:
+            self._tee.open_streams()
+        signal_pipe, signal_pipe_end = os.pipe()
+        if (supervisor := os.fork()) == 0:
             reaper.close_in_child()
-            os.close(orders_end)
-            self._become_keeper(origin, orders)
-        for fd in (orders, self._lock, self._started_end):
+            os.close(signal_pipe_end)
+            self._become_supervisor(runner, signal_pipe)
+        for fd in (signal_pipe, self._lock, self._started_end):
             if fd >= 0:
                 os.close(fd)
-        if self._copier:
-            self._copier.start()
-        code = self._pass_signals_on(reaper, keeper, orders_end)
+        if self._tee:
+            self._tee.start()
+        code = self._pass_signals_on(reaper, supervisor, signal_pipe_end)
         if code < 0:
-            code = self._clear_up_after_keeper(reaper, strangers, -code)
-        if self._copier:
+            code = self._clean_up_after_supervisor(reaper, earlier_children, -code)
+        if self._tee:
             # The job is over, and a reader that never reads must not trap us.
             linux.reset_signal(signal.SIGINT)
             linux.unblock_signals(keep=[MARKER])
-            self._copier.finish()
+            self._tee.finish()
         return code
 
-    def _pass_signals_on(self, reaper: core.Reaper, keeper: int, orders: int) -> int:
+    def _pass_signals_on(self, reaper: core.Reaper, supervisor: int, signal_pipe: int) -> int:
         while True:
             reaper.wait(None)
             for signum, from_terminal in reaper.take_signals():
                 if signum != signal.SIGWINCH:
                     with contextlib.suppress(BrokenPipeError):
-                        os.write(orders, bytes((signum, from_terminal)))
-                elif self._copier:
-                    self._copier.resize()
+                        os.write(signal_pipe, bytes((signum, from_terminal)))
+                elif self._tee:
+                    self._tee.resize()
             for pid, status in reaper.reap():
-                if pid == keeper and core.has_ended(status):
+                if pid == supervisor and core.has_ended(status):
                     return os.waitstatus_to_exitcode(status)
 
-    def _clear_up_after_keeper(self, reaper: core.Reaper, strangers: list[int], signum: int) -> int:
-        for pid in reaper.kill_all(spare=strangers.__contains__):
-            _say(core.describe_survivor(pid))
-        outcome = f"ended, because its keeper was killed by {core.signal_name(signum)}"
-        _say(f"the job was {outcome}")
-        with contextlib.suppress(Refusal, OSError):
+    def _clean_up_after_supervisor(
+        self, reaper: core.Reaper, earlier_children: list[int], signum: int
+    ) -> int:
+        for pid in reaper.kill_all(spare=earlier_children.__contains__):
+            _log(core.describe_survivor(pid))
+        outcome = f"ended, because its supervisor was killed by {core.signal_name(signum)}"
+        _log(f"the job was {outcome}")
+        with contextlib.suppress(CommandError, OSError):
             record = records.load(self._name)
             Journal(record, self._folder, self._options.log_dir).end("failed", OWN_FAILURE, outcome)
         return OWN_FAILURE
 
-    def _become_keeper(self, origin: Origin, orders: int) -> NoReturn:
+    def _become_supervisor(self, runner: RunnerInfo, signal_pipe: int) -> NoReturn:
         code = OWN_FAILURE
         try:
             linux.block_signals(signal.valid_signals())
             os.setpgid(0, 0)
-            if self._copier:
-                self._copier.redirect()
-            inbox = Mailbox(self._folder)
-            journal = Journal(self._first_record(origin, inbox.address), self._folder, self._options.log_dir)
-            code = Keeper(self._options, origin, orders, journal, inbox).serve(self._job_started)
+            if self._tee:
+                self._tee.redirect()
+            notify_socket = NotifySocket(self._folder)
+            journal = Journal(
+                self._first_record(runner, notify_socket.address), self._folder, self._options.log_dir
+            )
+            code = JobSupervisor(self._options, runner, signal_pipe, journal, notify_socket).serve(
+                self._job_started
+            )
         except OSError as error:
-            _say(f"cannot supervise the job: {error}")
+            _log(f"cannot supervise the job: {error}")
         except BaseException:
             sys.excepthook(*sys.exc_info())
         finally:
@@ -186,10 +194,10 @@ class Runner:
             self._started_end = -1
         from setproctitle import setproctitle  # only now, because the import would delay the job
 
-        # Without "slabwatch" or the command in it, so that killing those by name spares the keeper.
-        setproctitle("slab-keeper")
+        # Without "slabwatch" or the command in it, so that killing those by name spares the supervisor.
+        setproctitle("slab-supervisor")
 
-    def _first_record(self, origin: Origin, socket: str) -> records.Record:
+    def _first_record(self, runner: RunnerInfo, socket: str) -> records.Record:
         return records.Record(
             version=records.VERSION,
             name=self._name,
@@ -204,7 +212,7 @@ class Runner:
             max_restarts=self._options.restarts,
             grace=self._options.grace,
             boot_id=linux.boot_id(),
-            runner_pid=origin.runner,
+            runner_pid=runner.pid,
             keeper_pid=os.getpid(),
             keeper_started=linux.start_time(os.getpid()) or 0,
             job_pid=None,
@@ -221,6 +229,6 @@ def _fill_standard_streams() -> None:
     os.close(fd)
 
 
-def _say(text: str) -> None:
+def _log(text: str) -> None:
     with contextlib.suppress(OSError):
         os.write(2, f"slabwatch: {core.printable(text)}\n".encode())

@@ -1,6 +1,6 @@
-"""A job's keeper: the process that starts it, watches it, restarts it and outlives none of it.
+"""A job's supervisor: the process that starts it, watches it, restarts it and outlives none of it.
 
-It is the runner's child, in a process group of its own and deaf to all signals, so that it is still
+It is the runner's child, in a process group of its own and with all signals blocked, so that it is still
 there to clear up when the runner or the runner's group is killed. The runner sends it each signal
 that it gets as two bytes: the number, and whether it came from the terminal.
 """
@@ -16,11 +16,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from slabwatch import core, linux
-from slabwatch.job import launch, mailbox
+from slabwatch.job import launch, notify
 from slabwatch.job.journal import Journal
 from slabwatch.job.options import Options
 from slabwatch.job.policy import CRASH_LOOP, RestartPolicy
-from slabwatch.job.watch import Watch
+from slabwatch.job.watchdog import Watchdog
 from slabwatch.units import format_time, parse_time
 
 HUNG, OWN_FAILURE = 124, 125
@@ -36,7 +36,7 @@ _SLOWEST_CLOCK_S = 2.0  # ticks four times a second, which keeps `status` fresh
 _DELIBERATE = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGPIPE)
 
 
-class _Ending(NamedTuple):
+class _Result(NamedTuple):
     state: str
     exit_code: int
     outcome: str
@@ -46,20 +46,25 @@ class _RunnerGone(Exception):
     pass
 
 
-class Keeper:
+class JobSupervisor:
     def __init__(
-        self, options: Options, origin: launch.Origin, orders: int, journal: Journal, inbox: mailbox.Mailbox
+        self,
+        options: Options,
+        runner: launch.RunnerInfo,
+        signal_pipe: int,
+        journal: Journal,
+        notify_socket: notify.NotifySocket,
     ) -> None:
-        self._options, self._origin, self._orders = options, origin, orders
-        self._journal, self._inbox = journal, inbox
-        self._reaper = core.Reaper(origin.runner)
+        self._options, self._runner, self._signal_pipe = options, runner, signal_pipe
+        self._journal, self._notify = journal, notify_socket
+        self._reaper = core.Reaper(runner.pid)
         limits = (options.heartbeat_timeout, options.startup_timeout, _SLOWEST_CLOCK_S)
         self._clock = core.StallClock(min(limit for limit in limits if limit is not None))
         self._stop: tuple[int, str] | None = None  # the signal, and who asked
         self._interrupted_at = -math.inf
         self._markers_out = 0
         # Of the current attempt:
-        self._watch: Watch | None = None
+        self._watchdog: Watchdog | None = None
         self._pid: int | None = None
         self._status = 0
         self._hang: str | None = None
@@ -67,73 +72,73 @@ class Keeper:
 
     def serve(self, on_start: Callable[[], None]) -> int:
         """Returns the exit code. `on_start` is called each time that the command has been started."""
-        ending = _Ending("failed", OWN_FAILURE, "slabwatch itself failed")
+        result = _Result("failed", OWN_FAILURE, "slabwatch itself failed")
         try:
-            ending = self._attempts(on_start)
+            result = self._attempts(on_start)
         except launch.CannotRun as error:
-            ending = _Ending("failed", error.exit_code, str(error))
-            self._journal.say(str(error))
+            result = _Result("failed", error.exit_code, str(error))
+            self._journal.log(str(error))
         except _RunnerGone:
-            ending = _Ending("stopped", 128 + signal.SIGKILL, "ended, because `slabwatch run` was killed")
+            result = _Result("stopped", 128 + signal.SIGKILL, "ended, because `slabwatch run` was killed")
         finally:
             self._kill_all()
-            self._inbox.close()
-            self._journal.end(*ending)
+            self._notify.close()
+            self._journal.end(*result)
         if self._stop and not self._reaper.parent_gone:
-            core.send_signal(self._origin.runner, signal.SIGCONT)
-        while (unsaid := self._journal.flush()) and not self._reaper.parent_gone:
-            self._reaper.wait(None, write=unsaid)
-        return ending.exit_code
+            core.send_signal(self._runner.pid, signal.SIGCONT)
+        while (pending := self._journal.flush()) and not self._reaper.parent_gone:
+            self._reaper.wait(None, write=pending)
+        return result.exit_code
 
-    def _attempts(self, on_start: Callable[[], None]) -> _Ending:
+    def _attempts(self, on_start: Callable[[], None]) -> _Result:
         journal, allowed = self._journal, self._options.restarts
         policy = RestartPolicy(allowed)
         while True:
             began = time.monotonic()
-            ending, beaten = self._attempt(on_start)
-            if ending.state == "stopped" and allowed and not self._stop:
-                journal.say(f"{ending.outcome}. That counts as a deliberate stop, so there is no restart.")
-            if ending.state in ("finished", "stopped") or self._stop:
-                return ending
+            result, beaten = self._attempt(on_start)
+            if result.state == "stopped" and allowed and not self._stop:
+                journal.log(f"{result.outcome}. That counts as a deliberate stop, so there is no restart.")
+            if result.state in ("finished", "stopped") or self._stop:
+                return result
             delay = policy.after_failure(time.monotonic() - began, beaten)
             if delay is None:
-                return self._give_up(ending, policy.crash_loop)
+                return self._give_up(result, policy.crash_loop)
             restarts = journal.record["restarts"]
-            journal.say(
-                f"{ending.outcome}. Restart {len(restarts) + 1} of {allowed} in {format_time(delay)}."
+            journal.log(
+                f"{result.outcome}. Restart {len(restarts) + 1} of {allowed} in {format_time(delay)}."
             )
-            journal.event("restart", reason=ending.outcome, delay_s=delay)
+            journal.event("restart", reason=result.outcome, delay_s=delay)
             journal.update(state="restarting", job_pid=None)
             start_at = time.monotonic() + delay
-            while not self._stop and (time.monotonic() < start_at or linux.is_stopped(self._origin.runner)):
+            while not self._stop and (time.monotonic() < start_at or linux.is_stopped(self._runner.pid)):
                 self._step(start_at if time.monotonic() < start_at else math.inf)
             if self._stop:
                 signum, who = self._stop
-                return _Ending("stopped", 128 + signum, f"{ending.outcome}, and {who} cancelled the restart")
-            restarts.append({"time": time.time(), "reason": ending.outcome})
+                return _Result("stopped", 128 + signum, f"{result.outcome}, and {who} cancelled the restart")
+            restarts.append({"time": time.time(), "reason": result.outcome})
 
-    def _give_up(self, ending: _Ending, crash_loop: bool) -> _Ending:
+    def _give_up(self, result: _Result, crash_loop: bool) -> _Result:
         if crash_loop:
             why = f"a crash loop: it failed soon after its start {CRASH_LOOP} times in a row"
-            ending = ending._replace(outcome=f"{ending.outcome} ({why})")
+            result = result._replace(outcome=f"{result.outcome} ({why})")
         if self._options.restarts:
-            self._journal.say(
-                f"{ending.outcome}. " + ("Giving up." if crash_loop else "No restarts are left.")
+            self._journal.log(
+                f"{result.outcome}. " + ("Giving up." if crash_loop else "No restarts are left.")
             )
         elif os.WIFSIGNALED(self._status) and not self._hang:
-            self._journal.say(ending.outcome)  # as a shell would
-        return ending
+            self._journal.log(result.outcome)  # as a shell would
+        return result
 
-    def _attempt(self, on_start: Callable[[], None]) -> tuple[_Ending, bool]:
+    def _attempt(self, on_start: Callable[[], None]) -> tuple[_Result, bool]:
         journal, options = self._journal, self._options
         self._hang, self._kill_at = None, math.inf
-        self._watch = watch = Watch(options)
+        self._watchdog = watchdog = Watchdog(options)
         oom = linux.OomKills()
         name, count = journal.record["name"], len(journal.record["restarts"])
-        variables = launch.environment(options, name, count, watch.address, self._inbox.address)
+        variables = launch.environment(options, name, count, watchdog.address, self._notify.address)
         journal.update(state="running")  # before the job can ask about itself
-        modes = linux.terminal_modes(self._origin.group)
-        self._pid = pid = launch.start(options.command, variables, self._origin)
+        modes = linux.terminal_modes(self._runner.group)
+        self._pid = pid = launch.start(options.command, variables, self._runner)
         journal.update(job_pid=self._pid)
         journal.event("start", pid=self._pid, command=options.command)
         on_start()
@@ -143,29 +148,29 @@ class Keeper:
             oom.forget_old()
         forced = self._pid is not None
         if forced:
-            journal.say("the job has not ended, so it is killed")
+            journal.log("the job has not ended, so it is killed")
             journal.event("kill")
             self._status = signal.SIGKILL  # stands if even that does not end it
         else:
             self._catch_up_with_runner()
-            self._end_leftovers(self._origin.group or pid)
+            self._end_leftovers(self._runner.group or pid)
         self._kill_all()
         if (
             modes
             and (self._hang or os.WIFSIGNALED(self._status))
-            and linux.terminal_modes(self._origin.group)
+            and linux.terminal_modes(self._runner.group)
         ):
             linux.set_terminal_modes(modes)  # a shell does this after a killed job, but sees us just exit
-        self._pid = self._watch = None
+        self._pid = self._watchdog = None
         journal.publish([])
-        ending, beaten = self._ending(not forced and self._status != 0 and oom.claim()), watch.begun
-        watch.close()
-        journal.event("exit", exit_code=ending.exit_code, outcome=ending.outcome)
-        return ending, beaten
+        result, beaten = self._result(not forced and self._status != 0 and oom.claim()), watchdog.begun
+        watchdog.close()
+        journal.event("exit", exit_code=result.exit_code, outcome=result.outcome)
+        return result, beaten
 
-    def _ending(self, out_of_memory: bool) -> _Ending:
+    def _result(self, out_of_memory: bool) -> _Result:
         if self._hang:
-            return _Ending("hung", HUNG, f"hung: {self._hang}")
+            return _Result("hung", HUNG, f"hung: {self._hang}")
         code = os.waitstatus_to_exitcode(self._status)
         outcome = f"exited with code {code}" if code >= 0 else f"killed by {core.signal_name(-code)}"
         if out_of_memory:
@@ -173,12 +178,12 @@ class Keeper:
         state = "stopped" if -code in _DELIBERATE else "failed" if code else "finished"
         if self._stop:
             state, outcome = "stopped", f"{outcome} after {self._stop[1]}"
-        return _Ending(state, code if code >= 0 else 128 - code, outcome)
+        return _Result(state, code if code >= 0 else 128 - code, outcome)
 
     def _catch_up_with_runner(self) -> None:
         """A job can end of a Ctrl-C before the runner has told us of it, and would look failed."""
         self._markers_out += 1
-        core.send_signal(self._origin.runner, MARKER)
+        core.send_signal(self._runner.pid, MARKER)
         deadline = time.monotonic() + _MARKER_WAIT_S
         while self._markers_out > 0 and time.monotonic() < deadline:
             self._step(deadline)
@@ -203,26 +208,26 @@ class Keeper:
 
     def _kill_all(self) -> None:
         for pid in self._reaper.kill_all():
-            self._journal.say(core.describe_survivor(pid))
+            self._journal.log(core.describe_survivor(pid))
             self._journal.event("survivor", pid=pid)
         self._reap()
 
     def _step(self, until: float) -> None:
         """Sleeps until something happens, and deals with it."""
         timeout = min(until - time.monotonic(), self._clock.due_in())
-        ready = self._reaper.wait(timeout, (self._orders, self._inbox.fileno()), self._journal.flush())
+        ready = self._reaper.wait(timeout, (self._signal_pipe, self._notify.fileno()), self._journal.flush())
         if self._reaper.parent_gone:
             raise _RunnerGone
-        for pid, message in self._inbox.take():
-            if mailbox.STOP in message:
+        for pid, message in self._notify.take():
+            if notify.STOP in message:
                 with contextlib.suppress(ValueError):
-                    self._halt(signal.SIGTERM, "`slabwatch stop`", parse_time(message[mailbox.STOP]))
-            elif self._watch is not None:
-                self._watch.notify(pid, message)
-        if self._orders in ready:
-            if not (orders := os.read(self._orders, 512)):
+                    self._request_stop(signal.SIGTERM, "`slabwatch stop`", parse_time(message[notify.STOP]))
+            elif self._watchdog is not None:
+                self._watchdog.notify(pid, message)
+        if self._signal_pipe in ready:
+            if not (signal_pipe := os.read(self._signal_pipe, 512)):
                 raise _RunnerGone
-            for signum, from_terminal in zip(orders[::2], orders[1::2], strict=True):
+            for signum, from_terminal in zip(signal_pipe[::2], signal_pipe[1::2], strict=True):
                 if signum == MARKER:
                     self._markers_out -= 1
                 else:
@@ -237,36 +242,36 @@ class Keeper:
                 self._pid, self._status = None, status
 
     def _check(self, elapsed: float) -> None:
-        if self._watch is None or self._pid is None:
+        if self._watchdog is None or self._pid is None:
             return
-        paused = linux.is_stopped(self._origin.runner)  # by Ctrl-Z
-        hang = self._watch.check(0.0 if paused else elapsed)
-        self._journal.publish(self._watch.view())
+        paused = linux.is_stopped(self._runner.pid)  # by Ctrl-Z
+        hang = self._watchdog.check(0.0 if paused else elapsed)
+        self._journal.publish(self._watchdog.view())
         if (
             hang
             and self._kill_at == math.inf
             and time.monotonic() > self._interrupted_at + self._options.grace
         ):
-            self._on_hang(hang, self._watch)
+            self._on_hang(hang, self._watchdog)
 
-    def _on_hang(self, hang: str, watch: Watch) -> None:
+    def _on_hang(self, hang: str, watchdog: Watchdog) -> None:
         from slabwatch.job import report
 
         text = report.stacks_below(os.getpid())
         # Without a terminal nobody can answer a forgotten breakpoint, so there it is a hang.
-        if os.isatty(0) and report.shows_debugger_prompt(text) and watch.excuse():
+        if os.isatty(0) and report.shows_debugger_prompt(text) and watchdog.reset_deadlines():
             self._clock.tick()  # taking the stacks is not the job's time
             return
         self._hang, journal = hang, self._journal
         path = journal.save_stacks(text)
-        journal.say(f"the job hangs: {hang}. Its stacks:\n\n{text}\n")
-        journal.say("stopping the job" + (f". The stacks are in {core.printable(path)}" if path else ""))
+        journal.log(f"the job hangs: {hang}. Its stacks:\n\n{text}\n")
+        journal.log("stopping the job" + (f". The stacks are in {core.printable(path)}" if path else ""))
         journal.event("hang", reason=hang, stacks=path)
         self._terminate(signal.SIGTERM, self._options.grace)
 
     def _on_signal(self, signum: int, from_terminal: bool) -> None:
         if signum in (signal.SIGTERM, signal.SIGHUP):
-            self._halt(signum, core.signal_name(signum), self._options.grace)
+            self._request_stop(signum, core.signal_name(signum), self._options.grace)
             return
         since = time.monotonic() - self._interrupted_at
         if signum == signal.SIGINT and since < _ECHO_S and not from_terminal:
@@ -284,10 +289,10 @@ class Keeper:
             group = os.getpgid(self._pid)
             if signum in (signal.SIGINT, signal.SIGQUIT) and group == self._pid:
                 core.send_signal(-group, signum)  # as a terminal would
-            elif not from_terminal or group != self._origin.group:  # else it has had it already
+            elif not from_terminal or group != self._runner.group:  # else it has had it already
                 core.send_signal(self._pid, signum)
 
-    def _halt(self, signum: int, who: str, grace: float) -> None:
+    def _request_stop(self, signum: int, who: str, grace: float) -> None:
         self._stop = self._stop or (signum, who)
         self._journal.event("stop", by=who, grace_s=grace)
         self._terminate(signum, grace)
@@ -297,7 +302,7 @@ class Keeper:
         self._kill_at = min(self._kill_at, time.monotonic() + grace)
         if first and self._pid is not None:
             core.send_signal(self._pid, signum)
-            for pid in (self._origin.runner, *linux.descendants(os.getpid())):
+            for pid in (self._runner.pid, *linux.descendants(os.getpid())):
                 if linux.is_stopped(pid):
                     core.send_signal(pid, signal.SIGCONT)
             self._journal.update(state="stopping")

@@ -6,15 +6,15 @@ import collections
 import os
 import time
 
-from slabwatch import core, linux, pulses
+from slabwatch import core, heartbeat_table, linux
 from slabwatch.job.options import Options
 from slabwatch.units import format_time
 
 _RATE_WINDOW_NS = 10 * 10**9
-_SOMEONE = 0  # stands for notify messages whose senders had ended before we could look at them
+_ANONYMOUS = 0  # stands for notify messages whose senders had ended before we could look at them
 
 
-class _Beater:
+class _Source:
     def __init__(self, pid: int) -> None:
         self.pid, self.beat_ns = pid, 0
         self.stall = core.Stall()
@@ -24,12 +24,12 @@ class _Beater:
         return {"pid": self.pid or None, "rank": self.rank, "beat_ns": self.beat_ns}
 
     def label(self) -> str:
-        if self.pid == _SOMEONE:
+        if self.pid == _ANONYMOUS:
             return "the job"
         return f"process {self.pid}" if self.rank is None else f"rank {self.rank} (process {self.pid})"
 
 
-class _RowBeater(_Beater):
+class _TableSource(_Source):
     """A Python process that owns a row of the table."""
 
     def __init__(self, pid: int, row: memoryview) -> None:
@@ -39,12 +39,12 @@ class _RowBeater(_Beater):
 
     def look(self, now: int) -> None:
         row, history = self.row, self._history
-        self.beat_ns = row[pulses.BEAT_NS]
-        self.rank = row[pulses.RANK] if row[pulses.RANK] >= 0 else None
-        if history and row[pulses.SAMPLES] < history[-1][1]:
+        self.beat_ns = row[heartbeat_table.BEAT_NS]
+        self.rank = row[heartbeat_table.RANK] if row[heartbeat_table.RANK] >= 0 else None
+        if history and row[heartbeat_table.SAMPLES] < history[-1][1]:
             history.clear()  # the last look was at the row's former owner
-        if row[pulses.SAMPLES] and (not history or row[pulses.SAMPLES] != history[-1][1]):
-            history.append((self.beat_ns, row[pulses.SAMPLES], row[pulses.WAIT_NS]))
+        if row[heartbeat_table.SAMPLES] and (not history or row[heartbeat_table.SAMPLES] != history[-1][1]):
+            history.append((self.beat_ns, row[heartbeat_table.SAMPLES], row[heartbeat_table.WAIT_NS]))
         while len(history) > 2 and now - history[1][0] > _RATE_WINDOW_NS:
             history.popleft()
 
@@ -58,16 +58,16 @@ class _RowBeater(_Beater):
             wait_share = min(waited / max(span, 1), 1.0)
         return {
             **super().view(),
-            "suspending": row[pulses.SUSPENDED] > 0,
-            "samples": row[pulses.SAMPLES],
+            "suspending": row[heartbeat_table.SUSPENDED] > 0,
+            "samples": row[heartbeat_table.SAMPLES],
             "samples_per_s": rate,
             "wait_share": wait_share,
-            "restarts": row[pulses.RESTARTS],
-            "restart_reason": pulses.read_text(row[pulses.REASON]) or None,
+            "restarts": row[heartbeat_table.RESTARTS],
+            "restart_reason": heartbeat_table.read_text(row[heartbeat_table.REASON]) or None,
         }
 
 
-class _Notifier(_Beater):
+class _NotifySource(_Source):
     """A process that sent WATCHDOG=1, or on whose behalf it was sent."""
 
     def __init__(self, pid: int) -> None:
@@ -77,23 +77,23 @@ class _Notifier(_Beater):
         self.messages = 0
 
 
-class Watch:
+class Watchdog:
     def __init__(self, options: Options) -> None:
         self._options = options
         name = f"slabwatch-pulses-{os.urandom(6).hex()}"  # so that a stale address finds nothing
         self.address = f"{os.getpid()}:{name}"
         self._fd = linux.new_memfd(name)
-        os.ftruncate(self._fd, pulses.SIZE)
-        self._table = memoryview(linux.Mapping(self._fd, pulses.SIZE)).cast("q")
-        self._table[pulses.VERSION] = pulses.LAYOUT
-        self._rows: dict[tuple[int, int], _RowBeater] = {}
-        self._notifiers: dict[int, _Notifier] = {}
+        os.ftruncate(self._fd, heartbeat_table.SIZE)
+        self._table = memoryview(linux.Mapping(self._fd, heartbeat_table.SIZE)).cast("q")
+        self._table[heartbeat_table.VERSION] = heartbeat_table.LAYOUT
+        self._rows: dict[tuple[int, int], _TableSource] = {}
+        self._notifiers: dict[int, _NotifySource] = {}
         self._starting_s = 0.0
         self._triggered = False
 
     @property
     def begun(self) -> bool:
-        return bool(self._table[pulses.BEGUN])
+        return bool(self._table[heartbeat_table.BEGUN])
 
     def close(self) -> None:
         os.close(self._fd)
@@ -102,7 +102,7 @@ class Watch:
         watchdog = message.get("WATCHDOG")
         self._triggered |= watchdog == "trigger"
         if watchdog == "1" or message.get("READY") == "1":
-            self._table[pulses.BEGUN] = 1
+            self._table[heartbeat_table.BEGUN] = 1
         if watchdog == "1":
             self._credit(pid, time.monotonic_ns()).messages += 1
 
@@ -110,7 +110,7 @@ class Watch:
         """Counts `elapsed` seconds against all who were silent. Returns why the job is hung, if it is."""
         self._look_at_rows()
         self._look_at_notifiers()
-        if any(each.row[pulses.SUSPENDED] > 0 for each in self._rows.values()):
+        if any(each.row[heartbeat_table.SUSPENDED] > 0 for each in self._rows.values()):
             elapsed = 0.0
         if self._triggered:
             return "the job reported a hang itself, with WATCHDOG=trigger"
@@ -134,7 +134,7 @@ class Watch:
             return f"no first heartbeat within {format_time(limit)} of the start"
         return None
 
-    def excuse(self) -> bool:
+    def reset_deadlines(self) -> bool:
         """Starts every deadline over. False if the job has reported a hang itself."""
         self._starting_s = 0.0
         for each in (*self._rows.values(), *self._notifiers.values()):
@@ -145,36 +145,36 @@ class Watch:
         by_pid = {each.pid: each for each in (*self._notifiers.values(), *self._rows.values())}
         return [{**each.view(), "beat_ns": self._last_beat(each)} for each in by_pid.values()]
 
-    def _last_beat(self, beater: _Beater) -> int:
+    def _last_beat(self, source: _Source) -> int:
         """A process may beat in both ways, and a nameless beat may be anyone's."""
-        if beater.pid not in self._notifiers:
-            return beater.beat_ns
+        if source.pid not in self._notifiers:
+            return source.beat_ns
         everyone = (*self._rows.values(), *self._notifiers.values())
-        return max(each.beat_ns for each in everyone if beater.pid in (each.pid, _SOMEONE))
+        return max(each.beat_ns for each in everyone if source.pid in (each.pid, _ANONYMOUS))
 
-    def _credit(self, pid: int, beat_ns: int) -> _Notifier:
+    def _credit(self, pid: int, beat_ns: int) -> _NotifySource:
         if pid == os.getpid() or linux.start_time(pid) is None:
-            pid = _SOMEONE
+            pid = _ANONYMOUS
         if pid not in self._notifiers:
-            self._notifiers[pid] = _Notifier(pid)
+            self._notifiers[pid] = _NotifySource(pid)
         for each in self._notifiers.values():
             # Those who beat through helpers may have sent the nameless one.
-            if each.pid == pid or (pid == _SOMEONE and not each.messages):
+            if each.pid == pid or (pid == _ANONYMOUS and not each.messages):
                 each.beat_ns = max(each.beat_ns, beat_ns)
         return self._notifiers[pid]
 
     def _look_at_rows(self) -> None:
         now, rows = time.monotonic_ns(), {}
-        for index, claimed in enumerate(self._table[pulses.CLAIMED :: pulses.ROW].tolist()):
+        for index, claimed in enumerate(self._table[heartbeat_table.CLAIMED :: heartbeat_table.ROW].tolist()):
             if index and claimed and (pid := linux.byte_owner(self._fd, index)):
                 key = (index, pid)
-                rows[key] = self._rows.get(key) or _RowBeater(pid, pulses.row(self._table, index))
+                rows[key] = self._rows.get(key) or _TableSource(pid, heartbeat_table.row(self._table, index))
                 rows[key].look(now)
         self._rows = rows
 
     def _look_at_notifiers(self) -> None:
         for pid, each in list(self._notifiers.items()):
-            if pid != _SOMEONE and (each.started is None or linux.start_time(pid) != each.started):
+            if pid != _ANONYMOUS and (each.started is None or linux.start_time(pid) != each.started):
                 del self._notifiers[pid]
                 # One message and gone: a helper such as systemd-notify, which spoke for its parent.
                 if each.messages == 1 and (each.started is None or linux.start_time(each.parent) is not None):

@@ -1,4 +1,4 @@
-"""What a crew reports about its workers."""
+"""What a worker group reports about its workers."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
-"""The trainer's side of a crew.
+"""The trainer's side of a worker group.
 
-The compiled Tether owns the supervisor and every descriptor, and ends them when it is dropped. So a
+The compiled SupervisorHandle owns the supervisor and every descriptor, and ends them when it is dropped. So a
 WorkerGroup has no finalizer of its own, and must stay out of reference cycles.
 """
 
@@ -18,11 +18,11 @@ from slabwatch import beats, linux
 from slabwatch._gate import gate
 from slabwatch.core import printable
 from slabwatch.units import parse_time
-from slabwatch.workers import board, mp_private, supervisor
+from slabwatch.workers import mp_private, supervisor, worker_table
 from slabwatch.workers.events import Exited, Stalled
-from slabwatch.workers.worker import Plan, WorkerContext
+from slabwatch.workers.worker import GroupConfig, WorkerContext
 
-atexit.register(linux.end_all_crews)
+atexit.register(linux.end_all_groups)
 
 
 def _new_first_tag() -> int:
@@ -31,7 +31,7 @@ def _new_first_tag() -> int:
 
 
 class WorkerGroup:
-    """`count` workers that each run `target(seat)`, under a supervisor process. For one thread at a time."""
+    """`count` workers that each run `target(context)`, under a supervisor. For one thread at a time."""
 
     def __init__(
         self,
@@ -47,7 +47,7 @@ class WorkerGroup:
         if start_method not in ("fork", "spawn", "forkserver"):
             raise ValueError(f"start_method must be 'fork', 'spawn' or 'forkserver', not {start_method!r}")
         if count < 1:
-            raise ValueError(f"a crew needs at least one worker, not {count}")
+            raise ValueError(f"a worker group needs at least one worker, not {count}")
         if stall_timeout is not None:
             stall_timeout = parse_time(stall_timeout, "stall_timeout")
         report_after, grace = parse_time(report_after, "report_after"), parse_time(grace, "grace")
@@ -55,42 +55,42 @@ class WorkerGroup:
         self._exits: list[Exited | None] = [None] * count
         self._unread: list[Exited | Stalled] = []
         first_tag = _new_first_tag()
-        self._tether = tether = linux.Tether(
-            count, board.MEMFD_NAME.encode(), board.size(count), grace, first_tag
+        self._handle = handle = linux.SupervisorHandle(
+            count, worker_table.MEMFD_NAME.encode(), worker_table.size(count), grace, first_tag
         )
         try:
-            self._board = board.Board(memoryview(tether.board))
-            header = self._board.header
-            header[board.VERSION], header[board.COUNT], header[board.TRAINER] = (
-                board.LAYOUT,
+            self._table = worker_table.WorkerTable(memoryview(handle.table))
+            header = self._table.header
+            header[worker_table.VERSION], header[worker_table.COUNT], header[worker_table.TRAINER] = (
+                worker_table.LAYOUT,
                 count,
                 os.getpid(),
             )
-            self._plan = Plan(
+            self._config = GroupConfig(
                 os.getpid(),
                 int(count),
                 start_method,
                 printable(title),
                 stall_timeout,
                 report_after,
-                tether.board_fd,
+                handle.table_fd,
                 first_tag,
             )
             if start_method != "fork":
                 self._pickle_target()
             self._launch()
             for index in range(count):
-                tether.open_channel(index, marshal.dumps(("start", index)))
+                handle.open_channel(index, marshal.dumps(("start", index)))
         except BaseException:
-            tether.close()  # now, and not when the traceback is dropped
+            handle.close()  # now, and not when the traceback is dropped
             raise
 
     @property
     def supervisor_pid(self) -> int | None:
-        return self._tether.supervisor or None
+        return self._handle.supervisor or None
 
     def channel(self, index: int) -> int:
-        """The trainer's end of a worker's socket. The crew closes it."""
+        """The trainer's end of a worker's socket. The group closes it."""
         return self._open().channel(index)
 
     def fileno(self) -> int:
@@ -99,99 +99,101 @@ class WorkerGroup:
 
     def heartbeat(self, index: int) -> memoryview:
         """The live words of WorkerContext.heartbeat. All zero after close()."""
-        return self._board.heartbeat(index)
+        return self._table.heartbeat(index)
 
     def pids(self) -> list[int | None]:
         """None for a worker that is not yet, or no longer, running."""
-        if not self._tether.supervisor:
+        if not self._handle.supervisor:
             return [None] * len(self._exits)
-        return [self._board.row(index)[board.PID] or None for index in range(len(self._exits))]
+        return [self._table.row(index)[worker_table.PID] or None for index in range(len(self._exits))]
 
     def events(self) -> list[Exited | Stalled]:
         """What has happened since the last call. It waits only to clear up after a dead supervisor."""
-        tether = self._tether
-        if tether.usable and tether.supervisor:
-            ended = tether.supervisor_ended()  # asked first, so that its last packets are still read
-            control = tether.fds[1]
+        handle = self._handle
+        if handle.usable and handle.supervisor:
+            ended = handle.supervisor_ended()  # asked first, so that its last packets are still read
+            control = handle.fds[1]
             while (received := linux.receive(control, True)) is not None and received[0]:
                 self._record(*marshal.loads(received[0]))
                 linux.receive(control)  # only now, so that Ctrl-C loses no packet
             if ended or received is not None:
-                tether.bury_supervisor()
-        if tether.usable and not tether.supervisor:
+                handle.reap_supervisor()
+        if handle.usable and not handle.supervisor:
             self._record_lost_workers()
         events, self._unread = self._unread, []
         return events
 
     def exited(self, index: int) -> Exited | None:
-        """The Exited that events() gave for this seat, until restart(): Ctrl-C can lose the list itself."""
+        """The Exited that events() gave for this worker, until restart(): Ctrl-C can lose the list."""
         return self._exits[index]
 
     def restart(self, index: int) -> None:
         """Starts a replacement, with a new channel and a zeroed heartbeat, for a worker that has Exited."""
-        tether = self._open()
+        handle = self._open()
         if self._exits[index] is None:
             raise RuntimeError(f"worker {index} has not exited: kill() it and wait for its Exited first")
-        self._board.clear(index)
-        if not tether.supervisor:
+        self._table.clear(index)
+        if not handle.supervisor:
             self._launch()
-        order = marshal.dumps(("start", int(index)))
+        request = marshal.dumps(("start", int(index)))
         exited, self._exits[index] = self._exits[index], None
         try:
-            tether.open_channel(index, order)
+            handle.open_channel(index, request)
         except OSError:
             self._exits[index] = exited
             raise
 
     def kill(self, index: int) -> None:
         """Kills a worker and all that it started. An Exited follows, unless one was already given."""
-        tether = self._open()
-        if self._exits[index] is None and tether.supervisor:
+        handle = self._open()
+        if self._exits[index] is None and handle.supervisor:
             with contextlib.suppress(ConnectionError):  # events() reports a dead supervisor
-                linux.send(tether.fds[1], marshal.dumps(("kill", int(index))), True)
+                linux.send(handle.fds[1], marshal.dumps(("kill", int(index))), True)
 
     def note_restart(self, index: int, reason: str) -> None:
         """For `slabwatch status`."""
-        self._board.note_restart(index, reason)
+        self._table.note_restart(index, reason)
         beats.worker_restarted(f"worker {index} {reason}")
 
     def close(self) -> None:
         """Asks all workers to end, waits `grace` at most, and kills the rest. In a fork it does nothing."""
-        self._tether.close()
+        self._handle.close()
 
-    def _open(self) -> linux.Tether:
-        if not self._tether.usable:
-            raise ValueError("this crew is closed, or belongs to another process")
-        return self._tether
+    def _open(self) -> linux.SupervisorHandle:
+        if not self._handle.usable:
+            raise ValueError("this group is closed, or belongs to another process")
+        return self._handle
 
     def _pickle_target(self) -> None:
-        payload = self._tether.new_memfd(b"slabwatch-target")
-        inherited = mp_private.pickle_for_workers(self._target, payload, self._tether.keep_copy)
-        self._plan = self._plan._replace(
+        payload = self._handle.new_memfd(b"slabwatch-target")
+        inherited = mp_private.pickle_for_workers(self._target, payload, self._handle.keep_copy)
+        self._config = self._config._replace(
             payload_fd=payload,
             inherited=tuple(inherited),
             python=tuple(mp_private.python_command()),
-            preload=tuple(mp_private.forkserver_preload() if self._plan.start_method == "forkserver" else ()),
+            preload=tuple(
+                mp_private.forkserver_preload() if self._config.start_method == "forkserver" else ()
+            ),
         )
 
     def _launch(self) -> None:
-        tether, plan = self._tether, self._plan
+        handle, config = self._handle, self._config
         mp_private.flush_std_streams()  # or each fork would write the buffer again
-        tether.open_control()
-        control, in_fork = tether.fds[2], plan.start_method == "fork"
-        self._board.header[board.BOOTING] = not in_fork
+        handle.open_control()
+        control, in_fork = handle.fds[2], config.start_method == "fork"
+        self._table.header[worker_table.BOOTING] = not in_fork
         launch: Callable[..., object]
         if in_fork:
-            launch = functools.partial(supervisor.run, plan, control, self._board, self._target)
+            launch = functools.partial(supervisor.run, config, control, self._table, self._target)
         else:
-            fds = (control, plan.board_fd, plan.payload_fd, *plan.inherited)
-            told = (tuple(plan), control)
+            fds = (control, config.table_fd, config.payload_fd, *config.inherited)
+            arguments = (tuple(config), control)
             launch = functools.partial(
-                mp_private.spawn_python, list(plan.python), supervisor.__name__, told, fds
+                mp_private.spawn_python, list(config.python), supervisor.__name__, arguments, fds
             )
         # A handler's exception would be swallowed in an at-fork hook, and just after would lose us the pid.
         with gate:
-            tether.launch(launch, in_fork)
+            handle.launch(launch, in_fork)
 
     def _record(self, kind: str, index: int, *details: object) -> None:
         event = (Exited if kind == "exited" else Stalled)(index, *details)  # type: ignore[arg-type]
@@ -203,10 +205,10 @@ class WorkerGroup:
     def _record_lost_workers(self) -> None:
         for index, exited in enumerate(self._exits):
             if exited is None:
-                pid = self._board.row(index)[board.PID] or None
-                self._board.row(index)[board.PID] = 0
+                pid = self._table.row(index)[worker_table.PID] or None
+                self._table.row(index)[worker_table.PID] = 0
                 gone = pid is None or linux.start_time(pid) is None
-                heartbeat = tuple(self._board.heartbeat(index))
+                heartbeat = tuple(self._table.heartbeat(index))
                 self._record(
                     "exited", index, pid, None, signal.SIGKILL.value, "supervisor", False, "", heartbeat, gone
                 )

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, NoReturn
 from setproctitle import setproctitle
 
 from slabwatch import beats, dump, linux
-from slabwatch.workers import board, mp_private
+from slabwatch.workers import mp_private, worker_table
 
 # Terminals and schedulers send these to every process of a job. They are the trainer's business.
 _JOB_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
@@ -38,8 +38,8 @@ class WorkerContext:
     heartbeat: memoryview
 
 
-class Plan(NamedTuple):
-    """What a crew's supervisor and workers are told. Plain values, so that it fits a command line."""
+class GroupConfig(NamedTuple):
+    """What a group's supervisor and workers are told. Plain values, so that it fits a command line."""
 
     trainer: int
     count: int  # type: ignore[assignment]
@@ -47,7 +47,7 @@ class Plan(NamedTuple):
     title: str
     stall_timeout: float | None
     report_after: float
-    board_fd: int
+    table_fd: int
     first_tag: int  # worker N and all that it starts have the tag first_tag + N
     payload_fd: int = -1
     inherited: tuple[int, ...] = ()
@@ -55,94 +55,103 @@ class Plan(NamedTuple):
     preload: tuple[str, ...] = ()
 
 
-class Berth(NamedTuple):
+class WorkerSpec(NamedTuple):
     """What one incarnation of a worker is told."""
 
     index: int  # type: ignore[assignment]
     supervisor: int
     channel: int
-    last_words: int  # a memfd for the stack of a crash
+    crash_log: int  # a memfd for the stack of a crash
     sentinel: int  # reaches its end when the supervisor does
 
 
-def map_board(plan: Plan) -> board.Board:
-    return board.Board(memoryview(linux.Mapping(plan.board_fd, board.size(plan.count))))
+def map_table(config: GroupConfig) -> worker_table.WorkerTable:
+    return worker_table.WorkerTable(
+        memoryview(linux.Mapping(config.table_fd, worker_table.size(config.count)))
+    )
 
 
-def main(told: tuple[tuple[Any, ...], tuple[Any, ...]]) -> NoReturn:
+def main(arguments: tuple[tuple[Any, ...], tuple[Any, ...]]) -> NoReturn:
     """Where a spawned worker begins."""
-    plan, berth = Plan(*told[0]), Berth(*told[1])
-    for fd in (berth.channel, berth.last_words, berth.sentinel):
+    config, spec = GroupConfig(*arguments[0]), WorkerSpec(*arguments[1])
+    for fd in (spec.channel, spec.crash_log, spec.sentinel):
         os.set_inheritable(fd, False)
-    run(plan, berth, map_board(plan), None)
+    run(config, spec, map_table(config), None)
 
 
 def run(
-    plan: Plan, berth: Berth, shared: board.Board, target: Callable[[WorkerContext], object] | None
+    config: GroupConfig,
+    spec: WorkerSpec,
+    table: worker_table.WorkerTable,
+    target: Callable[[WorkerContext], object] | None,
 ) -> NoReturn:
     code = 1
     try:
-        row = shared.row(berth.index)
-        if row[board.STOP]:  # the crew was closed while this was forked, so it has begun nothing
+        row = table.row(spec.index)
+        if row[worker_table.STOP]:  # the group was closed while this was forked, so it has begun nothing
             os._exit(0)
-        os.close(plan.board_fd)
-        _settle(plan, berth)
+        os.close(config.table_fd)
+        _set_up_process(config, spec)
         if target is None:
-            target = mp_private.unpickle_in_worker(plan.payload_fd)
-            row[board.UNPICKLING] = 0
-        seat = WorkerContext(berth.index, berth.channel, shared.heartbeat(berth.index))
+            target = mp_private.unpickle_in_worker(config.payload_fd)
+            row[worker_table.UNPICKLING] = 0
+        context = WorkerContext(spec.index, spec.channel, table.heartbeat(spec.index))
         code = mp_private.run_as_process(
-            lambda: _work(target, seat, berth), plan.start_method, berth.index, plan.trainer, berth.sentinel
+            lambda: _work(target, context, spec),
+            config.start_method,
+            spec.index,
+            config.trainer,
+            spec.sentinel,
         )
         _flush_files()
     except BaseException:
-        _leave_traceback(berth)
+        _log_traceback(spec)
     finally:
         os._exit(code)
 
 
-def _work(target: Callable[[WorkerContext], object], seat: WorkerContext, berth: Berth) -> None:
+def _work(target: Callable[[WorkerContext], object], context: WorkerContext, spec: WorkerSpec) -> None:
     try:
-        target(seat)
+        target(context)
     except BaseException as error:
-        _leave_traceback(berth)
+        _log_traceback(spec)
         code = error.code if isinstance(error, SystemExit) else 1
         raise SystemExit(code if isinstance(code, int | None) else 1) from None  # which prints nothing
 
 
-def _leave_traceback(berth: Berth) -> None:
-    os.write(berth.last_words, traceback.format_exc().encode(errors="backslashreplace"))
+def _log_traceback(spec: WorkerSpec) -> None:
+    os.write(spec.crash_log, traceback.format_exc().encode(errors="backslashreplace"))
 
 
-def _settle(plan: Plan, berth: Berth) -> None:
+def _set_up_process(config: GroupConfig, spec: WorkerSpec) -> None:
     os.setpgid(0, 0)
     beats.become_loader_worker()
     # Orphans go to the supervisor, which reaps them and knows by the tag whose they are. A worker that
     # adopted them could not reap them: it cannot tell them from children that the dataset will wait for.
-    tag = plan.first_tag + berth.index
+    tag = config.first_tag + spec.index
     if not linux.set_tag(tag):
         linux.become_subreaper()  # zombies are the lesser evil, next to processes that nobody owns
     for signum in _JOB_SIGNALS:
-        linux.reset_signal(signum, _carry_on)  # what a dataset saves and restores
-        linux.carry_on_through(signum)
-    linux.die_with(berth.supervisor, tag)
-    os.register_at_fork(after_in_child=_become_ordinary)
-    faulthandler.enable(berth.last_words, all_threads=True)
+        linux.reset_signal(signum, _ignore)  # what a dataset saves and restores
+        linux.survive_signal(signum)
+    linux.die_with_parent(spec.supervisor, tag)
+    os.register_at_fork(after_in_child=_reset_in_child)
+    faulthandler.enable(spec.crash_log, all_threads=True)
     linux.stop_on(dump.DUMP_AND_STOP_SIGNAL)
     faulthandler.register(dump.DUMP_AND_STOP_SIGNAL, dump.arm(), all_threads=True, chain=True)
-    setproctitle(f"{plan.title} worker {berth.index}")
-    linux.yield_to_others(plan.count)
+    setproctitle(f"{config.title} worker {spec.index}")
+    linux.lower_priority(config.count)
     linux.unblock_signals()
 
 
-def _carry_on(signum: int, frame: object) -> None:
+def _ignore(signum: int, frame: object) -> None:
     pass
 
 
-def _become_ordinary() -> None:
+def _reset_in_child() -> None:
     """In a process that the dataset forked."""
     for signum in _JOB_SIGNALS:
-        if signal.getsignal(signum) is _carry_on:
+        if signal.getsignal(signum) is _ignore:
             signal.signal(signum, signal.default_int_handler if signum == signal.SIGINT else signal.SIG_DFL)
     faulthandler.disable()  # its crash is not the worker's
     faulthandler.unregister(dump.DUMP_AND_STOP_SIGNAL)

@@ -1,19 +1,20 @@
-"""The shared memory of a crew: a header, then one row of 32 words for each seat.
+"""The shared memory of a worker group: a header, then one row of 32 words for each worker.
 
 A row opens with the worker's heartbeat, alone on its cache line. The rest is for the supervisor and for
-`slabwatch status`, which opens the memfd through /proc. csrc/tether.h names the words that C touches.
+`slabwatch status`, which opens the memfd through /proc. csrc/supervisor_handle.h names the words that
+C touches.
 """
 
 from __future__ import annotations
 
-from slabwatch.pulses import read_text, write_text
+from slabwatch.heartbeat_table import read_text, write_text
 
 MEMFD_NAME = "slabwatch-board"
 LAYOUT = 1  # changes with the words below
 
 ROW = 32
 VERSION, COUNT, CLOSING, BOOTING, CLEAN, TRAINER = range(6)  # the header
-CLOSING_GENTLY, CLOSING_NOW = 1, 2
+CLOSING_GRACEFULLY, CLOSING_NOW = 1, 2
 
 HEARTBEAT_WORDS = 8
 PROGRESS, ALLOWANCE, STOP = 0, 1, 4  # the heartbeat
@@ -21,17 +22,17 @@ PID, UNPICKLING, MOVED_NS, RESTARTS = range(8, 12)
 _REASON = slice(16, ROW)
 
 
-def size(seats: int) -> int:
-    return (seats + 1) * ROW * 8
+def size(workers: int) -> int:
+    return (workers + 1) * ROW * 8
 
 
-class Board:
+class WorkerTable:
     def __init__(self, memory: memoryview) -> None:
         self.header = memory.cast("q")
 
     def row(self, index: int) -> memoryview:
         if not 0 <= index < self.header[COUNT]:
-            raise IndexError(f"this crew has no worker {index}")
+            raise IndexError(f"this group has no worker {index}")
         return self.header[(index + 1) * ROW : (index + 2) * ROW]
 
     def heartbeat(self, index: int) -> memoryview:
