@@ -160,14 +160,50 @@ def test_each_worker_has_its_own_seed():
     assert all(first != second for first, second in zip(cache[0], cache[1], strict=True))
 
 
-def test_fill_inside_a_loaders_worker():
-    cache = SharedCache(list(range(9)))
-    next(
-        iter(
-            DataLoader(cache, num_workers=1, worker_init_fn=lambda worker: cache.fill(2, False), sampler=[0])
-        )
+class Whereabouts:
+    """Each sample says where it was loaded."""
+
+    was_pickled = False
+
+    def __len__(self):
+        return 9
+
+    def __getitem__(self, index):
+        return os.getpid(), torch.get_num_threads(), self.was_pickled
+
+    def __reduce__(self):
+        return Whereabouts, (), {"was_pickled": True}
+
+
+@pytest.mark.parametrize("method", ["fork", "forkserver"])
+def test_workers_start_by_the_programs_method_and_have_one_thread(method, start):
+    def caller(pipe):
+        multiprocessing.set_start_method(method, force=True)
+        multiprocessing.set_forkserver_preload([])
+        torch.set_num_threads(2)
+        pipe.send(set(SharedCache(Whereabouts()).fill(1, progress=False)))
+
+    process, pipe = start(caller)
+    [(pid, threads, was_pickled)] = pipe.recv()
+    assert (pid != process.pid, threads, was_pickled) == (True, 1, method != "fork")
+
+
+@pytest.mark.parametrize(("ranks", "workers"), [("", 8), ("4", 2), ("64", 1), ("0", 8)])
+def test_by_default_the_ranks_share_the_cores(ranks, workers, monkeypatch):
+    counts = []
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", ranks)
+    monkeypatch.setattr(fill, "visible_cpus", lambda: 8)
+    monkeypatch.setattr(fill, "_run_workers", lambda source, count, tick: counts.append(count))
+    SharedCache(Whereabouts()).fill(progress=False)
+    assert counts == [workers]
+
+
+def test_a_daemonic_process_such_as_torchs_worker_fills_by_itself():
+    cache = SharedCache(Whereabouts())
+    loader = DataLoader(
+        [0], num_workers=1, worker_init_fn=lambda _: cache.fill(2, False), collate_fn=lambda _: os.getpid()
     )
-    assert cache.stats()["cached"] == 9
+    assert list(loader) == list({pid for pid, _, _ in cache})
 
 
 def test_a_bad_worker_count():

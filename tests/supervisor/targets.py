@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import mmap
 import os
 import signal
 import subprocess
@@ -59,6 +60,20 @@ def start_child(code):
     child = subprocess.Popen(["sh", "-c", f"exit {code}"])
     globals().setdefault("children", []).append(child)
     os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
+
+
+def exit_code_of_fork(function):
+    if (pid := os.fork()) == 0:
+        try:
+            function()
+        finally:
+            os._exit(0)
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+def fill_shared_memory(size):
+    globals()["memory"] = memory = mmap.mmap(-1, size)
+    memory[:: mmap.PAGESIZE] = b"x" * (size // mmap.PAGESIZE)
 
 
 def stuck_in_sleep():

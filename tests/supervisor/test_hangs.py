@@ -1,5 +1,6 @@
 """Heartbeats: what is a hang, what is not, and the stacks that a hang leaves."""
 
+import contextlib
 import os
 import shlex
 import shutil
@@ -10,7 +11,8 @@ from pathlib import Path
 import pytest
 
 import slabwatch
-from slabwatch import beats
+from slabwatch import beats, linux
+from slabwatch.job.notify import NotifySocket
 from tests.supervisor.programs import await_stopped, job
 
 LIMIT = "--heartbeat-timeout 0.3"
@@ -179,10 +181,20 @@ def test_a_job_can_report_its_own_hang(programs):
     )
 
 
+def test_messages_from_other_users_are_not_heard(monkeypatch, tmp_path):
+    stranger = max(os.getuid(), os.geteuid()) + 1
+    datagrams = [None, (b"WATCHDOG=1", 8, os.getuid()), (b"WATCHDOG=trigger", 7, stranger)]
+    monkeypatch.setattr(linux, "receive_with_sender", lambda receiver: datagrams.pop())
+    with contextlib.closing(NotifySocket(str(tmp_path))) as receiver:
+        assert receiver.take() == [(8, {"WATCHDOG": "1"})]
+
+
 def test_the_startup_timeout_covers_the_time_before_the_first_beat(programs):
     silent = programs.run("--startup-timeout 0.1", ["sleep", "60"])
     begun = programs.run("--startup-timeout 0.8", programs.python("heartbeat(); time.sleep(1)"))
-    assert (silent.finish().code, begun.finish().code) == (124, 0)
+    command = programs.python(NOTIFY, "notify('READY=1'); time.sleep(1)", name="ready")
+    ready = programs.run("--startup-timeout 0.8 --heartbeat-timeout 0.1", command)
+    assert [each.finish().code for each in (silent, begun, ready)] == [124, 0, 0]
     assert "no first heartbeat within 0.1s" in silent.err and "no Python stack" in silent.err
 
 

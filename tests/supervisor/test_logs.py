@@ -1,5 +1,6 @@
 """`--log-dir` and `--detach`, and that no failed or blocked write harms a job."""
 
+import json
 import shlex
 import subprocess
 
@@ -24,6 +25,17 @@ def test_one_destination_keeps_the_order_and_a_second_run_appends(programs):
     for _ in range(2):
         assert programs.run("--log-dir logs", command, stderr=subprocess.STDOUT).finish().out == "1\n2\n3\n"
     assert (programs.folder / "logs/output.log").read_text() == "1\n2\n3\n" * 2
+
+
+def test_an_event_that_a_full_disk_tore_does_not_spoil_the_next(programs):
+    (programs.folder / "logs").mkdir()
+    (path := programs.folder / "logs/events.jsonl").write_text('{"version": 1, "ti')
+    programs.run("--log-dir logs", ["true"]).finish()
+    assert [json.loads(line)["event"] for line in path.read_text().splitlines()[1:]] == [
+        "start",
+        "exit",
+        "end",
+    ]
 
 
 def test_a_full_log_disk_is_reported_once_for_each_file(programs):

@@ -3,6 +3,7 @@
 import os
 import shlex
 import signal
+import socket
 import subprocess
 import sys
 
@@ -230,10 +231,35 @@ def test_kill_9_of_a_runner_whose_supervisor_is_stopped_leaves_nothing(programs)
     assert runner.finish(timeout=5).code == -9
 
 
+def test_the_command_dies_if_the_runner_and_its_supervisor_are_killed_together(programs):
+    runner = programs.run("", ["sleep", "60"])
+    supervisor = pid_of("keeper_pid", "sleep")
+    for pid in (runner.pid, supervisor):
+        os.kill(pid, signal.SIGSTOP)
+        await_stopped(pid)
+    for pid in (supervisor, runner.pid):
+        os.kill(pid, signal.SIGKILL)
+    assert runner.finish().code == -9
+
+
+def test_cleaning_up_after_a_killed_supervisor_spares_what_the_shell_had_started(programs):
+    script = f"cat <&1 2>&- & exec {shlex.join(SLABWATCH)} run sleep 60"
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        runner = programs.start("sh", "-c", script, stdout=theirs)
+        theirs.close()
+        os.kill(pid_of("keeper_pid", "sleep"), signal.SIGKILL)
+        assert runner.finish().code == 125
+        ours.sendall(b"alive")
+        assert ours.recv(5) == b"alive"
+
+
 def test_each_attempt_starts_with_nothing_left_of_the_last(programs):
     alone = """
         from slabwatch import linux
         assert linux.descendants(os.getppid()) == [os.getpid()]
     """
-    done = programs.run("--restarts 1", programs.python(alone, TREE, "sys.exit(1 - restart_count())"))
+    done = programs.run(
+        "--restarts 1 --grace 0.05", programs.python(alone, TREE, "sys.exit(1 - restart_count())")
+    )
     assert (done.finish(timeout=10).code, done.out) == (0, "ready\nready\n")

@@ -74,6 +74,8 @@ def test_ranks_and_workers_with_their_speed_and_stacks(programs, ask):
     groups = ask("stacks", "train")[1].split("=== ")
     [workers] = [group for group in groups if "in work\n" in group]
     assert workers.startswith("4 processes") and "loader worker 1" in workers
+    sizes = [int(group.split()[0]) for group in groups[1:] if "with this stack" in group]
+    assert sizes == sorted(sizes)
     assert ask("stop", "train")[0] == 0
     assert runner.finish().code == 143
 

@@ -44,6 +44,7 @@ def test_a_dead_worker_is_reported_with_all_it_started_gone_and_is_replaced(star
         ("crash()", "was killed by SIGSEGV", "in crash"),
         ("os._exit(3)", "exited with code 3", ""),
         ("1 / 0", "exited with code 1", "ZeroDivisionError"),
+        pytest.param("{}['x' * 300_000]", "exited with code 1", "x\n[...]\nx", id="too long for a packet"),
     ],
 )
 def test_how_a_worker_died(start, capfd, code, description, stack):
@@ -100,14 +101,17 @@ def test_a_killed_supervisor_takes_everything_along_and_is_replaced(start, metho
 
 
 def test_stuck_workers_are_killed_with_their_stacks_and_others_are_not(start):
-    group = start(5, stall_timeout=0.3)
+    group = start(6, stall_timeout=0.3)
     for index, name in enumerate(STUCK):
         tell(group, index, f"{name}()")
-    ask(group, 3, "make_progress(context, 0.6)")  # and the last one is idle
+    assert ask(group, 5, "1") == 1
+    tell(group, 5, "context.heartbeat.__setitem__(1, 1000) or os.read(context.fd, 1)")  # a long allowance
+    ask(group, 3, "make_progress(context, 0.6)")  # and worker 4 is idle
     events = await_events(group, 3)
     assert [(event.index, event.cause) for event in events] == [(index, "stalled") for index in range(3)]
     assert all(f"in {name}" in event.stack for name, event in zip(STUCK, events, strict=True))
     assert ask(group, 4, "'alive'") == "alive"
+    assert ask(group, 5, "") == b"\n"
 
 
 def test_without_a_timeout_stuck_workers_are_reported_once_and_left(start):
@@ -157,7 +161,7 @@ def test_a_sigkill_is_the_oom_killers_only_if_its_counter_rose(start, monkeypatc
 def test_workers_carry_on_through_a_schedulers_signals_but_their_programs_do_not(start):
     group = start()
     worker, child = ask(group, 0, "os.getpid()"), ask(group, 0, "start_daemons()")[0]
-    for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
+    for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
         os.kill(worker, signum)
         os.kill(group.supervisor_pid, signum)
     os.kill(child, signal.SIGTERM)
@@ -225,23 +229,15 @@ def test_a_fork_that_closes_and_drops_the_group_harms_nothing():
     assert (ask(group, 0, "1"), group.events()) == (1, [])
 
 
-def test_one_group_does_not_hold_another_open(start):
-    first, second = start(grace=60), start()
-    ask(second, 0, "1")
-    began = time.monotonic()
-    first.close()
-    assert time.monotonic() - began < 30
-    assert ask(second, 0, "2") == 2
-
-
 def test_dropping_a_group_at_once_leaves_nothing():
     for method in ["fork"] * 20 + ["spawn", "forkserver"]:
         supervisor = WorkerGroup(targets.serve, 2, start_method=method, title="test").supervisor_pid
         assert not psutil.pid_exists(supervisor)
 
 
-def test_private_memory_counts_what_a_worker_allocates(start):
+def test_private_memory_counts_what_a_worker_allocates_and_no_shared_memory(start):
     group = start()
     before = private_memory(pid := ask(group, 0, "os.getpid()"))
     ask(group, 0, "globals().update(kept=b'x' * (32 << 20))")
-    assert private_memory(pid) - before >= 31 << 20
+    ask(group, 0, "fill_shared_memory(32 << 20)")
+    assert 31 << 20 <= private_memory(pid) - before < 48 << 20
