@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from slabwatch import cli, linux
+from slabwatch import cli, linux, stacks
 from slabwatch.errors import CommandError
-from slabwatch.job import records
+from slabwatch.job import records, report
 from tests.supervisor.programs import SLABWATCH, await_job, job, pid_of, running
 
 SAMPLE = Path(__file__).parent / "fixtures/record-v1.json"
@@ -74,10 +74,16 @@ def test_ranks_and_workers_with_their_speed_and_stacks(programs, ask):
     groups = ask("stacks", "train")[1].split("=== ")
     [workers] = [group for group in groups if "in work\n" in group]
     assert workers.startswith("4 processes") and "loader worker 1" in workers
-    sizes = [int(group.split()[0]) for group in groups[1:] if "with this stack" in group]
-    assert sizes == sorted(sizes)
     assert ask("stop", "train")[0] == 0
     assert runner.finish().code == 143
+
+
+def test_the_odd_stack_out_comes_first_and_processes_without_one_last(programs, monkeypatch):
+    pids = [programs.start("cat").pid for _ in range(4)]
+    found = dict(zip(pids, ["", "common", "common", "odd"], strict=True))
+    monkeypatch.setattr(stacks, "take", lambda _: found)
+    sections = report.stacks_below(os.getpid()).split("\n\n")
+    assert [section.splitlines()[-1].split()[-1] for section in sections] == ["odd", "common", "cat"]
 
 
 def test_watch_refreshes_until_ctrl_c(programs):
