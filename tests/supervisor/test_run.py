@@ -3,6 +3,7 @@
 import os
 import shlex
 import signal
+import socket
 import subprocess
 import sys
 
@@ -36,7 +37,7 @@ def test_arguments_streams_and_descriptors_pass_through(programs):
         assert extra.read() == "extra\n"
 
 
-def test_the_job_inherits_our_signal_state_and_no_descriptor_of_the_keeper(programs):
+def test_the_job_inherits_our_signal_state_and_no_descriptor_of_the_supervisor(programs):
     look = "grep -E '^Sig(Blk|Ign)' /proc/self/status; ls /proc/self/fd"
     script = f'trap "" HUP; sh -c "{look}"; echo ---; {shlex.join(SLABWATCH)} run sh -c "{look}"'
     direct, supervised = programs.start("sh", "-c", script).finish().out.split("---\n")
@@ -52,7 +53,7 @@ def test_closed_standard_streams_do_no_harm(programs):
 def test_it_imports_nothing_heavy(programs):
     done = programs.start(sys.executable, "-X", "importtime", *SLABWATCH[1:], "run", "true").finish()
     imported = {line.split("|")[-1].strip() for line in done.err.splitlines()}
-    assert "slabwatch.job.keeper" in imported
+    assert "slabwatch.job.supervisor" in imported
     assert not imported & {"torch", "numpy", "slabloader", "rich", "psutil"}
 
 
@@ -221,13 +222,36 @@ def test_kill_9_leaves_nothing(programs, monkeypatch, victim, code, fallbacks):
     assert "killed" in job()["outcome"]
 
 
-def test_kill_9_of_a_runner_whose_keeper_is_stopped_leaves_nothing(programs):
+def test_kill_9_of_a_runner_whose_supervisor_is_stopped_leaves_nothing(programs):
     runner = programs.run("", programs.python(TREE, "rest()"))
     assert runner.line() == "ready"
-    os.kill(keeper := pid_of("keeper_pid"), signal.SIGSTOP)
-    await_stopped(keeper)
+    os.kill(supervisor := pid_of("keeper_pid"), signal.SIGSTOP)
+    await_stopped(supervisor)
     runner.signal(signal.SIGKILL)
     assert runner.finish(timeout=5).code == -9
+
+
+def test_the_command_dies_if_the_runner_and_its_supervisor_are_killed_together(programs):
+    runner = programs.run("", ["sleep", "60"])
+    supervisor = pid_of("keeper_pid", "sleep")
+    for pid in (runner.pid, supervisor):
+        os.kill(pid, signal.SIGSTOP)
+        await_stopped(pid)
+    for pid in (supervisor, runner.pid):
+        os.kill(pid, signal.SIGKILL)
+    assert runner.finish().code == -9
+
+
+def test_cleaning_up_after_a_killed_supervisor_spares_what_the_shell_had_started(programs):
+    script = f"cat <&1 2>&- & exec {shlex.join(SLABWATCH)} run sleep 60"
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        runner = programs.start("sh", "-c", script, stdout=theirs)
+        theirs.close()
+        os.kill(pid_of("keeper_pid", "sleep"), signal.SIGKILL)
+        assert runner.finish().code == 125
+        ours.sendall(b"alive")
+        assert ours.recv(5) == b"alive"
 
 
 def test_each_attempt_starts_with_nothing_left_of_the_last(programs):
@@ -235,5 +259,7 @@ def test_each_attempt_starts_with_nothing_left_of_the_last(programs):
         from slabwatch import linux
         assert linux.descendants(os.getppid()) == [os.getpid()]
     """
-    done = programs.run("--restarts 1", programs.python(alone, TREE, "sys.exit(1 - restart_count())"))
+    done = programs.run(
+        "--restarts 1 --grace 0.05", programs.python(alone, TREE, "sys.exit(1 - restart_count())")
+    )
     assert (done.finish(timeout=10).code, done.out) == (0, "ready\nready\n")
