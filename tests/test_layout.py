@@ -39,7 +39,7 @@ def imports_of(package, root):
         name: {
             f"{module}.{item}" if f"{module}.{item}" in texts else module or plain
             for module, items, plain in IMPORT.findall(text)
-            for item in re.findall(r"\w+", items) or [""]
+            for item in re.findall(r"(?:^|[(,])\s*(\w+)", items) or [""]
         }
         - {name}
         for name, text in texts.items()

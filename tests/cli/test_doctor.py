@@ -36,8 +36,8 @@ def test_a_cpu_quota_is_found(command, monkeypatch, tmp_path, membership, files)
     for name, text in {"membership": membership, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    monkeypatch.setattr(cpus, "_CGROUP_ROOT", tmp_path)
-    monkeypatch.setattr(cpus, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr("slabwatch.cgroups.ROOT", str(tmp_path))
+    monkeypatch.setattr("slabwatch.cgroups.MEMBERSHIP", str(tmp_path / "membership"))
     monkeypatch.setattr(cpus, "visible_cpus", lambda: 64)
     result = command("doctor")
     assert "the time of 1.5" in result.out and "OMP_NUM_THREADS at 2" in result.out

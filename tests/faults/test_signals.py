@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from slabloader import DataLoader
-from slabloader.system._gate import gate
+from slabloader.system.native import gate
 from tests.collate.helpers import assert_same
 from tests.faults.helpers import FORK, Trainer, is_gone, titled
 from tests.leaks import resources, wait_until

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-import slabloader.system._gate
+import slabloader.system.native
 from slabwatch._gate import gate
 from tests.leaks import wait_until
 
@@ -24,7 +24,7 @@ def handled():
 
 
 def test_the_loader_and_the_supervisor_share_one_gate():
-    assert slabloader.system._gate.gate is gate
+    assert slabloader.system.native.gate is gate
 
 
 def test_every_signal_with_a_handler_waits_for_the_end_of_the_gate(programs):

@@ -15,7 +15,7 @@ from slabloader import messages
 NATIVE = sys.platform == "linux" and os.environ.get("SLABLOADER_PORTABLE") != "1"
 
 if TYPE_CHECKING or NATIVE:
-    from slabloader.system._gate import gate
+    from slabwatch._gate import gate
 else:
     gate = contextlib.nullcontext()  # no executor there takes a step that needs it
 
