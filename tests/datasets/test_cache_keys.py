@@ -1,14 +1,19 @@
 """Separately started processes that give one key, and their deaths."""
 
 import os
-import random
 import signal
 import time
 
 import pytest
 
-from slabloader.datasets import SharedCache, linux, rendezvous
+from slabloader.datasets import SharedCache, audit, linux, rendezvous
 from tests.datasets.helpers import Logged, assert_same, memory_files, sample
+
+
+@pytest.fixture(autouse=True)
+def compare_one_sample_only(monkeypatch):
+    """These tests count loads, and a holder would otherwise load up to 64 samples to compare them."""
+    monkeypatch.setattr(audit.Audit, "can_afford", lambda self: False)
 
 
 def holder(dataset, key, indices):
@@ -31,7 +36,7 @@ def test_the_cache_outlives_its_maker_and_goes_with_its_last_user(start, key, tm
     maker.join()
     with SharedCache(dataset, key=key) as cache:
         assert_same([cache[0], cache[1]], [sample(0), sample(1)])
-    assert dataset.loads() == [0, 1]
+    assert dataset.loads() == [0, 0, 0, 1]  # each newcomer compares the first sample
     second.kill()
     second.join()
     assert SharedCache(dataset, key=key).stats()["cached"] == 0
@@ -61,7 +66,7 @@ def test_ranks_that_start_together_make_one_cache_and_load_each_sample_once(star
     for _, pipe in ranks:
         assert pipe.recv() == [f"n{index}" for index in range(40)]
     assert len(set().union(*(memory_files(process.pid) for process, _ in ranks))) == 1
-    assert len(dataset.loads()) <= 44  # a rank that is held up for a second is not waited for
+    assert len(dataset.loads()) <= 48  # a rank that is held up for a second is not waited for
 
 
 def test_a_maker_that_stops_before_it_is_chosen_blocks_nobody(start, key, monkeypatch):
@@ -123,49 +128,6 @@ def test_another_user_gets_a_cache_of_their_own(start, key):
         return (os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd"))
 
     assert start(other_user)[1].recv() == (0, "theirs")
-
-
-def test_a_different_dataset_is_refused(key, tmp_path):
-    log = tmp_path / "log"
-    cache = SharedCache(Logged(log), key=key)
-    early = SharedCache(Logged(log, shift=1), key=key)
-    cache[3]
-    for other, message in [
-        (Logged(log, length=41), "has 40 samples, and this one 41"),
-        (list(range(40)), "is not a list"),
-        (Logged(log, shift=1), "sample 3 is not the same"),
-    ]:
-        with pytest.raises(ValueError, match=f"{key}.* different dataset.*{message}"):
-            SharedCache(other, key=key)
-    for use in (lambda: early[3], lambda: early[4], early.fill):
-        with pytest.raises(ValueError, match="sample 3 is not the same"):
-            use()
-    assert cache.stats()["cached"] == 1
-
-
-def test_ranks_may_differ_in_attributes_that_leave_the_samples_alone(key, tmp_path):
-    first, second = Logged(tmp_path / "rank0"), Logged(tmp_path / "rank1")
-    cache = SharedCache(first, key=key)
-    cache[3]
-    for _ in range(2):
-        assert_same(SharedCache(second, key=key)[3], sample(3))
-    assert second.loads() == [3]
-
-
-def test_a_random_dataset_is_not_taken_for_another(key):
-    class Coin(list):
-        def __getitem__(self, index):
-            return random.random() < 0.5
-
-    caches = []
-    for rank in range(12):
-        dataset = Coin([0])
-        dataset.rank = rank
-        random.seed(rank)
-        before = random.getstate()
-        caches.append(SharedCache(dataset, key=key))
-        assert random.getstate() == before
-        assert caches[-1][0] == caches[0][0]
 
 
 def test_any_text_is_a_key(key):

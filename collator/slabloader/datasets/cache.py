@@ -45,13 +45,12 @@ class SharedCache(Dataset[Any]):
         if transform is not None and not callable(transform):
             raise TypeError(f"SharedCache: transform must be callable, not {transform!r}.")
         self.dataset, self.key, self.transform = dataset, key, transform
-        self._length = len(dataset)
         self._source = _connect(
             dataset, key, None if max_bytes is None else parse_size(max_bytes, "max_bytes")
         )
 
     def __len__(self) -> int:
-        return self._length
+        return self._source.length() if self._source else len(self.dataset)
 
     def __getitem__(self, index: Any) -> Any:
         sample = self._read(index)
@@ -65,13 +64,11 @@ class SharedCache(Dataset[Any]):
         except TypeError:
             if source:
                 source.report_odd_index(index)
-        else:
-            if not -self._length <= position < self._length:
-                raise IndexError(f"index {position} is out of range for a dataset of length {self._length}")
-            index = position % self._length
-            if source:
-                return source.read(index)
-        return self.dataset[index]
+            return self.dataset[index]
+        length = source.length() if source else len(self.dataset)
+        if not -length <= position < length:
+            raise IndexError(f"index {position} is out of range for a dataset of length {length}")
+        return source.read(position % length) if source else self.dataset[position % length]
 
     def fill(self, num_workers: int | None = None, progress: bool = True) -> "SharedCache":
         """Loads every sample that is not cached yet, and returns this cache.
@@ -83,15 +80,16 @@ class SharedCache(Dataset[Any]):
             raise ValueError(
                 f"SharedCache.fill: num_workers must be None or a count from 0 up, not {num_workers!r}."
             )
-        if self._source:
+        if self._source and self._source.can_fill():
             fill(self._source, num_workers, progress)
         return self
 
     def stats(self) -> dict[str, int]:
         """`cached` samples of `samples`, and their `bytes` of `max_bytes`, over all the cache's users."""
-        store = self._source.store if self._source else None
+        samples = len(self)
+        store = self._source.current_store() if self._source else None
         cached, used, limit = (store.count, store.used, store.limit) if store else (0, 0, 0)
-        return {"samples": self._length, "cached": cached, "bytes": used, "max_bytes": limit}
+        return {"samples": samples, "cached": cached, "bytes": used, "max_bytes": limit}
 
     def close(self) -> None:
         """Lets go of the memory, as dropping the cache does. Later reads through this object are uncached."""
@@ -102,6 +100,12 @@ class SharedCache(Dataset[Any]):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        source = vars(self).get("_source")
+        if name == "dataset" and source and value is not source.dataset:
+            self._source = source.for_dataset(value)
+        super().__setattr__(name, value)
 
     def __getattr__(self, name: str) -> Any:
         # Special methods are held back: the dataset's __getitems__ would go around the cache.

@@ -7,6 +7,7 @@ only by the version that wrote them.
 
 import io
 import pickle
+import struct
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,7 @@ from slabloader.datasets.dtypes import TORCH_DTYPES, as_array, is_plain_tensor
 
 ReadInto = Callable[[int, NDArray[Any]], None]
 
+_HEAD_SIZE = struct.Struct("=Q")
 _LARGE = 8192  # from here a read call of its own costs less than a second copy
 _DTYPES = list(TORCH_DTYPES)
 _CODES = {dtype: code for code, dtype in enumerate(_DTYPES)}
@@ -39,6 +41,21 @@ def decode(head: bytes, read_into: ReadInto, tail: int) -> Any:
     decoder = _Decoder(io.BytesIO(head))
     decoder.read_into, decoder.tail, decoder.seen = read_into, tail, {}
     return decoder.load()
+
+
+def pack(sample: object, prefix: bytes = b"") -> bytes:
+    """The whole of an encoded sample in one piece, after `prefix`."""
+    head, large = encode(sample)
+    return b"".join([prefix, _HEAD_SIZE.pack(len(head)), head, *(part.data for part in large)])
+
+
+def unpack(data: bytes, start: int = 0) -> Any:
+    def read_into(offset: int, target: Any) -> None:
+        memoryview(target).cast("B")[:] = memoryview(data)[offset : offset + target.nbytes]
+
+    head = start + _HEAD_SIZE.size
+    tail = head + _HEAD_SIZE.unpack_from(data, start)[0]
+    return decode(data[head:tail], read_into, tail)
 
 
 class _Encoder(pickle.Pickler):

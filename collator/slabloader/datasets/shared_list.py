@@ -12,8 +12,7 @@ from slabloader.datasets.backend import MemoryFile, can_pass_descriptors
 
 T = TypeVar("T")
 
-# Text is stored bare. Any other item starts with a byte that UTF-8 never uses, and the size of its head.
-_OBJECT = struct.Struct("=BQ")
+# Text is stored bare. Any other item starts with a byte that UTF-8 never uses.
 _NOT_TEXT = 0xFF
 _BOUNDS = struct.Struct("=QQ")
 _WRITE_BYTES = 1 << 20
@@ -61,7 +60,9 @@ class SharedList(Sequence[T]):
             raise IndexError(f"index {index} is out of range for a SharedList of length {self._length}")
         start, end = _BOUNDS.unpack(self._file.read(self._offsets_at + 8 * (index % self._length), 16))
         data = self._file.read(start, end - start)
-        return _unpack(data) if data and data[0] == _NOT_TEXT else data.decode("utf-8", "surrogatepass")
+        if data and data[0] == _NOT_TEXT:
+            return codec.unpack(data, 1)
+        return data.decode("utf-8", "surrogatepass")
 
     def __iter__(self) -> Iterator[T]:
         return map(self.__getitem__, range(self._length))
@@ -100,17 +101,8 @@ def _rebuild(kind: type[SharedList[T]], items: list[T]) -> SharedList[T]:
 
 def _pack(position: int, item: object) -> bytes:
     try:
-        head, large = codec.encode(item)
+        return codec.pack(item, bytes([_NOT_TEXT]))
     except Exception as error:
         raise TypeError(
             f"SharedList: item {position} cannot be pickled, so it cannot be shared: {error}"
         ) from error
-    return b"".join([_OBJECT.pack(_NOT_TEXT, len(head)), head, *(part.data for part in large)])
-
-
-def _unpack(data: bytes) -> Any:
-    def read_into(offset: int, target: Any) -> None:
-        memoryview(target).cast("B")[:] = memoryview(data)[offset : offset + target.nbytes]
-
-    tail = _OBJECT.size + _OBJECT.unpack_from(data)[1]
-    return codec.decode(data[_OBJECT.size : tail], read_into, tail)

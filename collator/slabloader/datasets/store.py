@@ -20,21 +20,23 @@ from slabloader.datasets.linux import MemoryFile
 from slabloader.system.memory import available_memory
 from slabloader.torch_internals import is_spawning
 
-_VERSION = 1  # of this layout and of the codec. It is in the file's name, so other versions never meet.
+_VERSION = 2  # of this layout and of the codec. It is in the file's name, so other versions never meet.
 
 # The header's words. Word 0 is the rendezvous's.
-_LENGTH, _KIND, _LIMIT, _SPARE, _USED, _COUNT, _SLOWEST_MS, _REFUSED, _WITNESS, _NOTICES = range(1, 11)
-_VOUCHED, _SLOTS = 32, 128
+_LENGTH, _KIND, _LIMIT, _SPARE, _USED, _COUNT, _SLOWEST_MS, _REFUSED, _FIRST, _JOINED, _NOTICES = range(1, 12)
+# Then a record for each dataset object: see audit.py. Past so many objects, the oldest records are reused.
+_RECORDS, _RECORD_WORDS, _RECORD_COUNT = 32, 16, 128
+_SLOTS = _RECORDS + _RECORD_WORDS * _RECORD_COUNT
 
-# A published slot holds the entry's offset above its head's size. Lower values count fill()'s attempts.
+# A published slot holds the entry's offset above the size of its tag and head.
+# Lower values count fill()'s attempts.
 _SIZE_BITS = 20
-_LONG_HEAD = (1 << _SIZE_BITS) - 1  # the true size then stands before the head
-_HEAD_SIZE = struct.Struct("=Q")
+_LONG_HEAD = (1 << _SIZE_BITS) - 1  # the true size then stands before the rest
+_WORD = struct.Struct("=Q")
 _MAX_BYTES = 1 << 43
 _MAX_ATTEMPTS = 2  # a filler may have been killed for reasons that are not the sample's
 _GIVEN_UP = _MAX_ATTEMPTS + 1
 
-_INDEX_BITS = 40
 _CHECK_MEMORY_EVERY = 8 << 20  # asking costs as much as writing half a MiB
 _SHORTAGE_S = 1.0  # how long a shortage is believed before asking again
 _PATIENCE_S = (1.0, 30.0)  # least and most; between them, twice the slowest load so far
@@ -43,12 +45,17 @@ MISSING: Any = object()
 
 
 class Notice(enum.IntEnum):
-    """Things that are said once for the whole cache, whichever process meets them first."""
+    """Things that are said once, by whichever process meets them first."""
 
     FULL = 0
     UNSTORABLE = 1
     UNREADABLE = 2
     NOT_A_POSITION = 3
+    DETACHED = 4
+    DOUBT = 5
+    DOUBT_AFTER_CHANGE = 6
+    TRUST = 7
+    TRUST_AFTER_CHANGE = 8
 
 
 class Store:
@@ -60,7 +67,7 @@ class Store:
         self.length, self.kind = header[_LENGTH], header[_KIND]
         self._entries_at = 8 * (_SLOTS + self.length)
         self._table = file.map(self._entries_at)
-        self._words = Words(self._table)
+        self.words = Words(self._table)
         self._short_until = 0.0
         self.limit = header[_LIMIT] if max_bytes is None else min(max_bytes, _MAX_BYTES)
 
@@ -86,6 +93,10 @@ class Store:
         file = rendezvous.unopposed(build()) if is_new else rendezvous.find_or_build(name, build)
         return cls(file, identity, max_bytes)
 
+    def new_like(self, length: int, kind: int) -> "Store":
+        """An empty store with this one's `max_bytes`, which no other process knows of yet."""
+        return Store.open(os.urandom(16).hex(), length, kind, self._max_bytes, is_new=True)
+
     def __reduce__(self) -> tuple[Any, ...]:
         if is_spawning():
             return Store, (self._file, self._identity, self._max_bytes)
@@ -93,15 +104,15 @@ class Store:
 
     @property
     def count(self) -> int:
-        return self._words[_COUNT]
+        return self.words[_COUNT]
 
     @property
     def used(self) -> int:
-        return self._words[_USED]
+        return self.words[_USED]
 
     @property
     def has_refused(self) -> bool:
-        return bool(self._words[_REFUSED])
+        return bool(self.words[_REFUSED])
 
     @property
     def is_full(self) -> bool:
@@ -109,31 +120,50 @@ class Store:
         return self.has_refused and (self.limit - self.used) * self.count < self.used
 
     def holds(self, index: int) -> bool:
-        return self._words[_SLOTS + index] > _GIVEN_UP
+        return self.words[_SLOTS + index] > _GIVEN_UP
 
-    def get(self, index: int) -> Any:
-        slot = self._words[_SLOTS + index]
+    def first_index(self) -> int | None:
+        """The sample that was cached first, with which each newcomer compares its own."""
+        return self.words[_FIRST] - 1 if self.words[_FIRST] else None
+
+    def new_record(self) -> int:
+        """The position in `words` of a record, all zeros."""
+        while not self.words.replace(_JOINED, joined := self.words[_JOINED], joined + 1):
+            pass
+        start = _RECORDS + joined % _RECORD_COUNT * _RECORD_WORDS
+        for at in range(start, start + _RECORD_WORDS):
+            self.words[at] = 0
+        return start
+
+    def get(self, index: int) -> tuple[int, Any]:
+        """The tag that it was put with, and the sample."""
+        slot = self.words[_SLOTS + index]
         if slot <= _GIVEN_UP:
-            return MISSING
+            return 0, MISSING
         offset, size = slot >> _SIZE_BITS, slot & _LONG_HEAD
         if size == _LONG_HEAD:
-            (size,) = _HEAD_SIZE.unpack(self._file.read(offset, _HEAD_SIZE.size))
-            offset += _HEAD_SIZE.size
-        return codec.decode(self._file.read(offset, size), self._file.read_into, offset + size)
+            (size,) = _WORD.unpack(self._file.read(offset, _WORD.size))
+            offset += _WORD.size
+        data = self._file.read(offset, size)
+        # The tag follows the head, where pickle leaves it unread.
+        (tag,) = _WORD.unpack_from(data, size - _WORD.size)
+        return tag, codec.decode(data, self._file.read_into, offset + size)
 
-    def put(self, index: int, head: bytes, large: list[NDArray[Any]]) -> bool:
+    def put(self, index: int, tag: int, head: bytes, large: list[NDArray[Any]]) -> bool:
         """False if there is no room."""
         if self.holds(index):
             return True
+        head += _WORD.pack(tag)
         parts: list[Any] = [head, *large]
         if len(head) >= _LONG_HEAD:
-            parts.insert(0, _HEAD_SIZE.pack(len(head)))
+            parts.insert(0, _WORD.pack(len(head)))
         start = self._reserve(sum(map(len, parts)))
         if start is None or not self._write(start, parts):
-            self._words[_REFUSED] = 1
+            self.words[_REFUSED] = 1
             return False
         if self._set_unless_published(index, start << _SIZE_BITS | min(len(head), _LONG_HEAD)):
-            self._words.add(_COUNT, 1)
+            self.words.replace(_FIRST, 0, index + 1)
+            self.words.add(_COUNT, 1)
         return True
 
     def _reserve(self, size: int) -> int | None:
@@ -142,14 +172,14 @@ class Store:
             is_time_to_ask = used // _CHECK_MEMORY_EVERY != (used + size) // _CHECK_MEMORY_EVERY
             if is_time_to_ask and not self._machine_can_spare(size):
                 break
-            if self._words.replace(_USED, used, used + size):
+            if self.words.replace(_USED, used, used + size):
                 return self._entries_at + used
         return None
 
     def _machine_can_spare(self, size: int) -> bool:
         if time.monotonic() < self._short_until:
             return False
-        spare = available_memory() - self._words[_SPARE]
+        spare = available_memory() - self.words[_SPARE]
         if spare < _CHECK_MEMORY_EVERY:
             self._short_until = time.monotonic() + _SHORTAGE_S
         return size <= spare
@@ -163,8 +193,8 @@ class Store:
         return True
 
     def _set_unless_published(self, index: int, value: int) -> bool:
-        while (slot := self._words[_SLOTS + index]) <= _GIVEN_UP:
-            if self._words.replace(_SLOTS + index, slot, value):
+        while (slot := self.words[_SLOTS + index]) <= _GIVEN_UP:
+            if self.words.replace(_SLOTS + index, slot, value):
                 return True
         return False
 
@@ -176,7 +206,7 @@ class Store:
         started = time.monotonic()
         while wait and not self.holds(index):
             waited = time.monotonic() - started
-            if waited > min(max(least, 2e-3 * self._words[_SLOWEST_MS]), most):
+            if waited > min(max(least, 2e-3 * self.words[_SLOWEST_MS]), most):
                 return True
             time.sleep(min(1e-4 + waited / 8, 0.02))  # a blocking lock call has no timeout
             if self._file.try_lock(index):
@@ -187,17 +217,17 @@ class Store:
         self._file.unlock(index)
 
     def note_load_time(self, seconds: float) -> None:
-        self._words[_SLOWEST_MS] = max(self._words[_SLOWEST_MS], int(seconds * 1000))
+        self.words[_SLOWEST_MS] = max(self.words[_SLOWEST_MS], int(seconds * 1000))
 
     def is_first_to_notice(self, notice: Notice) -> bool:
-        return self._words.replace(_NOTICES + notice, 0, 1)
+        return self.words.replace(_NOTICES + notice, 0, 1)
 
     # What fill() keeps in the slots of samples that are not cached. Ordinary reads ignore it.
 
     def begin_attempt(self, index: int) -> bool:
-        slot = self._words[_SLOTS + index]
+        slot = self.words[_SLOTS + index]
         return (
-            slot < _GIVEN_UP and self._words.replace(_SLOTS + index, slot, slot + 1) and slot < _MAX_ATTEMPTS
+            slot < _GIVEN_UP and self.words.replace(_SLOTS + index, slot, slot + 1) and slot < _MAX_ATTEMPTS
         )
 
     def give_up(self, index: int) -> None:
@@ -205,7 +235,7 @@ class Store:
 
     def forget_failures(self) -> None:
         for index in self.failed():
-            self._words.replace(_SLOTS + index, _GIVEN_UP, 0)
+            self.words.replace(_SLOTS + index, _GIVEN_UP, 0)
 
     def to_try(self, first: int = 0, step: int = 1) -> NDArray[np.intp]:
         return np.flatnonzero(self._slots()[first::step] < _GIVEN_UP) * step + first
@@ -218,22 +248,3 @@ class Store:
 
     def _slots(self) -> NDArray[np.uint64]:
         return np.frombuffer(self._table, np.uint64)[_SLOTS:]
-
-    # The first entry is the witness against which a dataset with other settings is checked.
-
-    def offer_witness(self, index: int, settings: int) -> None:
-        self._words.replace(_WITNESS, 0, settings << _INDEX_BITS | index)
-
-    def witness(self) -> int | None:
-        word = self._words[_WITNESS]
-        return word % (1 << _INDEX_BITS) if word else None
-
-    def is_vouched_for(self, settings: int) -> bool:
-        return settings in (self._words[_WITNESS] >> _INDEX_BITS, self._words[_vouching_word(settings)])
-
-    def vouch_for(self, settings: int) -> None:
-        self._words[_vouching_word(settings)] = settings
-
-
-def _vouching_word(settings: int) -> int:
-    return _VOUCHED + settings % (_SLOTS - _VOUCHED)  # a collision only repeats a check
