@@ -1,11 +1,15 @@
+import contextlib
+import gc
 import resource
 
 import numpy as np
 import pytest
+import torch
 
 from slabloader.cli import doctor
-from slabloader.slabs import cuda
+from slabloader.slabs import cuda, pinning
 from slabloader.system import cpus
+from tests.slabs.simulated_gpu import SimulatedGpu
 
 
 def test_this_machine_works(command):
@@ -49,6 +53,46 @@ def test_little_memory_and_a_gpu_without_a_fence_get_their_fixes(command, monkey
     monkeypatch.setattr(cuda.driver, "why_no_fence", lambda: "the driver is old")
     result = command("doctor")
     assert result.code == 0 and "prefetch_memory" in result.out and "cuda-bindings" in result.out
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    monkeypatch.setattr(cuda, "driver", gpu := SimulatedGpu())
+    monkeypatch.setattr(torch.Tensor, "is_pinned", lambda tensor: gpu.is_pinned(tensor))
+    pinning.pinner._reset()
+    yield gpu
+    gc.collect()
+    pinning.pinner.collect(wait=True)
+    pinning.pinner._reset()
+
+
+@pytest.mark.parametrize(
+    ("faults", "state", "detail"),
+    [
+        ({}, "ok", "pinned in place"),
+        ({"registrations_allowed": 0}, "warning", "refused to pin a slab"),
+        ({"registrations_allowed": 0, "pin_copy": lambda batch: batch}, "PROBLEM", "is not pinned"),
+        ({"pin_copy": torch.zeros_like}, "PROBLEM", "changed as it was pinned"),
+    ],
+)
+def test_pinning_in_place_is_told_from_a_copy_and_from_no_pinning(gpu, faults, state, detail):
+    vars(gpu).update(faults)
+    finding = doctor._attempt(doctor._pinning, "a fix")
+    assert finding.state == state and detail in finding.detail
+
+
+def test_batches_that_do_not_come_by_slab_are_a_problem(monkeypatch):
+    def copying(rows, **options):
+        return contextlib.nullcontext([torch.from_numpy(rows)])
+
+    monkeypatch.setattr(doctor, "DataLoader", copying)
+    assert "did not come by slab" in doctor._attempt(doctor._shared_memory, "a fix").detail
+
+
+@pytest.mark.parametrize("probe", ["uses_exchange_api", "reads_flags_in_place"])
+def test_a_slow_way_of_reading_tensors_is_a_warning(probe, monkeypatch):
+    monkeypatch.setattr(doctor, probe, lambda: False)
+    assert "slowly" in doctor._versions().fix
 
 
 def test_a_problem_fails_the_command_after_every_check_has_run(command, monkeypatch):

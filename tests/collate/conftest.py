@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from slabloader.collate._views import use_exchange_api
 from tests.collate.helpers import as_list, as_stream
@@ -11,7 +12,8 @@ def collate(request):
 
 @pytest.fixture(params=[True, False], ids=["exchange", "attributes"])
 def either_reader(request):
-    if use_exchange_api(request.param) != request.param:
+    if request.param and not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
         pytest.skip("this torch has no DLPack exchange API")
+    assert use_exchange_api(request.param) == request.param
     yield
     use_exchange_api(True)

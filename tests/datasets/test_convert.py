@@ -1,6 +1,7 @@
 import ctypes
 import mmap
 import os
+import platform
 import subprocess
 import sys
 from pathlib import Path
@@ -162,7 +163,7 @@ def test_the_kernels_of_other_processors(kernels):
         "for source in ('uint8', 'int64', 'float64'): t.test_every_pair_of_dtypes(source)\n"
         "t.test_large_batches_stream_on_threads(3, 'float32')\n"
         "from slabloader.collate._views import kernel_name\n"
-        f"assert kernel_name() in ('{kernels}', 'portable')"
+        f"assert kernel_name() == {kernels if platform.machine() == 'x86_64' else 'portable'!r}"
     )
     environment = {**os.environ, "SLABLOADER_KERNELS": kernels}
     subprocess.run([sys.executable, "-c", script], env=environment, cwd=Path(__file__).parents[2], check=True)

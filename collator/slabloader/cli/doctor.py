@@ -25,7 +25,7 @@ from slabwatch.units import format_size
 if TYPE_CHECKING or NATIVE:
     import resource
 
-    from slabloader.collate._views import kernel_name
+    from slabloader.collate._views import kernel_name, reads_flags_in_place, uses_exchange_api
 
 _OLDEST = {"torch": (2, 6), "numpy": (1, 26)}
 _LITTLE_MEMORY = 1 << 30
@@ -100,10 +100,12 @@ def _versions() -> Finding:
         if tuple(int(part) for part in found[name].split(".")[:2]) < (major, minor):
             return Finding(detail, f"Install {name} {major}.{minor} or later.", broken=True)
     torch.from_numpy(np.zeros(1))  # raises if torch was built for another NumPy
-    if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
-        return Finding(
-            detail, "Upgrade torch: this one has no DLPack exchange API, so tensors are read slowly."
-        )
+    if NATIVE and not uses_exchange_api():
+        fix = "Upgrade torch: this one has no DLPack 1 exchange API, so tensors are read slowly."
+        return Finding(detail, fix)
+    if NATIVE and not reads_flags_in_place():
+        fix = "Upgrade slabloader: it cannot find this torch's tensor flags, so it reads tensors slowly."
+        return Finding(detail, fix)
     return Finding(detail)
 
 
@@ -128,15 +130,23 @@ def _kernels() -> Finding:
     return Finding(detail)
 
 
+def _lies_in_a_slab(tensor: torch.Tensor) -> bool:
+    field = getattr(tensor.untyped_storage(), "slab_field", None)
+    return field is not None and field.lease is not None
+
+
 def _shared_memory() -> Finding:
     rows: Any = np.arange(1 << 20).reshape(4, -1)
     with DataLoader(rows, batch_size=2, num_workers=1, timeout=_PATIENCE_S, max_retries=0) as loader:
-        if not np.array_equal(torch.cat(list(loader)), rows):
-            raise RuntimeError("a batch changed on its way from the worker")
+        batches = list(loader)
+    if not np.array_equal(torch.cat(batches), rows):
+        raise RuntimeError("a batch changed on its way from the worker")
+    if not all(map(_lies_in_a_slab, batches)):
+        raise RuntimeError("a batch was copied from the worker, and did not come by slab")
     detail = "a supervised worker delivers batches by slab"
     if os.path.isdir("/dev/shm"):
         detail += f"; /dev/shm, which slabs do not use, has {format_size(shutil.disk_usage('/dev/shm').free)}"
-    # A memfd counts as a file, and each process maps all of it.
+    # A memfd counts as a file, and a slab is mapped whole.
     for limit, flag, what in (
         (resource.RLIMIT_FSIZE, "f", "file size"),
         (resource.RLIMIT_AS, "v", "address"),
@@ -196,9 +206,14 @@ def _pinning() -> Finding:
             f"each batch is copied once more, because {reason}",
             "Pinning in place needs a driver for CUDA 12.5 or later, and `pip install cuda-bindings`.",
         )
-    rows: Any = np.zeros((2, 1 << 20), np.uint8)
+    rows: Any = np.arange(1 << 18).reshape(2, -1)
     with DataLoader(rows, batch_size=2, pin_memory=True) as loader:
-        if all(batch.is_pinned() for batch in loader) and loader.stats()["pinned"]:
+        (batch,) = loader
+        if not np.array_equal(batch, rows):
+            raise RuntimeError("a batch changed as it was pinned")
+        if not batch.is_pinned():
+            raise RuntimeError("a batch is not pinned, though pin_memory is on")
+        if _lies_in_a_slab(batch):  # a copy would be pinned too
             return Finding("slabs are pinned in place")
     fix = "Run `ulimit -l unlimited`, or docker run --ulimit memlock=-1."
     return Finding("the driver refused to pin a slab, so each batch is copied once more", fix)

@@ -63,6 +63,17 @@ def use_exchange_api(bint wanted):
 use_exchange_api(True)
 
 
+def uses_exchange_api():
+    return exchange != NULL
+
+
+def reads_flags_in_place(tensor=None):
+    """Whether this tensor, or else a plain one, is known to be plain without asking torch."""
+    if tensor is None:
+        tensor = torch.zeros(1, device="cpu")
+    return type(tensor) is Tensor and tensor_is_surely_plain(&layout, <void *>tensor)
+
+
 def kernel_name():
     return copy_kernel_name().decode()
 
