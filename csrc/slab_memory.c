@@ -51,20 +51,20 @@ int guard_open(int fd) {
     return open(path, O_RDONLY | O_CLOEXEC);
 }
 
-bool guard_add(int guard, int index) {
+bool guard_lock(int guard, int index) {
     struct flock lock = {.l_type = F_RDLCK, .l_whence = SEEK_SET, .l_start = index, .l_len = 1};
     return !fcntl(guard, F_OFD_SETLK, &lock);
 }
 
-void *guard_seal(int guard) {
-    void *sealed = mmap(NULL, 1, PROT_NONE, MAP_SHARED, guard, 0);
+void *guard_map(int guard) {
+    void *mapping = mmap(NULL, 1, PROT_NONE, MAP_SHARED, guard, 0);
     if (guard >= 0) close(guard);
-    return sealed == MAP_FAILED ? NULL : sealed;
+    return mapping == MAP_FAILED ? NULL : mapping;
 }
 
-void guard_leave(void *sealed) { munmap(sealed, 1); }
+void guard_unmap(void *mapping) { munmap(mapping, 1); }
 
-bool guard_holds(int fd, int index) {
+bool guard_is_locked(int fd, int index) {
     struct flock lock = {.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = index, .l_len = 1};
     return fcntl(fd, F_OFD_GETLK, &lock) || lock.l_type != F_UNLCK;
 }

@@ -22,9 +22,9 @@ bool process_is_gone(int pid);
  * drops and every descendant inherits until it exits or execs. A pipe would do the same, but a
  * child that closes all its descriptors would look dead, and each fork would cost us one. */
 int guard_open(int fd);
-bool guard_add(int guard, int index);
-void *guard_seal(int guard);
-void guard_leave(void *sealed);
-bool guard_holds(int fd, int index);
+bool guard_lock(int guard, int index);
+void *guard_map(int guard);
+void guard_unmap(void *mapping);
+bool guard_is_locked(int fd, int index);
 
 #endif

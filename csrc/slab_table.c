@@ -4,17 +4,17 @@
 #include <stdlib.h>
 
 enum {
-    GRAIN = 64 << 10,         /* a multiple of every page size in use */
-    MIN_ALLOWANCE = 32 << 20, /* spare memory below this is not worth giving back */
-    BATCHES_IN_HAND = 4,      /* the reader's current and last batch, and two that wait for the GPU */
+    BLOCK = 64 << 10,          /* a multiple of every page size in use */
+    MIN_TRIM_BYTES = 32 << 20, /* spare memory below this is not worth giving back */
+    CONSUMER_BATCHES = 4,      /* the reader's current and last batch, and two that wait for the GPU */
 };
 
 static unsigned flags_of(uint64_t state) { return state & 0xff; }
 static int pid_of(uint64_t state) { return (state >> 8) & 0xffffff; }
 static uint32_t ticket_of(uint64_t state) { return state >> 32; }
 
-/* An extent is start << 32 | length << 1 | CONFIRMED, in grains after the table. 0 claims nothing. */
-enum { CONFIRMED = 1, MAX_GRAINS = INT32_MAX };
+/* An extent is start << 32 | length << 1 | CONFIRMED, in blocks after the table. 0 claims nothing. */
+enum { CONFIRMED = 1, MAX_BLOCKS = INT32_MAX };
 static uint64_t start_of(uint64_t extent) { return extent >> 32; }
 static uint64_t end_of(uint64_t extent) { return start_of(extent) + ((uint32_t)extent >> 1); }
 
@@ -30,7 +30,7 @@ static bool take(slab_entry *slab, uint64_t seen, unsigned flags, int pid) {
     return atomic_compare_exchange_strong(&slab->state, &seen, taken);
 }
 
-uint64_t slab_table_bytes(void) { return round_up(sizeof(slab_table), GRAIN); }
+uint64_t slab_table_bytes(void) { return round_up(sizeof(slab_table), BLOCK); }
 
 slab_usage slab_table_usage(slab_table *table) {
     slab_usage usage = {0};
@@ -68,7 +68,7 @@ int slab_take_free(slab_table *table, uint64_t bytes, unsigned hold, int pid, co
 
 int slab_take_empty(slab_table *table, uint64_t bytes, unsigned hold, int pid) {
     /* Sixteen sizes per doubling: batches that vary a little share slabs, and waste 6% at most. */
-    uint64_t step = (uint64_t)1 << (63 - __builtin_clzll(bytes | GRAIN) - 4);
+    uint64_t step = (uint64_t)1 << (63 - __builtin_clzll(bytes | BLOCK) - 4);
     for (int i = 0; i < SLAB_COUNT; i++) {
         slab_entry *slab = &table->slabs[i];
         uint64_t state = slab->state;
@@ -109,11 +109,11 @@ static bool overlaps_another(slab_table *table, uint64_t index, uint64_t extent)
  * withdrawn. Until it is confirmed a claim may lie on a live slab, and so it is never punched. */
 bool slab_place(slab_table *table, int index) {
     slab_entry *slab = &table->slabs[index];
-    uint64_t length = round_up(slab->capacity, GRAIN) / GRAIN, extent;
+    uint64_t length = round_up(slab->capacity, BLOCK) / BLOCK, extent;
     do {
         slab->extent = 0;
         uint64_t start = first_fit(table, length);
-        if (start + length > MAX_GRAINS) return false;
+        if (start + length > MAX_BLOCKS) return false;
         slab->extent = extent = start << 32 | length << 1;
     } while (overlaps_another(table, index, extent));
     slab->extent = extent | CONFIRMED;
@@ -123,12 +123,12 @@ bool slab_place(slab_table *table, int index) {
 slab_range slab_range_of(slab_table *table, int index) {
     uint64_t extent = table->slabs[index].extent, start = start_of(extent);
     if (!(extent & CONFIRMED)) return (slab_range){0, 0};
-    return (slab_range){slab_table_bytes() + start * GRAIN, (end_of(extent) - start) * GRAIN};
+    return (slab_range){slab_table_bytes() + start * BLOCK, (end_of(extent) - start) * BLOCK};
 }
 
 int slab_take_spare(slab_table *table, bool all, int pid) {
     for (;;) {
-        uint64_t allowance = 2 * table->peak_in_flight + BATCHES_IN_HAND * table->largest_batch;
+        uint64_t threshold = 2 * table->peak_in_flight + CONSUMER_BATCHES * table->largest_batch;
         uint64_t spare = 0, oldest_use = UINT64_MAX, oldest_state = 0;
         int oldest = -1;
         for (uint64_t i = 0, used = table->used; i < used; i++) {
@@ -137,13 +137,13 @@ int slab_take_spare(slab_table *table, bool all, int pid) {
             spare += table->slabs[i].capacity;
             if (last_used < oldest_use) oldest = i, oldest_use = last_used, oldest_state = state;
         }
-        if (oldest < 0 || (!all && (spare <= allowance || spare <= MIN_ALLOWANCE))) return -1;
+        if (oldest < 0 || (!all && (spare <= threshold || spare <= MIN_TRIM_BYTES))) return -1;
         if (take(&table->slabs[oldest], oldest_state, SLAB_WRITER, pid)) return oldest;
     }
 }
 
 unsigned slab_flags(slab_table *table, int index) { return flags_of(table->slabs[index].state); }
-int slab_taker(slab_table *table, int index) { return pid_of(table->slabs[index].state); }
+int slab_holder(slab_table *table, int index) { return pid_of(table->slabs[index].state); }
 void slab_mark_backed(slab_table *table, int index) { table->slabs[index].state |= SLAB_BACKED; }
 
 void slab_mark_empty(slab_table *table, int index) {

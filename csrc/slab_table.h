@@ -1,11 +1,11 @@
 /* The table of a pool's slabs, shared by every process that uses the pool.
  *
- * There is no lock: each change of hands is one compare-and-swap on the slab's state, so a process
- * that is killed or stopped at any instant blocks nobody. A slab is free once all its holds are gone:
+ * There is no lock: each change of ownership is one compare-and-swap on the slab's state, so a
+ * process that is killed or stopped at any instant blocks nobody. A slab is free once it has no holds:
  *
  *     free -> WRITER -> WRITER|SENT -> WRITER|READER -> READER -> free
  *
- * The state also has the pid of its taker, so that a dead worker's slabs can be found, and a ticket
+ * The state also has the pid of its holder, so that a dead worker's slabs can be found, and a ticket
  * that changes with each use, so that a late message cannot claim a slab that has been reused.
  *
  * The file's free space is whatever no entry claims. A free list would lose a range, or hand it out
@@ -16,7 +16,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-#include "tally.h"
+#include "slab_counters.h"
 
 #define SLAB_COUNT 8192
 
@@ -32,7 +32,7 @@ typedef struct {
 
 typedef struct {
     _Atomic uint64_t used, clock, peak_in_flight, largest_batch;
-    tally counts;
+    counter_table counts;
     slab_entry slabs[SLAB_COUNT];
 } slab_table;
 
@@ -51,7 +51,7 @@ void slab_note_batch(slab_table *table, uint64_t bytes);
 /* Each returns the index of a slab that the caller now holds, or -1.
  * free:  the best fit. `mapped` has the generations that the caller has mapped, which win a tie.
  * empty: a new slab, which the caller must place and back with memory.
- * spare: the longest unused, for the caller to give back; unless `all`, only past the allowance. */
+ * spare: the longest unused, for the caller to give back; unless `all`, only past the trim threshold. */
 int slab_take_free(slab_table *table, uint64_t bytes, unsigned hold, int pid, const uint64_t *mapped);
 int slab_take_empty(slab_table *table, uint64_t bytes, unsigned hold, int pid);
 int slab_take_spare(slab_table *table, bool all, int pid);
@@ -62,7 +62,7 @@ bool slab_place(slab_table *table, int index);
 slab_range slab_range_of(slab_table *table, int index);
 
 unsigned slab_flags(slab_table *table, int index);
-int slab_taker(slab_table *table, int index);
+int slab_holder(slab_table *table, int index);
 void slab_mark_backed(slab_table *table, int index);
 void slab_mark_empty(slab_table *table, int index);
 void slab_drop(slab_table *table, int index, unsigned holds);

@@ -15,14 +15,14 @@ cdef extern from "copy.h" nogil:
     void copy_fill(char *dst, size_t count, const char *item, size_t item_bytes)
 
 
-cdef extern from "tally.h" nogil:
-    enum: TALLY_SLOTS
-    ctypedef struct tally_slot:
+cdef extern from "slab_counters.h" nogil:
+    enum: COUNTER_SLOTS
+    ctypedef struct counter_slot:
         uint64_t named, count
         char *name
-    ctypedef struct tally:
-        tally_slot *slots
-    int64_t tally_add(tally *counts, const char *name, uint64_t amount)
+    ctypedef struct counter_table:
+        counter_slot *slots
+    int64_t counter_add(counter_table *counts, const char *name, uint64_t amount)
 
 
 cdef extern from "slab_table.h" nogil:
@@ -31,7 +31,7 @@ cdef extern from "slab_table.h" nogil:
         uint64_t generation, capacity
     ctypedef struct slab_table:
         uint64_t used, largest_batch
-        tally counts
+        counter_table counts
         slab_entry *slabs
     ctypedef struct slab_usage:
         uint64_t total, spare, in_flight, growing
@@ -46,7 +46,7 @@ cdef extern from "slab_table.h" nogil:
     bint slab_place(slab_table *table, int index)
     slab_range slab_range_of(slab_table *table, int index)
     unsigned slab_flags(slab_table *table, int index)
-    int slab_taker(slab_table *table, int index)
+    int slab_holder(slab_table *table, int index)
     void slab_mark_backed(slab_table *table, int index)
     void slab_mark_empty(slab_table *table, int index)
     void slab_drop(slab_table *table, int index, unsigned holds)
@@ -64,7 +64,7 @@ cdef extern from "slab_memory.h" nogil:
     void memory_unmap(void *address, uint64_t size)
     bint process_is_gone(int pid)
     int guard_open(int fd)
-    bint guard_add(int guard, int index)
-    void *guard_seal(int guard)
-    void guard_leave(void *sealed)
-    bint guard_holds(int fd, int index)
+    bint guard_lock(int guard, int index)
+    void *guard_map(int guard)
+    void guard_unmap(void *mapping)
+    bint guard_is_locked(int fd, int index)

@@ -14,7 +14,7 @@ from torch.utils.data import get_worker_info
 
 from slabloader.collate.recipe import Recipe, report_fallback, stack_into
 from slabloader.slabs import cuda
-from slabloader.slabs.backend import Pool, connect_worker, new_family, new_pool, settle
+from slabloader.slabs.backend import Pool, connect_worker, copy_to_slabs, new_per_process_pool, new_pool
 from slabloader.slabs.pinning import can_pin, pinner
 from slabloader.system.native import warn_portable
 from slabloader.torch_internals import is_spawning
@@ -54,9 +54,9 @@ class Collator:
         self._private: Pool | None = None
         self._worker_pid = 0
         self._portable_batches = 0
-        self._family = new_family(pinner if self.pin_memory else None)
-        if self._family is not None:
-            self._family.own()
+        self._shared_pools = new_per_process_pool(pinner if self.pin_memory else None)
+        if self._shared_pools is not None:
+            self._shared_pools.current()
         else:
             warn_portable()
 
@@ -68,17 +68,17 @@ class Collator:
         return cuda.driver.pin_copy(batch) if pins else batch
 
     def _local_pool(self, pins: bool) -> "Pool | None":
-        if self._family is None:
+        if self._shared_pools is None:
             return None
         if pins:  # after a fork, copy-on-write could part private memory from its pinned pages
-            return self._family.own()
+            return self._shared_pools.current()
         if self._private is None or not self._private.usable_here:
             self._private = new_pool(shared=False)
         return self._private
 
     def _collate_in_worker(self, samples: Any) -> Any:
         parent = multiprocessing.parent_process()
-        pool = self._family.pools.get(parent.pid or 0) if self._family and parent else None
+        pool = self._shared_pools.by_pid.get(parent.pid or 0) if self._shared_pools and parent else None
         if self._worker_pid != os.getpid():
             self._worker_pid = os.getpid()
             stack_into(pool)
@@ -91,7 +91,7 @@ class Collator:
             # Copied now, since fn may reuse its buffers before the queue's thread gets to them. What
             # cannot be pickled stays as it is: a function around this one may still take it out.
             with contextlib.suppress(pickle.PicklingError, TypeError, AttributeError):
-                batch, nbytes = settle(batch, pool)
+                batch, nbytes = copy_to_slabs(batch, pool)
                 pool.count("bytes", nbytes)
         return batch
 
@@ -110,7 +110,7 @@ class Collator:
 
     def stats(self) -> dict[str, Any]:
         """`batches`, `bytes`, `pool_bytes` and `fallbacks` ({field: {reason: batches}}), over all workers."""
-        pools = [self._private, self._family.pools.get(os.getpid())] if self._family else []
+        pools = [self._private, self._shared_pools.by_pid.get(os.getpid())] if self._shared_pools else []
         counts = collections.Counter(batches=self._portable_batches, bytes=0, pool_bytes=0)
         for pool in filter(None, pools):
             counts.update(pool.counts(), pool_bytes=pool.total_bytes)
@@ -125,10 +125,10 @@ class Collator:
 
     def __getstate__(self) -> dict[str, Any]:
         """The settings alone, and the pool only for a process that is being started."""
-        local = ("_private", "_family", "_worker_pid", "_portable_batches")
+        local = ("_private", "_shared_pools", "_worker_pid", "_portable_batches")
         state = {name: value for name, value in vars(self).items() if name not in local}
-        if self._family and is_spawning():
-            fd, owner, token = self._family.own().handle
+        if self._shared_pools and is_spawning():
+            fd, owner, token = self._shared_pools.current().handle
             state["_handle"] = multiprocessing.reduction.DupFd(fd), owner, token
         return state
 
@@ -136,9 +136,9 @@ class Collator:
         handle = state.pop("_handle", None)
         vars(self).update(state)
         self._open()
-        if self._family and handle is not None:
+        if self._shared_pools and handle is not None:
             duplicate, owner, token = handle
-            self._family.pools[owner] = Pool(True, (duplicate.detach(), owner, token))
+            self._shared_pools.by_pid[owner] = Pool(True, (duplicate.detach(), owner, token))
 
     def __repr__(self) -> str:
         return f"Collator({self.fn!r}, pad={self.pad!r}, pin_memory={self.pin_memory!r})"

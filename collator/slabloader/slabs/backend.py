@@ -7,19 +7,27 @@ from slabloader.system.native import NATIVE
 
 if TYPE_CHECKING or NATIVE:
     from slabloader.slabs._field import allocate
-    from slabloader.slabs._heirs import PoolFamily
+    from slabloader.slabs._per_process import PerProcessPool
     from slabloader.slabs._pool import Pool
     from slabloader.slabs.torch_workers import connect_worker
-    from slabloader.slabs.transport import settle
+    from slabloader.slabs.transport import copy_to_slabs
 else:
-    Pool = PoolFamily = allocate = connect_worker = settle = None
+    Pool = PerProcessPool = allocate = connect_worker = copy_to_slabs = None
 
-__all__ = ["Pool", "PoolFamily", "allocate", "connect_worker", "new_family", "new_pool", "settle"]
+__all__ = [
+    "PerProcessPool",
+    "Pool",
+    "allocate",
+    "connect_worker",
+    "copy_to_slabs",
+    "new_per_process_pool",
+    "new_pool",
+]
 
 
 def new_pool(shared: bool) -> "Pool | None":
     return Pool(shared) if NATIVE else None
 
 
-def new_family(pinner: Pinner | None) -> "PoolFamily | None":
-    return PoolFamily(pinner) if NATIVE else None
+def new_per_process_pool(pinner: Pinner | None) -> "PerProcessPool | None":
+    return PerProcessPool(pinner) if NATIVE else None

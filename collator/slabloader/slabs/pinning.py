@@ -44,7 +44,7 @@ class Pinner:
         """Whether slabs are pinned where they lie, as opposed to copied."""
         return bool(self._registers)
 
-    def adopt(self, lease: "Lease") -> None:
+    def pin(self, lease: "Lease") -> None:
         """Called by a pool for each slab that is about to reach the consumer."""
         if self._pid != os.getpid():
             self._reset()

@@ -7,7 +7,7 @@ import torch
 
 from slabloader.slabs._pool import Pool
 from slabloader.slabs.pinning import pin_received
-from slabloader.slabs.transport import Packing
+from slabloader.slabs.transport import Reducer
 from slabloader.torch_internals import ForkingPickler, is_feeding, result_queue
 
 _connected_pid = 0
@@ -29,9 +29,9 @@ def connect_worker(pool: Pool, pin: bool) -> None:
     def reducer_override(pickler: Any, value: Any) -> Any:
         if not is_feeding(queue):
             return NotImplemented
-        packing = vars(pickler).get("packing") or vars(pickler).setdefault("packing", Packing(pool))
+        reducer = vars(pickler).get("reducer") or vars(pickler).setdefault("reducer", Reducer(pool))
         try:
-            reduction = packing.reduce(value)
+            reduction = reducer.reduce(value)
         except MemoryError as error:  # the queue's thread would print it, and the trainer wait for ever
             return _raise, (error,)
         if pin and isinstance(value, torch.Tensor) and reduction is not NotImplemented:

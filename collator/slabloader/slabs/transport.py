@@ -31,25 +31,25 @@ Layout = tuple[int, tuple[int, ...], tuple[int, ...]]  # offset, shape, strides
 _kept_fields: ContextVar[list[Field]] = ContextVar("kept_fields")
 
 
-class _Cargo:
+class _FieldReference:
     """A Field that arrives as a Field. One that is pickled bare arrives as its tensor."""
 
     def __init__(self, field: Field) -> None:
         self.field = field
 
 
-class Packing:
+class Reducer:
     """Reduces the tensors and arrays of one pickle."""
 
     def __init__(self, pool: Pool | None) -> None:
         self._pool = pool
-        self._cargo: dict[int, _Cargo] = {}  # so that two views of one slab still share it
+        self._references: dict[int, _FieldReference] = {}  # so that two views of one slab still share it
         self.nbytes = 0
 
     def reduce(self, value: Any) -> Any:
-        if type(value) is _Cargo:
+        if type(value) is _FieldReference:
             self.nbytes += value.field.nbytes
-            return self._ship(value.field)
+            return self._reduce_field(value.field)
         if isinstance(value, torch.Tensor):
             return self._reduce_tensor(value)
         if type(value) is np.ndarray and value.nbytes > SMALL_BYTES and not value.dtype.hasobject:
@@ -57,15 +57,15 @@ class Packing:
             if (field := _field_filled_by(value)) is None:
                 field = allocate(self._pool, (value.nbytes,), torch.uint8)
                 _array(field, value.shape, value.dtype, order)[...] = value
-            return _array, (_Cargo(field), value.shape, value.dtype, order)
+            return _array, (_FieldReference(field), value.shape, value.dtype, order)
         if type(value) is torch.UntypedStorage and value.device.type == "cpu":  # torch reduced its tensor
             return _storage, (torch.empty(0, dtype=torch.uint8, device="cpu").set_(value),)
         return NotImplemented
 
-    def _ship(self, field: Field) -> Reduction:
+    def _reduce_field(self, field: Field) -> Reduction:
         return received, field.travel(self._pool)
 
-    def _ship_as_tensor(self, field: Field) -> Reduction:
+    def _reduce_as_tensor(self, field: Field) -> Reduction:
         return received_tensor, field.travel(self._pool)
 
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
@@ -95,10 +95,10 @@ class Packing:
         if found is None and _is_simple(tensor):
             field = copy_of_tensor(self._pool, tensor)
             self.nbytes += field.nbytes
-            return self._ship_as_tensor(field)
+            return self._reduce_as_tensor(field)
         field, layout = found or self._copied(tensor)
-        cargo = self._cargo.setdefault(id(field), _Cargo(field))
-        return _tensor, (cargo, tensor.dtype, layout, tensor.requires_grad)
+        reference = self._references.setdefault(id(field), _FieldReference(field))
+        return _tensor, (reference, tensor.dtype, layout, tensor.requires_grad)
 
     def _in_place(self, tensor: torch.Tensor) -> tuple[Field, Layout] | None:
         storage = tensor.untyped_storage()
@@ -132,7 +132,7 @@ def _is_simple(tensor: torch.Tensor) -> bool:
 
 
 def _field_filled_by(array: np.ndarray[Any, Any]) -> Field | None:
-    """Finds the field under what `_array` returned, so that a settled array is not copied again."""
+    """Finds the field under what `_array` returned, so that an array in a slab is not copied again."""
     field = getattr(array.base, "base", None)
     fills = type(field) is Field and (field.address, field.nbytes) == (array.ctypes.data, array.nbytes)
     return field if fills and array.flags.forc else None
@@ -160,40 +160,40 @@ def _array(field: Field, shape: tuple[int, ...], dtype: np.dtype[Any], order: An
 
 
 class _Pickler(pickle.Pickler):
-    def __init__(self, file: io.BytesIO, packing: Packing) -> None:
+    def __init__(self, file: io.BytesIO, reducer: Reducer) -> None:
         self.dispatch_table = forking_reducers()  # read by the constructor, so set before it
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
-        self.reducer_override = packing.reduce  # type: ignore[method-assign]
+        self.reducer_override = reducer.reduce  # type: ignore[method-assign]
 
 
-def _dumps(value: Any, packing: Packing) -> bytes:
+def _dumps(value: Any, reducer: Reducer) -> bytes:
     file = io.BytesIO()
-    _Pickler(file, packing).dump(value)
+    _Pickler(file, reducer).dump(value)
     return file.getvalue()
 
 
 def pack(value: Any, pool: Pool | None) -> bytes:
     """A pickle that the pool's owner can load once. With no pool, it holds all the bytes itself."""
-    packing = Packing(pool)
-    payload = _dumps(value, packing)
+    reducer = Reducer(pool)
+    payload = _dumps(value, reducer)
     if pool is not None:
-        pool.note_batch(packing.nbytes)
+        pool.note_batch(reducer.nbytes)
     return payload
 
 
-class _Settling(Packing):
+class _LocalReducer(Reducer):
     """Keeps the fields in this process, and pickles their positions."""
 
     def __init__(self, pool: Pool) -> None:
         super().__init__(pool)
         self.fields: list[Field] = []
 
-    def _ship(self, field: Field) -> Reduction:
+    def _reduce_field(self, field: Field) -> Reduction:
         self.fields.append(field)
         return _kept_field, (len(self.fields) - 1,)
 
-    def _ship_as_tensor(self, field: Field) -> Reduction:
-        return _kept_tensor, self._ship(field)[1]
+    def _reduce_as_tensor(self, field: Field) -> Reduction:
+        return _kept_tensor, self._reduce_field(field)[1]
 
 
 def _kept_field(position: int) -> Field:
@@ -204,12 +204,12 @@ def _kept_tensor(position: int) -> torch.Tensor:
     return _kept_field(position).tensor()
 
 
-def settle(value: Any, pool: Pool) -> tuple[Any, int]:
+def copy_to_slabs(value: Any, pool: Pool) -> tuple[Any, int]:
     """A copy of `value` whose tensors lie in slabs, in this same process, and their size in bytes."""
-    packing = _Settling(pool)
-    token = _kept_fields.set(packing.fields)
+    reducer = _LocalReducer(pool)
+    token = _kept_fields.set(reducer.fields)
     try:
-        return pickle.loads(_dumps(value, packing)), packing.nbytes
+        return pickle.loads(_dumps(value, reducer)), reducer.nbytes
     finally:
         _kept_fields.reset(token)
-        pool.note_batch(packing.nbytes)
+        pool.note_batch(reducer.nbytes)

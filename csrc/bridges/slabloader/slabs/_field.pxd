@@ -7,9 +7,9 @@ from slabloader.slabs._pool cimport Lease, Pool
 @cython.no_gc
 cdef class Dtype:
     cdef readonly object torch_dtype
-    cdef int code, carrier
+    cdef int code, numpy_type
     cdef Py_ssize_t size
-    cdef bint foreign
+    cdef bint torch_only
 
 
 @cython.final

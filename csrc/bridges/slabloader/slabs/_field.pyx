@@ -33,7 +33,7 @@ cdef object from_numpy = torch.from_numpy
 @cython.final
 @cython.no_gc
 cdef class Dtype:
-    """A torch dtype. One that is `foreign` to NumPy is carried in integers of its size."""
+    """A torch dtype. NumPy holds one that is `torch_only` in integers of its size."""
 
 
 cdef list dtypes = []
@@ -49,12 +49,12 @@ for name in (
         entry = Dtype()
         entry.torch_dtype, entry.code = getattr(torch, name), len(dtypes)
         entry.size = entry.torch_dtype.itemsize
-        entry.foreign = name.startswith(("bfloat", "complex32", "float8"))
-        entry.carrier = numpy.dtype(f"i{entry.size}" if entry.foreign else name).num
+        entry.torch_only = name.startswith(("bfloat", "complex32", "float8"))
+        entry.numpy_type = numpy.dtype(f"i{entry.size}" if entry.torch_only else name).num
         dtypes.append(entry)
         by_torch[entry.torch_dtype] = entry
-        if not entry.foreign:
-            by_numpy[entry.carrier] = entry
+        if not entry.torch_only:
+            by_numpy[entry.numpy_type] = entry
 by_numpy[numpy.dtype(numpy.longlong).num] = by_torch[torch.int64]
 
 DTYPES = frozenset(by_torch)
@@ -94,7 +94,7 @@ cdef class Field:
         else:
             for axis in range(ndim):
                 sizes[axis] = self.shape[axis]
-        array = cnp.PyArray_SimpleNewFromData(ndim, sizes, self.dtype.carrier, self.start)
+        array = cnp.PyArray_SimpleNewFromData(ndim, sizes, self.dtype.numpy_type, self.start)
         cnp.set_array_base(array, self)
         return array
 
@@ -102,7 +102,7 @@ cdef class Field:
         if not self.nbytes:
             return torch.empty(self.shape, dtype=self.dtype.torch_dtype, device="cpu")
         tensor = from_numpy(self.array())
-        if self.dtype.foreign:
+        if self.dtype.torch_only:
             tensor = tensor.view(self.dtype.torch_dtype)
         if len(self.shape) > MAX_DIMS:
             tensor = tensor.view(self.shape)

@@ -23,7 +23,7 @@ cdef class Slabs:
     cdef bint shared, closed
     cdef dict mappings
     cdef uint64_t *mapped_generations
-    cdef list parked
+    cdef list quarantined
     cdef void *guard
     cdef uint64_t forks_at_close
     cdef int enter(self) except -1
@@ -31,10 +31,10 @@ cdef class Slabs:
     cdef void retire(self, int index) noexcept
     cdef int back(self, int index) noexcept nogil
     cdef void punch(self, int index) noexcept
-    cdef void give_back(self, int index) noexcept
+    cdef void deallocate(self, int index) noexcept
     cdef void trim(self, bint everything) noexcept
     cdef void release(self, Mapping mapping, unsigned hold) noexcept
-    cdef void unpark(self) noexcept
+    cdef void free_quarantined(self) noexcept
     cdef void reclaim(self, int dead) noexcept
     cdef void reclaim_from_dead(self, keep) noexcept
     cdef void close(self) noexcept

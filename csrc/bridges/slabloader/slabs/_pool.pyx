@@ -1,4 +1,4 @@
-# distutils: sources = csrc/slab_table.c csrc/slab_memory.c csrc/tally.c
+# distutils: sources = csrc/slab_table.c csrc/slab_memory.c csrc/slab_counters.c
 """The slab pool.
 
 Ownership: a Pool belongs to the process that made it, which alone reads batches and gives memory
@@ -88,7 +88,7 @@ cdef class Slabs:
     def __cinit__(self):
         self.fd = -1
         self.mappings = {}
-        self.parked = []
+        self.quarantined = []
         self.mapped_generations = <uint64_t *>calloc(SLAB_COUNT, sizeof(uint64_t))
         if not self.mapped_generations:
             raise MemoryError()
@@ -99,7 +99,7 @@ cdef class Slabs:
         if pid != self.pid:
             self.pid = pid
             self.mappings = {}
-            self.parked = []
+            self.quarantined = []
             memset(self.mapped_generations, 0, self.table.used * sizeof(uint64_t))
         return pid
 
@@ -135,14 +135,14 @@ cdef class Slabs:
         self.retire(index)
         memory_punch(self.fd, place.offset, place.size)
 
-    cdef void give_back(self, int index) noexcept:
+    cdef void deallocate(self, int index) noexcept:
         self.punch(index)  # while the range is still claimed: after that it may be another slab's
         slab_mark_empty(self.table, index)
 
     cdef void trim(self, bint everything) noexcept:
         cdef int index
         while (index := slab_take_spare(self.table, everything, self.pid)) >= 0:
-            self.give_back(index)
+            self.deallocate(index)
 
     cdef void release(self, Mapping mapping, unsigned hold) noexcept:
         mapping.held = False
@@ -153,34 +153,34 @@ cdef class Slabs:
                 memory_punch_mapped(mapping.start, mapping.size)
             self.retire(mapping.index)
         else:
-            self.parked.append(mapping)
-            self.unpark()
+            self.quarantined.append(mapping)
+            self.free_quarantined()
             self.trim(False)
 
-    cdef void unpark(self) noexcept:
+    cdef void free_quarantined(self) noexcept:
         """Frees the released slabs that no forked child can still read."""
         cdef Mapping mapping
         cdef Py_ssize_t at
-        for at in range(len(self.parked) - 1, -1, -1):
-            mapping = self.parked[at]
-            if not (mapping.unguarded or mapping.forked and guard_holds(self.fd, mapping.index)):
+        for at in range(len(self.quarantined) - 1, -1, -1):
+            mapping = self.quarantined[at]
+            if not (mapping.unguarded or mapping.forked and guard_is_locked(self.fd, mapping.index)):
                 mapping.forked = False
                 slab_drop(self.table, mapping.index, SLAB_READER)
-                del self.parked[at]
+                del self.quarantined[at]
 
     cdef void reclaim(self, int dead) noexcept:
         cdef int index
         for index in range(<int>self.table.used):
             if slab_reclaim(self.table, index, dead, self.pid):
-                self.give_back(index)
+                self.deallocate(index)
 
     cdef void reclaim_from_dead(self, keep) noexcept:
-        cdef int index, taker
+        cdef int index, holder
         for index in range(<int>self.table.used):
             if slab_flags(self.table, index) & (SLAB_WRITER | SLAB_SENT):
-                taker = slab_taker(self.table, index)
-                if taker not in keep and process_is_gone(taker):
-                    self.reclaim(taker)
+                holder = slab_holder(self.table, index)
+                if holder not in keep and process_is_gone(holder):
+                    self.reclaim(holder)
 
     cdef void close(self) noexcept:
         cdef int index
@@ -189,10 +189,10 @@ cdef class Slabs:
             return
         if self.table and self.owner == getpid():
             # Forked children keep the file open, so closing it would free nothing.
-            self.unpark()
-            for mapping in self.parked:
+            self.free_quarantined()
+            for mapping in self.quarantined:
                 self.retire(mapping.index)
-            self.parked.clear()
+            self.quarantined.clear()
             for index in range(<int>self.table.used):
                 if not slab_flags(self.table, index) & SLAB_READER:
                     self.punch(index)
@@ -214,13 +214,13 @@ cdef class Lease:
 
     def __dealloc__(self):
         global live_leases
-        cdef Lease heir
+        cdef Lease deferred
         if self.mapping is None or self.mapping.pid != getpid():
             return
         if self.release_into is not None:
-            heir = Lease.__new__(Lease)
-            heir.slabs, heir.mapping, heir.hold = self.slabs, self.mapping, self.hold
-            self.release_into.append(heir)
+            deferred = Lease.__new__(Lease)
+            deferred.slabs, deferred.mapping, deferred.hold = self.slabs, self.mapping, self.hold
+            self.release_into.append(deferred)
         else:
             live_leases -= 1
             self.slabs.release(self.mapping, self.hold)
@@ -305,7 +305,7 @@ cdef class Pool:
         lease.mapping.held = hold == SLAB_READER
         live_leases += 1
         if self.pinner is not None and hold == SLAB_READER:
-            self.pinner.adopt(lease)
+            self.pinner.pin(lease)
         return lease
 
     cdef Lease take(self, uint64_t size):
@@ -318,7 +318,7 @@ cdef class Pool:
         while True:
             index = slab_take_free(slabs.table, size, hold, pid, slabs.mapped_generations)
             if index < 0 and slabs.shared:
-                slabs.unpark()
+                slabs.free_quarantined()
                 if self.sent is None:
                     slabs.reclaim_from_dead(())
                 index = slab_take_free(slabs.table, size, hold, pid, slabs.mapped_generations)
@@ -347,7 +347,7 @@ cdef class Pool:
                     error = slabs.back(index)
         finally:
             if error:
-                slabs.give_back(index)
+                slabs.deallocate(index)
         if error == EFBIG:
             raise MemoryError(
                 f"One field of this batch needs {format_size(size)} ({size} bytes), and the pool already "
@@ -391,13 +391,13 @@ cdef class Pool:
 
     def count(self, str name, uint64_t amount=1):
         """Adds to a counter that all processes share. True the first time that it is used."""
-        return tally_add(&self.slabs.table.counts, name.encode("utf-8", "replace"), amount) == 0
+        return counter_add(&self.slabs.table.counts, name.encode("utf-8", "replace"), amount) == 0
 
     def counts(self):
-        cdef tally_slot *slots = self.slabs.table.counts.slots
+        cdef counter_slot *slots = self.slabs.table.counts.slots
         return {
             slots[at].name.decode("utf-8", "replace"): slots[at].count
-            for at in range(TALLY_SLOTS) if slots[at].named
+            for at in range(COUNTER_SLOTS) if slots[at].named
         }
 
 
@@ -418,8 +418,8 @@ cdef void guard_held_slabs(Slabs slabs) noexcept:
     if not held:
         return
     cdef int guard = guard_open(slabs.fd)
-    cdef bint locked = all([guard_add(guard, mapping.index) for mapping in held])
-    slabs.guard = guard_seal(guard)
+    cdef bint locked = all([guard_lock(guard, mapping.index) for mapping in held])
+    slabs.guard = guard_map(guard)
     guarded.append(slabs)
     for mapping in held:
         mapping.forked = True
@@ -433,7 +433,7 @@ cdef void before_fork() noexcept:
 
 cdef void after_fork_in_parent() noexcept:
     if PyGILState_Check():
-        leave_guards()
+        unmap_guards()
 
 
 cdef void start_guards() noexcept:
@@ -444,11 +444,11 @@ cdef void start_guards() noexcept:
         guard_held_slabs(slabs)
 
 
-cdef void leave_guards() noexcept:
+cdef void unmap_guards() noexcept:
     cdef Slabs slabs
     for slabs in guarded:
         if slabs.guard:
-            guard_leave(slabs.guard)
+            guard_unmap(slabs.guard)
     guarded.clear()
 
 

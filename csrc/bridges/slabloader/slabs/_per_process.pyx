@@ -10,36 +10,36 @@ from slabloader.slabs._pool import Pool
 
 from posix.unistd cimport getpid
 
-cdef dict families = {}
+cdef dict instances = {}
 
 
-cdef class PoolFamily:
+cdef class PerProcessPool:
     """One shared pool for each process that consumes a Collator's batches, by that process's pid."""
 
-    cdef readonly dict pools
+    cdef readonly dict by_pid
     cdef object pinner, __weakref__
 
     def __init__(self, pinner):
-        self.pools, self.pinner = {}, pinner
-        families[id(self)] = ref(self)
+        self.by_pid, self.pinner = {}, pinner
+        instances[id(self)] = ref(self)
 
     def __dealloc__(self):
-        families.pop(<size_t><void *>self, None)
+        instances.pop(<size_t><void *>self, None)
 
-    cpdef own(self):
-        pool = self.pools.get(getpid())
+    cpdef current(self):
+        pool = self.by_pid.get(getpid())
         if pool is None:
-            pool = self.pools[getpid()] = Pool(True)
+            pool = self.by_pid[getpid()] = Pool(True)
             pool.pinner = self.pinner
         return pool
 
 
 def before_fork():
-    cdef PoolFamily family
-    for found in list(families.values()):
-        if (family := found()) is not None:
+    cdef PerProcessPool instance
+    for found in list(instances.values()):
+        if (instance := found()) is not None:
             try:
-                family.own()
+                instance.current()
             except OSError:
                 pass  # out of descriptors: the children's batches travel in torch's way
 

@@ -1,7 +1,7 @@
 from slabloader.slabs._pool import Pool
 from slabloader.slabs.pinning import Pinner
 
-class PoolFamily:
-    pools: dict[int, Pool]
+class PerProcessPool:
+    by_pid: dict[int, Pool]
     def __init__(self, pinner: Pinner | None) -> None: ...
-    def own(self) -> Pool: ...
+    def current(self) -> Pool: ...

@@ -1,22 +1,22 @@
 /* Named counters in shared memory, for workers that have no channel to the trainer. Lock-free. */
-#ifndef SLAB_TALLY_H
-#define SLAB_TALLY_H
+#ifndef SLAB_COUNTERS_H
+#define SLAB_COUNTERS_H
 
 #include <stdint.h>
 
-#define TALLY_SLOTS 256
-#define TALLY_NAME 232
+#define COUNTER_SLOTS 256
+#define COUNTER_NAME_BYTES 232
 
 typedef struct {
     _Atomic uint64_t hash, named, count;
-    char name[TALLY_NAME];
-} tally_slot;
+    char name[COUNTER_NAME_BYTES];
+} counter_slot;
 
 typedef struct {
-    tally_slot slots[TALLY_SLOTS];
-} tally;
+    counter_slot slots[COUNTER_SLOTS];
+} counter_table;
 
 /* Returns the count before the addition, or -1 when every slot has another name. */
-int64_t tally_add(tally *counts, const char *name, uint64_t amount);
+int64_t counter_add(counter_table *counts, const char *name, uint64_t amount);
 
 #endif
