@@ -2,6 +2,7 @@
 
 from slabloader.integrations.accelerate_notice import AccelerateNotice
 from slabloader.integrations.lightning import LightningHooks
+from slabloader.integrations.streams import HuggingFaceStreams, WebDatasetStreams
 from slabloader.loader import hooks
 from slabloader.loader.dataloader import DataLoader
 
@@ -9,4 +10,5 @@ from slabloader.loader.dataloader import DataLoader
 def register() -> None:
     """Imports no framework."""
     hooks.REGISTERED[:] = [LightningHooks()]
+    hooks.RECOGNISERS[:] = [HuggingFaceStreams.recognise, WebDatasetStreams.recognise]
     DataLoader._is_accelerate_prepared = AccelerateNotice()  # type: ignore[attr-defined]

@@ -64,8 +64,8 @@ class LightningHooks(hooks.Hooks):
     def load(self, loader: Any, runtime: Runtime, state: Any) -> bool:
         if _calling_loop()[1] != "_load_combined_loader_states":
             return False
-        try:
-            runtime.load_state_dict(loader, state, _OR_BETWEEN_EPOCHS)
+        try:  # it counts the steps of an epoch itself, and with more ranks would end this one early
+            runtime.load_state_dict(loader, state, _OR_BETWEEN_EPOCHS, may_reshard=False)
         except ValueError:
             verify(state)
             if is_in_mid_epoch(state):

@@ -12,7 +12,7 @@ from slabloader.collate.collator import Collator
 from slabloader.collate.recipe import Recipe
 from slabwatch.units import parse_size, parse_time
 
-_POLICIES = ("raise", "skip", "replace")
+_CHOICES = {"on_error": ("raise", "skip", "replace"), "stream_resume": ("auto", "state", "replay", "restart")}
 # Bare numbers in these ranges can only be meant as MB or GB. One byte of prefetch means one batch at a time.
 _UNLIKELY_BYTES = {"worker_memory_limit": range(1, 1 << 20), "prefetch_memory": range(2, 1 << 12)}
 
@@ -44,13 +44,22 @@ class Config:
     worker_memory_limit: int | None
     prefetch_memory: int | None
     batch_transform: Callable[[Any], Any] | None
+    stream_resume: str
+    snapshot_every_n_steps: int | None
 
 
 def own_options(loader: Any) -> dict[str, Any]:
     """The arguments that torch's loader lacks, parsed."""
     retries, fraction, transform = loader.max_retries, loader.max_bad_fraction, loader.batch_transform
-    if loader.on_error not in _POLICIES:
-        raise ValueError(f'on_error must be "raise", "skip" or "replace", but got {loader.on_error!r}.')
+    for name, (*others, last) in _CHOICES.items():
+        if (given := getattr(loader, name)) not in (*others, last):
+            listed = ", ".join(f'"{choice}"' for choice in others)
+            raise ValueError(f'{name} must be {listed} or "{last}", but got {given!r}.')
+    every = loader.snapshot_every_n_steps
+    if every is not None and (
+        isinstance(every, bool) or not isinstance(every, numbers.Integral) or every < 1
+    ):
+        raise ValueError(f"snapshot_every_n_steps must be None or an integer, 1 or more, but got {every!r}.")
     if isinstance(retries, bool) or not isinstance(retries, numbers.Integral) or retries < 0:
         raise ValueError(f"max_retries must be an integer, 0 or more, but got {retries!r}.")
     if isinstance(fraction, bool) or not isinstance(fraction, numbers.Real) or not 0 <= float(fraction) <= 1:
@@ -62,6 +71,8 @@ def own_options(loader: Any) -> dict[str, Any]:
         "on_error": loader.on_error,
         "max_bad_fraction": float(fraction),
         "batch_transform": transform,
+        "stream_resume": loader.stream_resume,
+        "snapshot_every_n_steps": every and int(every),
     }
     parsers = {"sample_timeout": parse_time, "worker_memory_limit": parse_size, "prefetch_memory": parse_size}
     for name, parse in parsers.items():

@@ -33,9 +33,16 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         worker_memory_limit: Replace a worker, between batches, whose private memory passes this.
         prefetch_memory: A cap on the batches prepared ahead. By default a quarter of the free memory.
         batch_transform: Called on each collated batch, in the worker, before pinning.
+        stream_resume: How a stream is brought back after a resume or a worker's death: by its "state",
+            by a checked "replay", or by a "restart". "auto" takes the state where that is sound.
+        snapshot_every_n_steps: How often a sampler's or dataset's own state is taken. The steps since
+            are replayed. With None, as often as a few percent of the time pay for.
     """
 
     __module__ = "slabloader"
+    # For pickles from before these were arguments.
+    stream_resume = "auto"
+    snapshot_every_n_steps: int | None = None
 
     # Lightning rebuilds a loader from the attributes that are named after its arguments, so each is
     # named here, and stored as it was given.
@@ -66,6 +73,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         worker_memory_limit: int | str | None = None,
         prefetch_memory: int | str | None = None,
         batch_transform: Callable[[Any], Any] | None = None,
+        stream_resume: Literal["auto", "state", "replay", "restart"] = "auto",
+        snapshot_every_n_steps: int | None = None,
     ) -> None:
         super().__init__(
             dataset,
@@ -93,6 +102,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         self.worker_memory_limit = worker_memory_limit
         self.prefetch_memory = prefetch_memory
         self.batch_transform = batch_transform
+        self.stream_resume = stream_resume
+        self.snapshot_every_n_steps = snapshot_every_n_steps
         own_options(self)
 
     @property

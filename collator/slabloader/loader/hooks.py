@@ -2,17 +2,20 @@
 
 from typing import Any
 
+from slabloader.loader.fetch.stream_support import RECOGNISERS, StreamSupport
 from slabloader.loader.runtime import Runtime, runtime_of
-from slabloader.loader.sampling.order import is_stateful
+from slabloader.loader.sampling.stateful import is_stateful
 from slabloader.loader.state.format import is_in_mid_epoch, seal, verify
 from slabloader.loader.state.read_ahead import MOST_HELD, Checkpoint
 
 __all__ = [
     "MOST_HELD",
+    "RECOGNISERS",
     "REGISTERED",
     "Checkpoint",
     "Hooks",
     "Runtime",
+    "StreamSupport",
     "is_in_mid_epoch",
     "is_stateful",
     "runtime_of",

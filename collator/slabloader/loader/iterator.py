@@ -4,6 +4,7 @@ import enum
 import os
 import time
 import warnings
+import weakref
 from typing import Any
 
 import torch
@@ -59,10 +60,10 @@ class EpochIterator(BaseIterator):
     def __init__(self, loader: Any, config: Config, runtime: Runtime) -> None:
         self._config, self._runtime, self._stats = config, runtime, runtime.stats
         self._order, self._executor = Order(loader, config), runtime.new_executor(config)
-        self._pins, self._state, last = runtime.pins, State.CLOSED, runtime.epoch
-        self._carryover = Carryover(0 if last is None else last.start.number + 1)
-        if not config.workers and last is not None and not last.config.workers:
-            self._carryover = self._carryover._replace(workers=last.progress.workers)
+        self._pins, self._state, self._carryover = runtime.pins, State.CLOSED, Carryover()
+        if (last := runtime.epoch) is not None:
+            workers = () if config.workers or last.config.workers else last.progress.workers
+            self._carryover = Carryover(last.start.number + 1, None, workers, last.is_cut_short)
         self._open(loader)
 
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
@@ -73,8 +74,9 @@ class EpochIterator(BaseIterator):
                 self._executor.stop()
             self._state = State.CLOSED if state is _RUNNING else state
             workers = self._executor.end_epoch() or self._epoch.progress.workers
+            number = last.start.number + 1 if last else 0
             self._carryover = Carryover(
-                last.start.number + 1 if last else 0, self._epoch.start.base_seed, workers
+                number, self._epoch.start.base_seed, workers, self._epoch.is_cut_short
             )
         self._open(loader)
 
@@ -89,17 +91,16 @@ class EpochIterator(BaseIterator):
 
     def _begin(self) -> None:
         runtime, config, executor = self._runtime, self._config, self._executor
-        last = runtime.epoch
-        if last is not None:
-            last.bad_samples.sum_up(last.progress.bad_samples)
         if self._state is State.RESUMING and runtime.saved is not None:
             executor.stop()
             epoch = resume_epoch(config, self._order, runtime.saved)
             epoch.dataset_lacks_state = True
         else:
             epoch = begin_epoch(config, self._order, self._carryover)
-            epoch.dataset_lacks_state = last is not None and last.dataset_lacks_state
-        self._state, self._epoch, runtime.epoch, runtime.saved = State.BROKEN, epoch, epoch, None
+            epoch.dataset_lacks_state = runtime.epoch is not None and runtime.epoch.dataset_lacks_state
+        epoch.executor = weakref.ref(executor)
+        runtime.note_start(epoch)
+        self._state, self._epoch, runtime.saved = State.BROKEN, epoch, None
         runtime.reclaim()
         executor.begin(epoch)
         if executor.takes_tasks_ahead:
@@ -158,6 +159,7 @@ class EpochIterator(BaseIterator):
                 stats.wait_s += seconds
                 epoch.earlier, epoch.previous, epoch.progress = epoch.previous, epoch.progress, after
                 self._ready = task.value = epoch.before_unfinished_batch = None
+                self._runtime.epoch, epoch.is_loading = epoch, False
                 return batch
 
     def _advance(self, began: float) -> Task | None:
@@ -223,7 +225,7 @@ class EpochIterator(BaseIterator):
                 messages.warn(_STOPPED_BY_DATASET + str(error))
             if self._ready is task:
                 self._stats.bad_samples += after.bad_samples - before.bad_samples
-                epoch.progress = after
+                self._runtime.epoch, epoch.progress, epoch.is_loading = epoch, after, False
                 self._ready = task.value = epoch.before_unfinished_batch = None
                 if fatal is not None:
                     self._finish(check=False)
@@ -252,7 +254,7 @@ class EpochIterator(BaseIterator):
         self._finish(check=True)
 
     def _finish(self, check: bool) -> None:
-        self._state = State.FINISHED
+        self._state, self._runtime.epoch = State.FINISHED, self._epoch
         try:
             self._epoch.finish(check)
         finally:

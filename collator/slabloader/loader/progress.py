@@ -2,7 +2,8 @@
 
 import dataclasses
 import enum
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from slabloader import messages
 from slabloader.loader.config import Config
@@ -29,6 +30,7 @@ class EpochConfig(NamedTuple):
     seed: tuple[int, int]
     limit: Limit
     datapipe_seed: int | None
+    after_cut_short: bool
 
 
 class Diagnostics(NamedTuple):
@@ -39,14 +41,29 @@ class Diagnostics(NamedTuple):
     warnings: list[str]
 
 
+class DatasetSnapshot(NamedTuple):
+    state: bytes  # a pickle of the dataset's and its iterator's state_dict
+    consumed: int  # where its stream was then
+    checksum: int | None
+    random: Snapshot  # the generators that the next batch found, if they had changed since iter()
+
+
 class Cursor(NamedTuple):
-    """A position in one worker's stream."""
+    """Where one worker's dataset is, and what it takes to bring another copy there. The names are stored."""
 
     consumed: int = 0
     ended: bool = False
-    # A pickle of the dataset's and the iterator's state_dict. With nothing consumed, the last epoch's.
-    state: bytes | None = None
-    cut_short: bool = False  # that last epoch was left before the stream's end
+    checksum: int | None = 0  # of all its batches in this epoch
+    first: tuple[int, int | None] | None = None  # `consumed` and `checksum` after the first, to fail early
+    latest: DatasetSnapshot | None = None
+    earlier: DatasetSnapshot | None = (
+        None  # to check `latest` by. With nothing consumed, it stands for `start`.
+    )
+    start: DatasetSnapshot | None = None  # from before iter()
+    cut_short: bool = False  # that was after an epoch that was left before the stream's end
+    pinned: Any = None  # see StreamSupport.pin_order
+    previous: "Cursor | None" = None  # the last epoch's, until the stream has been started in this one
+    since: tuple[tuple[int, Any], ...] | None = None  # of a map-style dataset: the batches since `latest`
 
 
 class WorkerState(NamedTuple):
@@ -58,8 +75,8 @@ class WorkerState(NamedTuple):
 
     def for_next_epoch(self) -> "WorkerState":
         cursor = self.cursor
-        if cursor.consumed or cursor.ended:
-            cursor = Cursor(state=cursor.state, cut_short=not cursor.ended)
+        if cursor.previous is None and cursor.since is None and cursor != START.cursor:
+            cursor = Cursor(previous=cursor)
         return WorkerState(self.random, self.random, cursor)
 
 
@@ -104,6 +121,8 @@ class EpochStart:
     datapipe_seed: int | None
     sampler_epoch: int | None
     before_iter: Snapshot  # the generators that iter(sampler) used, as they were
+    after_cut_short: bool  # see Epoch.is_cut_short
+    offset: int = 0  # see Shard
 
 
 class Failure(NamedTuple):
@@ -124,14 +143,32 @@ class Epoch:
         # The last two are from before the latest batch, and from before the one that preceded it.
         self.progress = self.previous = self.earlier = progress
         self._failure: Failure | None = None
-        self.finished = self.dataset_lacks_state = False
-        self.before_unfinished_batch: Snapshot | None = None  # the generators, when there are no workers
+        self.finished = False
+        self.executor: Callable[[], Any] = lambda: None  # a weak reference, alive as long as its iterator
+        self.was_overtaken = False  # by a later iter(), which has moved the sampler
+        # These four are for a loader with no workers.
+        self.dataset_lacks_state = self.is_loading = False
+        self.fetcher: Callable[[], Any] = lambda: None  # a weak reference
+        self.before_unfinished_batch: Snapshot | None = None  # the generators
         length = None if config.on_error == "raise" else order.samples_per_epoch()
         self.bad_samples = BadSampleLog(config, Limit(config.max_bad_fraction, length))
 
     def epoch_config(self) -> EpochConfig:
         start = self.start
-        return EpochConfig((start.base_seed, start.number), self.bad_samples.limit, start.datapipe_seed)
+        return EpochConfig(
+            (start.base_seed, start.number),
+            self.bad_samples.limit,
+            start.datapipe_seed,
+            start.after_cut_short,
+        )
+
+    @property
+    def is_cut_short(self) -> bool:
+        """Whether it has left the sampler, or the trainer's stream, before its end."""
+        source, cursor = self.source, self.progress.workers[0].cursor
+        if self.config.is_stream:
+            return not cursor.ended if cursor.consumed else self.start.after_cut_short
+        return not source.exhausted if source.drawn or source.is_drawing else self.start.after_cut_short
 
     def fatal_error(self, after: Progress, outcome: Outcome | None) -> Exception | None:
         """The error with which a batch's bad samples end the epoch, if they do."""
@@ -180,6 +217,7 @@ class Carryover(NamedTuple):
     number: int = 0
     base_seed: int | None = None  # kept by persistent workers
     workers: tuple[WorkerState, ...] = ()
+    cut_short: bool = False
 
 
 def begin_epoch(config: Config, order: Order, carryover: Carryover) -> Epoch:
@@ -196,7 +234,9 @@ def begin_epoch(config: Config, order: Order, carryover: Carryover) -> Epoch:
         source, before_iter = _open(order)
         later_seed = order.draw_datapipe_seed()
         datapipe_seed = later_seed if datapipe_seed is None else datapipe_seed
-    start = EpochStart(carryover.number, base_seed, datapipe_seed, order.epoch(), before_iter)
+    start = EpochStart(
+        carryover.number, base_seed, datapipe_seed, order.epoch(), before_iter, carryover.cut_short
+    )
     workers = tuple(each.for_next_epoch() for each in carryover.workers) or (START,) * max(config.workers, 1)
     return Epoch(config, order, start, source, Progress(0, (), 0, 0, 0, workers))
 

@@ -2,8 +2,10 @@
 
 import os
 import weakref
+from collections.abc import Callable
 from typing import Any
 
+from slabloader import messages
 from slabloader.loader.config import Config, read_config
 from slabloader.loader.execution.backend import WorkersExecutor
 from slabloader.loader.execution.executor import Executor
@@ -11,8 +13,9 @@ from slabloader.loader.execution.inline import InlineExecutor
 from slabloader.loader.progress import Epoch
 from slabloader.loader.report.stats import Stats
 from slabloader.loader.sampling.order import Order
-from slabloader.loader.state import resume
+from slabloader.loader.state.load import Saved, load
 from slabloader.loader.state.read_ahead import Checkpoint, ReadAhead
+from slabloader.loader.state.save import save
 from slabloader.slabs.backend import Pool, new_pool
 from slabloader.slabs.pinning import can_pin, pinner
 
@@ -23,8 +26,11 @@ class Runtime:
     def __init__(self) -> None:
         self.pid = os.getpid()
         self.stats = Stats()
-        self.epoch: Epoch | None = None  # the latest
-        self.saved: resume.Saved | None = None  # loaded, and not yet applied
+        self.epoch: Epoch | None = None  # the one that began or delivered last
+        self._outer: Callable[[], Epoch | None] = lambda: (
+            None
+        )  # weakly, the one that was running when it began
+        self.saved: Saved | None = None  # loaded, and not yet applied
         self.read_ahead: ReadAhead | None = None  # under a framework that takes batches early
         self.pins = False
         self._pools: dict[bool, Pool | None] = {}
@@ -46,6 +52,29 @@ class Runtime:
         )
         self._executors = [weakref.ref(each) for each in (*self._live_executors(), executor)]
         return executor
+
+    def note_start(self, epoch: Epoch) -> None:
+        if (last := self._epoch_in_use(is_saving=False)) is not None:
+            last.bad_samples.sum_up(last.progress.bad_samples)
+            last.was_overtaken, self._outer = True, weakref.ref(last)
+        self.epoch = epoch
+
+    def _epoch_in_use(self, is_saving: bool) -> Epoch | None:
+        """The latest, unless that was a look at a few batches from inside a loop that is still running."""
+        epoch, outer = self.epoch, self._outer()
+        if epoch is None or outer is None or outer is epoch or outer.finished:
+            return epoch
+        done, done_outside = epoch.progress.batches, outer.progress.batches
+        if not epoch.finished and epoch.executor() is None and done < done_outside:
+            return outer
+        if is_saving and done_outside and (done_outside > 1 or (done == 1 and epoch.executor() is None)):
+            self._outer = lambda: None
+            messages.warn(
+                f"An earlier iterator of this loader is still open, after {done_outside} batches. The state "
+                "is that of the latest iter(). If the earlier one is the training loop, a resume from this "
+                "state repeats samples: save after its next batch, or use a second loader."
+            )
+        return epoch
 
     def _live_executors(self) -> list[Executor]:
         return [executor for reference in self._executors if (executor := reference()) is not None]
@@ -74,13 +103,15 @@ class Runtime:
         if self.saved is not None:
             return self.saved.as_given()
         config = read_config(loader)
-        state = resume.save(config, Order(loader, config), self.epoch, caller)
+        state = save(config, Order(loader, config), self._epoch_in_use(is_saving=True), caller)
         return self.read_ahead.amend(state, caller) if caller and self.read_ahead else state
 
-    def load_state_dict(self, loader: Any, state: Any, or_else: str = "load {} to start afresh") -> None:
+    def load_state_dict(
+        self, loader: Any, state: Any, or_else: str = "load {} to start afresh", may_reshard: bool = True
+    ) -> None:
         """`or_else` is the way out that an error offers, besides building the loader as it was."""
         config = read_config(loader)
-        self.saved = resume.load(state, config, Order(loader, config), or_else)
+        self.saved = load(state, config, Order(loader, config), or_else, may_reshard)
         if self.saved is None:
             self.epoch = None
 
@@ -90,11 +121,8 @@ class Runtime:
 
     def finish_prefetched(self) -> None:
         """Has persistent workers run out an epoch that is cut short, so that a state shows their draws."""
-        if (epoch := self.epoch) is not None and epoch.config.persistent:
-            for executor in self._live_executors()[-1:]:
-                epoch.progress = epoch.progress._replace(
-                    workers=executor.end_epoch() or epoch.progress.workers
-                )
+        if (epoch := self.epoch) is not None and epoch.config.persistent and (executor := epoch.executor()):
+            epoch.progress = epoch.progress._replace(workers=executor.end_epoch() or epoch.progress.workers)
 
 
 def runtime_of(loader: Any) -> Runtime:

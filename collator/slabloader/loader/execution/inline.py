@@ -1,17 +1,17 @@
 """Loads each batch in the trainer, when it is asked for."""
 
 import time
+import weakref
 from typing import Any
 
 from slabloader.errors import annotate
 from slabloader.loader.execution.executor import Executor, Task
 from slabloader.loader.fetch import heartbeat
 from slabloader.loader.fetch.fetcher import Fetcher
-from slabloader.loader.fetch.map_fetcher import MapFetcher
-from slabloader.loader.fetch.stream_fetcher import StreamFetcher
-from slabloader.loader.progress import Epoch, Outcome, WorkerState
+from slabloader.loader.fetch.kinds import fetcher_for
+from slabloader.loader.progress import START, Epoch, Outcome, WorkerState
 from slabloader.loader.report import failures
-from slabloader.loader.sampling.randomness import Generators
+from slabloader.loader.sampling.randomness import GLOBALS, Snapshot, differing
 from slabloader.torch_internals import seed_datapipe, shard_datapipe
 
 # A snapshot of the generators before each batch would slow tiny batches by a tenth. So it is taken only
@@ -22,36 +22,40 @@ _BATCH = Outcome.BATCH  # looking up a member of an enum is slow
 
 
 class InlineExecutor(Executor):
+    """The WorkerState of the trainer leaves out the global generators, which the training step shares."""
+
     _fetcher: Fetcher | None = None
 
     def begin(self, epoch: Epoch) -> None:
-        config, self._epoch = self._config, epoch
+        config, self._epoch, (saved,) = self._config, epoch, epoch.progress.workers
         self.is_interruptible = not config.is_stream  # a map-style batch is simply made again
         seed_datapipe(config.dataset, epoch.start.datapipe_seed)
         shard_datapipe(config.dataset, config.world_size, config.rank)
-        kind = StreamFetcher if config.is_stream else MapFetcher
+        kind = fetcher_for(config)
         fetcher = self._fetcher = kind(config, self._pool, heartbeat.unwatched(), self._stats.slowest, False)
         fetcher.begin(epoch.epoch_config(), epoch.source.spares)
-        self._generators, self._dataset_draws = Generators(), False
-        self._watched_below = epoch.progress.frontier + _ALWAYS_WATCHED
-        if isinstance(fetcher, StreamFetcher):
+        fetcher.pending, epoch.fetcher = saved if epoch.dataset_lacks_state else None, weakref.ref(fetcher)
+        self._held, self._opening, self._dataset_draws = saved.random, Snapshot(), False
+        self._watches_left = _ALWAYS_WATCHED
+        if config.is_stream:
             self._open_stream(fetcher)
 
-    def _open_stream(self, fetcher: StreamFetcher) -> None:
+    def _open_stream(self, fetcher: Fetcher) -> None:
         """iter() may shuffle, so a resume repeats it from the generators as the first one found them."""
-        epoch, now = self._epoch, self._generators.snapshot()
-        _, resumed, cursor = epoch.progress.workers[0]
-        self._opening_random = resumed or now
-        workers = (WorkerState({}, self._opening_random, cursor),)
-        epoch.progress = epoch.previous = epoch.earlier = epoch.progress._replace(workers=workers)
-        self._generators.restore(resumed)
+        epoch, saved, now = self._epoch, fetcher.pending, fetcher.generators.snapshot()
+        self._opening = now if saved is None else now | saved.opening_random
+        if saved is not None:
+            fetcher.pending = WorkerState(now | saved.random, self._opening, saved.cursor)
         try:
-            if epoch.dataset_lacks_state:
-                fetcher.go_to(WorkerState(now, self._opening_random, cursor))
-                epoch.dataset_lacks_state = cursor.ended
             fetcher.open()
         finally:
-            self._generators.restore(now if resumed else {})
+            if saved is not None and "torch" in saved.opening_random:  # the draws of that iter() are past
+                fetcher.generators.restore(now | saved.random)
+        self._note_draws(fetcher, now)
+        workers = (
+            WorkerState(self._held, self._opening, fetcher.cursor or epoch.progress.workers[0].cursor),
+        )
+        epoch.progress = epoch.previous = epoch.earlier = epoch.progress._replace(workers=workers)
 
     def stop(self) -> None:
         self._fetcher = None
@@ -59,8 +63,9 @@ class InlineExecutor(Executor):
     def wait(self, task: Task, since: float) -> None:
         fetcher, number, stats = self._fetcher, task.number, self._stats
         assert fetcher is not None
+        self._epoch.is_loading = True  # until the batch is delivered
         try:
-            if self._dataset_draws or number < self._watched_below or not number % _WATCHED_EVERY:
+            if self._dataset_draws or self._watches_left or not number % _WATCHED_EVERY:
                 batch = self._fetch_watched(fetcher, task)
             else:
                 batch = fetcher.fetch(number, task.indices)
@@ -72,20 +77,23 @@ class InlineExecutor(Executor):
             task.outcome, task.value = (_BATCH, batch) if task.samples else (batch, None)
         if fetcher.diagnostics is not None:
             task.diagnostics, fetcher.diagnostics = fetcher.diagnostics, None
-        if fetcher.cursor is not None:
-            task.state = WorkerState({}, self._opening_random, fetcher.cursor)
+        if fetcher.cursor is not None or self._held:
+            task.state = WorkerState(self._held, self._opening, fetcher.cursor or START.cursor)
         stats.busy_s += time.perf_counter() - since
         stats.fetch_s += fetcher.reader.fetch_s
         fetcher.reader.fetch_s = 0.0
 
     def _fetch_watched(self, fetcher: Fetcher, task: Task) -> Any:
         """A batch that is interrupted, or saved in its middle, is made again from the same random numbers."""
-        epoch, generators = self._epoch, self._generators
+        epoch, generators = self._epoch, fetcher.generators
         generators.restore(
             epoch.before_unfinished_batch or {}
         )  # if this is a handler's next(), inside another
         before = epoch.before_unfinished_batch = generators.snapshot()
         try:
+            if fetcher.pending is not None:
+                fetcher.catch_up(task.number, task.indices, None)
+                before = epoch.before_unfinished_batch = generators.snapshot()
             return fetcher.fetch(task.number, task.indices)
         except BaseException as error:
             if not isinstance(error, Exception):
@@ -93,4 +101,13 @@ class InlineExecutor(Executor):
                 epoch.before_unfinished_batch = None
             raise
         finally:
-            self._dataset_draws = self._dataset_draws or generators.snapshot() != before
+            self._watches_left = max(self._watches_left - 1, fetcher.pending is not None)
+            generators.note_batch()
+            self._note_draws(fetcher, before)
+
+    def _note_draws(self, fetcher: Fetcher, before: Snapshot) -> None:
+        self._epoch.dataset_lacks_state = fetcher.pending is not None
+        if fetcher.generators.own or not self._dataset_draws:
+            drawn = differing(fetcher.generators.snapshot(), before)
+            self._held = self._held | {name: drawn[name] for name in drawn if name not in GLOBALS}
+            self._dataset_draws = bool(drawn or fetcher.generators.own)

@@ -14,12 +14,11 @@ from slabloader.collate.recipe import stack_into
 from slabloader.loader.config import Config
 from slabloader.loader.fetch import heartbeat
 from slabloader.loader.fetch.fetcher import RetryPlan
-from slabloader.loader.fetch.map_fetcher import MapFetcher
-from slabloader.loader.fetch.stream_fetcher import StreamFetcher
+from slabloader.loader.fetch.kinds import fetcher_for
 from slabloader.loader.progress import Cursor, EpochConfig, Outcome, WorkerState
 from slabloader.loader.report import failures
 from slabloader.loader.report.stats import Slowest, Stats
-from slabloader.loader.sampling.randomness import Generators, Snapshot, differing
+from slabloader.loader.sampling.randomness import GLOBALS, Snapshot, differing
 from slabloader.slabs.backend import Pool
 from slabloader.torch_internals import become_worker, seed_datapipe, shard_datapipe
 
@@ -38,6 +37,7 @@ class BeginEpoch(NamedTuple):
     epoch_config: EpochConfig
     spares: bytes  # a pickle of the indices that may stand in for bad samples
     state: WorkerState | None  # None for a worker that simply carries on
+    is_replacement: bool = False
 
 
 class Reply(NamedTuple):
@@ -49,7 +49,7 @@ class Reply(NamedTuple):
     busy_s: float
     fetch_s: float
     random: Snapshot | None  # the generators that changed
-    cursor: Cursor | None
+    cursor: dict[int, Any] | None  # the fields that changed, by position, since a state may be large
     opening_random: Snapshot | None  # with a stream's first reply, those that worker_init_fn changed
     diagnostics: bytes | None
     slowest: list[tuple[Any, float]] | None  # if they changed
@@ -62,8 +62,11 @@ class Reply(NamedTuple):
             stats.slowest.merge(self.slowest)
         if not (self.random or self.cursor):
             return state
+        changed, cursor = self.cursor, state.cursor
+        if changed:
+            cursor = Cursor._make([changed.get(at, value) for at, value in enumerate(cursor)])
         opening = self.opening_random | state.opening_random if self.opening_random else state.opening_random
-        return WorkerState(state.random | (self.random or {}), opening, self.cursor or state.cursor)
+        return WorkerState(state.random | (self.random or {}), opening, cursor)
 
 
 class Worker:
@@ -76,10 +79,11 @@ class Worker:
         self._index, self._heartbeat = index, words
         stack_into(pool)
         become_worker(index, config.workers, setup.base_seed, config.dataset)
-        self._generators, self._slowest = Generators(), Slowest()
+        self._slowest = Slowest()
+        self._fetcher = fetcher_for(config)(config, pool, words, self._slowest, pool is not None)
+        self._generators = self._fetcher.generators
         self._random = self._generators.snapshot()
-        kind = StreamFetcher if config.is_stream else MapFetcher
-        self._fetcher = kind(config, pool, words, self._slowest, pool is not None)
+        self._cursor: Cursor | None = None  # as the trainer knows it
         self._bad_start: failures.Frozen | None = None
         try:
             seed_datapipe(config.dataset, setup.datapipe_seed)
@@ -89,20 +93,25 @@ class Worker:
                 config.worker_init_fn(index)
         except Exception as error:
             self._bad_start = self._frozen(error, "running worker_init_fn")
-        # worker_init_fn may seed from entropy, and a stream is replayed from the generators that it left.
-        self._opening = differing(self._generators.snapshot(), self._random) if config.is_stream else {}
+        self._opening: Snapshot = {}
+        if config.is_stream:  # it is replayed from the generators as they are now, which may be from entropy
+            self._generators.search()
+            seeded = {name: self._random[name] for name in GLOBALS}
+            self._opening = differing(self._generators.snapshot(), seeded)
         words[heartbeat.PROGRESS] += 1
 
     def begin(self, message: BeginEpoch) -> None:
         try:
             spares = pickle.loads(message.spares)
             self._fetcher.begin(message.epoch_config, lambda: spares)
+            self._cursor = None
             if (state := message.state) is not None:
-                as_seeded = self._random | self._opening
+                opening = self._random | self._opening | state.opening_random
+                self._generators.search()
                 self._generators.restore(state.random)
                 self._random.update(state.random)
-                if isinstance(self._fetcher, StreamFetcher):
-                    self._fetcher.go_to(state._replace(opening_random=as_seeded | state.opening_random))
+                self._fetcher.pending = state._replace(opening_random=opening)
+                self._fetcher.is_replacement = message.is_replacement
         except Exception as error:
             self._bad_start = self._bad_start or self._frozen(error, "beginning an epoch")
 
@@ -110,7 +119,9 @@ class Worker:
         """The fields of a Reply."""
         began, fetcher, slowest = time.perf_counter(), self._fetcher, self._slowest
         if self._bad_start is None:
-            (outcome, payload), cursor = self._load(number, indices, retry), fetcher.cursor
+            outcome, payload = self._load(number, indices, retry)
+            cursor = fetcher.cursor and self._changes_in(fetcher.cursor)
+            self._generators.note_batch()
         else:
             outcome, payload, cursor = Outcome.BAD_START, self._bad_start, None
         before, self._random = self._random, self._generators.snapshot()
@@ -132,9 +143,15 @@ class Worker:
             changed,
         )
 
+    def _changes_in(self, cursor: Cursor) -> dict[int, Any]:
+        known, self._cursor = self._cursor, cursor
+        return {at: value for at, value in enumerate(cursor) if known is None or value is not known[at]}
+
     def _load(self, number: int, indices: Any, retry: RetryPlan | None) -> tuple[Outcome, Any]:
         fetcher = self._fetcher
         try:
+            if fetcher.pending is not None:
+                fetcher.catch_up(number, indices, retry)
             batch = fetcher.fetch(number, indices, retry)
         except Exception as error:
             return Outcome.ERROR, self._frozen(error, fetcher.doing(indices))

@@ -3,11 +3,14 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from slabloader import messages
 from slabloader.collate.backend import Builder
 from slabloader.loader.config import Config
-from slabloader.loader.progress import Cursor, Diagnostics, EpochConfig, Outcome
+from slabloader.loader.fetch.dataset_state import DatasetGenerators, DatasetState
+from slabloader.loader.progress import Cursor, Diagnostics, EpochConfig, Outcome, WorkerState
 from slabloader.loader.report import failures
 from slabloader.loader.report.stats import Slowest
+from slabloader.loader.sampling.randomness import Snapshot
 from slabloader.slabs.backend import Pool
 from slabloader.system.native import NATIVE
 
@@ -18,9 +21,8 @@ else:
 
 _TRACEBACKS = 5  # formatting one costs more than most samples do, so only the first bad samples get theirs
 
-FatalSamples = dict[
-    int, tuple[failures.Frozen, str | None]
-]  # the error and description, by heartbeat.POSITION
+# The error and the description of each, by its heartbeat.POSITION.
+FatalSamples = dict[int, tuple[failures.Frozen, str | None]]
 
 
 class RetryPlan(NamedTuple):
@@ -38,6 +40,8 @@ class Fetcher:
     """
 
     cursor: Cursor | None = None
+    pending: WorkerState | None = None  # another process's, which this one has yet to take over
+    is_replacement = False  # that process died or was retired, and did not save
 
     def __init__(
         self, config: Config, pool: "Pool | None", heartbeat: memoryview, slowest: Slowest, bare: bool
@@ -54,9 +58,25 @@ class Fetcher:
         self.is_plain = False
         self.labels: Any = None
         self._doing: str | None = None
+        self.generators, self.dataset_state = DatasetGenerators(config), DatasetState(config, messages.warn)
 
     def begin(self, epoch_config: EpochConfig, spares: Callable[[], list[Any]]) -> None:
         self._epoch, self._spares = epoch_config, spares
+        self.pending = self.pending and self.pending.for_next_epoch()
+        self.generators.begin_epoch()
+
+    def open(self) -> None:
+        """Calls iter() on a stream, unless that was done, and takes over what is pending."""
+
+    def catch_up(self, number: int, indices: Any, retry: RetryPlan | None) -> None:
+        """Takes over what is pending, before this batch of a map-style dataset."""
+
+    def take_snapshot(self, at_any_cost: bool = True) -> None:
+        """Puts the dataset's state into the cursor."""
+
+    def can_be_replaced(self, is_new: bool) -> bool:
+        """Whether another process could go on from here, for sure."""
+        return True
 
     def fetch(self, number: int, indices: Any, retry: RetryPlan | None = None) -> Any:
         raise NotImplementedError
@@ -69,6 +89,14 @@ class Fetcher:
         if self.diagnostics is None:
             self.diagnostics = Diagnostics([], [], [])
         return self.diagnostics
+
+    def _report_missing_generators(self, wanted: Snapshot) -> None:
+        if missing := self.generators.missing(wanted):
+            self.found().warnings.append(
+                f"The random generator {missing[0]} was not made again in this process, so it starts over. "
+                "Its augmentations will differ from those of an unbroken run. Make it in __init__ or "
+                "worker_init_fn."
+            )
 
     def _new_sink(self, capacity: int) -> Any:
         """Our own collator takes each sample as it comes. Any other wants the list."""

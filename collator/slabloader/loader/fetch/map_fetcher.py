@@ -1,5 +1,6 @@
 """Batches of a map-style dataset: gathered whole, from __getitems__, or one sample at a time."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator
@@ -11,9 +12,9 @@ from torch.utils.data import Subset
 
 from slabloader.datasets.gather import plan_gather
 from slabloader.loader.fetch.fetcher import FatalSamples, Fetcher, RetryPlan
-from slabloader.loader.progress import EpochConfig, Outcome
+from slabloader.loader.progress import EpochConfig, Outcome, WorkerState
 from slabloader.loader.report import failures
-from slabloader.loader.sampling.randomness import Generators
+from slabloader.loader.sampling.randomness import GLOBALS
 from slabloader.slabs.backend import allocate
 from slabloader.torch_internals import handlers_are_stock
 
@@ -68,6 +69,22 @@ class MapFetcher(Fetcher):
         self._reads_batches = config.batched and _reads_batches(config.dataset)
         gathers = self._writes_rows and config.recipe.pad is None and handlers_are_stock()
         self._gather = plan_gather(config.dataset) if gathers else None
+
+    def catch_up(self, number: int, indices: Any, retry: RetryPlan | None) -> None:
+        saved, random, diagnostics = self.pending, self.generators.snapshot(), self.diagnostics
+        assert saved is not None
+        if any(name not in GLOBALS for name in saved.random) and not isinstance(indices, Iterator):
+            # Many make or seed their generator on first use in a process, which would undo a restore.
+            with contextlib.suppress(Exception):
+                MapFetcher.fetch(self, number, indices, retry)
+            self.generators.search()
+        self._restore_dataset(saved)
+        self.generators.restore(random | saved.random)
+        self.pending, self.diagnostics, self._doing = None, diagnostics, None
+        self._report_missing_generators(saved.random)
+
+    def _restore_dataset(self, saved: WorkerState) -> None:
+        pass
 
     def fetch(self, number: int, indices: Any, retry: RetryPlan | None = None) -> Any:
         if self._gather is not None and retry is None and (batch := self._gathered(indices)) is not None:
@@ -182,7 +199,7 @@ class MapFetcher(Fetcher):
         self, number: int, rows: list[Any], fatal: FatalSamples, failure: Exception | None
     ) -> Any:
         """Finds the bad samples of a batch that __getitems__ reads together."""
-        source, samples, generators = _OneAtATime(self._dataset), list[Any](), Generators()
+        source, samples, generators = _OneAtATime(self._dataset), list[Any](), self.generators
         before = generators.snapshot()
         try:
             try:

@@ -1,105 +1,83 @@
-"""Batches of an IterableDataset, and the state from which another process can go on with it."""
+"""Batches of an IterableDataset, and the cursor from which another process can go on with it."""
 
-import collections
-import copy
 import inspect
-import pickle
 from collections.abc import Callable
 from typing import Any
 
+from slabloader.collate.backend import Builder
 from slabloader.loader.fetch.fetcher import Fetcher, RetryPlan
-from slabloader.loader.progress import START, Cursor, EpochConfig, Outcome, WorkerState
+from slabloader.loader.progress import Cursor, DatasetSnapshot, EpochConfig, Outcome
 from slabloader.loader.report import failures
-from slabloader.loader.sampling.order import epoch_of, is_stateful
-from slabloader.loader.sampling.randomness import Generators
+from slabloader.loader.sampling.checksum import checksum
+from slabloader.loader.sampling.randomness import Snapshot, differing
+from slabloader.loader.sampling.stateful import SMALL_STATE
 from slabloader.torch_internals import seed_datapipe
 
 
-def _forget_loaded_state(dataset: Any) -> None:
-    """A Hugging Face stream would otherwise begin each later epoch from the state that was loaded."""
-    for each in (dataset, *getattr(dataset, "__dict__", {}).values()):
-        if "_starting_state_dict" in getattr(each, "__dict__", ()):
-            each._starting_state_dict = None
-
-
 class StreamFetcher(Fetcher):
+    """It reads on from where it is. See stream_replay.py for how it gets to where another process was."""
+
     cursor: Cursor
-    _owed = Cursor()  # a state that this process's dataset was not given, since the epoch had no use for it
+    _is_used = False  # then the dataset is no longer as a new process would find it
+    _cut_short = _keeps_state = False
 
     def begin(self, epoch_config: EpochConfig, spares: Callable[[], list[Any]]) -> None:
         super().begin(epoch_config, spares)
-        self._iterator: Any = None
-        self._loaded_state = self._may_be_spent = False
-        self.go_to(START._replace(cursor=self._owed))
-
-    def go_to(self, state: WorkerState) -> None:
-        self._start: WorkerState | None = state
-        self.cursor, self._owed = state.cursor, state.for_next_epoch().cursor
+        self.cursor, self._iterator, self._is_open = Cursor(), None, False
+        self._checks = self._config.stream_resume in ("auto", "replay")
+        if not self._config.workers:  # the dataset outlasts this fetcher
+            self._is_used, self._cut_short = epoch_config.seed[1] > 0, epoch_config.after_cut_short
 
     def open(self) -> None:
-        """Calls iter() on the dataset, and brings it to its state."""
-        state, self._start = self._start, None
-        if state is None or state.cursor.ended:
+        if self._is_open:
             return
-        dataset, cursor, generators = self._config.dataset, state.cursor, Generators()
-        self._doing, self.cursor = "starting its stream", cursor._replace(ended=True)
-        self._owed = Cursor()
-        seed_datapipe(dataset, self._epoch.datapipe_seed)
-        if cursor.consumed:
-            generators.restore(state.opening_random)
-        of_dataset, of_iterator = pickle.loads(cursor.state) if cursor.state else (None, None)
-        if of_dataset is not None and cursor.consumed:
-            self._load(of_dataset)
-        elif of_dataset is not None:
-            self._follow_last_epoch(of_dataset, cursor.cut_short)
-        self._iterator = iter(dataset)
-        if of_iterator is not None and cursor.consumed:
-            self._iterator.load_state_dict(of_iterator)
-        self._keeps_state = is_stateful(dataset) or is_stateful(self._iterator)
-        if cursor.consumed:
-            if cursor.state is None:
-                self._pass_over(cursor.consumed)
-            generators.restore(state.random)
-        self._doing, self.cursor = None, cursor
+        self._doing, self._is_open = "starting its stream", True
+        try:
+            self._open()
+        except Exception:
+            self.cursor = self.cursor._replace(ended=True)
+            raise
+        self._doing = None
 
-    def _load(self, state: Any) -> None:
-        self._config.dataset.load_state_dict(copy.deepcopy(state))
-        self._loaded_state = True
+    def _open(self) -> None:
+        self._start_stream(self._epoch_start())
 
-    def _follow_last_epoch(self, state: Any, cut_short: bool) -> None:
-        """Leaves the dataset as the last epoch left the one that `state` is from."""
-        dataset = self._config.dataset
-        self._before_iter, wanted = Generators().snapshot(), epoch_of(dataset)
-        # A new iter() goes on in some streams, and starts over in others. Those must use up the state first.
-        if not cut_short or self._state_after(state, [1, 1]) == self._state_after(state, [2]):
-            self._load(state)
-            self._may_be_spent = True
-        if not self._config.workers and wanted is not None and wanted > (epoch_of(dataset) or 0):
-            dataset.set_epoch(wanted)  # the program has called it since
+    def _epoch_start(self, pinned: Any = None, at_any_cost: bool = False) -> Cursor:
+        """The cursor from before iter(). `pinned` is the last epoch's, if this process did not run that."""
+        state, start = self.dataset_state, None
+        if state.is_kept() and not state.support.repeats and self._config.stream_resume != "restart":
+            start = state.take(at_any_cost=at_any_cost or self._is_used)
+        self._is_used = True
+        snapshot = None if start is None else DatasetSnapshot(start, 0, 0, {})
+        return Cursor(start=snapshot, cut_short=self._cut_short, pinned=state.support.pin_order(pinned, True))
 
-    def _state_after(self, state: Any, samples_of_each_iter: list[int]) -> str:
-        dataset = self._config.dataset
-        self._load(state)
-        for count in samples_of_each_iter:
-            self._iterator = iter(dataset)
-            self._pass_over(count)
-            _forget_loaded_state(dataset)
-        reached, self._iterator = repr(dataset.state_dict()), None
-        Generators().restore(self._before_iter)
-        return reached
-
-    def _pass_over(self, count: int) -> None:
-        at, nowhere = 0, collections.deque[Any](maxlen=0)
-        while (at := self.reader.read(self._iterator, None, at, count, nowhere) + 1) <= count:
-            if isinstance(self.reader.take_error(), StopIteration):
-                break
+    def _start_stream(self, cursor: Cursor, state: bytes | None = None) -> None:
+        seed_datapipe(self._config.dataset, self._epoch.datapipe_seed)
+        self.cursor, self._iterator, self._opening = cursor, None, self.generators.snapshot()
+        dataset, mode = self.dataset_state, self._config.stream_resume
+        self._iterator = iter(self._config.dataset) if state is None else dataset.iterate_from(state)
+        is_wanted = mode == "state" or (mode == "auto" and not dataset.support.state_loses_samples)
+        self._keeps_state, self._has_loaded_state = is_wanted and dataset.is_kept(self._iterator), bool(state)
+        self.generators.search()
 
     def fetch(self, number: int, indices: Any, retry: RetryPlan | None = None) -> Any:
-        if self._start is not None:
-            self.open()
-        if self.cursor.ended:
+        self.open()
+        cursor = self.cursor
+        if cursor.ended:
             return self._nothing(Outcome.ENDED)
-        size = self._config.batch_size or 1
+        if not self._config.workers and (latest := cursor.latest) and latest.consumed == cursor.consumed:
+            # The training step may have drawn since.
+            self.cursor = cursor._replace(latest=latest._replace(random=self._drawn()))
+        try:
+            return self._read_batch(self._config.batch_size or 1)
+        finally:
+            self._cut_short = not self.cursor.ended
+            if self._keeps_state and (
+                (outlasts := self.cursor.ended and self._config.persistent) or self.dataset_state.is_due()
+            ):
+                self.take_snapshot(at_any_cost=outlasts)
+
+    def _read_batch(self, size: int) -> Any:
         sink, labels = self._new_sink(size), list[int]()
         at = first = self.cursor.consumed
         stop, ended, bad = at + size, False, 0
@@ -107,18 +85,8 @@ class StreamFetcher(Fetcher):
             while at < stop:
                 start, at = at, self.reader.read(self._iterator, None, at, stop, sink)
                 labels += range(start, at)
-                if self._loaded_state:
-                    _forget_loaded_state(self._config.dataset)
-                    self._loaded_state = False
-                if at == stop:
+                if at == stop or (ended := isinstance(error := self.reader.take_error(), StopIteration)):
                     break
-                if isinstance(error := self.reader.take_error(), StopIteration):
-                    if ended := not (self._may_be_spent and at == 0):
-                        break
-                    # Given the state of an epoch's end, some streams begin the next, and others end again.
-                    Generators().restore(self._before_iter)
-                    self._iterator, self._may_be_spent = iter(self._config.dataset), False
-                    continue
                 at, bad = at + 1, bad + 1
                 self._note_stream_error(at - 1, error)
                 if self._config.on_error == "replace":
@@ -127,11 +95,43 @@ class StreamFetcher(Fetcher):
                     stop += 1
         finally:
             error = None  # see _note_bad
-            self.cursor = Cursor(at, ended, self._state())
+            self.cursor = tuple.__new__(Cursor, (at, ended, *self.cursor[2:]))
+            if self._has_loaded_state:
+                self.dataset_state.support.forget_loaded_state()
+                self._has_loaded_state = False
         self.reader.work_on_batch(size)
         if ended and (not labels or self._config.drop_last):
             return self._nothing(Outcome.ENDED)
         return self._finish(sink, labels) if labels else self._nothing(Outcome.DROPPED)
+
+    def _built(self, batch: Any, builder: Builder | None, count: int) -> Any:
+        consumed, ended, crc, first, *rest = self.cursor
+        if crc is not None:
+            crc = checksum(batch, crc) if self._checks else None
+            first = first or (consumed, crc)
+            self.cursor = tuple.__new__(Cursor, (consumed, ended, crc, first, *rest))
+        return super()._built(batch, builder, count)
+
+    def _drawn(self) -> Snapshot:
+        return differing(self.generators.snapshot(), self._opening)
+
+    def take_snapshot(self, at_any_cost: bool = True) -> None:
+        cursor, config = self.cursor, self._config
+        if not (self._is_open and cursor.consumed and self._keeps_state):
+            return
+        if cursor.latest is not None and cursor.latest.consumed == cursor.consumed:
+            cursor = cursor._replace(latest=cursor.earlier)
+        if (state := self.dataset_state.take(self._iterator, at_any_cost)) is None:
+            return
+        random = self._drawn()
+        # A small state may be a position in an order that it does not fix. Only a replay can tell.
+        is_doubtful = (
+            self._checks and len(state) <= SMALL_STATE and not self.dataset_state.support.state_is_exact
+        )
+        is_doubtful &= config.snapshot_every_n_steps is None or bool(random)
+        latest = DatasetSnapshot(state, cursor.consumed, cursor.checksum, random)
+        earlier = (cursor.latest or DatasetSnapshot(b"", 0, 0, {})) if is_doubtful else None
+        self.cursor = cursor._replace(latest=latest, earlier=earlier)
 
     def _note_stream_error(self, position: int, error: Exception | None) -> None:
         try:
@@ -144,18 +144,3 @@ class StreamFetcher(Fetcher):
             self._note_bad(position, error)
         finally:
             del error
-
-    def _state(self) -> bytes | None:
-        if not self._keeps_state:
-            return None
-        dataset, iterator = self._config.dataset, self._iterator
-        try:
-            of_dataset = dataset.state_dict() if is_stateful(dataset) else None
-            of_iterator = iterator.state_dict() if iterator is not dataset and is_stateful(iterator) else None
-            return pickle.dumps((of_dataset, of_iterator))
-        except Exception as error:
-            self._keeps_state = False
-            self.found().warnings.append(
-                f"The stream's state_dict() failed, and is not used again. {failures.summary(error)}"
-            )
-            return None

@@ -7,6 +7,7 @@ between them loses nothing.
 import copy
 import itertools
 import sys
+import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,7 +22,9 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
+from slabloader.loader.sampling.checksum import checksum
 from slabloader.loader.sampling.randomness import Generators, Snapshot, differing
+from slabloader.loader.sampling.sampler_state import SamplerState
 from slabloader.torch_internals import randperm
 
 # How many of an epoch's indices may stand in for bad samples. Each worker is sent them all.
@@ -44,6 +47,9 @@ _STOCK_ITER = {
 class IndexSource:
     """As it stands, the source of a stream: endless, and with no indices."""
 
+    state: SamplerState | None = None
+    is_drawing = False  # stays set if an interrupt lands in the sampler, which ends a generator
+
     def __init__(self) -> None:
         self.asked = 0  # the most batches that reach() was asked for
         self.drawn = sys.maxsize  # get() works below this
@@ -65,9 +71,6 @@ class IndexSource:
 
     def inherit_spares(self, spares: list[Any], drawn: int) -> None:
         """Takes over those that a saved loader had found in its first `drawn` batches."""
-
-    def sampler_state(self, count: int) -> Any:
-        """What the sampler's state_dict gave once `count` batches were drawn."""
 
 
 class ArraySource(IndexSource):
@@ -153,26 +156,24 @@ class SamplerSource(IndexSource):
         self,
         iterator: Iterator[Any],
         generators: Generators,
-        *,
         first: int,
-        read_state: Callable[[Iterator[Any]], Any] | None,
-        first_state: Any,
+        state: SamplerState | None,
         spares_of: Callable[[Any], Any] | None,
     ) -> None:
         super().__init__()
-        self.drawn = self._first = first
-        self._iterator, self._generators = iterator, generators
-        self._read_state, self._spares_of = read_state, spares_of
+        self.drawn = self._first = self._floor = first
+        self._iterator, self._generators, self.state, self._spares_of = iterator, generators, state, spares_of
         self._batches: dict[int, Any] = {}
-        self._states = {first: first_state}
-        self._floor = first
-        self._spares_wanted = MAX_SPARES if read_state is None else _MAX_SAVED_SPARES
         self._spared = first  # the batches below this have given their spares
-        self._drawing = False  # stays set if an interrupt lands in the sampler, which ends a generator
+
+    def take_over(self, batches: list[Any]) -> None:
+        """Puts batches that a saved loader had drawn before those of the iterator."""
+        self._batches.update(enumerate(batches, self.drawn))
+        self.drawn = self._first = self.drawn + len(batches)
 
     def reach(self, count: int) -> None:
-        while self.drawn < count and not self.exhausted and not self._drawing:
-            self._drawing = True
+        while self.drawn < count and not self.exhausted and not self.is_drawing:
+            self.is_drawing = True
             try:
                 before = self._generators.snapshot() if self.drawn == self._first else None
                 self._keep(next(self._iterator))
@@ -181,9 +182,11 @@ class SamplerSource(IndexSource):
             except StopIteration:
                 self.exhausted = True
             except Exception:
-                self._drawing = False
+                self.is_drawing = False
                 raise
-            self._drawing = False
+            self.is_drawing = False
+            if self.state is not None and self.state.is_kept:
+                self.state.note_step(None if self.exhausted else self.drawn)
         if count > self.asked:
             self.asked = count
 
@@ -197,8 +200,6 @@ class SamplerSource(IndexSource):
             self._spared = self.drawn + 1
         if self.drawn >= self._floor:
             self._batches[self.drawn] = indices
-            if self._read_state is not None:
-                self._states[self.drawn + 1] = self._read_state(self._iterator)
         self.drawn += 1
 
     def get(self, number: int) -> Any:
@@ -207,23 +208,47 @@ class SamplerSource(IndexSource):
     def forget(self, below: int) -> None:
         for number in range(self._floor, min(below, self.drawn)):
             self._batches.pop(number, None)
-            self._states.pop(number, None)
         self._floor = max(self._floor, below)
+        if self.state is not None:
+            self.state.forget(below)
 
     def spares(self) -> list[Any]:
         """The epoch's first indices, for which it may have to draw ahead."""
         for count in itertools.count(self.drawn + 1):
-            if self._has_spares() or self.exhausted or self._drawing:
+            if self._has_spares() or self.exhausted or self.is_drawing:
                 break
             self.reach(count)
         return self.spares_so_far
 
     def _has_spares(self) -> bool:
-        return len(self.spares_so_far) >= self._spares_wanted and self._spared > 1  # the first may be all bad
+        wanted = _MAX_SAVED_SPARES if self.state is not None and self.state.is_kept else MAX_SPARES
+        return len(self.spares_so_far) >= wanted and self._spared > 1  # the first may be all bad
 
     def inherit_spares(self, spares: list[Any], drawn: int) -> None:
         if spares:
             self.spares_so_far, self._spared = list(spares), drawn
 
-    def sampler_state(self, count: int) -> Any:
-        return self._states.get(count)
+
+def plain_indices(indices: Any) -> Any:
+    """As numbers, strings, lists and tuples, which a state can hold. None if there is anything else."""
+    indices = indices.tolist() if hasattr(indices, "tolist") else indices
+    if type(indices) in (list, tuple, range):
+        values = [value if type(value) is int else plain_indices(value) for value in indices]
+        return None if None in values else tuple(values) if type(indices) is tuple else values
+    return indices if type(indices) in (int, float, bool, str) else None
+
+
+def fingerprint_of(indices: Any) -> int:
+    """To tell whether a sampler has repeated its order. It goes into stored states."""
+    if (values := plain_indices(indices)) is None:
+        return checksum(indices)
+
+    def listed(value: Any) -> Any:
+        return [*map(listed, value)] if type(value) in (list, tuple) else value
+
+    return zlib.crc32(repr(listed(values if type(values) in (list, tuple) else [values])).encode())
+
+
+def fingerprint(source: IndexSource, number: int) -> int | None:
+    indices: Any = source.get(number) if 0 <= number < source.drawn else None
+    return None if indices is None else fingerprint_of(indices)

@@ -50,13 +50,11 @@ def _python_in_place(generator: Any) -> Callable[[], bytes]:
     return read
 
 
-def _python_reader() -> Callable[[], bytes]:
-    probe, generator = random.Random(1), python_global_generator()
+def _python_lies_as_expected() -> bool:
+    probe = random.Random(1)
     probe.gauss(0, 1)
     large_enough = type(probe).__basicsize__ >= object.__basicsize__ + 4 + _KEY_BYTES
-    if large_enough and _python_in_place(probe)() == _python_by_getter(probe):
-        return _python_in_place(generator)
-    return lambda: _python_by_getter(generator)
+    return large_enough and _python_in_place(probe)() == _python_by_getter(probe)
 
 
 def _restore_python(generator: random.Random, state: bytes) -> None:
@@ -85,15 +83,12 @@ def _numpy_in_place(generator: np.random.RandomState, gauss_offset: int) -> Call
     return read
 
 
-def _numpy_reader() -> Callable[[], bytes]:
-    probe, generator = np.random.RandomState(1), numpy_global_generator()
+def _find_numpys_gaussian() -> int | None:
+    probe = np.random.RandomState(1)
     probe.standard_normal()  # caches a second value, by which its place is found
     expected = _numpy_by_getter(probe)
     offset = _memory(id(probe), type(probe).__basicsize__).raw.find(expected[-8:])
-    is_twister = type(numpy_bit_generator(generator)) is np.random.MT19937
-    if is_twister and offset >= 8 and _numpy_in_place(probe, offset)() == expected:
-        return _numpy_in_place(generator, offset)
-    return lambda: _numpy_by_getter(generator)
+    return offset if offset >= 8 and _numpy_in_place(probe, offset)() == expected else None
 
 
 def _restore_numpy(generator: np.random.RandomState, state: bytes) -> None:
@@ -105,17 +100,19 @@ def _restore_numpy(generator: np.random.RandomState, state: bytes) -> None:
         generator.set_state(("MT19937", key, position, has_gauss, gauss))
 
 
-_read_python, _read_numpy = _python_reader(), _numpy_reader()
+_PYTHON_IN_PLACE, _GAUSS_OFFSET = _python_lies_as_expected(), _find_numpys_gaussian()
 
 
-def _read(generator: Any) -> bytes:
+def _reader(generator: Any) -> Callable[[], bytes]:
     if isinstance(generator, torch.Generator):
-        return generator.get_state().numpy().tobytes()
+        return lambda: generator.get_state().numpy().tobytes()
     if isinstance(generator, np.random.Generator):
-        return _as_json(generator.bit_generator.state)
-    return (
-        _python_by_getter(generator) if isinstance(generator, random.Random) else _numpy_by_getter(generator)
-    )
+        return lambda: _as_json(generator.bit_generator.state)
+    if isinstance(generator, random.Random):
+        return _python_in_place(generator) if _PYTHON_IN_PLACE else lambda: _python_by_getter(generator)
+    if _GAUSS_OFFSET is not None and type(numpy_bit_generator(generator)) is np.random.MT19937:
+        return _numpy_in_place(generator, _GAUSS_OFFSET)
+    return lambda: _numpy_by_getter(generator)
 
 
 def _restore(generator: Any, state: bytes) -> None:
@@ -134,6 +131,7 @@ _GLOBAL = {
     "numpy": numpy_global_generator(),
     "torch": torch.default_generator,
 }
+_read_python, _read_numpy, _read_torch = map(_reader, _GLOBAL.values())
 
 
 def is_own_generator(value: Any) -> bool:
@@ -146,17 +144,20 @@ class Generators:
     """The three global generators, and any others given by name."""
 
     def __init__(self, own: Mapping[str, Any] | None = None) -> None:
-        self._own = own or {}
+        self.hold(own or {})
+
+    def hold(self, own: Mapping[str, Any]) -> None:
+        self.own, self._readers = own, [(name, _reader(generator)) for name, generator in own.items()]
 
     def snapshot(self) -> Snapshot:
-        snapshot = {"python": _read_python(), "numpy": _read_numpy(), "torch": _read(torch.default_generator)}
-        for name, generator in self._own.items():
-            snapshot[name] = _read(generator)
+        snapshot = {"python": _read_python(), "numpy": _read_numpy(), "torch": _read_torch()}
+        for name, read in self._readers:
+            snapshot[name] = read()
         return snapshot
 
     def restore(self, snapshot: Snapshot) -> None:
         for name, state in snapshot.items():
-            if (generator := _GLOBAL.get(name) or self._own.get(name)) is not None:
+            if (generator := _GLOBAL.get(name) or self.own.get(name)) is not None:
                 _restore(generator, state)
 
 

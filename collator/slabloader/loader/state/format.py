@@ -7,10 +7,12 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
-from slabloader.loader.progress import Cursor, WorkerState
+from slabloader.loader.progress import Cursor, DatasetSnapshot, WorkerState
 from slabloader.loader.sampling.randomness import Snapshot
 
-VERSION = 1
+VERSION = 2
+
+_SNAPSHOTS = ("latest", "earlier", "start")
 
 
 def encode_random(snapshot: Snapshot) -> dict[str, str]:
@@ -22,22 +24,74 @@ def decode_random(encoded: dict[str, str]) -> Snapshot:
 
 
 def encode_worker(worker: WorkerState, is_stream: bool) -> dict[str, Any]:
-    encoded: dict[str, Any] = {"random": encode_random(worker.random)}
-    if is_stream:
-        consumed, ended, state, cut_short = worker.cursor
-        encoded["opening_random"] = encode_random(worker.opening_random)
-        encoded["stream"] = state and list(pickle.loads(state))
-        encoded.update(consumed=consumed, ended=ended, cut_short=cut_short)
-    return encoded
+    return {
+        "random": encode_random(worker.random),
+        "opening_random": encode_random(worker.opening_random if is_stream else {}),
+        "cursor": _encode_cursor(worker.cursor),
+    }
 
 
 def decode_worker(encoded: dict[str, Any]) -> WorkerState:
-    stream = encoded.get("stream")
-    consumed, ended = encoded.get("consumed", 0), encoded.get("ended", False)
-    cursor = Cursor(consumed, ended, stream and pickle.dumps(stream), encoded.get("cut_short", False))
-    return WorkerState(
-        decode_random(encoded["random"]), decode_random(encoded.get("opening_random", {})), cursor
-    )
+    randoms = decode_random(encoded["random"]), decode_random(encoded["opening_random"])
+    return WorkerState(*randoms, _decode_cursor(encoded["cursor"]))
+
+
+def _encode_cursor(cursor: Cursor) -> dict[str, Any]:
+    """Its fields by name, without those that are at their defaults."""
+    fields = {
+        name: value for name, value in cursor._asdict().items() if value != Cursor._field_defaults[name]
+    }
+    for name in fields.keys() & _SNAPSHOTS:
+        state, consumed, crc, random = fields[name]
+        fields[name] = [list(pickle.loads(state)) if state else None, consumed, crc, encode_random(random)]
+    return fields | ({"previous": _encode_cursor(cursor.previous)} if cursor.previous else {})
+
+
+def _decode_cursor(encoded: dict[str, Any]) -> Cursor:
+    fields = dict(encoded)
+    for name in fields.keys() & _SNAPSHOTS:
+        state, consumed, crc, random = fields[name]
+        fields[name] = DatasetSnapshot(
+            pickle.dumps(state) if state else b"", consumed, crc, decode_random(random)
+        )
+    for name in fields.keys() & {"first", "since"}:
+        fields[name] = tuple(fields[name])
+    if "previous" in fields:
+        fields["previous"] = _decode_cursor(fields["previous"])
+    return Cursor(**fields)
+
+
+def upgraded(state: dict[str, Any]) -> dict[str, Any]:
+    """One rank's state, in the form of the current version."""
+    if state["version"] == VERSION:
+        return state
+    record = state["epoch"]
+    if record is not None:
+        record = record | {
+            "places": [_upgraded_worker(each) for each in record["places"]],
+            "in_order": not record["beyond"],
+            "after_cut_short": False,
+            "pending": [],
+            "snapshot": None,
+            "fingerprint_at": record["position"] - 1,
+            "shard": None,
+        }
+    cut_short = record is not None and not record["finished"]
+    return state | {"world_size": None, "dataset": None, "sampler_cut_short": cut_short, "epoch": record}
+
+
+def _upgraded_worker(old: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 has no checksum. Its state is the latest, or the last epoch's if nothing was consumed."""
+    consumed, ended, stream = old.get("consumed", 0), old.get("ended", False), old.get("stream")
+    cursor: dict[str, Any] = {}
+    if consumed or ended:
+        cursor = {"consumed": consumed, "ended": ended, "checksum": None}
+        cursor |= {"latest": [stream, consumed, None, old["random"]]} if stream else {}
+    elif stream:
+        cursor = {
+            "previous": {"consumed": 1, "ended": not old.get("cut_short"), "latest": [stream, 1, None, {}]}
+        }
+    return {"random": old["random"], "opening_random": old.get("opening_random", {}), "cursor": cursor}
 
 
 def is_in_mid_epoch(state: Mapping[str, Any]) -> bool:
@@ -78,7 +132,7 @@ def verify(state: Any) -> None:
             f"This loader state has format version {version}, but this slabloader reads up to {VERSION}. "
             "Upgrade slabloader."
         )
-    if version != VERSION or state.get("checksum") != _checksum(state):
+    if version not in range(1, VERSION + 1) or state.get("checksum") != _checksum(state):
         raise ValueError(
             "This loader state is damaged: its checksum does not match. Use an earlier checkpoint, or {} to "
             "start afresh."

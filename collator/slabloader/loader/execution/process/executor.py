@@ -169,7 +169,7 @@ class ProcessExecutor(Executor):
             for worker, event in dead
             if event is not None and event is worker.exited  # or a signal handler's next() has replaced it
         ]
-        recovery.announce(self._decisions)
+        recovery.announce(self._config, self._decisions)
 
     def collect(self) -> None:
         if self._backlogged:
@@ -269,7 +269,7 @@ class ProcessExecutor(Executor):
         group.note_restart(worker.index, decision.what)
         self._stats.restarts += 1
         worker.channel, worker.retiring = Channel(group.channel(worker.index), False), None
-        self._send(worker, pickle.dumps(self._begin._replace(state=worker.state)))
+        self._send(worker, pickle.dumps(self._begin._replace(state=worker.state, is_replacement=True)))
         for task in worker.tasks:
             self._send(worker, task.request())
 

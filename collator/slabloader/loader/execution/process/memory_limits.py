@@ -75,11 +75,13 @@ class MemoryLimit:
     def __init__(self, limit: int) -> None:
         self._limit, self._process = limit, psutil.Process()
         self._measured: tuple[int, int, int] | None = None
-        self._warned = False
+        self._is_new, self._warned = True, False
 
     def check(self, fetcher: Fetcher) -> str | None:
         """Why this worker should be replaced now, if it should."""
-        info = self._process.memory_info()
+        info, is_new, self._is_new = self._process.memory_info(), self._is_new, False
+        if self._warned and fetcher.cursor is not None and not fetcher.cursor.ended:
+            return None
         resident, faults = info.rss - info.shared, resource.getrusage(resource.RUSAGE_SELF).ru_minflt
         if self._measured is not None:
             private, resident_then, faults_then = self._measured
@@ -94,12 +96,12 @@ class MemoryLimit:
         if private <= self._limit:
             return None
         reason = f"held {format_size(private)}, more than worker_memory_limit ({format_size(self._limit)})"
-        if (cursor := fetcher.cursor) is None or cursor.ended or cursor.state is not None:
+        if fetcher.can_be_replaced(is_new):
             return reason
-        if not self._warned:
-            self._warned = True
-            fetcher.found().warnings.append(
-                f"A worker {reason}. It is replaced only when its stream ends, because the stream has no "
-                "state_dict and load_state_dict."
-            )
+        self._warned = True
+        fetcher.found().warnings.append(
+            f"A worker {reason}. It is replaced only when its stream ends, because a replacement would have "
+            "to read the stream again from its start. Give the stream a state_dict() that holds all of its "
+            "state."
+        )
         return None

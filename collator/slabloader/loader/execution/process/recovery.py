@@ -10,7 +10,7 @@ from slabloader.loader.execution.process.protocol import WorkerHandle, WorkerTas
 from slabloader.loader.fetch import heartbeat
 from slabloader.loader.fetch.fetcher import RetryPlan
 from slabloader.loader.report import failures
-from slabloader.loader.sampling.order import is_stateful
+from slabloader.loader.sampling.stateful import is_stateful
 from slabwatch.units import format_time
 from slabwatch.workers import Exited, Stalled
 
@@ -72,9 +72,7 @@ class RecoveryDecision:
         task = task_in_hand(worker, event)
         activity, description = _activity(config, event, task, spares)
         self.what = f"{self._fate()} while {activity}" if event.pid else self._fate()
-        if config.is_stream and not worker.state.cursor.ended and not self._can_replay(task):
-            self._lose("Its stream cannot be replayed: give the dataset state_dict() and load_state_dict().")
-        elif task is None or event.cause == "supervisor":
+        if task is None or event.cause == "supervisor":
             self._judge_blameless(unpickles)
         else:
             self._judge(task, description)
@@ -84,12 +82,6 @@ class RecoveryDecision:
             timeout = format_time(self._config.sample_timeout or 0)
             return f"made no progress within sample_timeout ({timeout} a sample) and was killed"
         return self.event.describe()
-
-    def _can_replay(self, task: WorkerTask | None) -> bool:
-        cursor = self.worker.state.cursor
-        if cursor.consumed:
-            return cursor.state is not None
-        return task is None or is_stateful(self._config.dataset)
 
     def _judge_blameless(self, unpickles: bool) -> None:
         event, retries = self.event, self._config.max_retries
@@ -142,7 +134,7 @@ class RecoveryDecision:
         return failures.freeze(WorkerError("\n".join(lines)))
 
 
-def announce(decisions: list[RecoveryDecision]) -> None:
+def announce(config: Config, decisions: list[RecoveryDecision]) -> None:
     """One warning for all workers that are replaced for the same reason."""
     replaced: dict[str, list[int]] = {}
     for each in (each for each in decisions if not each.is_lost):
@@ -152,5 +144,18 @@ def announce(decisions: list[RecoveryDecision]) -> None:
         many, names = len(indices) > 1, ", ".join(map(str, indices))
         messages.warn(
             f"DataLoader worker process{'es' * many} {names} {what}. "
-            f"{'Replacements go' if many else 'A replacement goes'} on from a fresh copy of the dataset."
+            f"{'Replacements go' if many else 'A replacement goes'} on from a fresh copy of the dataset, "
+            f"with {_kept(config)}. Whatever else the dataset kept in the worker, such as a cache or a "
+            "buffer of earlier samples, starts over."
         )
+
+
+def _kept(config: Config) -> str:
+    generators = "the global random generators and those that the dataset and collate_fn hold"
+    if config.is_stream and config.stream_resume != "restart":
+        return f"its place in the stream, {generators}"
+    return (
+        f"its state_dict, {generators}"
+        if is_stateful(config.dataset) and not config.is_stream
+        else generators
+    )

@@ -1,0 +1,118 @@
+"""The streams of Hugging Face's `datasets` and of `webdataset`. All their private names are in this file."""
+
+import os
+import random
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from slabloader.loader.hooks import StreamSupport
+
+_DEEPEST = 200  # each map() or filter() of a stream is one more level
+_WIDEST = 1000
+
+
+def _is(value: Any, package: str, name: str) -> bool:
+    return any(kind.__name__ == name and kind.__module__.startswith(package) for kind in type(value).__mro__)
+
+
+def _inside(value: Any, follow: Callable[[Any], bool], depth: int = _DEEPEST) -> Iterator[Any]:
+    """The value, and what `follow` accepts of its attributes and their items, at any depth."""
+    yield value
+    for attribute in list(getattr(value, "__dict__", {}).values()) if depth else ():
+        for part in attribute[:_WIDEST] if type(attribute) in (list, tuple) else [attribute]:
+            if type(part) not in (str, int) and follow(part):
+                yield from _inside(part, follow, depth - 1)
+
+
+def _streams_in(dataset: Any) -> Iterator[Any]:
+    """It, and the streams that it wraps or mixes."""
+    return _inside(
+        dataset,
+        lambda part: _is(part, "torch.", "IterableDataset") or _is(part, "datasets.", "IterableDataset"),
+        4,
+    )
+
+
+class HuggingFaceStreams(StreamSupport):
+    def __init__(self, dataset: Any, streams: list[Any]) -> None:
+        self._streams = streams
+        steps = [
+            step
+            for stream in streams
+            for step in _inside(
+                stream._ex_iterable, lambda part: _is(part, "datasets.", "_BaseExamplesIterable")
+            )
+        ]
+        # A shuffle leaves its buffer out of the state.
+        self.state_loses_samples = any(
+            _is(step, "datasets.", "BufferShuffledExamplesIterable") for step in steps
+        )
+        self.repeats = streams[0] is dataset
+        self.state_is_exact = self.repeats and not self.state_loses_samples
+
+    @classmethod
+    def recognise(cls, dataset: Any) -> StreamSupport | None:
+        streams = [each for each in _streams_in(dataset) if _is(each, "datasets.", "IterableDataset")]
+        return cls(dataset, streams) if streams else None
+
+    def forget_loaded_state(self) -> None:
+        """It would otherwise begin each later iter() from that state."""
+        for stream in self._streams:
+            stream._starting_state_dict = None
+
+
+class _SeededShuffle:
+    """Stands in for a shuffle that seeds itself from the clock. It is as random, but has a seed."""
+
+    def __init__(self, shuffle: Any) -> None:
+        self._shuffle, self.__name__ = shuffle, shuffle.__name__
+        self.seed(None)
+
+    def seed(self, seed: int | None) -> int:
+        seed = int.from_bytes(os.urandom(6), "little") if seed is None else seed
+        self._pid, self._seeds = os.getpid(), str(seed)
+        return seed
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        if self._pid != os.getpid():  # in the worker of some other loader
+            self.seed(None)
+        generator = random.Random(self._seeds)
+        self._seeds = str(generator.getrandbits(64))  # for a pipeline that repeats itself
+        return self._shuffle(*arguments, **{**options, "rng": generator})
+
+
+class WebDatasetStreams(StreamSupport):
+    """Its shuffles are seeded from the clock, by a draw in the constructor, or by an epoch count."""
+
+    def __init__(self, stages: list[Any]) -> None:
+        self._stages = stages
+
+    @classmethod
+    def recognise(cls, dataset: Any) -> StreamSupport | None:
+        pipelines = [each for each in _streams_in(dataset) if _is(each, "webdataset.", "DataPipeline")]
+        return cls([stage for each in pipelines for stage in each.pipeline]) if pipelines else None
+
+    def pin_order(self, pinned: Any, is_next_epoch: bool) -> Any:
+        saved = (
+            pinned if pinned is not None and len(pinned) == len(self._stages) else [None] * len(self._stages)
+        )
+        return [
+            self._pin(stage, values, is_next_epoch) for stage, values in zip(self._stages, saved, strict=True)
+        ]
+
+    @staticmethod
+    def _pin(stage: Any, pinned: Any, is_next_epoch: bool) -> Any:
+        if _is(stage, "webdataset.", "detshuffle"):
+            if pinned is not None:
+                stage.seed, stage.epoch = pinned[0], pinned[1] + is_next_epoch
+            return [stage.seed, stage.epoch]
+        if not _is(stage, "webdataset.", "FilterFunction") or getattr(stage.f, "__name__", "") != "_shuffle":
+            return None
+        if stage.kw.get("seed") is not None:
+            stage.kw["seed"] = stage.kw["seed"] if pinned is None else pinned
+            return stage.kw["seed"]
+        if stage.kw.get("rng") is not None or len(stage.args) > 2:  # a generator that the dataset holds
+            return None
+        if not isinstance(stage.f, _SeededShuffle):
+            stage.f = _SeededShuffle(stage.f)
+        return stage.f.seed(None if is_next_epoch else pinned)

@@ -1,0 +1,126 @@
+"""The random generators and the state_dict of the dataset in this process."""
+
+import pickle
+import time
+from collections.abc import Callable
+from typing import Any
+
+from slabloader.loader.config import Config
+from slabloader.loader.fetch.stream_support import StreamSupport, support_for
+from slabloader.loader.report import failures
+from slabloader.loader.sampling.held_generators import held_generators
+from slabloader.loader.sampling.randomness import GLOBALS, Generators, Snapshot
+from slabloader.loader.sampling.stateful import (
+    Pacer,
+    copy_of,
+    epoch_of,
+    is_stateful,
+    restore_between_epochs,
+)
+
+_CREDIT_S, _STEP_S = 0.01, 25e-6  # so that a state as quick as a position is taken after every batch
+_SEARCHED_BATCHES, _SEARCH_PAUSE = 2, 200  # then a pause of that many times the length of a search
+
+
+class DatasetGenerators(Generators):
+    """The global ones, and those that the dataset and the functions of a batch hold. Some are made late."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self._roots = {
+            "dataset": config.dataset,
+            "collate": config.recipe.fn,
+            "transform": config.batch_transform,
+        }
+        self._batches = 0
+        self.search()
+
+    def search(self) -> None:
+        began = time.perf_counter()
+        self.hold(held_generators(self._roots))
+        self._next_search = began + _SEARCH_PAUSE * (time.perf_counter() - began)
+
+    def begin_epoch(self) -> None:
+        self._batches = 0
+
+    def note_batch(self) -> None:
+        self._batches += 1
+        if self._batches <= _SEARCHED_BATCHES or time.perf_counter() > self._next_search:
+            self.search()
+
+    def missing(self, snapshot: Snapshot) -> list[str]:
+        self.search()
+        return [name for name in snapshot if name not in GLOBALS and name not in self.own]
+
+
+class DatasetState:
+    """A state is a pickle of two state_dicts: the dataset's and its iterator's, or None for each."""
+
+    def __init__(self, config: Config, warn: Callable[[str], None]) -> None:
+        self._config, self._dataset, self._warn = config, config.dataset, warn
+        self.support = support_for(config.dataset) if config.is_stream else StreamSupport()
+        self._pacer = Pacer(config.snapshot_every_n_steps, _CREDIT_S, _STEP_S, config.prefetch_factor)
+        self.is_due = self._pacer.is_due
+        self._works = True
+
+    def is_kept(self, iterator: Any = None) -> bool:
+        return self._works and (is_stateful(self._dataset) or is_stateful(iterator))
+
+    def _read(self, iterator: Any) -> tuple[Any, Any]:
+        own = self._dataset.state_dict() if is_stateful(self._dataset) else None
+        is_its_own = iterator is not None and iterator is not self._dataset and is_stateful(iterator)
+        return own, iterator.state_dict() if is_its_own else None
+
+    def take(self, iterator: Any = None, at_any_cost: bool = False) -> bytes | None:
+        try:
+            return self._pacer.take(lambda: self._read(iterator), at_any_cost) if self._works else None
+        except Exception as error:
+            self._works = False
+            self._warn(f"The dataset's state_dict() failed, and is not used again. {failures.summary(error)}")
+            return None
+
+    def of_trainer(self) -> bytes | None:
+        """The dataset's own state, outside any iter()."""
+        return self.take(at_any_cost=True) if self.is_kept() and not self.support.repeats else None
+
+    def restore_trainers(self, state: bytes, generators: Generators) -> None:
+        try:
+            self.restore_between_epochs(state, True, generators)
+        except Exception:  # a stream that runs in workers alone, and so was never part of the way through
+            self.load(state)
+
+    def load(self, state: bytes) -> Any:
+        """Gives the dataset its part. Returns the iterator's."""
+        own, of_iterator = pickle.loads(state)
+        if own is not None:
+            self._dataset.load_state_dict(own)
+        return of_iterator
+
+    def iterate_from(self, state: bytes) -> Any:
+        of_iterator, iterator = self.load(state), iter(self._dataset)
+        if iterator is self._dataset:  # its __iter__ may have set its position
+            self.load(state)
+        elif of_iterator is not None:
+            iterator.load_state_dict(of_iterator)
+        return iterator
+
+    def restore_between_epochs(self, state: bytes, cut_short: bool, generators: Generators) -> None:
+        own, dataset = pickle.loads(state)[0], self._dataset
+        if own is None or self.support.repeats:
+            return
+        if not self._config.is_stream:
+            dataset.load_state_dict(own)
+            return
+
+        def load(own: Any) -> None:
+            dataset.load_state_dict(copy_of(own))
+            self.support.forget_loaded_state()
+
+        restore_between_epochs(own, cut_short, load, dataset.state_dict, lambda: iter(dataset), generators)
+
+    def keeping_a_later_epoch(self, restore: Callable[[], object]) -> None:
+        """In the trainer, the program may have called set_epoch since the state was saved."""
+        wanted = None if self._config.workers else epoch_of(self._dataset)
+        restore()
+        if wanted is not None and wanted > (epoch_of(self._dataset) or 0):
+            self._dataset.set_epoch(wanted)

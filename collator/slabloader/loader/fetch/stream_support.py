@@ -1,0 +1,25 @@
+"""What is known about the streams of a library. `integrations/` registers it, through `hooks`."""
+
+from collections.abc import Callable
+from typing import Any
+
+
+class StreamSupport:
+    """As it stands, that of a stream about which nothing is known."""
+
+    state_is_exact = False  # so it needs no check, and means nothing in a later epoch
+    state_loses_samples = False
+    repeats = False  # it gives the same samples when it is read again
+
+    def pin_order(self, pinned: Any, is_next_epoch: bool) -> Any:
+        """Called before iter(). Returns plain values that fix the order, and sets those of `pinned`."""
+
+    def forget_loaded_state(self) -> None:
+        """Called once a loaded state has done its work."""
+
+
+RECOGNISERS: list[Callable[[Any], StreamSupport | None]] = []
+
+
+def support_for(dataset: Any) -> StreamSupport:
+    return next(filter(None, (recognise(dataset) for recognise in RECOGNISERS)), StreamSupport())

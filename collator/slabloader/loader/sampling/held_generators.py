@@ -1,0 +1,94 @@
+"""Finds the random generators that a dataset, a transform or a collate function holds."""
+
+import collections
+import functools
+import sysconfig
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from slabloader.loader.sampling.randomness import is_own_generator
+
+_MOST_OBJECTS = 5000  # the search runs as each worker starts, so it must end within milliseconds
+_MOST_ITEMS = 64  # a longer container is data, unless its first item holds a generator
+_ENTRY_POINTS = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "forward")
+_LEAVES = (str, bytes, int, float, type(None), np.ndarray, np.generic, torch.Tensor, type, types.ModuleType)
+_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+
+
+def held_generators(roots: dict[str, Any], most: int = _MOST_OBJECTS) -> dict[str, Any]:
+    """Each by the shortest path to it, which is the same in every process. No user code is run."""
+    found, seen, queue = {}, dict[int, Any](), collections.deque(roots.items())
+    while queue and len(seen) < most:
+        path, value = queue.popleft()
+        if issubclass(type(value), _LEAVES) or id(value) in seen:
+            continue
+        seen[id(value)] = value
+        if is_own_generator(value):
+            found[f"{path} ({type(value).__module__.partition('.')[0]} {type(value).__name__})"] = value
+        else:
+            queue.extend((f"{path}.{name}", part) for name, part in _parts(value))
+    return found
+
+
+def _parts(value: Any) -> Iterator[tuple[Any, Any]]:
+    kind: Any = type(value)
+    if kind is types.FunctionType:
+        yield from _parts_of_function(value)
+    elif kind in (types.MethodType, types.BuiltinMethodType):
+        yield from (("__self__", value.__self__), ("__func__", getattr(value, "__func__", None)))
+    elif kind is functools.partial:
+        yield from (("func", value.func), *enumerate(value.args), *value.keywords.items())
+    elif issubclass(kind, dict) and _is_worth_a_look(dict.values(value)):
+        yield from ((key, part) for key, part in list(dict.items(value)) if isinstance(key, str | int))
+    elif kind in (list, tuple) and _is_worth_a_look(value):
+        yield from enumerate(value)
+    if kind.__module__ != "builtins":
+        yield from list(object.__getattribute__(value, "__dict__").items()) if kind.__dictoffset__ else ()
+        for name, part in _parts_of_class(kind):
+            yield name, _filled(part.__get__, value) if type(part) is types.MemberDescriptorType else part
+
+
+def _is_worth_a_look(items: Any) -> bool:
+    return len(items) <= _MOST_ITEMS or bool(held_generators({"": next(iter(items))}, _MOST_ITEMS))
+
+
+def _filled(get: Any, *arguments: Any) -> Any:
+    """The value of a slot or a cell, or None if it is empty."""
+    try:
+        return get(*arguments)
+    except (AttributeError, ValueError):
+        return None
+
+
+def _parts_of_function(function: Any) -> Iterator[tuple[Any, Any]]:
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        yield name, _filled(getattr, cell, "cell_contents")
+    yield from enumerate(function.__defaults__ or ())
+    yield from ((name, function.__globals__.get(name)) for name in _names_in(function.__code__))
+
+
+def _names_in(code: types.CodeType) -> list[str]:
+    """The globals and attributes that it mentions. A library's code is not followed: there is too much."""
+    if code.co_filename.startswith(_LIBRARIES):
+        return []
+    inner = [each for each in code.co_consts if isinstance(each, types.CodeType)]
+    return [*code.co_names, *(name for each in inner for name in _names_in(each))]
+
+
+@functools.lru_cache(256)
+def _parts_of_class(kind: type) -> Iterable[tuple[str, Any]]:
+    """Its own generators and slots, and all that its entry points mention."""
+    members = {name: part for base in reversed(kind.__mro__[:-1]) for name, part in vars(base).items()}
+    names = [*_ENTRY_POINTS]
+    names += [name for name, part in members.items() if type(part) is types.MemberDescriptorType]
+    names += [name for name, part in members.items() if is_own_generator(part)]
+    for name in names:
+        function = members.get(name)
+        function = function.fget if type(function) is property else function
+        if type(function) is types.FunctionType:
+            names += [each for each in _names_in(function.__code__) if each in members and each not in names]
+    return [(name, members[name]) for name in names if name in members]

@@ -1,0 +1,123 @@
+"""A sampler that has a state_dict, on itself, on a sampler that it wraps, or on its iterator."""
+
+import pickle
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from torch.utils.data import BatchSampler
+
+from slabloader.loader.report.failures import summary
+from slabloader.loader.sampling.randomness import Generators, Snapshot
+from slabloader.loader.sampling.stateful import Pacer, copy_of, is_stateful, restore_between_epochs
+
+SamplerDict = dict[str, Any]  # "samplers": the state of each stateful layer. "iterator": its own, or None.
+
+STATELESS_NOW = (
+    "This loader state was saved with a sampler that has a state_dict, and this loader's sampler is another "
+    "kind, so samples would be lost or repeated. Build the loader as it was, or {}."
+)
+_NOTHING = pickle.dumps(None)  # the start of a sampler whose iterator alone has a state
+
+
+class SamplerSnapshot(NamedTuple):
+    drawn: int  # with 0, the state is from before iter()
+    pickled: bytes
+    random: Snapshot
+
+
+class SamplerState:
+    """Reads and loads the state around one iter() of the sampler."""
+
+    def __init__(self, layers: list[Any], generators: Generators, every: int | None) -> None:
+        self._layers, self._generators = [layer for layer in layers if is_stateful(layer)], generators
+        self._pacer = Pacer(every)
+        self._iterator: Any = None
+        self._loaded: SamplerDict | None = None
+        self.is_kept = bool(self._layers)  # or, once iter() has been called, by the iterator
+        self.snapshots: list[SamplerSnapshot] = []
+        self.error: str | None = None
+
+    def fits(self, state: SamplerDict) -> bool:
+        return len(state["samplers"]) == len(self._layers)
+
+    def iterate(self, sampler: Any, state: SamplerDict | None = None) -> Iterator[Any]:
+        """`iter(sampler)`, going on from `state`."""
+        self._loaded = state
+        if state is not None:
+            self._load(state)
+        if type(sampler) is not BatchSampler:
+            return self.open(sampler)
+        return iter(BatchSampler(_Opened(self, sampler.sampler), sampler.batch_size, sampler.drop_last))
+
+    def open(self, sampler: Any) -> Iterator[Any]:
+        iterator, state = iter(sampler), self._loaded
+        is_a_layer = any(iterator is layer for layer in self._layers)
+        if not is_a_layer and is_stateful(iterator):
+            self._iterator, self.is_kept = iterator, True
+        if state is not None and is_a_layer:  # its __iter__ may have set its position
+            self._load(state)
+        elif state is not None and state["iterator"] is not None:
+            if self._iterator is None:
+                raise ValueError(STATELESS_NOW.format("load {} to start afresh"))
+            self._iterator.load_state_dict(copy_of(state["iterator"]))
+        return iterator  # type: ignore[no-any-return]
+
+    def _load(self, state: SamplerDict) -> None:
+        for layer, saved in zip(self._layers, state["samplers"], strict=True):
+            layer.load_state_dict(copy_of(saved))
+
+    def restore_between_epochs(self, sampler: Any, state: SamplerDict, cut_short: bool) -> None:
+        if self._layers:
+            restore_between_epochs(
+                {**state, "iterator": None},
+                cut_short,
+                self._load,
+                lambda: {**self._read(), "iterator": None},
+                lambda: iter(sampler),
+                self._generators,
+            )
+
+    def _read(self) -> SamplerDict:
+        own = None if self._iterator is None else self._iterator.state_dict()
+        return {"samplers": [layer.state_dict() for layer in self._layers], "iterator": own}
+
+    def _pickled(self, at_any_cost: bool) -> bytes | None:
+        try:
+            return self._pacer.take(self._read, at_any_cost) if self.is_kept else None
+        except Exception as error:  # it matters only if somebody saves
+            self.is_kept, self.error = False, summary(error)
+            return None
+
+    def now(self) -> SamplerDict | None:
+        if self._loaded is not None:  # most show a loaded state only once they have gone on from it
+            return copy_of(self._loaded)  # type: ignore[no-any-return]
+        pickled = self._pickled(at_any_cost=True)
+        return None if pickled is None else pickle.loads(pickled)
+
+    def note_step(self, drawn: int | None) -> None:
+        """Takes a snapshot if one is due. That of an epoch's start always is. None is for the end."""
+        self._loaded = None
+        if drawn is not None and (not drawn or self._pacer.is_due()):
+            pickled = self._pickled(at_any_cost=not drawn)
+            if pickled is not None or not drawn:
+                self.snapshots.append(
+                    SamplerSnapshot(drawn, pickled or _NOTHING, self._generators.snapshot())
+                )
+
+    def snapshot_before(self, number: int) -> SamplerSnapshot | None:
+        """The latest from which that batch can be drawn again."""
+        return next((each for each in reversed(self.snapshots) if each.drawn <= max(number, 0)), None)
+
+    def forget(self, below: int) -> None:
+        while len(self.snapshots) > 1 and self.snapshots[1].drawn <= below:
+            del self.snapshots[0]
+
+
+class _Opened:
+    """Lets torch's BatchSampler call iter() when it would, and shows us the iterator."""
+
+    def __init__(self, state: SamplerState, sampler: Any) -> None:
+        self._state, self._sampler = state, sampler
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._state.open(self._sampler)

@@ -1,0 +1,152 @@
+"""What samplers and datasets that have a state_dict share: when it is taken, and how it is put back."""
+
+import io
+import itertools
+import pickle
+import time
+from collections.abc import Callable, Iterator, Mapping
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import torch
+
+from slabloader.loader.sampling.checksum import checksum
+from slabloader.loader.sampling.randomness import Generators
+
+SMALL_STATE = 1 << 14  # bytes. A larger one holds more than a position, and is not worth keeping twice.
+_SHARE_OF_TIME = 0.02
+_BYTES_PER_S = 200e6  # a low guess at pickling a state and sending it to the trainer
+
+
+def attribute(thing: object, name: str) -> Any:
+    """None also where a __getattr__ raises something odd: torch would never have asked."""
+    try:
+        return getattr(thing, name, None)
+    except Exception:
+        return None
+
+
+def is_stateful(thing: object) -> bool:
+    return callable(attribute(thing, "state_dict")) and callable(attribute(thing, "load_state_dict"))
+
+
+def epoch_of(thing: object) -> int | None:
+    """What its set_epoch was last given, as far as that can be seen."""
+    for name in ("epoch", "_epoch", "current_epoch"):
+        if attribute(thing, "set_epoch") and isinstance(epoch := attribute(thing, name), Integral):
+            return int(epoch)
+    return None
+
+
+def copy_of(state: Any) -> Any:
+    return pickle.loads(pickle.dumps(state, pickle.HIGHEST_PROTOCOL))  # far quicker than deepcopy
+
+
+def is_same(one: Any, other: Any) -> bool:
+    """Whether two states are equal, though one may have been through JSON."""
+    if isinstance(one, torch.Tensor | np.ndarray) and isinstance(other, torch.Tensor | np.ndarray):
+        return one.shape == other.shape and one.tolist() == other.tolist()
+    if type(one) is type(other) is list and one and type(one[0]) is type(one[-1]) is int:  # a long order
+        return one == other
+    if isinstance(one, Mapping) and isinstance(other, Mapping):
+        return is_same(
+            *({str(key): each[key] for key in sorted(each, key=str)}.items() for each in (one, other))
+        )
+    if all(isinstance(each, list | tuple | type({}.items())) for each in (one, other)):
+        return len(one) == len(other) and all(map(is_same, one, other))
+    return bool(one == other if type(one) in (int, float, str) else pickle.dumps(one) == pickle.dumps(other))
+
+
+class _TooCostly(BaseException):
+    pass
+
+
+class _CappedFile(io.BytesIO):
+    room = 0.0
+
+    def write(self, data: Any) -> int:
+        self.room -= memoryview(data).nbytes
+        if self.room < 0:
+            raise _TooCostly
+        return super().write(data)
+
+
+class Pacer:
+    """Takes a state every so many steps, or with None as often as a small share of the time pays for.
+
+    `credit_s` may be spent at once, and `step_s` at each step. Large states are `spacing` steps apart.
+    """
+
+    def __init__(self, every: int | None, credit_s: float = 0, step_s: float = 0, spacing: int = 1) -> None:
+        self._every, self._step_s, self._spacing = every, step_s, spacing
+        self._credit_s, self._began = credit_s, time.perf_counter()
+        self._cost_s, self._steps_left = 0.0, every or 1
+
+    def _credit(self) -> float:
+        return self._credit_s + _SHARE_OF_TIME * (time.perf_counter() - self._began)
+
+    def is_due(self) -> bool:
+        """Counts a step."""
+        self._steps_left -= 1
+        self._credit_s += self._step_s
+        return self._steps_left <= 0 and (self._every is not None or self._credit() >= self._cost_s)
+
+    def take(self, read: Callable[[], Any], at_any_cost: bool = False) -> bytes | None:
+        """A pickle of the state. None if it turns out too large for now."""
+        began, file, credit = time.thread_time(), _CappedFile(), max(self._credit(), 0)
+        file.room = float("inf") if at_any_cost or self._every else max(credit * _BYTES_PER_S, SMALL_STATE)
+        try:
+            pickle.dump(read(), file, pickle.HIGHEST_PROTOCOL)
+        except _TooCostly:
+            self._credit_s -= time.thread_time() - began
+            self._cost_s = 2 * max(credit, self._cost_s)
+            return None
+        self._cost_s = max(time.thread_time() - began, file.tell() / _BYTES_PER_S)
+        self._credit_s -= self._cost_s
+        self._steps_left = self._every or (1 if file.tell() <= SMALL_STATE else self._spacing)
+        return file.getvalue()
+
+
+def restore_between_epochs(
+    state: Any,
+    cut_short: bool,
+    load: Callable[[Any], object],
+    read: Callable[[], Any],
+    iterate: Callable[[], Iterator[Any]],
+    generators: Generators,
+) -> None:
+    """Makes the next iter() do what it would have done on the object that `state` is from.
+
+    To load is not enough. Most objects go on from a loaded state, although they would have started over
+    after the epoch that left it. Such a state has to be used up first. Only a trial tells the kinds apart,
+    so this reads and drops a few items.
+    """
+    if is_same(read(), state):
+        return
+    random = generators.snapshot()
+
+    def trial(*items_of_each_iter: int) -> tuple[list[int], Any]:
+        load(copy_of(state))
+        items: list[int] = []
+        for count in items_of_each_iter:
+            iterator = iterate()
+            for _ in range(count):
+                generators.restore(random)
+                items += map(checksum, itertools.islice(iterator, 1))
+        return items, copy_of(read())
+
+    try:
+        if not cut_short:
+            must_be_used_up = not trial(1)[
+                0
+            ]  # given an epoch's end, some begin the next, and others end again
+        else:
+            (apart, state_apart), (together, state_together) = trial(1, 1), trial(2)
+            starts_at_the_start = len(apart) == 2 and apart[0] == apart[1]
+            goes_on = apart == together or is_same(state_apart, state_together)
+            must_be_used_up = not (starts_at_the_start or goes_on)
+        if not must_be_used_up:
+            load(copy_of(state))
+    finally:
+        generators.restore(random)
