@@ -9,6 +9,7 @@ import torch
 from slabloader.cli import doctor
 from slabloader.slabs import cuda, pinning
 from slabloader.system import cpus
+from tests.slabs.helpers import in_child
 from tests.slabs.simulated_gpu import SimulatedGpu
 
 
@@ -81,12 +82,32 @@ def test_pinning_in_place_is_told_from_a_copy_and_from_no_pinning(gpu, faults, s
     assert finding.state == state and detail in finding.detail
 
 
-def test_batches_that_do_not_come_by_slab_are_a_problem(monkeypatch):
+@pytest.mark.parametrize(("offset", "detail"), [(0, "did not come by slab"), (1, "changed on its way")])
+def test_batches_that_change_or_do_not_come_by_slab_are_a_problem(offset, detail, monkeypatch):
     def copying(rows, **options):
-        return contextlib.nullcontext([torch.from_numpy(rows)])
+        return contextlib.nullcontext([torch.from_numpy(rows + offset)])
 
     monkeypatch.setattr(doctor, "DataLoader", copying)
-    assert "did not come by slab" in doctor._attempt(doctor._shared_memory, "a fix").detail
+    assert detail in doctor._attempt(doctor._shared_memory, "a fix").detail
+
+
+def test_a_wrong_conversion_is_a_problem(monkeypatch):
+    monkeypatch.setattr(doctor, "DataLoader", lambda dataset, batch_size: [[dataset[:][0] + 1]])
+    assert "wrong results" in doctor._attempt(doctor._kernels, "a fix").detail
+
+
+def test_an_old_torch_is_a_problem(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", "2.5.1")
+    finding = doctor._versions()
+    assert (finding.state, finding.fix) == ("PROBLEM", "Install torch 2.6 or later.")
+
+
+def test_a_file_size_limit_gets_its_fix():
+    def check():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 30, 1 << 30))
+        assert "ulimit -f unlimited" in doctor._shared_memory().fix
+
+    in_child(check)
 
 
 @pytest.mark.parametrize("probe", ["uses_exchange_api", "reads_flags_in_place"])

@@ -306,3 +306,56 @@ def test_a_dataset_may_read_the_cache_while_it_is_compared(key, caplog):
     mixing()
     caches[0].dataset.function(7)
     assert list(caches[0]) == list(caches[1]) == list(range(8)) and not caplog.records
+
+
+def test_a_sample_is_stored_as_it_was_loaded_though_a_comparison_reuses_its_buffer(key):
+    def reusing(index):
+        if index == 1:
+            first[0]  # the other rank caches its first sample while this one loads
+        buffer[:] = index
+        return buffer
+
+    buffer = np.zeros(5000)
+    first = SharedCache(Computed(lambda index: np.full(5000, float(index))), key=key)
+    assert SharedCache(Computed(reusing), key=key)[1][0] == first[1][0] == 1
+
+
+def test_a_changed_dataset_stores_nothing_among_the_samples_that_appear_while_it_loads(key):
+    first, second = SharedCache(Computed(abs), key=key), SharedCache(Computed(abs), key=key)
+    second.dataset.function = lambda index: first[0] - 1
+    assert second[1] == -1
+    second.dataset.function = lambda index: pytest.fail("fill() has nothing to do") if index else -1
+    assert second.fill(0, progress=False).stats()["cached"] == 1
+    assert list(first) == list(range(8))
+
+
+def test_a_dataset_of_another_length_gets_a_new_cache(caplog):
+    cache = filled(Split())
+    shorten(cache)
+    assert list(cache) == list(cache.dataset) and cache.stats()["cached"] == 5 and not caplog.records
+
+
+def test_attributes_that_are_set_all_the_time_do_not_undo_the_cache(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(audit, "_now_ms", lambda: 1)
+    dataset = Logged(tmp_path / "log", length=1)
+    cache = SharedCache(dataset)
+    for dataset.step in range(200):
+        cache[0]
+    assert len(dataset.loads()) <= 66
+    assert ["setting the dataset's attributes" in message for message in caplog.messages] == [True]
+
+
+def test_each_epochs_workers_do_not_compare_the_first_sample_again(key, tmp_path):
+    dataset = Logged(tmp_path / "second")
+    second = SharedCache(dataset, key=key)
+    with SharedCache(Logged(tmp_path / "first"), key=key) as first:
+        first[0]
+        for index in (1, 2):
+            assert len(list(DataLoader(second, None, sampler=[index], num_workers=1, collate_fn=len))) == 1
+    assert dataset.loads() == [0, 1, 2]
+
+
+def test_a_worker_that_is_not_forked_learns_of_a_change_that_no_read_has_seen():
+    rename(cache := filled(Split()))
+    loader = DataLoader(cache, None, sampler=[2], num_workers=1, multiprocessing_context="forkserver")
+    assert list(loader) == ["val 2"]

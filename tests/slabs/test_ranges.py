@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import pickle
 import random
 import resource
 import signal
@@ -27,6 +28,13 @@ def filled(pool, size, value):
 
 def holds(field, value):
     return bool((field.array() == value).all())
+
+
+def sent_by_a_worker(pool, size, value):
+    """The arguments for `received`, from a process that has ended since."""
+    with mmap.mmap(-1, 1024) as message:
+        in_child(lambda: message.write(pickle.dumps(filled(pool, size, value).travel(pool))))
+        return pickle.loads(message)
 
 
 def limit_files(size):
@@ -63,15 +71,8 @@ def test_a_cached_mapping_is_not_taken_for_the_next_slab_at_its_index_and_offset
         limit_files(5 * MIB)
         pool = Pool(True)
         old = filled(pool, MIB, 1).lease.mapping
-        read, write = os.pipe()
-
-        def replace_the_slab():
-            os.write(write, repr(filled(pool, 4 * MIB, 2).travel(pool)[2][1:]).encode())
-
-        in_child(replace_the_slab)
-        index, ticket = map(int, os.read(read, 99).strip(b"()").split(b","))
-        field = received(1, (4 * MIB,), (pool.token, index, ticket))
-        assert index == 0 and field.lease.mapping.size == 4 * MIB
+        field = received(*sent_by_a_worker(pool, 4 * MIB, 2))
+        assert field.lease.mapping.size == 4 * MIB
         assert old.retired and holds(field, 2)  # being retired is what unpins it
 
     in_child(check)
@@ -133,3 +134,13 @@ def test_writers_that_race_for_ranges_and_are_killed_at_any_moment():
         assert statuses == [signal.SIGKILL] * 3 and max(rounds) < 1 << 32
         pool.reclaim_from_dead(())
         assert all(holds(field, 255) for field in held) and not pool.bytes_in_flight
+
+
+def test_a_late_message_cannot_claim_a_slab_that_has_been_reused():
+    pool = Pool(True)
+    late = sent_by_a_worker(pool, MIB, 1)
+    pool.reclaim_from_dead(())
+    current = sent_by_a_worker(pool, MIB, 2)
+    with pytest.raises(RuntimeError, match="taken back"):
+        received(*late)
+    assert holds(received(*current), 2) and pool.total_bytes == MIB

@@ -11,7 +11,7 @@ import torch
 
 from slabloader.slabs._field import allocate
 from slabloader.slabs._pool import Pool
-from slabloader.slabs.transport import pack
+from slabloader.slabs.transport import copy_to_slabs, pack
 from tests.collate.helpers import assert_same
 from tests.slabs.helpers import in_shared_slab, pool_bytes
 
@@ -180,3 +180,10 @@ def test_a_slab_is_received_once_and_never_after_it_was_taken_back():
     del pool
     with pytest.raises(RuntimeError, match="no longer exists"):
         pickle.loads(received)
+
+
+def test_a_small_view_of_a_slab_does_not_keep_the_slab():
+    pool = Pool(True)
+    whole = allocate(pool, (10, LARGE), torch.float32).tensor()
+    view, _ = copy_to_slabs(whole[3].fill_(3), pool)
+    assert view.untyped_storage().nbytes() == view.nbytes and view.tolist() == [3] * LARGE
