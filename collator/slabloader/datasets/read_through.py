@@ -17,6 +17,7 @@ import threading
 import time
 from typing import Any
 
+from slabloader import messages
 from slabloader.datasets import attributes, codec, linux
 from slabloader.datasets.audit import Audit
 from slabloader.datasets.comparison import Match, compare
@@ -321,6 +322,10 @@ class ReadThrough(attributes.Opaque):
             warn("cannot tell %s: sample %d %s. %s", self._question(), index, match.value, self._advice())
 
     def _report_trust(self) -> None:
+        if (
+            messages.rank() is not None and not self._has_changed
+        ):  # ranks run one program, which is the evidence
+            return
         if self._is_first_to_say(Notice.TRUST_AFTER_CHANGE if self._has_changed else Notice.TRUST):
             warn(
                 "cannot tell for certain %s: the samples compared so far match, and from now on only a few "

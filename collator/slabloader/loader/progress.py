@@ -167,7 +167,7 @@ class Epoch:
         """Whether it has left the sampler, or the trainer's stream, before its end."""
         source, cursor = self.source, self.progress.workers[0].cursor
         if self.config.is_stream:
-            return not cursor.ended if cursor.consumed else self.start.after_cut_short
+            return not cursor.ended if cursor.consumed else cursor.cut_short
         return not source.exhausted if source.drawn or source.is_drawing else self.start.after_cut_short
 
     def fatal_error(self, after: Progress, outcome: Outcome | None) -> Exception | None:

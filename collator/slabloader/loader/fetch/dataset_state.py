@@ -19,7 +19,7 @@ from slabloader.loader.sampling.stateful import (
 )
 
 _CREDIT_S, _STEP_S = 0.01, 25e-6  # so that a state as quick as a position is taken after every batch
-_SEARCHED_BATCHES, _SEARCH_PAUSE = 2, 200  # then a pause of that many times the length of a search
+_SEARCHED_BATCHES, _SEARCH_PAUSE = 3, 200  # then a pause of that many times the length of a search
 
 
 class DatasetGenerators(Generators):
@@ -104,19 +104,21 @@ class DatasetState:
             iterator.load_state_dict(of_iterator)
         return iterator
 
-    def restore_between_epochs(self, state: bytes, cut_short: bool, generators: Generators) -> None:
+    def restore_between_epochs(self, state: bytes, cut_short: bool, generators: Generators) -> bool:
         own, dataset = pickle.loads(state)[0], self._dataset
         if own is None or self.support.repeats:
-            return
+            return cut_short
         if not self._config.is_stream:
             dataset.load_state_dict(own)
-            return
+            return False
 
         def load(own: Any) -> None:
             dataset.load_state_dict(copy_of(own))
             self.support.forget_loaded_state()
 
-        restore_between_epochs(own, cut_short, load, dataset.state_dict, lambda: iter(dataset), generators)
+        return restore_between_epochs(
+            own, cut_short, load, dataset.state_dict, lambda: iter(dataset), generators
+        )
 
     def keeping_a_later_epoch(self, restore: Callable[[], object]) -> None:
         """In the trainer, the program may have called set_epoch since the state was saved."""

@@ -123,6 +123,7 @@ class StreamFetcher(Fetcher):
             cursor = cursor._replace(latest=cursor.earlier)
         if (state := self.dataset_state.take(self._iterator, at_any_cost)) is None:
             return
+        self.generators.note_batch()
         random = self._drawn()
         # A small state may be a position in an order that it does not fix. Only a replay can tell.
         is_doubtful = (

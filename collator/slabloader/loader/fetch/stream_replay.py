@@ -69,16 +69,18 @@ class ReplayingStreamFetcher(StreamFetcher):
         last, state = saved.cursor.previous or Cursor(), self.dataset_state
         if self.generators.missing(saved.opening_random):
             self._warm_up(None)
+        self._cut_short = not last.ended if last.consumed else last.cut_short
         if state.is_kept() and not state.support.repeats and self._config.stream_resume != "restart":
             state.keeping_a_later_epoch(lambda: self._repeat_last_epoch(last))
-        self._cut_short = bool(last.consumed) and not last.ended
         self.generators.restore(saved.opening_random)
         self._start_stream(self._epoch_start(last.pinned))
 
     def _repeat_last_epoch(self, last: Cursor) -> None:
         latest, random, self._is_used = last.latest, self.generators.snapshot(), bool(last.consumed)
         if latest is not None and latest.consumed == last.consumed:
-            self.dataset_state.restore_between_epochs(latest.state, not last.ended, self.generators)
+            self._cut_short = self.dataset_state.restore_between_epochs(
+                latest.state, not last.ended, self.generators
+            )
         elif last.consumed or last.start is not None:
             self._replay(latest, WorkerState({}, {}, last), stops_at_a_difference=False)
         self.generators.restore(random)

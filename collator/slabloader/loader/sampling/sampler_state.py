@@ -66,16 +66,12 @@ class SamplerState:
         for layer, saved in zip(self._layers, state["samplers"], strict=True):
             layer.load_state_dict(copy_of(saved))
 
-    def restore_between_epochs(self, sampler: Any, state: SamplerDict, cut_short: bool) -> None:
-        if self._layers:
-            restore_between_epochs(
-                {**state, "iterator": None},
-                cut_short,
-                self._load,
-                lambda: {**self._read(), "iterator": None},
-                lambda: iter(sampler),
-                self._generators,
-            )
+    def restore_between_epochs(self, sampler: Any, state: SamplerDict, cut_short: bool) -> bool:
+        def read() -> SamplerDict:
+            return {"samplers": [layer.state_dict() for layer in self._layers]}
+
+        wanted = {"samplers": state["samplers"]}
+        return restore_between_epochs(wanted, cut_short, self._load, read, sampler.__iter__, self._generators)
 
     def _read(self) -> SamplerDict:
         own = None if self._iterator is None else self._iterator.state_dict()

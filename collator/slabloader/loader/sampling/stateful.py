@@ -1,7 +1,7 @@
 """What samplers and datasets that have a state_dict share: when it is taken, and how it is put back."""
 
+import contextlib
 import io
-import itertools
 import pickle
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -115,15 +115,15 @@ def restore_between_epochs(
     read: Callable[[], Any],
     iterate: Callable[[], Iterator[Any]],
     generators: Generators,
-) -> None:
+) -> bool:
     """Makes the next iter() do what it would have done on the object that `state` is from.
 
     To load is not enough. Most objects go on from a loaded state, although they would have started over
     after the epoch that left it. Such a state has to be used up first. Only a trial tells the kinds apart,
-    so this reads and drops a few items.
+    so this reads and drops a few items. Returns `cut_short` for the state that the object now shows.
     """
     if is_same(read(), state):
-        return
+        return cut_short
     random = generators.snapshot()
 
     def trial(*items_of_each_iter: int) -> tuple[list[int], Any]:
@@ -133,20 +133,20 @@ def restore_between_epochs(
             iterator = iterate()
             for _ in range(count):
                 generators.restore(random)
-                items += map(checksum, itertools.islice(iterator, 1))
+                with contextlib.suppress(StopIteration):
+                    items.append(checksum(next(iterator)))
         return items, copy_of(read())
 
     try:
-        if not cut_short:
-            must_be_used_up = not trial(1)[
-                0
-            ]  # given an epoch's end, some begin the next, and others end again
-        else:
-            (apart, state_apart), (together, state_together) = trial(1, 1), trial(2)
-            starts_at_the_start = len(apart) == 2 and apart[0] == apart[1]
-            goes_on = apart == together or is_same(state_apart, state_together)
+        first, after_one = trial(1)
+        must_be_used_up = not first  # given an epoch's end, some begin the next one, and others end again
+        if cut_short:
+            (apart, after_apart), (together, after_together) = trial(1, 1), trial(2)
+            starts_at_the_start = apart == 2 * first and is_same(after_apart, after_one)
+            goes_on = is_same(after_apart, after_together) or (apart == together and len({*apart}) > 1)
             must_be_used_up = not (starts_at_the_start or goes_on)
         if not must_be_used_up:
             load(copy_of(state))
+        return cut_short or not is_same(read(), state)
     finally:
         generators.restore(random)

@@ -35,7 +35,7 @@ def resume_epoch(config: Config, order: Order, saved: Saved) -> Epoch:
     cut_short = state["sampler_cut_short"] or state["shape"] != shape_of(config, order)
     if state["sampler"] is not None and state["sampler"]["samplers"]:
         wanted = order.epoch()
-        order.state().restore_between_epochs(order.sampler, state["sampler"], cut_short)
+        cut_short = order.state().restore_between_epochs(order.sampler, state["sampler"], cut_short)
         if wanted is not None and wanted > (order.epoch() or 0):  # the program has called set_epoch since
             order.set_epoch(wanted)
     carryover = Carryover(0 if record is None else record["number"] + 1, cut_short=cut_short)

@@ -49,7 +49,10 @@ def _replays(order: Order, record: dict[str, Any]) -> Iterator[IndexSource]:
         if state is not None:
             order.state().restore_between_epochs(order.sampler, state, record["after_cut_short"])
         order.generators.restore(decode_random(record["before_iter"]))
-        yield _drawn_as_far(order, order.open(), record, before_draw)
+        source = order.open()
+        if state is not None and source.state is not None:  # what the sampler shows now is from a trial
+            source.state.snapshots[:] = [SamplerSnapshot(0, pickle.dumps(state), {})]
+        yield _drawn_as_far(order, source, record, before_draw)
         return
     # It may shuffle once, as it starts, or draw as it goes.
     for generators in (before_draw, decode_random(random)):
