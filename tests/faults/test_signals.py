@@ -194,7 +194,7 @@ def test_interrupts_inside_next_lose_no_batch():
     def program(pipe):
         def interrupt_inside_next(_, frame):
             while frame is not None:
-                if frame.f_code.co_name == "_next":
+                if frame.f_code.co_name == "__next__":
                     interrupts.append(1)
                     raise KeyboardInterrupt
                 frame = frame.f_back

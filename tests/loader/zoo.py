@@ -186,7 +186,7 @@ class CountsItsLoads(Position):
 
 class NeverRepeats(IterableDataset):
     def __iter__(self):
-        return map(lambda index: (index,), random.Random().sample(range(1000), 40))
+        return zip(random.Random().sample(range(1000), 40))
 
 
 def _sampled(make):

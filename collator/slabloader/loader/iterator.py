@@ -112,23 +112,10 @@ class EpochIterator(BaseIterator):
             self._scheduler = OnDemand(epoch)
         self._state = _RUNNING
 
-    def __next__(self) -> Any:
-        if self._promised_length is None and not profiler_is_on():
-            return self._next()
-        with torch.autograd.profiler.record_function(f"enumerate(DataLoader)#{type(self).__name__}.__next__"):
-            batch = self._next()
-        self._delivered += 1
-        if self._promised_length is not None and self._delivered > self._promised_length:
-            warnings.warn(
-                f"Length of IterableDataset {self._config.dataset} was reported to be "
-                f"{self._promised_length}(when accessing len(dataloader)), but {self._delivered} samples "
-                "have been fetched. If there are workers, each must take its own share of the stream.",
-                stacklevel=2,
-            )
-        return batch
-
-    def _next(self) -> Any:
+    def __next__(self, is_observed: bool = False) -> Any:
         """A signal handler may raise, save or call next() at any call in here. The last lines commit."""
+        if (self._promised_length is not None or profiler_is_on()) and not is_observed:
+            return self._observed_next()
         began, executor, stats = time.perf_counter(), self._executor, self._stats
         while True:
             if self._state is not _RUNNING or executor.is_closed:
@@ -161,6 +148,19 @@ class EpochIterator(BaseIterator):
                 self._ready = task.value = epoch.before_unfinished_batch = None
                 self._runtime.epoch, epoch.is_loading = epoch, False
                 return batch
+
+    def _observed_next(self) -> Any:
+        with torch.autograd.profiler.record_function(f"enumerate(DataLoader)#{type(self).__name__}.__next__"):
+            batch = self.__next__(is_observed=True)
+        self._delivered += 1
+        if self._promised_length is not None and self._delivered > self._promised_length:
+            warnings.warn(
+                f"Length of IterableDataset {self._config.dataset} was reported to be "
+                f"{self._promised_length}(when accessing len(dataloader)), but {self._delivered} samples "
+                "have been fetched. If there are workers, each must take its own share of the stream.",
+                stacklevel=3,
+            )
+        return batch
 
     def _advance(self, began: float) -> Task | None:
         """One turn of scheduling and waiting. Returns `_ready`."""

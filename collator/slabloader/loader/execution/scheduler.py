@@ -33,7 +33,7 @@ class RoundRobin:
         config, self._first = epoch.config, epoch.progress
         self._epoch, self._executor, self._in_order = epoch, executor, config.in_order
         self._depth, self._turn = config.prefetch_factor * config.workers, self._first.turn
-        self._drawn = 0
+        self._drawn = self._done = self._first.batches  # counted from the epoch's start
         self._upcoming: collections.deque[Task] = collections.deque()  # drawn, and given to no worker yet
         self._tasks: collections.deque[Task] = collections.deque()
         self._loads = [0] * config.workers
@@ -43,8 +43,9 @@ class RoundRobin:
         """Runs the sampler exactly as far ahead as torch does."""
         source, wanted = self._epoch.source, self._epoch.progress.batches + self._depth + beyond_depth
         source.reach(wanted)
-        while self._first.batches + (nth := self._drawn) < wanted:
-            if (number := self._first.undelivered(nth)) >= source.drawn:
+        while (nth := self._drawn) < wanted:
+            number = nth if nth >= self._first.frontier else self._first.undelivered(nth - self._done)
+            if number >= source.drawn:
                 break
             task = self._executor.new_task(number, source.get(number))
             if self._drawn == nth:  # or a signal handler has drawn it meanwhile
@@ -81,7 +82,7 @@ class RoundRobin:
             if task.outcome is not None:
                 self._tasks.remove(task)
                 self._loads[task.worker] -= 1
-                if task.outcome is Outcome.ENDED:
+                if not task.samples and task.outcome is Outcome.ENDED:
                     self._ended.add(task.worker)
                 return task
             if self._in_order:

@@ -15,7 +15,7 @@ from slabloader.loader.config import Config
 from slabloader.loader.fetch import heartbeat
 from slabloader.loader.fetch.fetcher import RetryPlan
 from slabloader.loader.fetch.kinds import fetcher_for
-from slabloader.loader.progress import Cursor, EpochConfig, Outcome, WorkerState
+from slabloader.loader.progress import START, Cursor, EpochConfig, Outcome, WorkerState
 from slabloader.loader.report import failures
 from slabloader.loader.report.stats import Slowest, Stats
 from slabloader.loader.sampling.randomness import GLOBALS, Snapshot, differing
@@ -105,9 +105,8 @@ class Worker:
             spares = pickle.loads(message.spares)
             self._fetcher.begin(message.epoch_config, lambda: spares)
             self._cursor = None
-            if (state := message.state) is not None:
+            if (state := message.state) is not None and state != START:
                 opening = self._random | self._opening | state.opening_random
-                self._generators.search()
                 self._generators.restore(state.random)
                 self._random.update(state.random)
                 self._fetcher.pending = state._replace(opening_random=opening)

@@ -19,7 +19,7 @@ from slabloader.loader.sampling.stateful import (
 )
 
 _CREDIT_S, _STEP_S = 0.01, 25e-6  # so that a state as quick as a position is taken after every batch
-_SEARCHED_BATCHES, _SEARCH_PAUSE = 3, 200  # then a pause of that many times the length of a search
+_SEARCH_PAUSE = 200  # times the length of a search. An epoch's first batch is always followed by one.
 
 
 class DatasetGenerators(Generators):
@@ -32,7 +32,6 @@ class DatasetGenerators(Generators):
             "collate": config.recipe.fn,
             "transform": config.batch_transform,
         }
-        self._batches = 0
         self.search()
 
     def search(self) -> None:
@@ -41,16 +40,17 @@ class DatasetGenerators(Generators):
         self._next_search = began + _SEARCH_PAUSE * (time.perf_counter() - began)
 
     def begin_epoch(self) -> None:
-        self._batches = 0
+        self._is_first_batch = True
 
     def note_batch(self) -> None:
-        self._batches += 1
-        if self._batches <= _SEARCHED_BATCHES or time.perf_counter() > self._next_search:
+        if self._is_first_batch or time.perf_counter() > self._next_search:
+            self._is_first_batch = False
             self.search()
 
     def missing(self, snapshot: Snapshot) -> list[str]:
-        self.search()
-        return [name for name in snapshot if name not in GLOBALS and name not in self.own]
+        if held := [name for name in snapshot if name not in GLOBALS]:
+            self.search()
+        return [name for name in held if name not in self.own]
 
 
 class DatasetState:
@@ -61,19 +61,23 @@ class DatasetState:
         self.support = support_for(config.dataset) if config.is_stream else StreamSupport()
         self._pacer = Pacer(config.snapshot_every_n_steps, _CREDIT_S, _STEP_S, config.prefetch_factor)
         self.is_due = self._pacer.is_due
-        self._works = True
+        self._works, self._is_stateful = True, is_stateful(config.dataset)
+        self._iterator: Any = None
 
-    def is_kept(self, iterator: Any = None) -> bool:
-        return self._works and (is_stateful(self._dataset) or is_stateful(iterator))
+    def is_kept(self) -> bool:
+        return self._works and (self._is_stateful or self._iterator is not None)
 
-    def _read(self, iterator: Any) -> tuple[Any, Any]:
-        own = self._dataset.state_dict() if is_stateful(self._dataset) else None
-        is_its_own = iterator is not None and iterator is not self._dataset and is_stateful(iterator)
-        return own, iterator.state_dict() if is_its_own else None
+    def _read(self) -> tuple[Any, Any]:
+        own = self._dataset.state_dict() if self._is_stateful else None
+        return own, None if self._iterator is None else self._iterator.state_dict()
 
-    def take(self, iterator: Any = None, at_any_cost: bool = False) -> bytes | None:
+    def follow(self, iterator: Any) -> None:
+        """From now on, states hold that of this iterator, if it has one of its own."""
+        self._iterator = iterator if iterator is not self._dataset and is_stateful(iterator) else None
+
+    def take(self, at_any_cost: bool = False) -> bytes | None:
         try:
-            return self._pacer.take(lambda: self._read(iterator), at_any_cost) if self._works else None
+            return self._pacer.take(self._read, at_any_cost) if self._works else None
         except Exception as error:
             self._works = False
             self._warn(f"The dataset's state_dict() failed, and is not used again. {failures.summary(error)}")

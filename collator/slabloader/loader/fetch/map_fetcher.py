@@ -33,6 +33,8 @@ def _reads_batches(dataset: Any) -> bool:
 
 def _as_int64(indices: Any) -> Any:
     """None unless they are plain integers."""
+    if type(indices) is memoryview and indices.format == "q" and indices.contiguous and len(indices):
+        return np.frombuffer(indices, np.int64)
     if type(indices) is list and indices and (type(indices[0]) is int or isinstance(indices[0], np.integer)):
         indices = np.array(indices)
     elif type(indices) is memoryview:
@@ -69,6 +71,7 @@ class MapFetcher(Fetcher):
         self._reads_batches = config.batched and _reads_batches(config.dataset)
         gathers = self._writes_rows and config.recipe.pad is None and handlers_are_stock()
         self._gather = plan_gather(config.dataset) if gathers else None
+        self._allocate: Any = self._gather and functools.partial(allocate, self._pool)
 
     def catch_up(self, number: int, indices: Any, retry: RetryPlan | None) -> None:
         saved, random, diagnostics = self.pending, self.generators.snapshot(), self.diagnostics
@@ -107,7 +110,7 @@ class MapFetcher(Fetcher):
             return None
         self.reader.work_on_batch(len(chosen))
         try:
-            fields = self._gather(chosen, functools.partial(allocate, self._pool), torch.get_num_threads())
+            fields = self._gather(chosen, self._allocate, torch.get_num_threads())
         except (IndexError, TypeError):
             return None
         self.samples, self.is_plain, self.labels = len(chosen), self._bare, indices
@@ -124,7 +127,7 @@ class MapFetcher(Fetcher):
     ) -> list[Any] | None:
         """The indices of the samples that went into `sink`: `rows` itself if all did. None to give up."""
         count = len(rows)
-        at = self.reader.read(source, rows, 0, _next_fatal(fatal, 0, count), sink)
+        at = self.reader.read(source, rows, 0, _next_fatal(fatal, 0, count) if fatal else count, sink)
         if at == count:
             return rows
         labels, bad_spares = rows[:at], set[int]()

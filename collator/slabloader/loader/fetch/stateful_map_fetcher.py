@@ -25,7 +25,7 @@ class StatefulMapFetcher(MapFetcher):
         return batch
 
     def take_snapshot(self, at_any_cost: bool = True) -> None:
-        if (state := self.dataset_state.take(None, at_any_cost)) is not None:
+        if (state := self.dataset_state.take(at_any_cost)) is not None:
             self.generators.note_batch()
             random = self.generators.snapshot() if self._config.workers else {}
             self.cursor = Cursor(latest=DatasetSnapshot(state, 0, None, random), since=())

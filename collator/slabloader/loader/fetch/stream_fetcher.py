@@ -13,6 +13,9 @@ from slabloader.loader.sampling.randomness import Snapshot, differing
 from slabloader.loader.sampling.stateful import SMALL_STATE
 from slabloader.torch_internals import seed_datapipe
 
+_DRAWS_CHECKED_EVERY = 16  # snapshots, of a stream that has not drawn from the generators
+_FROM_THE_START = DatasetSnapshot(b"", 0, 0, {})
+
 
 class StreamFetcher(Fetcher):
     """It reads on from where it is. See stream_replay.py for how it gets to where another process was."""
@@ -24,6 +27,8 @@ class StreamFetcher(Fetcher):
     def begin(self, epoch_config: EpochConfig, spares: Callable[[], list[Any]]) -> None:
         super().begin(epoch_config, spares)
         self.cursor, self._iterator, self._is_open = Cursor(), None, False
+        self.dataset_state.follow(None)
+        self._snapshots, self._draws = 0, True
         self._checks = self._config.stream_resume in ("auto", "replay")
         if not self._config.workers:  # the dataset outlasts this fetcher
             self._is_used, self._cut_short = epoch_config.seed[1] > 0, epoch_config.after_cut_short
@@ -56,16 +61,21 @@ class StreamFetcher(Fetcher):
         self.cursor, self._iterator, self._opening = cursor, None, self.generators.snapshot()
         dataset, mode = self.dataset_state, self._config.stream_resume
         self._iterator = iter(self._config.dataset) if state is None else dataset.iterate_from(state)
+        dataset.follow(self._iterator)
         is_wanted = mode == "state" or (mode == "auto" and not dataset.support.state_loses_samples)
-        self._keeps_state, self._has_loaded_state = is_wanted and dataset.is_kept(self._iterator), bool(state)
-        self.generators.search()
+        self._keeps_state, self._has_loaded_state = is_wanted and dataset.is_kept(), bool(state)
 
     def fetch(self, number: int, indices: Any, retry: RetryPlan | None = None) -> Any:
         self.open()
         cursor = self.cursor
         if cursor.ended:
             return self._nothing(Outcome.ENDED)
-        if not self._config.workers and (latest := cursor.latest) and latest.consumed == cursor.consumed:
+        if (
+            self._draws
+            and not self._config.workers
+            and (latest := cursor.latest)
+            and latest.consumed == cursor.consumed
+        ):
             # The training step may have drawn since.
             self.cursor = cursor._replace(latest=latest._replace(random=self._drawn()))
         try:
@@ -116,23 +126,24 @@ class StreamFetcher(Fetcher):
         return differing(self.generators.snapshot(), self._opening)
 
     def take_snapshot(self, at_any_cost: bool = True) -> None:
-        cursor, config = self.cursor, self._config
-        if not (self._is_open and cursor.consumed and self._keeps_state):
+        consumed, ended, crc, first, latest, earlier, *rest = self.cursor
+        if not (consumed and self._keeps_state) or (state := self.dataset_state.take(at_any_cost)) is None:
             return
-        if cursor.latest is not None and cursor.latest.consumed == cursor.consumed:
-            cursor = cursor._replace(latest=cursor.earlier)
-        if (state := self.dataset_state.take(self._iterator, at_any_cost)) is None:
-            return
-        self.generators.note_batch()
-        random = self._drawn()
+        random, self._snapshots = Snapshot(), self._snapshots + 1
+        if self._draws or at_any_cost or not self._snapshots % _DRAWS_CHECKED_EVERY:
+            self.generators.note_batch()
+            random = self._drawn()
+            self._draws = bool(random)
         # A small state may be a position in an order that it does not fix. Only a replay can tell.
         is_doubtful = (
             self._checks and len(state) <= SMALL_STATE and not self.dataset_state.support.state_is_exact
         )
-        is_doubtful &= config.snapshot_every_n_steps is None or bool(random)
-        latest = DatasetSnapshot(state, cursor.consumed, cursor.checksum, random)
-        earlier = (cursor.latest or DatasetSnapshot(b"", 0, 0, {})) if is_doubtful else None
-        self.cursor = cursor._replace(latest=latest, earlier=earlier)
+        if not is_doubtful or (self._config.snapshot_every_n_steps and not random):
+            earlier = None
+        elif latest is None or latest.consumed < consumed:
+            earlier = latest or _FROM_THE_START
+        latest = tuple.__new__(DatasetSnapshot, (state, consumed, crc, random))
+        self.cursor = tuple.__new__(Cursor, (consumed, ended, crc, first, latest, earlier, *rest))
 
     def _note_stream_error(self, position: int, error: Exception | None) -> None:
         try:

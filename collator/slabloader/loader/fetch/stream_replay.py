@@ -107,7 +107,7 @@ class ReplayingStreamFetcher(StreamFetcher):
                     "rows."
                 )
             return None
-        replayed = state.take(self._iterator, at_any_cost=True)
+        replayed = state.take(at_any_cost=True)
         if origin is not None and self._replay(None, saved, stops_at_a_difference=True):
             return None
         self._replay(latest, saved, stops_at_a_difference=False)

@@ -22,16 +22,14 @@ def checksum(value: Any, crc: int = 0, depth: int = _DEEPEST) -> int:
     kind = type(value)
     if kind in _SCALARS:
         return crc32(marshal.dumps(_spread(value, _MOST_BYTES) if kind in (str, bytes) else value, 2), crc)
-    if isinstance(value, torch.Tensor):
+    if kind is not list and issubclass(kind, torch.Tensor):
         if value.layout is not torch.strided or not value.is_cpu or value.is_nested:
             return crc
         value = value.contiguous()
         return _of_memory(value.data_ptr(), value.nbytes, crc)
-    if kind.__name__ == "Field":  # a tensor that a worker has left bare
+    if kind.__name__ == "Field" and kind.__module__.startswith("slabloader"):  # a tensor, left bare
         return _of_memory(value.address, value.nbytes, crc)
-    if not depth:
-        return crc
-    for part in _spread(_parts(value), _MOST_ITEMS):
+    for part in _spread(value if kind is list else _parts(value), _MOST_ITEMS) if depth else ():
         crc = checksum(part, crc, depth - 1)
     return crc
 
@@ -58,5 +56,5 @@ def _spread(sequence: Any, most: int) -> Any:
 def _of_memory(address: int, size: int, crc: int) -> int:
     if not address or not size:
         return crc
-    memory = memoryview(_Anywhere.from_address(address))
-    return crc32(memory[: size : size // _MOST_BYTES | 1].tobytes(), crc)
+    memory = _Anywhere.from_address(address)
+    return crc32(memory[: size : size // _MOST_BYTES | 1], crc)  # type: ignore[arg-type]

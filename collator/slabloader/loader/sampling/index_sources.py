@@ -30,6 +30,7 @@ from slabloader.torch_internals import randperm
 # How many of an epoch's indices may stand in for bad samples. Each worker is sent them all.
 MAX_SPARES = 16_384
 _MAX_SAVED_SPARES = 1024  # for a sampler with its own state, whose spares go into ours
+_COUNTED_AT_ONCE = 4096
 
 _STOCK_ITER = {
     kind: kind.__iter__
@@ -82,6 +83,7 @@ class ArraySource(IndexSource):
         self._size, self._drop_last, self._generators = batches.batch_size, batches.drop_last, generators
         self._indices: memoryview | range | None = None
         self._full_batches = 0
+        self._counted = 0, memoryview(b"")  # a part of a range, as an array, and where it starts
 
     @staticmethod
     def can_stand_for(batches: Any) -> bool:
@@ -114,8 +116,14 @@ class ArraySource(IndexSource):
             randperm(len(self._sampler), self._sampler.generator)
 
     def get(self, number: int) -> Any:
-        indices = self._indices[number * self._size : (number + 1) * self._size]  # type: ignore[index]
-        return np.arange(indices.start, indices.stop, dtype="q").data if type(indices) is range else indices
+        start, stop = number * self._size, (number + 1) * self._size
+        if type(indices := self._indices) is not range:
+            return indices[start:stop]  # type: ignore[index]
+        offset, counted = self._counted
+        if not offset <= start < offset + len(counted):
+            end = min(start + self._size * (_COUNTED_AT_ONCE // self._size + 1), len(indices))
+            offset, counted = self._counted = start, np.arange(start, end, dtype="q").data
+        return counted[start - offset : stop - offset]
 
     def spares(self) -> list[Any]:
         self.reach(1)

@@ -72,6 +72,16 @@ class _CappedFile(io.BytesIO):
         return super().write(data)
 
 
+def _pickle_within(state: Any, size: float) -> bytes | None:
+    """Gives up as soon as it is larger, which costs next to nothing."""
+    file = _CappedFile()
+    file.room = size
+    with contextlib.suppress(_TooCostly):
+        pickle.dump(state, file, pickle.HIGHEST_PROTOCOL)
+        return file.getvalue()
+    return None
+
+
 class Pacer:
     """Takes a state every so many steps, or with None as often as a small share of the time pays for.
 
@@ -81,7 +91,8 @@ class Pacer:
     def __init__(self, every: int | None, credit_s: float = 0, step_s: float = 0, spacing: int = 1) -> None:
         self._every, self._step_s, self._spacing = every, step_s, spacing
         self._credit_s, self._began = credit_s, time.perf_counter()
-        self._cost_s, self._steps_left = 0.0, every or 1
+        self._cost_s = self._last_s = 0.0
+        self._steps_left, self._small_in_a_row = every or 1, 0
 
     def _credit(self) -> float:
         return self._credit_s + _SHARE_OF_TIME * (time.perf_counter() - self._began)
@@ -94,18 +105,23 @@ class Pacer:
 
     def take(self, read: Callable[[], Any], at_any_cost: bool = False) -> bytes | None:
         """A pickle of the state. None if it turns out too large for now."""
-        began, file, credit = time.thread_time(), _CappedFile(), max(self._credit(), 0)
-        file.room = float("inf") if at_any_cost or self._every else max(credit * _BYTES_PER_S, SMALL_STATE)
-        try:
-            pickle.dump(read(), file, pickle.HIGHEST_PROTOCOL)
-        except _TooCostly:
-            self._credit_s -= time.thread_time() - began
-            self._cost_s = 2 * max(credit, self._cost_s)
+        began = time.perf_counter()
+        if at_any_cost or self._every or self._small_in_a_row > 2:
+            pickled: bytes | None = pickle.dumps(read(), pickle.HIGHEST_PROTOCOL)
+        else:
+            pickled = _pickle_within(read(), max(self._credit() * _BYTES_PER_S, SMALL_STATE))
+        seconds, last_s = time.perf_counter() - began, self._last_s
+        self._last_s = seconds
+        if pickled is None:
+            self._credit_s, self._cost_s = self._credit_s - seconds, 2 * max(self._credit(), self._cost_s)
             return None
-        self._cost_s = max(time.thread_time() - began, file.tell() / _BYTES_PER_S)
+        is_small = len(pickled) <= SMALL_STATE
+        # One slow take of a small state is more likely a pause of the machine.
+        self._cost_s = min(seconds, last_s) if is_small else max(seconds, len(pickled) / _BYTES_PER_S)
         self._credit_s -= self._cost_s
-        self._steps_left = self._every or (1 if file.tell() <= SMALL_STATE else self._spacing)
-        return file.getvalue()
+        self._small_in_a_row = self._small_in_a_row + 1 if is_small else 0
+        self._steps_left = self._every or (1 if is_small else self._spacing)
+        return pickled
 
 
 def restore_between_epochs(

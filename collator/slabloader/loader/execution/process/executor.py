@@ -42,8 +42,11 @@ _LONGEST_WAIT_S = 0.2
 _PATIENCE_AFTER_BREAK_S = 1.0
 
 
-def _unpickle(payload: Any) -> Any:
-    return pickle.loads(payload if type(payload) is bytes else received(*payload).array().data)
+_BATCH = Outcome.BATCH  # looking up a member of an enum is slow
+
+
+def _unpickle_from_slab(field: Any) -> Any:
+    return pickle.loads(received(*field).array().data)
 
 
 class ProcessExecutor(Executor):
@@ -194,7 +197,8 @@ class ProcessExecutor(Executor):
             return False
         fields, slabs, nbytes, retiring = pickle.loads(frame)
         reply: Reply = tuple.__new__(Reply, fields)
-        task, claimed = worker.tasks.popleft(), {}
+        task = worker.tasks.popleft()
+        claimed: Any = None
         task.state = worker.state = reply.applied_to(worker.state, self._stats)
         task.outcome, task.samples = OUTCOMES[reply.outcome], reply.samples
         worker.retiring, worker.blameless_deaths, self._wait_was_broken = (
@@ -202,10 +206,10 @@ class ProcessExecutor(Executor):
             0,
             False,
         )
-        if task.outcome is Outcome.BATCH and not task.abandoned:
+        if task.outcome is _BATCH and not task.abandoned:
             self._window.note(nbytes)
             try:
-                claimed, slabs = self._pool.claim(slabs), ()
+                claimed, slabs = self._pool.claim(slabs) if slabs else {}, ()
             except MemoryError as error:
                 task.outcome, reply = Outcome.ERROR, reply._replace(payload=failures.freeze(error))
         elif task.outcome is Outcome.BAD_START:
@@ -222,8 +226,9 @@ class ProcessExecutor(Executor):
         try:
             if diagnostics is not None:
                 task.diagnostics = pickle.loads(diagnostics)
-            if task.outcome is Outcome.BATCH:
-                task.value = self._pool.read_claimed(claimed, _unpickle, payload)
+            if task.outcome is _BATCH:
+                read = pickle.loads if type(payload) is bytes else _unpickle_from_slab
+                task.value = self._pool.read_claimed(claimed, read, payload)
             elif payload is not None:
                 task.value = failures.thaw(payload)
         except Exception as error:
