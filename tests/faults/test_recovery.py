@@ -202,11 +202,10 @@ def test_a_stream_keeps_its_state_when_its_worker_is_recycled_at_its_end():
     assert_same(epochs(loader), undisturbed(datasets.CountingStream(10), persistent_workers=True))
 
 
-def test_a_stream_with_no_state_is_not_replayed(tmp_path):
+def test_a_stream_with_no_state_is_read_again(tmp_path):
     loader = ours(TroubledStream(Trouble(tmp_path, [10], datasets.kill)), persistent_workers=True)
-    with pytest.raises(WorkerError, match=r"(?s)sample 10 of the stream.*state_dict"):
-        list(loader)
-    assert indices_of(loader) == indices_of(undisturbed(Stream(), 1)[0])
+    assert_same(epochs(loader), undisturbed(Stream(), persistent_workers=True))
+    assert loader.stats()["restarts"] == 1
 
 
 def test_without_a_timeout_a_stuck_worker_is_reported_and_left(monkeypatch, caplog):

@@ -254,3 +254,13 @@ def test_worker_init_fn_runs_after_a_skip_and_workers_end_with_the_loader(hf):
     assert psutil.Process().children()
     del skipping
     assert wait_until(lambda: not psutil.Process().children())
+
+
+@in_ranks(1)
+def test_skipping_batches_of_a_loader_that_may_drop_some_is_reported(hf, caplog):
+    accelerator = hf.accelerator()
+    for policy in ("replace", "skip"):
+        accelerator.skip_first_batches(
+            hf.prepare(accelerator, DataLoader(Augmented(8), 2, on_error=policy)), 1
+        )
+        assert ("one batch is repeated" in caplog.text) == (policy == "skip")

@@ -1,6 +1,9 @@
 """Hugging Face `datasets`."""
 
+import collections
+import contextlib
 import io
+import json
 import os
 import signal
 
@@ -109,3 +112,57 @@ def test_a_stream_is_replayed_after_its_worker_is_killed(datasets, tmp_path, cap
         assert list(epochs(loader)) == expected
         assert loader.stats()["restarts"] == 1
     assert "SIGKILL" in caplog.text
+
+
+def killer(armed):
+    """A step of a stream that kills its worker, at its twelfth row, if it can remove the file."""
+    trainer, counts = os.getpid(), collections.Counter()
+
+    def step(row):
+        counts[os.getpid()] += 1
+        if os.getpid() != trainer and counts[os.getpid()] == 12:
+            with contextlib.suppress(FileNotFoundError):
+                armed.unlink()
+                os.kill(os.getpid(), signal.SIGKILL)
+        return row
+
+    return step
+
+
+@pytest.mark.parametrize(
+    "arguments", [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}], ids=str
+)
+@in_ranks(1)
+def test_a_shuffled_stream_loses_no_row(datasets, arguments, tmp_path, caplog):
+    armed = tmp_path / "armed"
+
+    def make(kind, seed=0):
+        seed_all(seed)
+        rows = datasets.Dataset.from_dict({"id": range(64)}).to_iterable_dataset(num_shards=8)
+        shuffled = rows.shuffle(seed=1, buffer_size=10, max_buffer_input_shards=2)
+        return kind(shuffled.map(add_noise).map(killer(armed)), batch_size=4, **arguments)
+
+    expected, loader = list(epochs(make(TorchLoader), last=2)), make(DataLoader)
+    armed.touch()
+    found, states = zip(*((batch, loader.state_dict()) for batch in epochs(loader, last=2)), strict=True)
+    assert (list(found), loader.stats()["restarts"]) == (expected, bool(arguments))
+    caplog.clear()
+    for done in (5, 16, 19):
+        resumed = make(DataLoader, seed=9)
+        resumed.load_state_dict(json.loads(json.dumps(states[done - 1])))
+        assert list(epochs(resumed, (done - 1) // 16, 2)) == expected[done:], done
+    assert not caplog.records
+
+
+@in_ranks(1)
+def test_a_shuffled_stream_under_a_memory_limit_and_by_its_state(datasets, caplog):
+    def make(**options):
+        return DataLoader(stream(datasets, dict).shuffle(seed=1, buffer_size=8), 2, num_workers=1, **options)
+
+    loader = make(worker_memory_limit="1 B")
+    assert list(map(plain, loader)) == list(map(plain, make()))
+    assert loader.stats()["restarts"] and "only when its stream ends" in caplog.text
+    next(iter(loader := make(stream_resume="state")))
+    loader.load_state_dict(loader.state_dict())
+    list(loader)
+    assert 'stream_resume="state" loses rows' in caplog.text

@@ -249,11 +249,49 @@ def test_lightnings_own_checkpoints(lit, tmp_path, caplog):
 
 
 @in_ranks(1)
-def test_an_epoch_that_was_cut_short_is_followed_by_a_whole_one(lit, tmp_path):
+def test_an_epoch_that_was_cut_short_is_followed_by_a_whole_one(lit, tmp_path, caplog):
     saver = lit.SaveEverywhere(tmp_path)
     lit.fit(shuffled(), callbacks=[saver], max_steps=2)
     resumed = lit.fit(shuffled(), resume=saver.saved["epoch", 2], max_epochs=2)
     assert sorted(index for batch in resumed.seen for index in batch["index"]) == list(range(7))
+    assert caplog.text.count("The rest of its samples are left out") == 1
+
+
+@in_ranks(1)
+def test_an_epoch_that_lightning_ends_early_after_a_resume_is_reported(lit, tmp_path, caplog):
+    saver = lit.SaveEverywhere(tmp_path)
+    unbroken = lit.fit(shuffled(), callbacks=[saver], max_steps=10)
+    for place in around(4):
+        caplog.clear()
+        is_whole = (
+            lit.fit(shuffled(), resume=saver.saved[place], max_steps=10).seen == unbroken.seen[place[1] :]
+        )
+        assert ("samples were left out" in caplog.text) != is_whole, place
+
+
+@pytest.mark.filterwarnings("ignore:`.fit.ckpt_path=None.` was called without a model")
+@pytest.mark.filterwarnings("ignore:.*there is no last checkpoint available")
+@in_ranks(1)
+def test_a_streams_last_batch_that_lightning_leaves_out_is_reported(lit, tmp_path, caplog):
+    def make():
+        return DataLoader(Stream(9), 2)
+
+    callbacks = [lit.FailInTransfer(4), lit.OnExceptionCheckpoint(tmp_path)]
+    with pytest.raises(ZeroDivisionError):
+        lit.fit(make, validation, callbacks=callbacks, max_epochs=2)
+    resumed = lit.fit(make, validation, resume=tmp_path / "on_exception.ckpt", max_epochs=2)
+    assert ("samples were left out" in caplog.text) == (len(resumed.seen) == 5)
+
+
+@in_ranks(1)
+def test_combined_loaders_without_a_length_are_reported_in_mid_epoch(lit, tmp_path, caplog):
+    def make():
+        return [DataLoader(Stream(3), 2), DataLoader(Augmented(9), 2)]
+
+    saver = lit.SaveEverywhere(tmp_path)
+    lit.fit(make, callbacks=[saver], max_epochs=1)
+    lit.fit(make, resume=saver.saved["batch", 3], max_epochs=1)
+    assert caplog.text.count("which of several loaders have run out") == 1
 
 
 @pytest.mark.filterwarnings("ignore:You're resuming from a checkpoint that ended before the epoch ended")

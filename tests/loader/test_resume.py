@@ -6,7 +6,6 @@ import itertools
 import json
 import multiprocessing
 import random
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -389,7 +388,7 @@ def test_the_state_does_not_grow_with_the_dataset():
         (lambda state: state["epoch"].update(position=3), "damaged"),
         (lambda state: state.pop("random"), "damaged"),
         (lambda state: state.pop("version"), "damaged"),
-        (lambda state: state.update(version=2), "Upgrade"),
+        (lambda state: state.update(version=3), "Upgrade"),
         (lambda state: (state.clear(), state.update(_num_yielded=3)), "not the state of a slabloader"),
     ],
 )
@@ -415,21 +414,3 @@ def test_another_loaders_state_is_refused(saved, other, message):
     _, state = state_after(DataLoader(*saved), 1)
     with pytest.raises(ValueError, match=message):
         DataLoader(*other).load_state_dict(state)
-
-
-FIXTURES = Path(__file__).parent / "fixtures"
-RELEASED = {
-    "map": lambda: DataLoader(Augmented(), 4, True, num_workers=2, generator=seeded()),
-    "stream": lambda: DataLoader(StatefulStream(), 4, num_workers=2, generator=seeded()),
-    "sampler": lambda: DataLoader(Augmented(), 4, sampler=StatefulSampler(True), generator=seeded()),
-}
-
-
-@pytest.mark.parametrize("name", RELEASED)
-def test_states_of_format_1_still_load(name):
-    """Each was saved after three batches, with the global generators seeded with 0."""
-    seed_all()
-    expected = list(RELEASED[name]())[3:]
-    loader = RELEASED[name]()
-    loader.load_state_dict(json.loads((FIXTURES / f"state-1-{name}.json").read_text()))
-    assert_same(list(loader), expected)

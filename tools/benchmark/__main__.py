@@ -9,7 +9,7 @@ import time
 import warnings
 from pathlib import Path
 
-from tools.benchmark import chart, collate_calls, epochs, lifecycle, never_slower, scaling
+from tools.benchmark import chart, collate_calls, epochs, lifecycle, never_slower, scaling, states
 from tools.benchmark.contenders import CONTENDERS
 from tools.benchmark.isolation import TrialFailed
 from tools.benchmark.report import Options, machine
@@ -24,6 +24,7 @@ SUITES = {
     "cycle": lifecycle.cycle,
     "teardown": lifecycle.teardown,
     "bad-samples": lifecycle.bad_samples,
+    "states": states.run,
 }
 
 

@@ -237,5 +237,11 @@ def _follow_rebuilds() -> None:
             return
         construct(self, *args, **{**kwargs, "worker_init_fn": courier.template.worker_init_fn})
         _adopt(self, courier.template)
+        if courier.template.on_error == "skip":
+            messages.warn(
+                'skip_first_batches also counts the batches that on_error="skip" has dropped whole, so one '
+                "batch is "
+                'repeated for each of those. Use on_error="replace", or resume with the loader\'s state.'
+            )
 
     DataLoaderAdapter.__init__ = construct_and_keep

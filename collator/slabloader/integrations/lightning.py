@@ -62,7 +62,8 @@ class LightningHooks(hooks.Hooks):
         return _checkpoint(loader, runtime, loop) if method == "on_save_checkpoint" else None
 
     def load(self, loader: Any, runtime: Runtime, state: Any) -> bool:
-        if _calling_loop()[1] != "_load_combined_loader_states":
+        loop, method = _calling_loop()
+        if method != "_load_combined_loader_states":
             return False
         try:  # it counts the steps of an epoch itself, and with more ranks would end this one early
             runtime.load_state_dict(loader, state, _OR_BETWEEN_EPOCHS, may_reshard=False)
@@ -71,6 +72,18 @@ class LightningHooks(hooks.Hooks):
             if is_in_mid_epoch(state):
                 raise
             _load_between_epochs(loader, state)
+        loaders = loop._combined_loader.flattened
+        if (
+            runtime.saved
+            and is_in_mid_epoch(state)
+            and len(loaders) > 1
+            and not hasattr(loader.dataset, "__len__")
+        ):
+            messages.warn(
+                "Lightning does not save which of several loaders have run out, and this one has no length. "
+                "If one had, the rest of this epoch has more steps and repeats batches. Resume from an "
+                "epoch's end."
+            )
         return True
 
 
@@ -87,10 +100,29 @@ def _before_iter(loader: Any, runtime: Runtime, loop: Any, method: str) -> None:
             _resumes[runtime] = _step(loop), runtime.saved
     elif method == "on_run_start":  # it may have read ahead from the last iterator, and now drops that batch
         saved = _unused_state(runtime, loop)
-        if saved is not None and is_in_mid_epoch(saved.own):  # the rest of that epoch held no batch
-            del _resumes[runtime]
-        elif saved is not None:
+        if saved is not None and not is_in_mid_epoch(saved.own):
             runtime.saved = saved
+        elif _resumes.pop(runtime, None) and _was_left_early(runtime, loop, saved):
+            messages.warn(
+                "Lightning has ended the first epoch after the resume before its last batch, so samples "
+                "were left out. It does so after some checkpoints. Those of every_n_train_steps resume "
+                "whole."
+            )
+
+
+def _was_left_early(runtime: Runtime, loop: Any, unused: Any) -> bool:
+    if (
+        (epoch := runtime.epoch) is None
+        or runtime.saved is not None
+        or len(loop._combined_loader.flattened) > 1
+    ):
+        return False
+    if unused is not None:  # it took no step, which is right only if the rest of that epoch held no batch
+        return bool(
+            epoch.progress.samples > unused.own["epoch"]["samples"]
+            and unused.own["epoch"]["position"] < loop.max_batches
+        )
+    return not epoch.finished and epoch.progress.batches < loop.max_batches
 
 
 def _step(loop: Any) -> int:
@@ -109,9 +141,17 @@ def _load_what_was_passed_over(loader: Any, loop: Any) -> None:
     loaders = [each for each in loop._combined_loader.flattened if is_stateful(each)]
     reload_every = loop.trainer.reload_dataloaders_every_n_epochs
     is_due_anew = reload_every and loop.epoch_progress.total.started % reload_every == 0
-    if len(states) != len(loaders) or loader not in loaders or is_due_anew:
+    if len(states) != len(loaders) or loader not in loaders:
         return
-    _load_between_epochs(loader, states[loaders.index(loader)])
+    state = states[loaders.index(loader)]
+    if isinstance(state.get("epoch"), dict) and not state["epoch"].get("finished", True):
+        messages.warn(
+            "The checkpoint's epoch was cut short, as by max_steps or should_stop, and Lightning counts it "
+            "as done. The rest of its samples are left out. To go on with them, resume from a checkpoint of "
+            "a step."
+        )
+    if not is_due_anew:
+        _load_between_epochs(loader, state)
 
 
 def _load_between_epochs(loader: Any, state: Any) -> None:

@@ -25,5 +25,5 @@ def warn_portable() -> None:
     if multiprocessing.current_process().name == "MainProcess":  # not once more in every worker
         messages.warn(
             "slabloader's slabs and supervisor need Linux. Batches are the same, but they come from "
-            "torch's own workers, at torch's speed and without recovery."
+            "torch's own workers, with no gain in speed and no recovery."
         )

@@ -95,9 +95,13 @@ class ReplayingStreamFetcher(StreamFetcher):
             if mode == "replay" or (mode == "auto" and state.support.state_loses_samples)
             else cursor.latest
         )
+        if latest is None and mode == "state" and not self._has_a_state():
+            raise (WorkerError if self.is_replacement else RuntimeError)(
+                'The stream has no state_dict(), so stream_resume="state" cannot bring it back. Use "auto".'
+            )
         if latest is None:
             if self._replay(None, saved, stops_at_a_difference=self.is_replacement or mode == "replay"):
-                return None if cursor.checksum is not None else self._unchecked()
+                return None if cursor.checksum is not None or mode == "state" else self._unchecked()
             return self._lost("it gave other samples when it was read again", _SEED_IT)
         origin = latest if cursor.earlier is None else cursor.earlier if cursor.earlier.consumed else None
         if self._replay(origin, saved, stops_at_a_difference=False):
@@ -122,6 +126,11 @@ class ReplayingStreamFetcher(StreamFetcher):
             "now lost or repeated: put the order or its seed into the state. If not, pass "
             'stream_resume="state".'
         )
+
+    def _has_a_state(self) -> bool:
+        if not self.dataset_state.is_kept():
+            self._start_stream(Cursor())  # its iterator may have one
+        return self.dataset_state.is_kept()
 
     def _unchecked(self) -> str:
         return (

@@ -1,0 +1,283 @@
+"""What cannot be brought back exactly is refused or reported, and state costs nothing until it is saved."""
+
+import itertools
+import random
+
+import pytest
+import torch
+from torch.utils.data import DistributedSampler, IterableDataset
+
+from slabloader import DataLoader, WorkerError, messages
+from slabloader.loader.fetch import stream_replay
+from tests.faults.helpers import FORK
+from tests.loader import datasets, zoo
+from tests.loader.datasets import Augmented, Calls, StatefulSampler, StatefulStream, Stream, Trouble
+from tests.loader.helpers import every_mode, indices_of, logged, seeded, with_and_without_workers
+
+
+def resumed(make, batches, make_again=None):
+    """The indices before a save, and a new loader that has been given the state."""
+    first = make()
+    head = indices_of(itertools.islice(first, batches))
+    second = (make_again or make)()
+    second.load_state_dict(first.state_dict())
+    return head, second
+
+
+class Dies(zoo.NeverRepeats):
+    def __init__(self, folder):
+        self.trouble = Trouble(folder, [20], datasets.kill)
+
+    def __iter__(self):
+        for position, sample in enumerate(super().__iter__()):
+            self.trouble(position)
+            yield sample
+
+
+@with_and_without_workers
+def test_a_stream_that_never_repeats_is_resumed_with_a_warning_or_refused(workers, caplog):
+    head, loader = resumed(lambda: DataLoader(zoo.NeverRepeats(), 4, num_workers=workers), 3)
+    assert len(head + indices_of(loader)) == 40 * max(workers, 1)
+    assert ["lost or repeated" in line for line in logged(caplog)] == [True] * max(workers, 1)
+    _, loader = resumed(
+        lambda: DataLoader(zoo.NeverRepeats(), 4, num_workers=workers, stream_resume="replay"), 3
+    )
+    with pytest.raises(RuntimeError, match="other samples when it was read again"):
+        list(loader)
+    assert len(indices_of(loader)) == 40 * max(workers, 1)
+
+
+def test_a_stream_that_never_repeats_does_not_outlive_its_worker(tmp_path):
+    with pytest.raises(WorkerError, match="other samples when it was read again"):
+        list(DataLoader(Dies(tmp_path), 4, num_workers=1))
+
+
+def test_a_restart_begins_afresh_with_new_random_numbers_and_any_worker_count(caplog):
+    class Endless(IterableDataset):
+        def __iter__(self):
+            return iter(lambda: (random.getrandbits(40),), None)
+
+    def make(workers):
+        return lambda: DataLoader(
+            Endless(), 4, num_workers=workers, stream_resume="restart", generator=seeded()
+        )
+
+    for workers in (2, 3):
+        head, loader = resumed(make(2), 4, make(workers))
+        assert len({*head, *indices_of(itertools.islice(loader, 4))}) == 32
+    assert ["num_workers=2" in line for line in logged(caplog)] == [True]
+
+
+def test_by_state_nothing_is_read_again_and_a_stream_needs_one(tmp_path):
+    def make(bad=()):
+        stream = datasets.TroubledStatefulStream(Trouble(tmp_path, bad, datasets.fail))
+        return DataLoader(stream, 4, stream_resume="state", snapshot_every_n_steps=1)
+
+    head, loader = resumed(make, 3, lambda: make(range(12)))
+    assert head + indices_of(loader) == list(range(23))
+    _, loader = resumed(lambda: DataLoader(Stream(), 4, stream_resume="state"), 1)
+    with pytest.raises(RuntimeError, match="has no state_dict"):
+        list(loader)
+
+
+class ShufflesFromEntropy(zoo.ShufflesInItsBody):
+    def items(self):
+        return random.Random().sample(range(40), 40)
+
+
+def test_a_position_in_an_order_that_never_repeats_is_reported(caplog):
+    class Streamed(ShufflesFromEntropy, IterableDataset):
+        load = staticmethod(lambda index: (index,))
+
+    for make in (
+        lambda: DataLoader(Streamed(), 4),
+        lambda: DataLoader(Augmented(), 4, sampler=ShufflesFromEntropy()),
+    ):
+        caplog.clear()
+        list(resumed(make, 3)[1])
+        assert ["repeat" in line and "its seed" in line for line in logged(caplog)] == [True]
+
+
+@with_and_without_workers
+def test_an_order_from_entropy_is_resumed_if_it_is_in_the_state(workers, caplog):
+    class Remembers(zoo.GoesOn):
+        def __iter__(self):
+            while self.position < zoo.SIZE:
+                rest = self.order[self.position :]
+                self.order = self.order[: self.position] + random.Random().sample(rest, len(rest))
+                self.position += 1
+                yield self.order[self.position - 1]
+
+    class Streamed(Remembers, IterableDataset):
+        def __iter__(self):
+            return zip(super().__iter__())
+
+    for make in (
+        lambda: DataLoader(Augmented(), 2, sampler=Remembers(), num_workers=workers),
+        lambda: DataLoader(Streamed(), 2, num_workers=min(workers, 1)),
+    ):
+        head, loader = resumed(make, 3)
+        assert sorted(head + indices_of(loader)) == list(range(zoo.SIZE))
+    assert logged(caplog) == []
+
+
+def test_a_long_replay_shows_its_progress(monkeypatch, caplog):
+    monkeypatch.setattr(stream_replay, "_FIRST_REPORT_S", 0)
+    list(resumed(lambda: DataLoader(Stream(), 4), 4)[1])
+    assert ["4 of 16 samples (25%)" in line for line in logged(caplog)] == [True]
+
+
+@every_mode
+def test_a_state_from_before_the_first_batch_holds_the_streams(mode):
+    stream = datasets.CountingStream(8)
+    stream.rounds, stream.position = 3, 1
+    first, second = DataLoader(stream, 4, **mode), DataLoader(datasets.CountingStream(8), 4, **mode)
+    second.load_state_dict(first.state_dict())
+    assert (found := indices_of(second)) == indices_of(first) and found[0] == 3001
+
+
+class Sized:
+    def __len__(self):
+        return 14
+
+    def __iter__(self):
+        return zoo.Items(range(14))
+
+
+@pytest.mark.parametrize("other", [{}, {"shuffle": True}, {"sampler": range(14)}])
+@pytest.mark.parametrize("saved", [lambda: StatefulSampler(True), Sized])
+def test_a_sampler_that_has_lost_its_state_is_refused(saved, other):
+    with pytest.raises(ValueError, match="sampler is another kind"):
+        list(
+            resumed(
+                lambda: DataLoader(Augmented(14), 4, sampler=saved()),
+                2,
+                lambda: DataLoader(Augmented(14), 4, **other),
+            )[1]
+        )
+
+
+@pytest.mark.parametrize("case", ["stream that rewinds", "sampler that goes on"])
+def test_another_world_size_is_refused(case, monkeypatch):
+    def make(world_size):
+        monkeypatch.setattr(messages, "distributed", lambda: (world_size, 0))
+        dataset, options = zoo.ZOO[case]()
+        return DataLoader(dataset, 4, **options)
+
+    _, same = resumed(lambda: make(4), 2)
+    with pytest.raises(ValueError, match="world size of 4, and here it is 2"):
+        make(2).load_state_dict(same.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("options", "sampler", "message"),
+    [({"in_order": False, "num_workers": 1}, {}, "in_order=False"), ({}, {"seed": 1}, "Give it the seed")],
+)
+def test_other_ranks_are_refused_where_their_share_is_unknown(options, sampler, message):
+    def make(ranks, **sampler):
+        return DataLoader(
+            Augmented(), 2, sampler=DistributedSampler(range(40), ranks, 0, **sampler), **options
+        )
+
+    with pytest.raises(ValueError, match=message):
+        resumed(lambda: make(4), 2, lambda: make(2, **sampler))
+
+
+def test_a_stream_whose_first_batch_was_overtaken_keeps_its_worker_count():
+    go = FORK.Event()
+
+    class Late(StatefulStream):
+        def load(self, index):
+            return (index or (go.wait() and index),)
+
+    loader = DataLoader(Late(), 4, num_workers=2, in_order=False)
+    head = indices_of(itertools.islice(iterator := iter(loader), 2))
+    state = loader.state_dict()
+    go.set()
+    with pytest.raises(ValueError, match="num_workers=2"):
+        DataLoader(Late(), 4, num_workers=3, in_order=False).load_state_dict(state)
+    rest = indices_of(iterator)
+    loader.load_state_dict(state)
+    assert min(head) == 100 and sorted(indices_of(loader)) == sorted(rest)
+
+
+@with_and_without_workers
+@pytest.mark.parametrize("later_batches", [0, 2])
+def test_a_peek_inside_the_loop_does_not_take_over_the_state(later_batches, workers, caplog):
+    loader = DataLoader(Augmented(), 4, True, num_workers=workers, generator=seeded())
+    iterator = iter(loader)
+    next(iterator), next(iterator), next(iter(loader))
+    list(itertools.islice(iterator, later_batches))
+    state, rest = loader.state_dict(), indices_of(iterator)
+    loader.load_state_dict(state)
+    assert (indices_of(loader), logged(caplog)) == (rest, [])
+
+
+def test_a_whole_pass_inside_the_loop_is_reported_when_it_is_saved(caplog):
+    loader = DataLoader(range(8), 2)
+    iterator = iter(loader)
+    next(iterator), next(iterator), list(loader)
+    loader.state_dict()
+    assert ["earlier iterator" in line for line in logged(caplog)] == [True]
+
+
+def test_a_generator_that_is_not_made_again_is_reported(caplog):
+    def load(index):
+        if index == 0:
+            dataset.generator = random.Random(0)
+        return (index,)
+
+    def make():
+        nonlocal dataset
+        dataset = Calls(load)
+        return DataLoader(dataset, 2)
+
+    dataset = None
+    list(resumed(make, 2)[1])
+    assert ["dataset.generator" in line and "starts over" in line for line in logged(caplog)] == [True]
+
+
+class Counted(zoo.GoesOn):
+    def __init__(self):
+        super().__init__()
+        self.taken = FORK.Value("i", 0, lock=False)
+
+    def state_dict(self):
+        self.taken.value += 1
+        return super().state_dict()
+
+
+@with_and_without_workers
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_snapshot_every_n_steps(is_stream, workers):
+    class Streamed(Counted, IterableDataset):
+        pass
+
+    counted = Streamed() if is_stream else Counted()
+    options = {"dataset": counted} if is_stream else {"dataset": range(zoo.SIZE), "sampler": counted}
+    list(DataLoader(**options, num_workers=min(workers, 1), snapshot_every_n_steps=10))
+    assert counted.taken.value == 3  # at the start, and after 10 and 20 batches
+
+
+def test_a_large_state_is_given_up_before_it_is_copied():
+    class Piece:
+        copies = 0
+
+        def __reduce__(self):
+            Piece.copies += 1
+            return bytes, (bytes(1 << 20),)
+
+    class Large(datasets.CountingStream):
+        def state_dict(self):
+            return {**super().state_dict(), "buffer": [Piece() for _ in range(1000)]}
+
+    assert len(list(DataLoader(Large(200), 2))) == 100
+    assert 0 < Piece.copies < 1000
+
+
+@pytest.mark.parametrize(
+    "option", [{"stream_resume": "Replay"}, *({"snapshot_every_n_steps": n} for n in (0, 1.5, True, "10"))]
+)
+def test_bad_options(option):
+    with pytest.raises(ValueError, match=f"{next(iter(option))} must be"):
+        DataLoader(torch.zeros(2), **option)
