@@ -111,7 +111,7 @@ def _versions() -> Finding:
 
 def _portable() -> Finding:
     fix = "Unset SLABLOADER_PORTABLE." if sys.platform == "linux" else "Train on Linux, or in WSL 2."
-    return Finding("batches come from torch's own workers, at torch's speed and without recovery", fix)
+    return Finding("batches come from torch's own workers, with no gain in speed and no recovery", fix)
 
 
 def _kernels() -> Finding:
