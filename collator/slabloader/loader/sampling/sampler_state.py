@@ -70,8 +70,13 @@ class SamplerState:
         def read() -> SamplerDict:
             return {"samplers": [layer.state_dict() for layer in self._layers]}
 
+        sampler = (
+            sampler.sampler if type(sampler) is BatchSampler else sampler
+        )  # a trial then draws the least
         wanted = {"samplers": state["samplers"]}
-        return restore_between_epochs(wanted, cut_short, self._load, read, sampler.__iter__, self._generators)
+        return restore_between_epochs(
+            wanted, cut_short, self._load, read, lambda: iter(sampler), self._generators
+        )
 
     def _read(self) -> SamplerDict:
         own = None if self._iterator is None else self._iterator.state_dict()

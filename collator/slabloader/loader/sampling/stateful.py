@@ -163,6 +163,8 @@ def restore_between_epochs(
             must_be_used_up = not (starts_at_the_start or goes_on)
         if not must_be_used_up:
             load(copy_of(state))
+        elif cut_short:
+            trial(1)  # the least that does it
         return cut_short or not is_same(read(), state)
     finally:
         generators.restore(random)
