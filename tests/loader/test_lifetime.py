@@ -15,6 +15,7 @@ from torch.utils.data import IterableDataset, TensorDataset
 
 from slabloader import DataLoader
 from tests.leaks import resources, wait_until
+from tests.loader import zoo
 from tests.loader.datasets import Augmented, Calls, Tries
 from tests.loader.helpers import every_mode, indices_of, logged, with_and_without_workers
 
@@ -175,3 +176,30 @@ def test_closed_from_inside_a_batch():
     box.append(DataLoader(Calls(lambda index: box.pop().close() or index if index == 1 else index), 4))
     with pytest.raises(RuntimeError, match="closed"):
         list(box[0])
+
+
+@with_and_without_workers
+def test_old_indices_and_old_states_of_the_sampler_are_let_go(workers):
+    iterator = iter(DataLoader(range(500), sampler=Counting(), num_workers=workers, snapshot_every_n_steps=1))
+    assert len(list(iterator)) == 500
+    source = iterator._epoch.source
+    assert len(source._batches) < 30 and 0 < len(source.state.snapshots) < 30
+
+
+class Counting(zoo.Items):
+    def __init__(self):
+        super().__init__(range(500))
+
+
+def test_close_frees_batches_that_had_arrived_and_were_not_yet_due():
+    before, second_is_loaded = resources(), multiprocessing.get_context("fork").Event()
+
+    def load(index):
+        if index == 3:
+            second_is_loaded.set()
+        return index or second_is_loaded.wait(), torch.zeros(20_000)
+
+    with DataLoader(Calls(load), None, num_workers=2, timeout=60) as loader:  # a timeout hears every worker
+        iterator = iter(loader)
+        next(iterator)
+    assert resources() <= before

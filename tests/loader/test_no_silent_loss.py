@@ -281,3 +281,9 @@ def test_a_large_state_is_given_up_before_it_is_copied():
 def test_bad_options(option):
     with pytest.raises(ValueError, match=f"{next(iter(option))} must be"):
         DataLoader(torch.zeros(2), **option)
+
+
+def test_a_state_crosses_to_the_trainer_once():
+    loader = DataLoader(zoo.LargeStateStream(), 1, num_workers=1, snapshot_every_n_steps=10)
+    states = [loader._runtime.epoch.progress.workers[0].cursor.latest for _ in loader]
+    assert len({id(each) for each in states if each is not None}) == 2
