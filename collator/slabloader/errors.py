@@ -1,6 +1,9 @@
 """The errors that slabloader raises, and how it adds to those of others."""
 
-from typing import TypeVar
+import contextlib
+import signal
+import traceback
+from typing import Any, TypeVar
 
 _Error = TypeVar("_Error", bound=BaseException)
 
@@ -30,6 +33,14 @@ class _Verbatim(str):
 
 def annotate(error: _Error, text: str) -> _Error:
     """Adds text to an exception's message, and keeps its type and attributes."""
+    with contextlib.suppress(AttributeError, TypeError):  # it may be frozen
+        _add_to_message(error, text)
+    if text not in message_of(error):
+        error.__dict__["__notes__"] = [*getattr(error, "__notes__", ()), text]
+    return error
+
+
+def _add_to_message(error: BaseException, text: str) -> None:
     before = error.args
     if isinstance(error, OSError) and error.strerror:
         error.strerror = f"{error.strerror}\n{text}\n"
@@ -40,16 +51,35 @@ def annotate(error: _Error, text: str) -> _Error:
         error.args = (_Verbatim(f"{message_of(error)}\n{text}".lstrip()),)
     elif _takes_any_arguments(error):
         error.args = (*before, _Verbatim(text))
-    if text not in message_of(error):  # it has a __str__ or a constructor of its own
+    if text not in message_of(error):  # it has a __str__ of its own
         error.args = before
-        error.__dict__["__notes__"] = [*getattr(error, "__notes__", ()), text]
-    return error
 
 
 def _takes_any_arguments(error: BaseException) -> bool:
     """Pickling and copying call the class with its `args`, so only then may there be one more."""
-    owner = next(kind for kind in type(error).__mro__ if "__init__" in vars(kind))
+    owner = next(kind for kind in type(error).__mro__ if vars(kind).keys() & {"__init__", "__new__"})
     return owner.__module__ == "builtins" and not isinstance(error, OSError | SyntaxError)
+
+
+def is_from_a_handler(error: BaseException) -> bool:
+    """Whether a signal handler raised it, and not the code that was running. Then it is not ours to catch."""
+    handlers = {
+        _code_of(handler) for handler in map(signal.getsignal, signal.valid_signals()) if callable(handler)
+    }
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    for at, frame in enumerate(frames[1:], start=1):
+        # One that has removed itself still shows by its argument, the frame that it interrupted.
+        values = [
+            part for value in frame.f_locals.values() for part in (value if type(value) is tuple else [value])
+        ]
+        if frame.f_code in handlers or any(value is outer for value in values for outer in frames[:at]):
+            return True
+    return False
+
+
+def _code_of(handler: Any) -> object:
+    handler = getattr(handler, "func", handler)
+    return getattr(handler, "__code__", None) or getattr(type(handler).__call__, "__code__", None)
 
 
 def message_of(error: BaseException) -> str:

@@ -1,5 +1,6 @@
 """Ctrl-C, a scheduler's signals, and kill -9 of the trainer."""
 
+import contextlib
 import logging
 import os
 import random
@@ -30,8 +31,8 @@ def handler():
     signal.signal(signal.SIGUSR1, before)
 
 
-def interrupt():
-    raise KeyboardInterrupt
+def interrupt(kind=KeyboardInterrupt):
+    raise kind
 
 
 @pytest.mark.native
@@ -113,7 +114,8 @@ class Hooked:
 
 
 @pytest.mark.parametrize("place", ["describe", "logging", "pickling", "unpickling"])
-def test_the_users_code_is_interrupted_at_once_and_loses_nothing(place, handler, monkeypatch, tmp_path):
+@pytest.mark.parametrize("kind", [KeyboardInterrupt, TimeoutError])
+def test_the_users_code_is_interrupted_at_once_and_loses_nothing(kind, place, handler, monkeypatch, tmp_path):
     held_back, trouble = [], Trouble(tmp_path, [5], datasets.kill)
 
     def hook(now):
@@ -131,11 +133,11 @@ def test_the_users_code_is_interrupted_at_once_and_loses_nothing(place, handler,
     monkeypatch.setattr(Hooked, "hook", hook)
     monkeypatch.setattr(Hooked, "trainer", os.getpid())
     monkeypatch.setattr(logging.getLogger("slabloader"), "filters", [lambda _: hook("logging")])
-    handler(interrupt)
+    handler(lambda: interrupt(kind))
     sampler = [Hooked(index) for index in range(8)]
     iterator, found = iter(DataLoader(dataset, None, sampler=sampler, num_workers=1)), []
     armed.append(True)
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(kind):
         found.extend(iterator)
     found.extend(iterator)
     assert [(key.index, int(values.sum())) for key, values in found] == [(n, 20_000 * n) for n in range(8)]
@@ -215,6 +217,25 @@ def test_interrupts_inside_next_lose_no_batch():
 
     with Trainer(program) as trainer:
         assert trainer.hear() > 0
+
+
+@pytest.mark.parametrize("dataset", [Augmented(2000), datasets.Stream(2000)], ids=["map", "stream"])
+def test_without_workers_a_handlers_next_at_any_instant_loses_no_batch(dataset):
+    def program(pipe):
+        def take(*_):
+            with contextlib.suppress(RuntimeError, StopIteration):  # it has landed inside the stream
+                found.append(next(iterator))
+            signal.setitimer(signal.ITIMER_REAL, 0.0001)
+
+        iterator, found = iter(DataLoader(dataset)), []
+        signal.signal(signal.SIGALRM, take)
+        signal.setitimer(signal.ITIMER_REAL, 0.0001)
+        found.extend(iterator)
+        signal.signal(signal.SIGALRM, signal.SIG_IGN)
+        pipe.send(sorted(indices_of(found)))
+
+    with Trainer(program) as trainer:
+        assert trainer.hear() == list(range(2000))
 
 
 def test_after_ctrl_c_a_stuck_persistent_worker_does_not_hold_up_the_next_epoch(tmp_path, handler):

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import io
+import itertools
 import json
 import os
 import signal
@@ -166,3 +167,69 @@ def test_a_shuffled_stream_under_a_memory_limit_and_by_its_state(datasets, caplo
     loader.load_state_dict(loader.state_dict())
     list(loader)
     assert 'stream_resume="state" loses rows' in caplog.text
+
+
+class Mixture(torch.utils.data.IterableDataset):
+    """Every fifth row is from the second stream. Both are made on first use, and read twice in each epoch."""
+
+    def __init__(self, make):
+        self.make, self.streams, self.loaded, self.count = make, {}, None, 0
+
+    def __iter__(self):
+        self.streams = self.streams or {"often": self.make(0, 16), "rare": self.make(100, 4)}
+        states, self.count = self.loaded or ({}, 0)
+        self.loaded = None
+        for name, state in states.items():
+            self.streams[name].load_state_dict(state)
+        rows = {name: itertools.chain(each, each) for name, each in self.streams.items()}
+        while self.count < 40:
+            self.count += 1
+            yield next(rows["often" if self.count % 5 else "rare"])
+
+    def state_dict(self):
+        return {name: each.state_dict() for name, each in self.streams.items()}, self.count
+
+    def load_state_dict(self, state):
+        self.loaded = state
+
+
+@in_ranks(1)
+def test_streams_inside_the_users_own_go_on_and_then_start_over(datasets, caplog):
+    def make():
+        def rows(first, count):
+            return datasets.Dataset.from_dict({"id": range(first, first + count)}).to_iterable_dataset()
+
+        return DataLoader(Mixture(rows), 2)
+
+    expected, loader = list(epochs(make(), last=2)), make()
+    for done, wanted in enumerate(expected):
+        if done == 20:
+            assert list(loader) == []
+        assert plain(next(iter(loader))) == wanted, done
+        state, loader = loader.state_dict(), make()
+        loader.load_state_dict(state)
+    assert not caplog.records
+
+
+@in_ranks(1)
+def test_a_state_that_datasets_cannot_load_gives_way_to_a_replay(datasets):
+    def make():
+        parts = [datasets.Dataset.from_dict({"id": range(at, at + 12)}) for at in (0, 50)]
+        joined = datasets.concatenate_datasets([part.to_iterable_dataset(num_shards=3) for part in parts])
+        return DataLoader(joined, 2, num_workers=2)
+
+    loader = make()
+    found, states = zip(*((batch, loader.state_dict()) for batch in epochs(loader, 1, 2)), strict=True)
+    for done in (3, 9):
+        resumed = make()
+        resumed.load_state_dict(states[done - 1])
+        assert list(epochs(resumed, 1, 2)) == list(found[done:])
+
+
+@in_ranks(1)
+def test_a_peek_does_not_take_over_a_streams_state(datasets):
+    loader = DataLoader(stream(datasets, dict), 2)
+    iterator = iter(loader)
+    next(iterator), next(iterator), next(iter(loader)), next(iterator)
+    loader.load_state_dict(loader.state_dict())
+    assert [row for batch in loader for row in batch["id"].tolist()] == list(range(6, ROWS))

@@ -58,6 +58,23 @@ def main():
             loader = DataLoader(bad, 4, on_error="skip", **mode)
             assert [len(indices_of(batches)) for batches in epochs(loader)] == [39, 39]
 
+    def second_iter(loader_type):
+        seed_all()
+        loader = loader_type(datasets.Augmented(), 4, True, **MODES["persistent"])
+        iter(loader)
+        return list(loader)
+
+    assert_equal(second_iter(DataLoader), second_iter(TorchLoader))
+    go = multiprocessing.Event()
+    slow = iter(
+        DataLoader(datasets.Calls(lambda index: go.wait() and index, 3), None, num_workers=1, timeout=0.5)
+    )
+    try:
+        raise AssertionError(next(slow))
+    except RuntimeError:
+        go.set()
+    assert list(slow) == [0, 1, 2]
+
     ragged = SharedCache(SharedList([[1], [2, 3]]))
     spawned = DataLoader(
         ragged, 2, num_workers=1, multiprocessing_context="spawn", collate_fn=Collator(pad={(): 0})

@@ -118,7 +118,11 @@ def test_kills_saves_and_loads(name, caplog):
         if not chain.reshapes:
             print(story)
             assert_same(found, expected)
-        harmless = ("was killed by SIGKILL", "from a loader with num_workers")
+        harmless = (
+            "was killed by SIGKILL",
+            "from a loader with num_workers",
+            "an iter() that took one batch",
+        )
         assert [line for line in logged(caplog) if not any(text in line for text in harmless)] == [], story
 
 

@@ -2,6 +2,8 @@
 
 import collections
 import dataclasses
+import datetime
+import pathlib
 
 import numpy as np
 import PIL.Image
@@ -35,6 +37,10 @@ KINDS = {
     "image": lambda n: PIL.Image.new("L", (4, 4), n),
     "mapping": lambda n: collections.UserDict(ids=(n,)),
     "object": lambda n: Graph([torch.tensor(n)]),
+    "path": lambda n: pathlib.Path(f"{n}.jpg"),
+    "bytearray": lambda n: bytearray([n]),
+    "sparse": lambda n: (n * torch.eye(2)).to_sparse(),
+    "known by its repr": lambda n: datetime.date(2000, n, 1),
     "slots": lambda n: Slotted(n),
 }
 
@@ -48,9 +54,11 @@ def test_it_follows_the_values_and_nothing_else(make):
 def test_it_takes_what_it_cannot_read():
     endless = []
     endless.append(endless)
-    odd = [endless, object(), torch.empty(0), torch.empty(2, device="meta"), torch.eye(2).to_sparse()]
+    closed = PIL.Image.new("L", (4, 4))
+    closed.close()
+    odd = [endless, closed, object(), torch.empty(0), torch.empty(2, device="meta")]
     assert checksum([odd, 1]) != checksum([odd, 2])
 
 
 def test_it_is_what_stored_states_hold():
-    assert checksum([make(1) for make in KINDS.values()]) == 230122731
+    assert checksum([make(1) for make in KINDS.values()]) == 1327357013

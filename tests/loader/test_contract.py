@@ -333,7 +333,8 @@ def test_timeout_is_a_time_as_people_write_it(timeout):
 
 @pytest.mark.parametrize(
     ("name", "size"),
-    [("worker_memory_limit", size) for size in (4, 1.5, "4", 16_000)] + [("prefetch_memory", 512)],
+    [("worker_memory_limit", size) for size in (4, 1.5, "4", 16_000)]
+    + [("prefetch_memory", 1.5), ("prefetch_memory", 8000)],
 )
 def test_a_size_that_lacks_its_unit_is_refused(name, size):
     with pytest.raises(ValueError, match=f'{name}=.* is in bytes.*"{size}GB"'):

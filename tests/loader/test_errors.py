@@ -1,6 +1,7 @@
 """An exception keeps its type, and says which sample it is about."""
 
 import copy
+import dataclasses
 import gc
 import json
 import pickle
@@ -35,6 +36,28 @@ def local_error():
         pass
 
     return Local("only here")
+
+
+class PickyNew(Exception):
+    def __new__(cls, code, path):
+        return super().__new__(cls, code, path)
+
+
+@dataclasses.dataclass(frozen=True)
+class FrozenError(Exception):
+    code: int
+
+
+def test_an_error_that_cannot_be_changed_is_raised_as_it_is():
+    def load(index):
+        if index == 0:
+            raise FrozenError(3)
+        return index
+
+    iterator = iter(DataLoader(Calls(load, 3), None))
+    with pytest.raises(FrozenError):
+        next(iterator)
+    assert list(iterator) == [1, 2]
 
 
 ERRORS = [
@@ -171,6 +194,7 @@ ERRORS = [
     ValueError("two", "arguments"),
     KeyError(),
     Picky(3, "a.jpg"),
+    PickyNew(3, "a.jpg"),
 ]
 
 

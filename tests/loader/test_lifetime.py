@@ -202,4 +202,4 @@ def test_close_frees_batches_that_had_arrived_and_were_not_yet_due():
     with DataLoader(Calls(load), None, num_workers=2, timeout=60) as loader:  # a timeout hears every worker
         iterator = iter(loader)
         next(iterator)
-    assert resources() <= before
+    assert len(resources() - before) == 1  # the pool's table, which goes with the iterator

@@ -1,5 +1,6 @@
 """What cannot be brought back exactly is refused or reported, and state costs nothing until it is saved."""
 
+import functools
 import itertools
 import random
 
@@ -102,11 +103,9 @@ def test_a_position_in_an_order_that_never_repeats_is_reported(caplog):
 def test_an_order_from_entropy_is_resumed_if_it_is_in_the_state(workers, caplog):
     class Remembers(zoo.GoesOn):
         def __iter__(self):
-            while self.position < zoo.SIZE:
-                rest = self.order[self.position :]
-                self.order = self.order[: self.position] + random.Random().sample(rest, len(rest))
-                self.position += 1
-                yield self.order[self.position - 1]
+            if not self.position:
+                random.Random().shuffle(self.order)
+            return super().__iter__()
 
     class Streamed(Remembers, IterableDataset):
         def __iter__(self):
@@ -116,8 +115,9 @@ def test_an_order_from_entropy_is_resumed_if_it_is_in_the_state(workers, caplog)
         lambda: DataLoader(Augmented(), 2, sampler=Remembers(), num_workers=workers),
         lambda: DataLoader(Streamed(), 2, num_workers=min(workers, 1)),
     ):
-        head, loader = resumed(make, 3)
-        assert sorted(head + indices_of(loader)) == list(range(zoo.SIZE))
+        for batches in (1, 3):
+            head, loader = resumed(make, batches)
+            assert sorted(head + indices_of(loader)) == list(range(zoo.SIZE))
     assert logged(caplog) == []
 
 
@@ -287,3 +287,111 @@ def test_a_state_crosses_to_the_trainer_once():
     loader = DataLoader(zoo.LargeStateStream(), 1, num_workers=1, snapshot_every_n_steps=10)
     states = [loader._runtime.epoch.progress.workers[0].cursor.latest for _ in loader]
     assert len({id(each) for each in states if each is not None}) == 2
+
+
+@pytest.mark.parametrize("every", [None, 1, 2])
+@pytest.mark.parametrize("padding", [0, 100_000])
+def test_a_buffer_that_the_state_leaves_out_is_noticed_and_replayed(every, padding, caplog):
+    class Forgetful(StatefulStream):
+        def __iter__(self):
+            samples = super().__iter__()
+            buffer = list(itertools.islice(samples, 5))
+            for sample in samples:
+                yield buffer.pop(sample[0] % 5)
+                buffer.append(sample)
+            yield from buffer
+
+        def state_dict(self):
+            return {**super().state_dict(), "shards": "x" * padding}
+
+    head, loader = resumed(lambda: DataLoader(Forgetful(), 2, snapshot_every_n_steps=every), 4)
+    assert (sorted(head + indices_of(loader)), logged(caplog)) == (list(range(23)), [])
+
+
+def test_a_state_that_follows_the_order_but_does_not_fix_it_is_reported(caplog):
+    class Sums(ShufflesFromEntropy):
+        total = 0
+
+        def load(self, index):
+            self.total += index
+            return index
+
+        def state_dict(self):
+            return {**super().state_dict(), "total": self.total}
+
+    class Streamed(Sums, IterableDataset):
+        def load(self, index):
+            return (super().load(index),)
+
+    for batches in (1, 3):
+        list(resumed(lambda: DataLoader(Streamed(), 8), batches)[1])
+        list(resumed(lambda: DataLoader(Augmented(), 8, sampler=Sums()), batches)[1])
+    assert ["its seed" in line for line in logged(caplog)] == [True] * 4
+
+
+def test_a_replay_of_samples_that_cannot_be_compared_says_so(caplog):
+    class Opaque(IterableDataset):
+        def __iter__(self):
+            return (object() for _ in range(8))
+
+    loader = DataLoader(Opaque(), 2, collate_fn=len)
+    next(iter(loader))
+    loader.load_state_dict(loader.state_dict())
+    assert list(loader) == [2, 2, 2]
+    assert ["could not be checked" in line for line in logged(caplog)] == [True]
+
+
+def test_a_collate_function_may_share_its_generator_with_the_training_step(caplog):
+    class Plain(Stream):
+        load = int
+
+    def make():
+        return DataLoader(Plain(), 4, collate_fn=lambda samples: [torch.tensor(samples), torch.rand(1)])
+
+    loader = make()
+    head = indices_of(batch for batch in itertools.islice(loader, 3) if torch.rand(1) >= 0)
+    loader.load_state_dict(loader.state_dict())
+    assert (head + indices_of(loader), logged(caplog)) == (list(range(23)), [])
+
+
+def test_a_bad_first_sample_does_not_fail_the_trial_of_a_state():
+    class BadStart(zoo.StreamThatIsItsOwnIterator):
+        def __next__(self):
+            sample = super().__next__()
+            return sample if sample[0] else datasets.fail()
+
+    def make():
+        return DataLoader(BadStart(), 4, on_error="skip")
+
+    head, loader = resumed(make, 99)
+    assert indices_of(loader) == head == list(range(1, 23))
+
+
+@every_mode
+def test_a_peek_that_uses_up_a_loaded_state_is_reported(mode, caplog):
+    _, loader = resumed(lambda: DataLoader(Augmented(), 4, **mode), 3)
+    next(iter(loader))
+    assert len(list(loader)) == 10
+    assert ["call load_state_dict after it" in line for line in logged(caplog)] == [True]
+
+
+def test_other_ranks_under_another_batch_sampler():
+    class Own:
+        def __init__(self, sampler, *_):
+            self.sampler = sampler
+
+        def __iter__(self):
+            return ([index] for index in self.sampler)
+
+    def make(kind, ranks, rank=0):
+        return DataLoader(
+            Augmented(), batch_sampler=kind(DistributedSampler(range(40), ranks, rank), 3, False)
+        )
+
+    with pytest.raises(ValueError, match="world size of 4, and here it is 2"):
+        resumed(lambda: make(Own, 4), 2, lambda: make(Own, 2))
+    seen, build = [], functools.partial(functools.partial, make, zoo.torchdata.BatchSampler)
+    for rank in range(2):
+        head, alone = resumed(build(2, rank), 2, build(1))
+        seen += head
+    assert sorted(seen + indices_of(alone)) == list(range(40))

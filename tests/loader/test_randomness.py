@@ -1,10 +1,13 @@
+import functools
 import random
+import types
 
 import numpy as np
 import pytest
 import torch
 
 from slabloader.loader.sampling import randomness
+from slabloader.loader.sampling.held_generators import held_generators
 from tests.loader.helpers import seed_all
 
 
@@ -42,3 +45,31 @@ def test_another_bit_generator_of_numpys():
         assert draws() == expected
     finally:
         np.random.set_bit_generator(stock)
+
+
+class Unhashable(type):
+    __hash__ = None
+
+
+class Holder:
+    shared = np.random.RandomState(0)
+
+
+_MODULES_OWN = random.Random(0)
+
+
+def test_held_generators_are_found_by_paths_and_odd_objects_are_passed_over():
+    class Slotted:
+        __slots__ = ("empty", "generator")
+
+    def noise():
+        return _MODULES_OWN.random()
+
+    dataset = Holder()
+    dataset.slotted, dataset.odd = Slotted(), Unhashable("Odd", (), {})()
+    dataset.slotted.generator, dataset.step = torch.Generator(), functools.partial(noise)
+    dataset.records = [types.SimpleNamespace(owner=dataset) for _ in range(100)]
+    dataset.parts = [types.SimpleNamespace(rng=np.random.default_rng()) for _ in range(70)]
+    names = {name.partition(" ")[0] for name in held_generators({"d": dataset})}
+    parts = {f"d.parts.{at}.rng" for at in range(70)}
+    assert names == {"d.shared", "d.slotted.generator", "d.step.func._MODULES_OWN", *parts}

@@ -2,7 +2,11 @@
 
 from slabloader.integrations.accelerate_notice import AccelerateNotice
 from slabloader.integrations.lightning import LightningHooks
-from slabloader.integrations.streams import HuggingFaceStreams, WebDatasetStreams
+from slabloader.integrations.streams import (
+    HuggingFaceStreams,
+    WebDatasetStreams,
+    make_loaded_states_last_one_iter,
+)
 from slabloader.loader import hooks
 from slabloader.loader.dataloader import DataLoader
 
@@ -11,4 +15,5 @@ def register() -> None:
     """Imports no framework."""
     hooks.REGISTERED[:] = [LightningHooks()]
     hooks.RECOGNISERS[:] = [HuggingFaceStreams.recognise, WebDatasetStreams.recognise]
+    hooks.BEFORE_LOAD[:] = [make_loaded_states_last_one_iter]
     DataLoader._is_accelerate_prepared = AccelerateNotice()  # type: ignore[attr-defined]

@@ -1,7 +1,12 @@
 """The streams of Hugging Face's `datasets` and of `webdataset`. All their private names are in this file."""
 
+import copy
+import functools
+import itertools
 import os
 import random
+import sys
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -19,7 +24,10 @@ def _inside(value: Any, follow: Callable[[Any], bool], depth: int = _DEEPEST) ->
     """The value, and what `follow` accepts of its attributes and their items, at any depth."""
     yield value
     for attribute in list(getattr(value, "__dict__", {}).values()) if depth else ():
-        for part in attribute[:_WIDEST] if type(attribute) in (list, tuple) else [attribute]:
+        parts = attribute.values() if type(attribute) is dict else attribute
+        for part in (
+            itertools.islice(parts, _WIDEST) if type(attribute) in (list, tuple, dict) else [attribute]
+        ):
             if type(part) not in (str, int) and follow(part):
                 yield from _inside(part, follow, depth - 1)
 
@@ -35,7 +43,6 @@ def _streams_in(dataset: Any) -> Iterator[Any]:
 
 class HuggingFaceStreams(StreamSupport):
     def __init__(self, dataset: Any, streams: list[Any]) -> None:
-        self._streams = streams
         steps = [
             step
             for stream in streams
@@ -55,10 +62,46 @@ class HuggingFaceStreams(StreamSupport):
         streams = [each for each in _streams_in(dataset) if _is(each, "datasets.", "IterableDataset")]
         return cls(dataset, streams) if streams else None
 
-    def forget_loaded_state(self) -> None:
-        """It would otherwise begin each later iter() from that state."""
-        for stream in self._streams:
+
+def make_loaded_states_last_one_iter() -> None:
+    """A stream of `datasets` begins every iter() from a loaded state, and does not show it before the first.
+
+    It may lie anywhere inside the user's stream, or be made later, so its class is wrapped. A load that
+    does not come through the loader is as before.
+    """
+    if (module := sys.modules.get("datasets.iterable_dataset")) is not None:
+        _wrap_load_state_dict(module.IterableDataset)
+
+
+@functools.cache
+def _wrap_load_state_dict(kind: Any) -> None:
+    load = kind.load_state_dict
+
+    @functools.wraps(load)
+    def load_once(stream: Any, state_dict: Any) -> None:
+        load(stream, state_dict)
+        callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe(1)))
+        vars(stream).pop("_prepare_ex_iterable_for_iteration", None)
+        if any(name.startswith("slabloader.loader.") for name in callers):
+            stream._state_dict = copy.deepcopy(state_dict)
+            stream._prepare_ex_iterable_for_iteration = _ForgetsAtSecondIter(stream)
+
+    kind.load_state_dict = load_once
+
+
+class _ForgetsAtSecondIter:
+    """Stands in for the method that each iter() calls once."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream, self._was_called = stream, False
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        stream = self._stream
+        if self._was_called:
             stream._starting_state_dict = None
+            del stream._prepare_ex_iterable_for_iteration
+        self._was_called = True
+        return type(stream)._prepare_ex_iterable_for_iteration(stream, *arguments, **options)
 
 
 class _SeededShuffle:

@@ -1,6 +1,7 @@
 """A loader's arguments, checked, and as they stood at iter(). Workers get them, so no sampler is here."""
 
 import dataclasses
+import datetime
 import numbers
 from collections.abc import Callable
 from typing import Any
@@ -13,8 +14,8 @@ from slabloader.collate.recipe import Recipe
 from slabwatch.units import parse_size, parse_time
 
 _CHOICES = {"on_error": ("raise", "skip", "replace"), "stream_resume": ("auto", "state", "replay", "restart")}
-# Bare numbers in these ranges can only be meant as MB or GB. One byte of prefetch means one batch at a time.
-_UNLIKELY_BYTES = {"worker_memory_limit": range(1, 1 << 20), "prefetch_memory": range(2, 1 << 12)}
+# Bare numbers in these ranges can only be meant as MB or GB.
+_UNLIKELY_BYTES = {"worker_memory_limit": range(1, 1 << 20), "prefetch_memory": range(1, 1 << 16)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,12 +87,13 @@ def own_options(loader: Any) -> dict[str, Any]:
 
 
 def _lacks_its_unit(name: str, given: Any, size: float) -> bool:
-    return size in _UNLIKELY_BYTES.get(name, ()) and not str(given).strip()[-1].isalpha()
+    is_meant = (name, given) == ("prefetch_memory", 1)  # one batch at a time
+    return size in _UNLIKELY_BYTES.get(name, ()) and not is_meant and not str(given).strip()[-1].isalpha()
 
 
 def timeout_in_seconds(timeout: Any) -> Any:
     """Numbers are left to torch, which has its own error for a negative one."""
-    return timeout if isinstance(timeout, numbers.Real) else parse_time(timeout, "timeout")
+    return parse_time(timeout, "timeout") if isinstance(timeout, str | datetime.timedelta) else timeout
 
 
 def read_config(loader: Any) -> Config:

@@ -119,9 +119,9 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         for each in hooks.REGISTERED:
             each.before_iter(self, runtime)
         if self.persistent_workers and self.num_workers:
-            if self._iterator is not None:
-                self._iterator._reset(self)
-                return self._iterator
+            if (iterator := self._iterator) is not None:
+                iterator._reset(self)
+                return iterator
             # Not through __setattr__, whose calls Lightning replays on the loader that it rebuilds.
             iterator = vars(self)["_iterator"] = self._get_iterator()
             return iterator

@@ -2,13 +2,14 @@
 
 from typing import Any
 
-from slabloader.loader.fetch.stream_support import RECOGNISERS, StreamSupport
+from slabloader.loader.fetch.stream_support import BEFORE_LOAD, RECOGNISERS, StreamSupport
 from slabloader.loader.runtime import Runtime, runtime_of
 from slabloader.loader.sampling.stateful import is_stateful
 from slabloader.loader.state.format import is_in_mid_epoch, seal, verify
 from slabloader.loader.state.read_ahead import MOST_HELD, Checkpoint
 
 __all__ = [
+    "BEFORE_LOAD",
     "MOST_HELD",
     "RECOGNISERS",
     "REGISTERED",

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from slabloader import messages
+from slabloader.errors import is_from_a_handler
 from slabloader.loader.config import Config
 from slabloader.loader.execution.executor import Task
 from slabloader.loader.execution.scheduler import OnDemand, RoundRobin
@@ -173,12 +174,16 @@ class EpochIterator(BaseIterator):
         if (task := scheduler.peek()) is None:
             self._finish_or_raise()
             return None
+        if epoch.progress is not before or self._ready is not None or self._state is not _RUNNING:
+            return None  # a signal handler has called next()
         is_busy = not executor.is_interruptible
-        self._state = _BUSY if is_busy else self._state
+        self._state = _BUSY if is_busy else _RUNNING
         try:
             executor.wait(task, began)
-        except BaseException:
-            self._state = State.BROKEN if is_busy else self._state
+        except BaseException as error:
+            if is_busy:
+                is_own_error = isinstance(error, Exception) and not is_from_a_handler(error)
+                self._state = _RUNNING if is_own_error else State.BROKEN
             raise
         if not executor.takes_tasks_ahead and epoch.progress is before and not executor.is_closed:
             self._ready = task

@@ -144,6 +144,7 @@ class Epoch:
         self.progress = self.previous = self.earlier = progress
         self._failure: Failure | None = None
         self.finished = False
+        self.resumed_at = progress.batches or None
         self.executor: Callable[[], Any] = lambda: None  # a weak reference, alive as long as its iterator
         self.was_overtaken = False  # by a later iter(), which has moved the sampler
         # These four are for a loader with no workers.

@@ -57,7 +57,25 @@ class Runtime:
         if (last := self._epoch_in_use(is_saving=False)) is not None:
             last.bad_samples.sum_up(last.progress.bad_samples)
             last.was_overtaken, self._outer = True, weakref.ref(last)
+            if (fetcher := last.fetcher()) is not None:
+                fetcher.stop_snapshots()
+            self._report_a_peek_after_a_load(last, epoch)
         self.epoch = epoch
+
+    def _report_a_peek_after_a_load(self, last: Epoch, epoch: Epoch) -> None:
+        is_same_epoch = last.start.sampler_epoch == epoch.start.sampler_epoch and epoch.resumed_at is None
+        was_a_peek = last.resumed_at and last.progress.batches == last.resumed_at + 1 and not last.finished
+        if (
+            was_a_peek
+            and is_same_epoch
+            and last.executor() in (None, epoch.executor())
+            and not self.read_ahead
+        ):
+            messages.warn(
+                "The loaded state was used up by an iter() that took one batch, so this iter() begins a new "
+                "epoch. If that was only a look at the data, this one repeats samples: call load_state_dict "
+                "after it."
+            )
 
     def _epoch_in_use(self, is_saving: bool) -> Epoch | None:
         """The latest, unless that was a look at a few batches from inside a loop that is still running."""

@@ -36,7 +36,7 @@ class InlineExecutor(Executor):
         fetcher.begin(epoch.epoch_config(), epoch.source.spares)
         fetcher.pending, epoch.fetcher = saved if epoch.dataset_lacks_state else None, weakref.ref(fetcher)
         self._held, self._opening, self._dataset_draws = saved.random, Snapshot(), False
-        self._watches_left = _ALWAYS_WATCHED
+        self._watches_left, self._held_then = _ALWAYS_WATCHED, Snapshot()
         if config.is_stream:
             self._open_stream(fetcher)
 
@@ -62,7 +62,8 @@ class InlineExecutor(Executor):
 
     def wait(self, task: Task, since: float) -> None:
         fetcher, number, stats = self._fetcher, task.number, self._stats
-        assert fetcher is not None
+        if fetcher is None:  # a signal handler has closed the loader
+            return
         self._epoch.is_loading = True  # until the batch is delivered
         try:
             if self._dataset_draws or self._watches_left or not number % _WATCHED_EVERY:
@@ -108,6 +109,11 @@ class InlineExecutor(Executor):
     def _note_draws(self, fetcher: Fetcher, before: Snapshot) -> None:
         self._epoch.dataset_lacks_state = fetcher.pending is not None
         if fetcher.generators.own or not self._dataset_draws:
-            drawn = differing(fetcher.generators.snapshot(), before)
+            # A generator that the dataset holds may also have moved in a batch that was not watched.
+            now, known = fetcher.generators.snapshot(), before | self._held_then
+            drawn, self._held_then = (
+                differing(now, known),
+                {name: now[name] for name in fetcher.generators.own},
+            )
             self._held = self._held | {name: drawn[name] for name in drawn if name not in GLOBALS}
-            self._dataset_draws = bool(drawn or fetcher.generators.own)
+            self._dataset_draws |= bool(drawn or self._held)

@@ -16,16 +16,21 @@ from slabloader.loader.report import failures
 
 
 class _Messages:
-    """Torch's sampler: a BeginEpoch for each worker, idle turns up to the one that is due, and the tasks."""
+    """Torch's sampler. A message is a worker's BeginEpoch or None, and a task or None for an idle turn.
+
+    The indices were drawn before, so that an error of the sampler's is raised outside torch's iterator.
+    """
 
     epoch: Epoch
-    preamble: list[BeginEpoch | None]
+    begins: list[BeginEpoch]
 
     def __iter__(self) -> Iterator[Any]:
+        return itertools.zip_longest(self.begins, self._tasks())
+
+    def _tasks(self) -> Iterator[Any]:
         source, first = self.epoch.source, self.epoch.progress
-        yield from self.preamble
+        yield from [None] * first.turn
         for number in map(first.undelivered, itertools.count()):
-            source.reach(number + 1)
             if number >= source.drawn:
                 return
             indices = source.get(number)
@@ -43,12 +48,13 @@ class _Answers(torch.utils.data.Dataset[Any]):
         if self._worker is None:
             index = get_worker_info().id  # type: ignore[union-attr]
             self._worker = Worker(self._setup, index, None, heartbeat.unwatched())
-        if type(message) is tuple:
-            reply = Reply._make(self._worker.answer(*message, None))  # type: ignore[call-arg]
-            return reply.payload, pickle.dumps(reply._replace(payload=None))
-        if message is not None:
-            self._worker.begin(message)
-        return None
+        begin, task = message
+        if begin is not None:
+            self._worker.begin(begin)
+        if task is None:
+            return None
+        reply = Reply._make(self._worker.answer(task[0], task[1], None))
+        return reply.payload, pickle.dumps(reply._replace(payload=None))
 
 
 def _unchanged(answer: Any) -> Any:
@@ -81,10 +87,17 @@ class TorchExecutor(Executor):
             BeginEpoch(epoch.epoch_config(), spares, state if are_new else None)
             for state in epoch.progress.workers
         ]
-        self._messages.epoch, self._messages.preamble = epoch, [*begins, *[None] * epoch.progress.turn]
-        self._epoch, self._answers = epoch, filter(None, iter(self._loader))
+        self._epoch = self._messages.epoch = epoch
+        self._messages.begins = begins
+        self._draw(0)
+        self._answers = filter(None, iter(self._loader))
+
+    def _draw(self, beyond_depth: int) -> None:
+        depth = self._config.prefetch_factor * self._config.workers
+        self._epoch.source.reach(self._epoch.progress.batches + depth + beyond_depth)
 
     def wait(self, task: Task, since: float) -> None:
+        self._draw(1)
         payload, pickled = next(self._answers)
         reply, progress = pickle.loads(pickled), self._epoch.progress
         task.worker, task.samples = progress.turn, reply.samples

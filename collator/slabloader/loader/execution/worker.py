@@ -23,6 +23,7 @@ from slabloader.slabs.backend import Pool
 from slabloader.torch_internals import become_worker, seed_datapipe, shard_datapipe
 
 OUTCOMES = tuple(Outcome)  # by value
+_EARLIER = Cursor._fields.index("earlier")  # sent as `...` where it is what `latest` was
 
 
 class WorkerSetup(NamedTuple):
@@ -64,6 +65,8 @@ class Reply(NamedTuple):
             return state
         changed, cursor = self.cursor, state.cursor
         if changed:
+            if changed.get(_EARLIER) is ...:
+                changed[_EARLIER] = cursor.latest
             cursor = Cursor._make([changed.get(at, value) for at, value in enumerate(cursor)])
         opening = self.opening_random | state.opening_random if self.opening_random else state.opening_random
         return WorkerState(state.random | (self.random or {}), opening, cursor)
@@ -144,7 +147,10 @@ class Worker:
 
     def _changes_in(self, cursor: Cursor) -> dict[int, Any]:
         known, self._cursor = self._cursor, cursor
-        return {at: value for at, value in enumerate(cursor) if known is None or value is not known[at]}
+        changed = {at: value for at, value in enumerate(cursor) if known is None or value is not known[at]}
+        if known is not None and cursor.earlier is not None and cursor.earlier is known.latest:
+            changed[_EARLIER] = ...
+        return changed
 
     def _load(self, number: int, indices: Any, retry: RetryPlan | None) -> tuple[Outcome, Any]:
         fetcher = self._fetcher

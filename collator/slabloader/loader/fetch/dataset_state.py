@@ -5,14 +5,14 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from slabloader.errors import is_from_a_handler
 from slabloader.loader.config import Config
-from slabloader.loader.fetch.stream_support import StreamSupport, support_for
+from slabloader.loader.fetch.stream_support import BEFORE_LOAD, StreamSupport, support_for
 from slabloader.loader.report import failures
 from slabloader.loader.sampling.held_generators import held_generators
 from slabloader.loader.sampling.randomness import GLOBALS, Generators, Snapshot
 from slabloader.loader.sampling.stateful import (
     Pacer,
-    copy_of,
     epoch_of,
     is_stateful,
     restore_between_epochs,
@@ -79,6 +79,8 @@ class DatasetState:
         try:
             return self._pacer.take(self._read, at_any_cost) if self._works else None
         except Exception as error:
+            if is_from_a_handler(error):
+                raise
             self._works = False
             self._warn(f"The dataset's state_dict() failed, and is not used again. {failures.summary(error)}")
             return None
@@ -96,9 +98,14 @@ class DatasetState:
     def load(self, state: bytes) -> Any:
         """Gives the dataset its part. Returns the iterator's."""
         own, of_iterator = pickle.loads(state)
+        self._load(own)
+        return of_iterator
+
+    def _load(self, own: Any) -> None:
+        for prepare in BEFORE_LOAD:
+            prepare()
         if own is not None:
             self._dataset.load_state_dict(own)
-        return of_iterator
 
     def iterate_from(self, state: bytes) -> Any:
         of_iterator, iterator = self.load(state), iter(self._dataset)
@@ -115,13 +122,8 @@ class DatasetState:
         if not self._config.is_stream:
             dataset.load_state_dict(own)
             return False
-
-        def load(own: Any) -> None:
-            dataset.load_state_dict(copy_of(own))
-            self.support.forget_loaded_state()
-
         return restore_between_epochs(
-            own, cut_short, load, dataset.state_dict, lambda: iter(dataset), generators
+            own, cut_short, self._load, dataset.state_dict, dataset.__iter__, generators
         )
 
     def keeping_a_later_epoch(self, restore: Callable[[], object]) -> None:

@@ -74,6 +74,9 @@ class Fetcher:
     def take_snapshot(self, at_any_cost: bool = True) -> None:
         """Puts the dataset's state into the cursor."""
 
+    def stop_snapshots(self) -> None:
+        """For when another iter() has begun on this same dataset, whose state may now be of that one."""
+
     def can_be_replaced(self, is_new: bool) -> bool:
         """Whether another process could go on from here, for sure."""
         return True

@@ -10,10 +10,10 @@ from slabloader.loader.progress import Cursor, DatasetSnapshot, EpochConfig, Out
 from slabloader.loader.report import failures
 from slabloader.loader.sampling.checksum import checksum
 from slabloader.loader.sampling.randomness import Snapshot, differing
-from slabloader.loader.sampling.stateful import SMALL_STATE
 from slabloader.torch_internals import seed_datapipe
 
 _DRAWS_CHECKED_EVERY = 16  # snapshots, of a stream that has not drawn from the generators
+_CHECKED_SAMPLES = 4
 _FROM_THE_START = DatasetSnapshot(b"", 0, 0, {})
 
 
@@ -63,7 +63,7 @@ class StreamFetcher(Fetcher):
         self._iterator = iter(self._config.dataset) if state is None else dataset.iterate_from(state)
         dataset.follow(self._iterator)
         is_wanted = mode == "state" or (mode == "auto" and not dataset.support.state_loses_samples)
-        self._keeps_state, self._has_loaded_state = is_wanted and dataset.is_kept(), bool(state)
+        self._keeps_state = is_wanted and dataset.is_kept()
 
     def fetch(self, number: int, indices: Any, retry: RetryPlan | None = None) -> Any:
         self.open()
@@ -86,6 +86,13 @@ class StreamFetcher(Fetcher):
                 (outlasts := self.cursor.ended and self._config.persistent) or self.dataset_state.is_due()
             ):
                 self.take_snapshot(at_any_cost=outlasts)
+            latest = self.cursor.latest
+            if (
+                self.cursor.earlier is not None
+                and latest is not None
+                and latest.consumed < self.cursor.consumed
+            ):
+                self.cursor = self.cursor._replace(earlier=None)  # the batches since `latest` now check it
 
     def _read_batch(self, size: int) -> Any:
         sink, labels = self._new_sink(size), list[int]()
@@ -106,21 +113,31 @@ class StreamFetcher(Fetcher):
         finally:
             error = None  # see _note_bad
             self.cursor = tuple.__new__(Cursor, (at, ended, *self.cursor[2:]))
-            if self._has_loaded_state:
-                self.dataset_state.support.forget_loaded_state()
-                self._has_loaded_state = False
         self.reader.work_on_batch(size)
         if ended and (not labels or self._config.drop_last):
             return self._nothing(Outcome.ENDED)
         return self._finish(sink, labels) if labels else self._nothing(Outcome.DROPPED)
 
+    def _collate(self, samples: Any, labels: Any, count: int) -> Any:
+        """The user's function may draw random numbers, as for masks, which say nothing about the order."""
+        if self._config.recipe.fn is not None:
+            self._note(samples[:: len(samples) // _CHECKED_SAMPLES + 1] if self._config.batched else samples)
+        return super()._collate(samples, labels, count)
+
     def _built(self, batch: Any, builder: Builder | None, count: int) -> Any:
-        consumed, ended, crc, first, *rest = self.cursor
-        if crc is not None:
-            crc = checksum(batch, crc) if self._checks else None
-            first = first or (consumed, crc)
-            self.cursor = tuple.__new__(Cursor, (consumed, ended, crc, first, *rest))
+        if self._config.recipe.fn is None:
+            self._note(batch)
         return super()._built(batch, builder, count)
+
+    def _note(self, content: Any) -> None:
+        consumed, ended, before, first, *rest = self.cursor
+        if before is not None:
+            crc = checksum(content, before) if self._checks else before
+            known = None if crc == before else crc  # the same if nothing could be read
+            self.cursor = tuple.__new__(Cursor, (consumed, ended, known, first or (consumed, known), *rest))
+
+    def stop_snapshots(self) -> None:
+        self._keeps_state = False
 
     def _drawn(self) -> Snapshot:
         return differing(self.generators.snapshot(), self._opening)
@@ -134,11 +151,7 @@ class StreamFetcher(Fetcher):
             self.generators.note_batch()
             random = self._drawn()
             self._draws = bool(random)
-        # A small state may be a position in an order that it does not fix. Only a replay can tell.
-        is_doubtful = (
-            self._checks and len(state) <= SMALL_STATE and not self.dataset_state.support.state_is_exact
-        )
-        if not is_doubtful or (self._config.snapshot_every_n_steps and not random):
+        if not self._checks or self.dataset_state.support.state_is_exact:
             earlier = None
         elif latest is None or latest.consumed < consumed:
             earlier = latest or _FROM_THE_START

@@ -8,6 +8,7 @@ of the batches that were delivered.
 import contextlib
 import pickle
 import time
+from typing import Any
 
 from slabloader import messages
 from slabloader.errors import WorkerError
@@ -24,7 +25,12 @@ _SEED_IT = (
 )
 
 
+class _StateDoesNotFit(Exception):
+    pass
+
+
 class ReplayingStreamFetcher(StreamFetcher):
+    _untried: WorkerState | None = None  # loaded with no replay, in this epoch
     _replayed_from_start = False
 
     def can_be_replaced(self, is_new: bool) -> bool:
@@ -40,7 +46,7 @@ class ReplayingStreamFetcher(StreamFetcher):
         )
 
     def _open(self) -> None:
-        saved = self.pending
+        saved, self._untried = self.pending, None
         if saved is None:
             return super()._open()
         cursor = saved.cursor
@@ -105,6 +111,9 @@ class ReplayingStreamFetcher(StreamFetcher):
             return self._lost("it gave other samples when it was read again", _SEED_IT)
         origin = latest if cursor.earlier is None else cursor.earlier if cursor.earlier.consumed else None
         if self._replay(origin, saved, stops_at_a_difference=False):
+            self._untried = (
+                saved if mode == "auto" and origin and origin.consumed == cursor.consumed else None
+            )
             if state.support.state_loses_samples:
                 return (
                     'A shuffled stream leaves its buffer out of its state, so stream_resume="state" loses '
@@ -114,18 +123,58 @@ class ReplayingStreamFetcher(StreamFetcher):
         replayed = state.take(at_any_cost=True)
         if origin is not None and self._replay(None, saved, stops_at_a_difference=True):
             return None
+        # An order that the stream drew from entropy as it started is sound if its state has it.
+        is_in_state = (
+            origin is None
+            and not (replayed and is_same(*map(pickle.loads, (replayed, latest.state))))
+            and self._goes_on_alike(latest, saved)
+        )
         self._replay(latest, saved, stops_at_a_difference=False)
         if latest.consumed < cursor.consumed:
             what = "it gave other samples when it was read again from its last state"
-            return self._lost(what, "Seed it, or pass snapshot_every_n_steps=1.")
-        if replayed is not None and not is_same(pickle.loads(replayed), pickle.loads(latest.state)):
-            return None  # its state holds the order that a replay could not repeat
+            return self._lost(what, "Put its whole order into its state, or pass snapshot_every_n_steps=1.")
         return (
-            f"The stream goes on from its state at sample {cursor.consumed}, but it gave other samples from "
-            "the same state when its last batch was read again. If its order is what differs, samples are "
-            "now lost or repeated: put the order or its seed into the state. If not, pass "
-            'stream_resume="state".'
+            None
+            if is_in_state
+            else (
+                f"The stream goes on from its state at sample {cursor.consumed}, but it gave other samples "
+                "when its last batch was read again. If its order is what differs, samples are now lost or "
+                'repeated: put the order or its seed into the state. If not, pass stream_resume="state".'
+            )
         )
+
+    def _goes_on_alike(self, origin: DatasetSnapshot, saved: WorkerState) -> bool:
+        checksums = set()
+        for _ in range(2):
+            self._load_snapshot(origin, saved)
+            self._read_and_drop(self._config.batch_size or 1)
+            checksums.add(self.cursor.checksum)
+        return len(checksums) == 1
+
+    def _note_stream_error(self, position: int, error: Exception | None) -> None:
+        """A lazy stream finds out only at its first sample that a state does not fit it."""
+        try:
+            if (
+                self._untried is not None
+                and position == self._untried.cursor.consumed
+                and isinstance(error, LookupError)
+            ):
+                raise _StateDoesNotFit
+            super()._note_stream_error(position, error)
+        finally:
+            del error
+
+    def _read_batch(self, size: int) -> Any:
+        try:
+            return super()._read_batch(size)
+        except _StateDoesNotFit:
+            pass
+        saved, self._untried = self._untried, None
+        assert saved is not None
+        if complaint := self._go_to(saved._replace(cursor=saved.cursor._replace(latest=None))):
+            self.found().warnings.append(complaint)
+        self.generators.restore(self._opening | saved.random)
+        return super()._read_batch(size)
 
     def _has_a_state(self) -> bool:
         if not self.dataset_state.is_kept():
@@ -134,9 +183,9 @@ class ReplayingStreamFetcher(StreamFetcher):
 
     def _unchecked(self) -> str:
         return (
-            "The stream was read again up to where it stopped, since no state of its own was saved for this "
-            "rank. Nothing was saved to check that against, so samples are lost or repeated if its order "
-            "differs."
+            "The stream was read again up to where it stopped. That could not be checked, since the state "
+            "is another rank's or an older version's, or its samples cannot be compared. If its order "
+            "differs, samples are lost."
         )
 
     def _lost(self, what: str, advice: str) -> str:
@@ -221,4 +270,6 @@ class ReplayingStreamFetcher(StreamFetcher):
         messages.warn(
             f"The stream is being read again up to where it stopped: {done:,} of {target:,} samples "
             f"({done / target:.0%})."
+            + ' With stream_resume="state" it would trust its state.'
+            * self._keeps_state
         )

@@ -14,11 +14,9 @@ class StreamSupport:
     def pin_order(self, pinned: Any, is_next_epoch: bool) -> Any:
         """Called before iter(). Returns plain values that fix the order, and sets those of `pinned`."""
 
-    def forget_loaded_state(self) -> None:
-        """Called once a loaded state has done its work."""
-
 
 RECOGNISERS: list[Callable[[Any], StreamSupport | None]] = []
+BEFORE_LOAD: list[Callable[[], None]] = []  # for streams that lie where no recogniser finds them
 
 
 def support_for(dataset: Any) -> StreamSupport:

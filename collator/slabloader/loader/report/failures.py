@@ -7,7 +7,9 @@ import threading
 import traceback
 from typing import Any
 
-from slabloader.errors import annotate, message_of
+from torch.utils.data import get_worker_info
+
+from slabloader.errors import annotate, is_from_a_handler, message_of
 from slabloader.loader.config import Config
 
 Frozen = tuple[bytes, str, str, str]  # a pickle, its type and message, and what to add to that
@@ -25,7 +27,9 @@ def describe(config: Config, index: Any) -> str | None:
         method = None if config.is_stream else getattr(config.dataset, "describe", None)
         description = None if method is None else method(index)
         return None if description is None else str(description)
-    except Exception:  # it may fail as the sample did
+    except Exception as error:  # it may fail as the sample did
+        if config.workers and get_worker_info() is None and is_from_a_handler(error):
+            raise
         return None
 
 
@@ -130,6 +134,8 @@ def thaw(frozen: Frozen) -> Exception:
     pickled, kind, message, addition = frozen
     try:
         error: Exception = pickle.loads(pickled)
-    except Exception:  # its class may exist in the worker alone
+    except Exception as failure:  # its class may exist in the worker alone
+        if is_from_a_handler(failure):
+            raise
         error = RuntimeError(f"{kind}: {message}")
     return annotate(error, addition) if addition else error

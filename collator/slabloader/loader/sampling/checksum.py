@@ -1,56 +1,84 @@
 """A checksum of a batch, by which a replay is held against what was delivered.
 
-It is taken for every batch of a stream, so it reads a bounded, evenly spread part of each value. It goes
-into stored states: for the same batch it must be the same in every process and every later release.
+It is taken for every batch of a stream, so it reads a bounded, evenly spread part of each value, and passes
+over what it cannot read. It goes into stored states: for the same batch it must be the same in every process
+and every later release.
 """
 
 import ctypes
 import marshal
-from collections.abc import Mapping
+import os
 from typing import Any
 from zlib import crc32
 
 import numpy as np
 import torch
 
+from slabloader.errors import is_from_a_handler
+
 _MOST_BYTES, _MOST_ITEMS, _DEEPEST = 1024, 32, 8
-_SCALARS = frozenset({int, float, bool, str, bytes, type(None)})
+_NUMBERS = frozenset({int, float, bool, type(None)})
 _Anywhere = ctypes.c_char * (1 << 44)  # one type for all sizes. Tensor.numpy() would forbid resize_().
 
 
 def checksum(value: Any, crc: int = 0, depth: int = _DEEPEST) -> int:
     kind = type(value)
-    if kind in _SCALARS:
-        return crc32(marshal.dumps(_spread(value, _MOST_BYTES) if kind in (str, bytes) else value, 2), crc)
-    if kind is not list and issubclass(kind, torch.Tensor):
-        if value.layout is not torch.strided or not value.is_cpu or value.is_nested:
-            return crc
-        value = value.contiguous()
-        return _of_memory(value.data_ptr(), value.nbytes, crc)
-    if kind.__name__ == "Field" and kind.__module__.startswith("slabloader"):  # a tensor, left bare
-        return _of_memory(value.address, value.nbytes, crc)
-    for part in _spread(value if kind is list else _parts(value), _MOST_ITEMS) if depth else ():
-        crc = checksum(part, crc, depth - 1)
+    try:
+        if kind in _NUMBERS:
+            return crc32(marshal.dumps(value, 2), crc)
+        if kind is str or kind is bytes:
+            return crc32(marshal.dumps(_spread(value, _MOST_BYTES), 2), crc)
+        if (
+            kind is not list
+            and issubclass(kind, torch.Tensor)
+            and value.layout is torch.strided
+            and not value.is_nested
+        ):
+            return _of_tensor(value, crc)
+        if kind.__name__ == "Field" and kind.__module__.startswith("slabloader"):  # a tensor, left bare
+            return _of_memory(value.address, value.nbytes, crc)
+        for part in _spread(value if kind is list else _parts(value), _MOST_ITEMS) if depth else ():
+            crc = checksum(part, crc, depth - 1)
+    except Exception as error:
+        if is_from_a_handler(error):
+            raise
     return crc
 
 
 def _parts(value: Any) -> Any:
-    if isinstance(value, list | tuple):
+    kind = type(value)
+    if issubclass(kind, list | tuple):
         return value
-    if isinstance(value, Mapping):
-        return list(value.values())
-    if isinstance(value, int | float | str | bytes):
+    if issubclass(kind, dict):
+        return list(dict.values(value))
+    if issubclass(kind, torch.Tensor):
+        return (
+            value.unbind()
+            if value.is_nested
+            else [value.to_sparse_coo()._indices(), value.to_sparse_coo()._values()]
+        )
+    if issubclass(kind, np.ndarray | np.generic):
+        chosen = np.asarray(value).flat[:: value.size // _MOST_BYTES | 1]
+        return chosen.tolist() if chosen.dtype.hasobject else [chosen.tobytes()]
+    if issubclass(kind, bytearray | memoryview):
+        return [bytes(_spread(value, _MOST_BYTES))]
+    if issubclass(kind, int | float | str | bytes | os.PathLike):
         return [str(value)]
-    if hasattr(type(value), "__array_interface__"):  # NumPy's values, and images
-        array = np.asarray(value)
-        chosen = array.flat[:: array.size // _MOST_BYTES | 1]
-        return chosen.tolist() if array.dtype.hasobject else [chosen.tobytes()]
-    attributes = getattr(value, "__dict__", None)
-    return [getattr(value, name, None) for name in getattr(value, "__slots__", ())] + [attributes]
+    if hasattr(kind, "getpixel"):  # an image, along its diagonal
+        return [value.getpixel((value.width * at // 8, value.height * at // 8)) for at in range(8)]
+    attributes = [getattr(value, name, None) for name in getattr(kind, "__slots__", ()) if name[:2] != "__"]
+    attributes += vars(value).values() if kind.__dictoffset__ else ()
+    return attributes or [text for text in [repr(value)] if " at 0x" not in text]
 
 
 def _spread(sequence: Any, most: int) -> Any:
     return sequence if len(sequence) <= most else sequence[:: len(sequence) // most | 1]
+
+
+def _of_tensor(tensor: torch.Tensor, crc: int) -> int:
+    if not tensor.is_contiguous():
+        tensor = tensor[tuple(slice(None, None, size // 8 + 1) for size in tensor.shape)].contiguous()
+    return _of_memory(tensor.data_ptr(), tensor.nbytes, crc) if tensor.is_cpu else crc
 
 
 def _of_memory(address: int, size: int, crc: int) -> int:

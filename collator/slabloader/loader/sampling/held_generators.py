@@ -10,28 +10,68 @@ from typing import Any
 import numpy as np
 import torch
 
+from slabloader.errors import is_from_a_handler
 from slabloader.loader.sampling.randomness import is_own_generator
 
 _MOST_OBJECTS = 5000  # the search runs as each worker starts, so it must end within milliseconds
 _MOST_ITEMS = 64  # a longer container is data, unless its first item holds a generator
 _ENTRY_POINTS = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "forward")
-_LEAVES = (str, bytes, int, float, type(None), np.ndarray, np.generic, torch.Tensor, type, types.ModuleType)
+_LEAVES = (
+    str,
+    bytes,
+    int,
+    float,
+    type(None),
+    set,
+    range,
+    np.ndarray,
+    np.generic,
+    torch.Tensor,
+    type,
+    types.ModuleType,
+)
+_CONTAINERS = (dict, collections.OrderedDict, list, tuple)
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
 
-def held_generators(roots: dict[str, Any], most: int = _MOST_OBJECTS) -> dict[str, Any]:
-    """Each by the shortest path to it, which is the same in every process. No user code is run."""
-    found, seen, queue = {}, dict[int, Any](), collections.deque(roots.items())
-    while queue and len(seen) < most:
+def held_generators(roots: dict[str, Any]) -> dict[str, Any]:
+    """Each by the shortest path to it, which is the same in every process."""
+    return _search(list(roots.items()), {}, _MOST_OBJECTS)
+
+
+def _search(roots: list[tuple[str, Any]], seen: dict[int, Any], most: int) -> dict[str, Any]:
+    found, queue, is_a_glance = {}, collections.deque(roots), most < _MOST_OBJECTS
+    while queue and most:
         path, value = queue.popleft()
-        if issubclass(type(value), _LEAVES) or id(value) in seen:
+        if id(value) in seen or not _may_hold_one(value):
             continue
-        seen[id(value)] = value
-        if is_own_generator(value):
-            found[f"{path} ({type(value).__module__.partition('.')[0]} {type(value).__name__})"] = value
-        else:
-            queue.extend((f"{path}.{name}", part) for name, part in _parts(value))
+        seen[id(value)], most = value, most - 1
+        try:
+            if is_own_generator(value):
+                found[f"{path} ({type(value).__module__.partition('.')[0]} {type(value).__name__})"] = value
+                continue
+            items = _items(value)
+            if len(items) > _MOST_ITEMS:
+                first = [next(iter(items.items() if isinstance(items, dict) else enumerate(items)))]
+                items = items if not is_a_glance and _search(first, dict(seen), _MOST_ITEMS) else ()
+            parts = [*(items.items() if isinstance(items, dict) else enumerate(items)), *_parts(value)]
+            queue += [(f"{path}.{_brief(name)}", part) for name, part in parts if _may_hold_one(part)]
+        except Exception as error:  # an object too odd to look into
+            if is_from_a_handler(error):
+                raise
     return found
+
+
+def _brief(key: Any) -> Any:
+    return key if isinstance(key, str | int) else type(key).__name__  # a repr may hold an address
+
+
+def _items(value: Any) -> Any:
+    return value if type(value) in _CONTAINERS or issubclass(type(value), dict) else ()
+
+
+def _may_hold_one(value: Any) -> bool:
+    return bool(value) if type(value) in _CONTAINERS else not issubclass(type(value), _LEAVES)
 
 
 def _parts(value: Any) -> Iterator[tuple[Any, Any]]:
@@ -42,18 +82,10 @@ def _parts(value: Any) -> Iterator[tuple[Any, Any]]:
         yield from (("__self__", value.__self__), ("__func__", getattr(value, "__func__", None)))
     elif kind is functools.partial:
         yield from (("func", value.func), *enumerate(value.args), *value.keywords.items())
-    elif issubclass(kind, dict) and _is_worth_a_look(dict.values(value)):
-        yield from ((key, part) for key, part in list(dict.items(value)) if isinstance(key, str | int))
-    elif kind in (list, tuple) and _is_worth_a_look(value):
-        yield from enumerate(value)
-    if kind.__module__ != "builtins":
+    if kind.__module__ != "builtins" and kind not in _CONTAINERS:
         yield from list(object.__getattribute__(value, "__dict__").items()) if kind.__dictoffset__ else ()
         for name, part in _parts_of_class(kind):
             yield name, _filled(part.__get__, value) if type(part) is types.MemberDescriptorType else part
-
-
-def _is_worth_a_look(items: Any) -> bool:
-    return len(items) <= _MOST_ITEMS or bool(held_generators({"": next(iter(items))}, _MOST_ITEMS))
 
 
 def _filled(get: Any, *arguments: Any) -> Any:

@@ -91,6 +91,11 @@ class Order:
     def epoch(self) -> int | None:
         return next((epoch for epoch in map(epoch_of, self._told_the_epoch) if epoch is not None), None)
 
+    def replicas(self) -> int | None:
+        """Among how many ranks a sampler says that it shares out the samples."""
+        counts = (attribute(layer, "num_replicas") for layer in self._layers)
+        return next((count for count in counts if type(count) is int), None)
+
     def set_epoch(self, epoch: int | None) -> None:
         if epoch is not None and self.epoch() not in (None, epoch):
             next(filter(None, (attribute(each, "set_epoch") for each in self._told_the_epoch)))(epoch)

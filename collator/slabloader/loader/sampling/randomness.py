@@ -22,6 +22,7 @@ Snapshot = dict[str, bytes]
 GLOBALS = ("python", "numpy", "torch")
 
 _KEY_BYTES = 624 * 4
+_JSON = json.JSONEncoder(default=np.ndarray.tolist, check_circular=False)
 _DOUBLE = struct.Struct("d")
 _NUMPY_TAIL = struct.Struct("=iid")  # position, whether a Gaussian is cached, and its value
 
@@ -31,7 +32,7 @@ def _memory(address: int, size: int) -> "ctypes.Array[ctypes.c_char]":
 
 
 def _as_json(state: Any) -> bytes:
-    return json.dumps(state, default=np.ndarray.tolist).encode()
+    return _JSON.encode(state).encode()
 
 
 def _python_by_getter(generator: random.Random) -> bytes:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import BatchSampler
 
+from slabloader.errors import is_from_a_handler
 from slabloader.loader.report.failures import summary
 from slabloader.loader.sampling.randomness import Generators, Snapshot
 from slabloader.loader.sampling.stateful import Pacer, copy_of, is_stateful, restore_between_epochs
@@ -86,6 +87,8 @@ class SamplerState:
         try:
             return self._pacer.take(self._read, at_any_cost) if self.is_kept else None
         except Exception as error:  # it matters only if somebody saves
+            if is_from_a_handler(error):
+                raise
             self.is_kept, self.error = False, summary(error)
             return None
 

@@ -18,7 +18,9 @@ class Shard(NamedTuple):
 
 
 def _distributed(index_sampler: Any) -> Any:
-    sampler = index_sampler.sampler if type(index_sampler) is BatchSampler else index_sampler
+    sampler = (
+        getattr(index_sampler, "sampler", None) if isinstance(index_sampler, BatchSampler) else index_sampler
+    )
     return sampler if isinstance(sampler, DistributedSampler) else None
 
 
@@ -45,8 +47,13 @@ class WholeOrder:
 
     def is_dealt_in_turn(self) -> bool:
         """A subclass may share out its samples in any other way."""
-        shard = Shard(self._sampler.num_replicas, self._sampler.rank, 1)
-        return self._indices(shard) == list(copy.copy(self._sampler))
+        own, sampler = copy.copy(self._index_sampler), copy.copy(self._sampler)
+        if isinstance(own, BatchSampler):
+            own.sampler = sampler
+        shard = shard_of(self._index_sampler)
+        return shard is not None and self.batches(shard) == list(
+            own if isinstance(own, BatchSampler) else sampler
+        )
 
     def _indices(self, shard: Shard) -> list[Any]:
         rest = self._order[shard.offset :]
@@ -57,6 +64,6 @@ class WholeOrder:
         return rest[shard.rank :: shard.ranks]
 
     def batches(self, shard: Shard) -> list[Any]:
-        if type(self._index_sampler) is not BatchSampler:
+        if not isinstance(self._index_sampler, BatchSampler):
             return self._indices(shard)
         return list(BatchSampler(self._indices(shard), shard.batch_size, self._index_sampler.drop_last))

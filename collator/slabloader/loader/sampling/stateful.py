@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from slabloader.errors import is_from_a_handler
 from slabloader.loader.sampling.checksum import checksum
 from slabloader.loader.sampling.randomness import Generators
 
-SMALL_STATE = 1 << 14  # bytes. A larger one holds more than a position, and is not worth keeping twice.
+_SMALL_STATE = 1 << 14  # bytes
 _SHARE_OF_TIME = 0.02
 _BYTES_PER_S = 200e6  # a low guess at pickling a state and sending it to the trainer
 
@@ -109,13 +110,13 @@ class Pacer:
         if at_any_cost or self._every or self._small_in_a_row > 2:
             pickled: bytes | None = pickle.dumps(read(), pickle.HIGHEST_PROTOCOL)
         else:
-            pickled = _pickle_within(read(), max(self._credit() * _BYTES_PER_S, SMALL_STATE))
+            pickled = _pickle_within(read(), max(self._credit() * _BYTES_PER_S, _SMALL_STATE))
         seconds, last_s = time.perf_counter() - began, self._last_s
         self._last_s = seconds
         if pickled is None:
             self._credit_s, self._cost_s = self._credit_s - seconds, 2 * max(self._credit(), self._cost_s)
             return None
-        is_small = len(pickled) <= SMALL_STATE
+        is_small = len(pickled) <= _SMALL_STATE
         # One slow take of a small state is more likely a pause of the machine.
         self._cost_s = min(seconds, last_s) if is_small else max(seconds, len(pickled) / _BYTES_PER_S)
         self._credit_s -= self._cost_s
@@ -149,8 +150,12 @@ def restore_between_epochs(
             iterator = iterate()
             for _ in range(count):
                 generators.restore(random)
-                with contextlib.suppress(StopIteration):
+                try:
                     items.append(checksum(next(iterator)))
+                except Exception as error:  # a bad sample is for the epoch itself to deal with
+                    if is_from_a_handler(error):
+                        raise
+                    items += [] if isinstance(error, StopIteration) else [-1]
         return items, copy_of(read())
 
     try:

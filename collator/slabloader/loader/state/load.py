@@ -98,11 +98,12 @@ def _check_places(
             f"This stream was saved in mid-epoch with num_workers={record['workers']}, and each worker has "
             f"its own place in it. Resume with that many, not {config.workers}, or {or_else}."
         )
-    is_torchs_order = ArraySource.can_stand_for(order.sampler) or shard_of(order.sampler) is not None
-    if own["world_size"] not in (None, config.world_size) and (config.is_stream or not is_torchs_order):
+    world_size = order.replicas() or config.world_size
+    is_unshared = order.replicas() is None and ArraySource.can_stand_for(order.sampler)
+    if own["world_size"] not in (None, world_size) and not (is_resharded or is_unshared):
         raise ValueError(
             f"This loader state was saved in mid-epoch with a world size of {own['world_size']}, and here it "
-            f"is {config.world_size}. Only under a DistributedSampler can the rest of an epoch be shared out "
+            f"is {world_size}. Only under a DistributedSampler can the rest of an epoch be shared out "
             f"anew. Resume with {own['world_size']} ranks, or {or_else}."
         )
     if (is_foreign or is_resharded) and not record["in_order"]:

@@ -32,7 +32,11 @@ def resume_epoch(config: Config, order: Order, saved: Saved) -> Epoch:
         return _go_on(config, order, saved, random)
     order.generators.restore(random)
     # What was the end of an epoch may be the middle of one that is longer.
-    cut_short = state["sampler_cut_short"] or state["shape"] != shape_of(config, order)
+    is_alike = state["shape"] == shape_of(config, order) and state["world_size"] in (
+        None,
+        order.replicas() or config.world_size,
+    )
+    cut_short = state["sampler_cut_short"] or not is_alike
     if state["sampler"] is not None and state["sampler"]["samplers"]:
         wanted = order.epoch()
         cut_short = order.state().restore_between_epochs(order.sampler, state["sampler"], cut_short)

@@ -31,7 +31,7 @@ def replay_sampler(order: Order, record: dict[str, Any], is_foreign: bool) -> In
             "The sampler's state is another rank's, and makes it give that rank's samples. If ranks are to "
             "have different ones, this rank's are lost: save and load a state on each rank."
         )
-    elif not is_repeated and not is_foreign and has_that_state:
+    elif not is_repeated and not is_foreign and (has_that_state or not _goes_on_alike(order, record)):
         messages.warn(
             "The sampler did not repeat its order, so the rest of this epoch may repeat or miss samples. "
             "Build the loader as it was, or give the sampler a state_dict() that holds its order or its "
@@ -40,6 +40,17 @@ def replay_sampler(order: Order, record: dict[str, Any], is_foreign: bool) -> In
     return (
         source if last_state is None or (is_repeated and has_that_state) else _from_last_state(order, record)
     )
+
+
+def _goes_on_alike(order: Order, record: dict[str, Any]) -> bool:
+    """Whether its last state fixes what comes next."""
+    fingerprints, random = set(), order.generators.snapshot()
+    for _ in range(2):
+        source = _opened_at(order, record, record["sampler"], 0)
+        order.generators.restore(random)
+        source.reach(1)
+        fingerprints.add(fingerprint(source, 0))
+    return len(fingerprints) == 1
 
 
 def _replays(order: Order, record: dict[str, Any]) -> Iterator[IndexSource]:

@@ -13,6 +13,7 @@ import time
 from typing import Any
 
 from slabloader import messages
+from slabloader.errors import is_from_a_handler
 from slabloader.loader.execution.executor import Executor, Task
 from slabloader.loader.execution.process import recovery
 from slabloader.loader.execution.process._channel import Channel
@@ -110,6 +111,8 @@ class ProcessExecutor(Executor):
             return task
 
     def _fail(self, task: Task, error: Exception, doing: str) -> None:
+        if is_from_a_handler(error):
+            raise
         frozen = failures.freeze(error, failures.whereabouts(error, self._config, None, doing))
         task.outcome, task.value = Outcome.ERROR, failures.thaw(frozen)
 
@@ -238,8 +241,7 @@ class ProcessExecutor(Executor):
         task.packed = None
 
     def _note_events(self) -> None:
-        assert self._group is not None
-        for event in self._group.events():
+        for event in self._group.events() if self._group else ():
             worker = self._workers[event.index]
             if not isinstance(event, Exited):
                 self._stalls.append((event, recovery.task_in_hand(worker, event)))
@@ -248,7 +250,7 @@ class ProcessExecutor(Executor):
             if event.gone and event.pid is not None:
                 self._pool.reclaim(event.pid)
             if event.cause == "killed":
-                worker.tasks.clear()
+                worker.tasks = collections.deque(task for task in worker.tasks if not task.abandoned)
             worker.exited = event
             self._dead.append(worker)
 
@@ -312,6 +314,8 @@ class ProcessExecutor(Executor):
         moved = {worker.index: (-1, 0.0) for worker in self._workers}
         while True:
             with gate:
+                if self._group is not group:  # a signal handler has closed the loader
+                    return
                 self._talking = list(self._workers)
                 self.collect()
                 for worker in (each for each in self._workers if each.tasks):
