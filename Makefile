@@ -15,7 +15,7 @@ TOGETHER := $(MAKE) --no-print-directory --jobs 3 --output-sync=target
 export PATH := $(BIN):$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test develop lint pytest sanitize check-wheel benchmark wheels clean
+.PHONY: demo test test-frameworks develop lint pytest sanitize check-wheel benchmark wheels clean
 
 demo:
 	@$(TOGETHER) $(VENV)/.base build/.in-place
@@ -26,8 +26,11 @@ test:
 	@$(TOGETHER) lint build/.in-place $(SANITIZED)/.built check-wheel
 	@$(MAKE) --no-print-directory pytest sanitize
 
+test-frameworks: $(VENV)/.frameworks build/.in-place
+	$(PY) -m pytest -n 2 tests/frameworks $(PYTEST_ARGS)
+
 develop:
-	@$(TOGETHER) $(VENV)/.test build/.in-place
+	@$(TOGETHER) $(VENV)/.frameworks build/.in-place
 
 lint: $(VENV)/.test
 	$(PY) -m ruff check .
@@ -35,7 +38,7 @@ lint: $(VENV)/.test
 	$(PY) -m mypy
 
 pytest: $(VENV)/.test build/.in-place
-	$(PY) -m pytest -n 2 $(PYTEST_ARGS)
+	$(PY) -m pytest -n 2 --ignore tests/frameworks $(PYTEST_ARGS)
 
 # Python itself is not instrumented, so the runtime is preloaded, with libstdc++ for torch's exceptions.
 # Python and torch free little at exit: tests/conftest.py looks for leaks instead.
@@ -49,7 +52,7 @@ sanitize: $(VENV)/.test $(SANITIZED)/.built
 	tar -c --exclude='*.so' --exclude=__pycache__ -C collator slabloader -C ../supervisor slabwatch | tar -x -C $(SANITIZED)/lib
 	cp -R $(SANITIZED)/extensions/. $(SANITIZED)/lib
 	$(PRELOAD) $(PY) -c 'import slabwatch._process as m; assert "$(SANITIZED)" in m.__file__, m.__file__'
-	$(PRELOAD) $(PY) -m pytest -n 2 -m native --capture=sys $(PYTEST_ARGS)
+	$(PRELOAD) $(PY) -m pytest -n 2 -m native --ignore tests/frameworks --capture=sys $(PYTEST_ARGS)
 
 check-wheel: build/.wheel $(VENV)/.base
 	$(PY) -m tools.check_wheel build/dist/*.whl
@@ -79,6 +82,10 @@ $(VENV)/.base: $(VENV)/.build
 
 $(VENV)/.test: $(VENV)/.base
 	$(INSTALL) --group test
+	@touch $@
+
+$(VENV)/.frameworks: $(VENV)/.test
+	$(INSTALL) --group frameworks
 	@touch $@
 
 $(VENV)/.peers: $(VENV)/.base
