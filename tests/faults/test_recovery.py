@@ -253,7 +253,8 @@ class Leaky(Augmented):
 def test_a_leaking_worker_is_recycled(caplog):
     loader = ours(Leaky(), worker_memory_limit="80 MB", max_retries=0)
     assert_same(epochs(loader, 1), undisturbed(Augmented(), 1))
-    assert 2 <= loader.stats()["restarts"] == len(logged(caplog)) <= 4
+    named = [index for line in logged(caplog) for index in line.partition(" held")[0].split(",")]
+    assert 2 <= loader.stats()["restarts"] == len(named) <= 4  # two that retire together share a warning
     assert "worker_memory_limit" in logged(caplog)[0]
 
 
