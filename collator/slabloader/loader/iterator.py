@@ -171,11 +171,12 @@ class EpochIterator(BaseIterator):
             self._exchange(scheduler)
             if self._ready is not None or self._state is not _RUNNING or scheduler is not self._scheduler:
                 return self._ready
-        if (task := scheduler.peek()) is None:
-            self._finish_or_raise()
-            return None
+        task = scheduler.peek()
         if epoch.progress is not before or self._ready is not None or self._state is not _RUNNING:
             return None  # a signal handler has called next()
+        if task is None:
+            self._finish_or_raise()
+            return None
         is_busy = not executor.is_interruptible
         self._state = _BUSY if is_busy else _RUNNING
         try:

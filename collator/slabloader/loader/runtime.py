@@ -27,9 +27,8 @@ class Runtime:
         self.pid = os.getpid()
         self.stats = Stats()
         self.epoch: Epoch | None = None  # the one that began or delivered last
-        self._outer: Callable[[], Epoch | None] = lambda: (
-            None
-        )  # weakly, the one that was running when it began
+        # Weakly, the one that was running when that began.
+        self._outer: Callable[[], Epoch | None] = lambda: None
         self.saved: Saved | None = None  # loaded, and not yet applied
         self.read_ahead: ReadAhead | None = None  # under a framework that takes batches early
         self.pins = False
@@ -47,9 +46,8 @@ class Runtime:
             self._pools[shared] = new_pool(shared)
         if (pool := self._pools[shared]) is not None:
             pool.pinner = pinner if self.pins else None
-        executor = (WorkersExecutor if config.workers else InlineExecutor)(
-            config, pool, self.pins, self.stats
-        )
+        kind = WorkersExecutor if config.workers else InlineExecutor
+        executor = kind(config, pool, self.pins, self.stats)
         self._executors = [weakref.ref(each) for each in (*self._live_executors(), executor)]
         return executor
 
@@ -63,14 +61,10 @@ class Runtime:
         self.epoch = epoch
 
     def _report_a_peek_after_a_load(self, last: Epoch, epoch: Epoch) -> None:
+        took_one = last.resumed_at and last.progress.batches == last.resumed_at + 1 and not last.finished
+        is_left = last.executor() in (None, epoch.executor())
         is_same_epoch = last.start.sampler_epoch == epoch.start.sampler_epoch and epoch.resumed_at is None
-        was_a_peek = last.resumed_at and last.progress.batches == last.resumed_at + 1 and not last.finished
-        if (
-            was_a_peek
-            and is_same_epoch
-            and last.executor() in (None, epoch.executor())
-            and not self.read_ahead
-        ):
+        if took_one and is_left and is_same_epoch and self.read_ahead is None:
             messages.warn(
                 "The loaded state was used up by an iter() that took one batch, so this iter() begins a new "
                 "epoch. If that was only a look at the data, this one repeats samples: call load_state_dict "
@@ -78,12 +72,12 @@ class Runtime:
             )
 
     def _epoch_in_use(self, is_saving: bool) -> Epoch | None:
-        """The latest, unless that was a look at a few batches from inside a loop that is still running."""
+        """The latest, unless that was a look at one batch from inside a loop that is still running."""
         epoch, outer = self.epoch, self._outer()
         if epoch is None or outer is None or outer is epoch or outer.finished:
             return epoch
         done, done_outside = epoch.progress.batches, outer.progress.batches
-        if not epoch.finished and epoch.executor() is None and done < done_outside:
+        if not epoch.finished and epoch.executor() is None and done <= 1 and done < done_outside:
             return outer
         if is_saving and done_outside and (done_outside > 1 or (done == 1 and epoch.executor() is None)):
             self._outer = lambda: None

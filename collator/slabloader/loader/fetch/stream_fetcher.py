@@ -67,32 +67,25 @@ class StreamFetcher(Fetcher):
 
     def fetch(self, number: int, indices: Any, retry: RetryPlan | None = None) -> Any:
         self.open()
-        cursor = self.cursor
-        if cursor.ended:
+        consumed, ended, _, _, latest, *_ = self.cursor
+        if ended:
             return self._nothing(Outcome.ENDED)
-        if (
-            self._draws
-            and not self._config.workers
-            and (latest := cursor.latest)
-            and latest.consumed == cursor.consumed
-        ):
+        if self._draws and not self._config.workers and latest and latest.consumed == consumed:
             # The training step may have drawn since.
-            self.cursor = cursor._replace(latest=latest._replace(random=self._drawn()))
+            self.cursor = self.cursor._replace(latest=latest._replace(random=self._drawn()))
         try:
             return self._read_batch(self._config.batch_size or 1)
         finally:
             self._cut_short = not self.cursor.ended
-            if self._keeps_state and (
-                (outlasts := self.cursor.ended and self._config.persistent) or self.dataset_state.is_due()
-            ):
-                self.take_snapshot(at_any_cost=outlasts)
-            latest = self.cursor.latest
-            if (
-                self.cursor.earlier is not None
-                and latest is not None
-                and latest.consumed < self.cursor.consumed
-            ):
-                self.cursor = self.cursor._replace(earlier=None)  # the batches since `latest` now check it
+            self._keep_up_the_snapshots()
+
+    def _keep_up_the_snapshots(self) -> None:
+        is_for_next_epoch = self.cursor.ended and self._config.persistent
+        if self._keeps_state and (is_for_next_epoch or self.dataset_state.is_due()):
+            self.take_snapshot(at_any_cost=is_for_next_epoch)
+        cursor = self.cursor
+        if cursor.earlier and cursor.latest and cursor.latest.consumed < cursor.consumed:
+            self.cursor = cursor._replace(earlier=None)  # the batches since `latest` now check it
 
     def _read_batch(self, size: int) -> Any:
         sink, labels = self._new_sink(size), list[int]()

@@ -14,7 +14,7 @@ from slabloader import messages
 from slabloader.errors import WorkerError
 from slabloader.loader.fetch.stream_fetcher import StreamFetcher
 from slabloader.loader.progress import Cursor, DatasetSnapshot, WorkerState
-from slabloader.loader.sampling.randomness import GLOBALS, Snapshot
+from slabloader.loader.sampling.randomness import GLOBALS
 from slabloader.loader.sampling.stateful import is_same
 
 _FIRST_REPORT_S, _REPORT_EVERY_S = 5.0, 30.0
@@ -22,6 +22,15 @@ _FIRST_REPORT_S, _REPORT_EVERY_S = 5.0, 30.0
 _SEED_IT = (
     "Seed its shuffles and augmentations, or give it a state_dict() and load_state_dict() that fix its "
     'order. For an endless stream that samples at random, pass stream_resume="restart".'
+)
+_LOSES_ITS_BUFFER = (
+    'A shuffled stream leaves its buffer out of its state, so stream_resume="state" loses rows.'
+)
+_UNCHECKED = "The stream was read again up to where it stopped. That could not be checked, since the state is another rank's or an older version's, or its samples cannot be compared. If its order differs, samples are lost."
+_UNCONFIRMED = (
+    "The stream goes on from its state at sample %d, but it gave other samples when its last batch was read "
+    "again. If its order is what differs, samples are now lost or repeated: put the order or its seed into "
+    'the state. If not, pass stream_resume="state".'
 )
 
 
@@ -40,10 +49,8 @@ class ReplayingStreamFetcher(StreamFetcher):
         if is_new and self._replayed_from_start:
             return False
         self.take_snapshot()
-        repeats = self._config.stream_resume == "replay" or self.dataset_state.support.repeats
-        return repeats or (
-            self.cursor.latest is not None and self.cursor.latest.consumed == self.cursor.consumed
-        )
+        has_its_state = self.cursor.latest is not None and self.cursor.latest.consumed == self.cursor.consumed
+        return has_its_state or self._config.stream_resume == "replay" or self.dataset_state.support.repeats
 
     def _open(self) -> None:
         saved, self._untried = self.pending, None
@@ -88,7 +95,7 @@ class ReplayingStreamFetcher(StreamFetcher):
                 latest.state, not last.ended, self.generators
             )
         elif last.consumed or last.start is not None:
-            self._replay(latest, WorkerState({}, {}, last), stops_at_a_difference=False)
+            self._replay(latest, WorkerState({}, {}, last))
         self.generators.restore(random)
 
     def _go_to(self, saved: WorkerState) -> str | None:
@@ -96,54 +103,39 @@ class ReplayingStreamFetcher(StreamFetcher):
         cursor, state, mode = saved.cursor, self.dataset_state, self._config.stream_resume
         if cursor.start is None:  # a second try must find the dataset as it is now
             saved = saved._replace(cursor=cursor._replace(start=self._epoch_start(at_any_cost=True).start))
-        latest = (
-            None
-            if mode == "replay" or (mode == "auto" and state.support.state_loses_samples)
-            else cursor.latest
-        )
-        if latest is None and mode == "state" and not self._has_a_state():
+        trusts_a_state = mode == "state" or (mode == "auto" and not state.support.state_loses_samples)
+        if trusts_a_state and cursor.latest is not None:
+            return self._go_by_state(cursor.latest, saved)
+        if mode == "state" and not self._has_a_state():
             raise (WorkerError if self.is_replacement else RuntimeError)(
                 'The stream has no state_dict(), so stream_resume="state" cannot bring it back. Use "auto".'
             )
-        if latest is None:
-            if self._replay(None, saved, stops_at_a_difference=self.is_replacement or mode == "replay"):
-                return None if cursor.checksum is not None or mode == "state" else self._unchecked()
-            return self._lost("it gave other samples when it was read again", _SEED_IT)
+        if self._replay(None, saved, fails_early=self.is_replacement or mode == "replay"):
+            return _UNCHECKED if cursor.checksum is None and mode != "state" else None
+        return self._lost("it gave other samples when it was read again", _SEED_IT)
+
+    def _go_by_state(self, latest: DatasetSnapshot, saved: WorkerState) -> str | None:
+        """Tries the snapshot that can be checked, then the epoch's start, and then trusts the latest."""
+        cursor, state = saved.cursor, self.dataset_state
         origin = latest if cursor.earlier is None else cursor.earlier if cursor.earlier.consumed else None
-        if self._replay(origin, saved, stops_at_a_difference=False):
-            self._untried = (
-                saved if mode == "auto" and origin and origin.consumed == cursor.consumed else None
-            )
-            if state.support.state_loses_samples:
-                return (
-                    'A shuffled stream leaves its buffer out of its state, so stream_resume="state" loses '
-                    "rows."
-                )
+        if self._replay(origin, saved):
+            if self._checks and origin is not None and origin.consumed == cursor.consumed:
+                self._untried = saved
+            return _LOSES_ITS_BUFFER if state.support.state_loses_samples else None
+        if origin is not None and self._replay(None, saved, fails_early=True):
             return None
-        replayed = state.take(at_any_cost=True)
-        if origin is not None and self._replay(None, saved, stops_at_a_difference=True):
-            return None
-        # An order that the stream drew from entropy as it started is sound if its state has it.
-        is_in_state = (
-            origin is None
-            and not (replayed and is_same(*map(pickle.loads, (replayed, latest.state))))
-            and self._goes_on_alike(latest, saved)
-        )
-        self._replay(latest, saved, stops_at_a_difference=False)
+        is_sound = origin is None and self._holds_an_order_from_entropy(latest, saved)
+        self._replay(latest, saved)
         if latest.consumed < cursor.consumed:
             what = "it gave other samples when it was read again from its last state"
             return self._lost(what, "Put its whole order into its state, or pass snapshot_every_n_steps=1.")
-        return (
-            None
-            if is_in_state
-            else (
-                f"The stream goes on from its state at sample {cursor.consumed}, but it gave other samples "
-                "when its last batch was read again. If its order is what differs, samples are now lost or "
-                'repeated: put the order or its seed into the state. If not, pass stream_resume="state".'
-            )
-        )
+        return None if is_sound else _UNCONFIRMED % cursor.consumed
 
-    def _goes_on_alike(self, origin: DatasetSnapshot, saved: WorkerState) -> bool:
+    def _holds_an_order_from_entropy(self, origin: DatasetSnapshot, saved: WorkerState) -> bool:
+        """After a replay from the start that differed: the state differs too, and fixes what comes next."""
+        replayed = self.dataset_state.take(at_any_cost=True)
+        if replayed is not None and is_same(pickle.loads(replayed), pickle.loads(origin.state)):
+            return False
         checksums = set()
         for _ in range(2):
             self._load_snapshot(origin, saved)
@@ -153,12 +145,9 @@ class ReplayingStreamFetcher(StreamFetcher):
 
     def _note_stream_error(self, position: int, error: Exception | None) -> None:
         """A lazy stream finds out only at its first sample that a state does not fit it."""
+        is_first = self._untried is not None and position == self._untried.cursor.consumed
         try:
-            if (
-                self._untried is not None
-                and position == self._untried.cursor.consumed
-                and isinstance(error, LookupError)
-            ):
+            if is_first and isinstance(error, LookupError):
                 raise _StateDoesNotFit
             super()._note_stream_error(position, error)
         finally:
@@ -180,13 +169,6 @@ class ReplayingStreamFetcher(StreamFetcher):
         if not self.dataset_state.is_kept():
             self._start_stream(Cursor())  # its iterator may have one
         return self.dataset_state.is_kept()
-
-    def _unchecked(self) -> str:
-        return (
-            "The stream was read again up to where it stopped. That could not be checked, since the state "
-            "is another rank's or an older version's, or its samples cannot be compared. If its order "
-            "differs, samples are lost."
-        )
 
     def _lost(self, what: str, advice: str) -> str:
         text = f"The stream could not be brought back to where it stopped: {what}."
@@ -217,34 +199,26 @@ class ReplayingStreamFetcher(StreamFetcher):
         self.generators.search()
         self.generators.restore(random)
 
-    def _replay(
-        self, origin: DatasetSnapshot | None, saved: WorkerState, stops_at_a_difference: bool
-    ) -> bool:
+    def _replay(self, origin: DatasetSnapshot | None, saved: WorkerState, fails_early: bool = False) -> bool:
         """Reads up to the cursor, from a snapshot or else from the start. False if that differed."""
         target, self._replayed_from_start = saved.cursor, origin is None
         if origin is None:
             self._rewind(saved)
         else:
             self._load_snapshot(origin, saved)
+        first = target.first if fails_early and self._checks else None
         report_at = time.monotonic() + _FIRST_REPORT_S
         while self.cursor.consumed < target.consumed and not self.cursor.ended:
             self._read_and_drop(min(self._config.batch_size or 1, target.consumed - self.cursor.consumed))
-            if (
-                stops_at_a_difference
-                and self._checks
-                and target.first
-                and self.cursor.first not in (None, target.first)
-            ):
+            if first is not None and self.cursor.first not in (None, first):
                 return False
             if time.monotonic() > report_at:
                 report_at = time.monotonic() + _REPORT_EVERY_S
                 self._report_progress(target.consumed)
         if target.ended:
             self._read_and_drop(1)
-        is_unchecked = target.checksum is None or self.cursor.checksum is None
-        if self.cursor.consumed == target.consumed and (
-            is_unchecked or self.cursor.checksum == target.checksum
-        ):
+        agrees = None in (target.checksum, self.cursor.checksum) or self.cursor.checksum == target.checksum
+        if agrees and self.cursor.consumed == target.consumed:
             self.cursor = target
             return True
         self.cursor = self.cursor._replace(latest=origin, earlier=None)
@@ -257,8 +231,7 @@ class ReplayingStreamFetcher(StreamFetcher):
         self.dataset_state.support.pin_order(saved.cursor.pinned, False)
         cursor = saved.cursor._replace(consumed=origin.consumed, ended=False, checksum=origin.checksum)
         self._start_stream(cursor, origin.state)
-        random: Snapshot = self._opening | origin.random
-        self.generators.restore(random)
+        self.generators.restore(self._opening | origin.random)
 
     def _read_and_drop(self, size: int) -> None:
         with contextlib.suppress(Exception):  # the program has had this error
@@ -267,9 +240,8 @@ class ReplayingStreamFetcher(StreamFetcher):
 
     def _report_progress(self, target: int) -> None:
         done = self.cursor.consumed
+        advice = ' With stream_resume="state" its state would be trusted.' if self._keeps_state else ""
         messages.warn(
             f"The stream is being read again up to where it stopped: {done:,} of {target:,} samples "
-            f"({done / target:.0%})."
-            + ' With stream_resume="state" it would trust its state.'
-            * self._keeps_state
+            f"({done / target:.0%}).{advice}"
         )
