@@ -141,7 +141,7 @@ def test_past_the_limit_samples_load_uncached_with_one_warning(
 
 
 def test_one_huge_sample_does_not_close_the_cache():
-    cache = SharedCache([1, bytes(5000), 2], max_bytes=1000)
+    cache = SharedCache([1, bytes(5000), 2], max_bytes="1000 B")
     assert list(cache) == [1, bytes(5000), 2]
     assert cache.stats()["cached"] == 2
 
@@ -215,6 +215,7 @@ def test_closing_frees_the_memory_and_reads_go_on():
         ({"key": 3}, TypeError, "key must be text"),
         ({"key": ""}, ValueError, "key is empty"),
         ({"max_bytes": "lots"}, ValueError, "max_bytes"),
+        *(({"max_bytes": bare}, ValueError, "Add the unit") for bare in (4, 0.5, "1023")),
         ({"max_bytes": -1}, ValueError, "max_bytes"),
         ({"transform": "flip"}, TypeError, "callable"),
     ],

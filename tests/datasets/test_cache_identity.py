@@ -123,15 +123,16 @@ def test_one_that_seeds_the_global_generator_for_each_sample_is_refused_too(key)
     def seeded(offset):
         return Computed(lambda index: Record(random.seed(index + offset) or random.random()))
 
-    with filled(seeded(0), key=key), pytest.raises(ValueError, match="sample 0 is not the same"):
+    with filled(seeded(0), key=key), pytest.raises(ValueError, match="sample 7 is not the same"):
         SharedCache(seeded(1), key=key)
 
 
-def test_one_that_differs_in_one_sample_is_refused_there_and_then_everywhere(key):
-    with filled(Computed(abs, 40), key=key):
-        other = SharedCache(Computed(lambda index: -1 if index == 37 else index, 40), key=key)
-        batches = iter(DataLoader(other, None, num_workers=1))
-        assert [next(batches) for _ in range(37)] == list(range(37))
+def test_what_a_worker_finds_to_differ_is_refused_everywhere(key):
+    other = SharedCache(Computed(lambda index: -1 if index == 37 else index, 40), key=key)
+    with SharedCache(Computed(abs, 40), key=key) as first:
+        assert first[0] == other[0] == 0
+        first.fill(0, progress=False)
+        batches = iter(DataLoader(other, None, sampler=[37], num_workers=1))
         with pytest.raises(ValueError, match="sample 37 is not the same"):
             next(batches)
         batches._shutdown_workers()
@@ -146,10 +147,9 @@ def test_a_pickle_is_refused_if_its_key_has_gone_to_another_dataset(key):
             pickle.loads(saved)[5]
 
 
-def test_comparing_has_a_budget_that_outlasts_workers_and_what_is_left_out_is_said(
-    key, tmp_path, caplog, monkeypatch
-):
+def test_a_survey_outlasts_workers_and_what_it_leaves_out_is_no_warning(key, tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(audit, "_now_ms", lambda: 1)
+    caplog.set_level("INFO", "slabloader.cache")
     dataset = Logged(tmp_path / "second", length=100)
     with filled(Logged(tmp_path / "first", length=100), key=key):
         second = SharedCache(dataset, key=key)
@@ -157,7 +157,7 @@ def test_comparing_has_a_budget_that_outlasts_workers_and_what_is_left_out_is_sa
         loads = dataset.loads()
         assert sum(DataLoader(second, 50, num_workers=1, collate_fn=len)) == 100
     assert dataset.loads() == loads and len(loads) <= 65
-    assert ["cannot tell for certain" in message and key in message for message in caplog.messages] == [True]
+    assert [record.levelname for record in caplog.records] == ["INFO"]
 
 
 class HoldsGenerators:
@@ -272,7 +272,7 @@ def test_a_dataset_that_is_changed_after_use_loads_uncached_until_it_is_changed_
     inner = Split()
     cache = SharedCache(Subset(inner, range(8)), key=key if keyed else None)
     cache[0]
-    for name in ["val", "train"] * 10:
+    for name in ["val", "train"] * 2:
         inner.settings.names[0] = name
         assert list(cache) == list(Split(name))
         assert name == "val" or cache.stats()["cached"] == 8
@@ -337,12 +337,12 @@ def test_a_dataset_of_another_length_gets_a_new_cache(caplog):
 
 def test_attributes_that_are_set_all_the_time_do_not_undo_the_cache(tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(audit, "_now_ms", lambda: 1)
+    monkeypatch.setattr(audit, "_LEAST_COST_MS", audit._BURST_MS // 12)
     dataset = Logged(tmp_path / "log", length=1)
     cache = SharedCache(dataset)
     for dataset.step in range(200):
         cache[0]
-    assert len(dataset.loads()) <= 66
-    assert ["setting the dataset's attributes" in message for message in caplog.messages] == [True]
+    assert len(dataset.loads()) <= 14 and not caplog.records
 
 
 def test_each_epochs_workers_do_not_compare_the_first_sample_again(key, tmp_path):

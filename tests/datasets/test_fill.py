@@ -31,7 +31,9 @@ def test_fill_loads_each_sample_once(workers, tmp_path, capsys):
     assert dataset.loads() == list(range(40))
 
 
-def test_ranks_share_the_work(start, key, tmp_path):
+def test_ranks_share_the_work(start, key, tmp_path, monkeypatch):
+    monkeypatch.setattr(fill.ReadThrough, "_survey", lambda *_, **__: None)  # its loads would be counted
+
     def rank(pipe):
         def meet_once(index):
             if not met:

@@ -3,6 +3,7 @@
 Nothing here tells whether two datasets are the same: only their samples do.
 """
 
+import itertools
 import logging
 import random
 import types
@@ -17,7 +18,7 @@ from slabloader.datasets._shared import Watch
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 _PROGRAM = (type, types.ModuleType, types.FunctionType, logging.Logger)  # these lead to everything else
 _MOST_ITEMS = 100  # a longer list or dict is data, of which only the length is watched
-_WATCHED_VALUES = 500  # every read looks at each, for a few nanoseconds
+_NEAR_VALUES, _WATCHED_VALUES = 40, 500  # looking at one takes a few nanoseconds
 _SEARCHED_VALUES = 5000
 
 
@@ -25,9 +26,12 @@ class Opaque:
     """The walk stays out of these. A cache's own state changes as it is read."""
 
 
-def watch(dataset: object) -> Watch:
-    """Notices that an attribute was set, in the dataset or in the objects nearest to it."""
-    return Watch(list(_containers(dataset, _WATCHED_VALUES)), _MOST_ITEMS)
+def watch(dataset: object) -> tuple[Watch, Watch]:
+    """Two that notice that an attribute was set: a quick one for the nearest values, and one for them all."""
+    containers = list(_containers(dataset, _WATCHED_VALUES))
+    totals = itertools.accumulate(1 + len(_values(container)) for container in containers)
+    near = max(1, sum(total <= _NEAR_VALUES for total in totals))
+    return Watch(containers[:near], _MOST_ITEMS), Watch(containers, _MOST_ITEMS)
 
 
 def held_generators(dataset: object) -> list[Any]:

@@ -8,13 +8,15 @@ import time
 
 from slabloader.datasets.store import Notice, Store
 
-_PAID_UNTIL, _VERIFIED_TAG, _MISMATCH, _NOTICES = range(4)  # the last is the first of several
+_PAID_UNTIL, _SURVEYED_TAG, _SURVEYED_COUNT, _MISMATCH, _NOTICES = range(
+    5
+)  # the last is the first of several
 
-# A token bucket. Comparing takes 1% of the time, after a first second or 64 samples, whichever ends sooner.
+# A token bucket. Comparing takes 1% of the time, after a first second or 64 times, whichever ends sooner.
 _TIME_FACTOR = 100
 _BURST_MS = 100_000
 _LEAST_COST_MS = _BURST_MS // 64
-_QUIET_MS = 30_000  # between checks of the object's own samples, which nothing has put in doubt
+_QUIET_MS = 30_000  # between routine checks
 
 
 def _now_ms() -> int:
@@ -29,18 +31,25 @@ class Audit:
     def can_afford(self) -> bool:
         return self._store.words[self._at + _PAID_UNTIL] < _now_ms() + _BURST_MS
 
-    def is_routine_check_due(self) -> bool:
-        return self._store.words[self._at + _PAID_UNTIL] + _QUIET_MS < _now_ms()
+    def is_check_due(self, is_urgent: bool) -> bool:
+        return self._store.words[self._at + _PAID_UNTIL] + (0 if is_urgent else _QUIET_MS) < _now_ms()
 
     def charge(self, seconds: float) -> None:
         words, at = self._store.words, self._at + _PAID_UNTIL
         words[at] = max(words[at], _now_ms()) + max(_LEAST_COST_MS, int(seconds * 1000 * _TIME_FACTOR))
 
-    def is_verified(self, tag: int) -> bool:
-        return self._store.words[self._at + _VERIFIED_TAG] == tag
+    def is_surveyed(self, tag: int) -> bool:
+        return self._store.words[self._at + _SURVEYED_TAG] == tag
 
-    def note_verified(self, tag: int) -> None:
-        self._store.words[self._at + _VERIFIED_TAG] = tag
+    def is_outgrown(self) -> bool:
+        """Whether the store has doubled since the last survey, or has got its last samples."""
+        store = self._store
+        count, surveyed = store.count, store.words[self._at + _SURVEYED_COUNT]
+        return count > surveyed and (count >= 2 * surveyed or count == store.length or store.is_full)
+
+    def note_survey(self, tag: int, count: int) -> None:
+        words = self._store.words
+        words[self._at + _SURVEYED_TAG], words[self._at + _SURVEYED_COUNT] = tag, count
 
     def mismatch(self) -> int:
         """The index of a sample that one of the object's processes found to differ, or -1."""

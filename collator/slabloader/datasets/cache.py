@@ -1,13 +1,13 @@
 """SharedCache: the face that users see. read_through.py holds the policy, and store.py the memory."""
 
 import logging
-import operator
 from collections.abc import Callable
 from typing import Any
 
 from torch.utils.data import Dataset, IterableDataset
 
 from slabloader.datasets.backend import ReadThrough, fill
+from slabloader.datasets.indices import in_range, position_of
 from slabwatch.units import parse_size
 
 _log = logging.getLogger("slabloader.cache")
@@ -45,30 +45,28 @@ class SharedCache(Dataset[Any]):
         if transform is not None and not callable(transform):
             raise TypeError(f"SharedCache: transform must be callable, not {transform!r}.")
         self.dataset, self.key, self.transform = dataset, key, transform
-        self._source = _connect(
-            dataset, key, None if max_bytes is None else parse_size(max_bytes, "max_bytes")
-        )
+        self._source = _connect(dataset, key, None if max_bytes is None else _size(max_bytes))
 
     def __len__(self) -> int:
         return self._source.length() if self._source else len(self.dataset)
 
     def __getitem__(self, index: Any) -> Any:
-        sample = self._read(index)
+        source = self._source
+        sample = source.read(index) if source and type(index) is int else self._read(index)
         # None marks a bad sample, and has to reach the loader as it is.
         return sample if self.transform is None or sample is None else self.transform(sample)
 
     def _read(self, index: Any) -> Any:
         source = self._source
         try:
-            position = index if type(index) is int else _position(index)
+            position = position_of(index)
         except TypeError:
             if source:
                 source.report_odd_index(index)
             return self.dataset[index]
-        length = source.length() if source else len(self.dataset)
-        if not -length <= position < length:
-            raise IndexError(f"index {position} is out of range for a dataset of length {length}")
-        return source.read(position % length) if source else self.dataset[position % length]
+        if source:
+            return source.read(position)
+        return self.dataset[in_range(position, len(self.dataset))]
 
     def fill(self, num_workers: int | None = None, progress: bool = True) -> "SharedCache":
         """Loads every sample that is not cached yet, and returns this cache.
@@ -118,10 +116,15 @@ class SharedCache(Dataset[Any]):
         return f"<SharedCache of {kind}, key={self.key!r}, {cached}/{len(self)} cached>"
 
 
-def _position(index: Any) -> int:
-    if getattr(index, "ndim", 0):  # torch would take tensor([3]) for 3, but it asks for a batch of one
-        raise TypeError
-    return operator.index(index)
+def _size(max_bytes: int | str) -> int:
+    size = parse_size(max_bytes, "max_bytes")
+    has_unit = isinstance(max_bytes, str) and max_bytes.rstrip()[-1].isalpha()
+    if not has_unit and 0 < float(max_bytes) < 1024:
+        raise ValueError(
+            f"SharedCache: max_bytes={max_bytes!r} would be a number of bytes, too few to be meant. "
+            f'Add the unit, as in "{float(max_bytes):g}GiB".'
+        )
+    return size
 
 
 def _connect(dataset: Any, key: str | None, max_bytes: int | None) -> "ReadThrough | None":

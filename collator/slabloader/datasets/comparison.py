@@ -1,48 +1,108 @@
-"""Loads a sample again and compares it with the cached one, leaving every random generator as it was."""
+"""Loads samples again and compares them with the cached ones, leaving every random generator as it was."""
 
 import contextlib
 import enum
+import functools
 import pickle
 import random
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
-from slabloader.datasets import codec
+from slabloader.datasets import aside, codec
 from slabloader.datasets.attributes import held_generators
 from slabloader.datasets.equality import are_equal
+from slabloader.datasets.store import Store
 
 # Randomness from a source that cannot be seen shows only in the samples, and a rare flip only in many.
 _FEWEST_TRIALS, _MOST_TRIALS, _TRIALS_S = 12, 300, 3.0
+_FEWEST_SAMPLES, _SAMPLES_S = 3, 1.0
+_PATIENCE_S, _PATIENCE_LOADS = 10.0, 20  # for a throwaway process
+_CLOCK_TICK_S = 1.0
+_CLOCK_LEAP_S = 34_567_891  # changes every field of a date
 
 
-class Match(enum.Enum):
-    """A value that is text says why nothing can be concluded."""
+class Match(enum.IntEnum):
+    """From the best to the worst."""
 
     EQUAL = 0
-    DIFFERENT = 1
-    RANDOM = "is random (the cache freezes that: move it to transform)"
-    ROUNDED = "differs from the cached one, but only as rounding could"
-    FAILED = "could not be loaded again and compared"
+    ROUNDED = 1
+    FAILED = 2
+    RANDOM = 3
+    DIFFERENT = 4
 
 
-def compare(dataset: Any, index: int, cached: object, *, rule_out_chance: bool) -> Match:
-    """Without `rule_out_chance`, a random sample counts as DIFFERENT, and one load is enough."""
+DOUBTS = {
+    Match.ROUNDED: "differs from the cached one, but only as rounding could",
+    Match.FAILED: "could not be loaded again and compared",
+    Match.RANDOM: "is random, or depends on the process or the time (the cache freezes that: move it to "
+    "transform)",
+}
+
+
+def compare(dataset: Any, store: Store, indices: Sequence[int], known: Sequence[int]) -> tuple[Match, int]:
+    """The worst match and its index, of as many as there is time for.
+
+    For the indices in `known`, any difference counts, and chance is not ruled out.
+    """
+    worst, deadline = (Match.EQUAL, indices[0]), time.monotonic() + _SAMPLES_S
+    with _generators_restored(dataset):
+        for done, index in enumerate(indices):
+            if worst[0] >= Match.RANDOM or (done >= _FEWEST_SAMPLES and time.monotonic() > deadline):
+                break
+            if (match := _match(dataset, store, index, index in known)) > worst[0]:
+                worst = match, index
+    return worst
+
+
+def compare_aside(
+    dataset: Any, store: Store, indices: Sequence[int], known: Sequence[int]
+) -> tuple[Match, int] | None:
+    """The same in a throwaway process. None if that gives no answer."""
+
+    def answer() -> int:
+        match, index = compare(dataset, store, indices, known)
+        return index * len(Match) + match
+
+    if (result := aside.run(answer, _patience(store))) is None:
+        return None
+    index, match = divmod(result, len(Match))
+    return Match(match), index
+
+
+def _patience(store: Store) -> float:
+    return _PATIENCE_S + _PATIENCE_LOADS * store.slowest_load
+
+
+def _match(dataset: Any, store: Store, index: int, is_known: bool) -> Match:
     try:
-        with _generators_restored(dataset):
-            if (ours := _load(dataset, index)) is None:
-                return Match.FAILED
-            if are_equal(ours, cached):
-                return Match.EQUAL
-            if are_equal(ours, cached, but_for_rounding=True):
-                return Match.ROUNDED
-            return Match.RANDOM if rule_out_chance and _is_random(dataset, index, ours) else Match.DIFFERENT
+        if (ours := _load(dataset, index)) is None:
+            return Match.FAILED
+        if are_equal(ours, cached := store.get(index)[1]):
+            return Match.EQUAL
+        if are_equal(ours, cached, but_for_rounding=True):
+            return Match.ROUNDED
+        if is_known:
+            return Match.DIFFERENT
+        varies = functools.partial(_differs_later, dataset, index, ours, time.time())
+        # Half the patience, so that a caller who waits for this process still gets the answer.
+        is_chance = _is_random(dataset, index, ours) or aside.run(varies, _patience(store) / 2)
+        return Match.RANDOM if is_chance else Match.DIFFERENT
     except Exception:  # its file may be gone, which is no fault of a sample that is cached
         return Match.FAILED
+
+
+def _differs_later(dataset: Any, index: int, first: object, loaded_at: float) -> bool:
+    """For a throwaway process, which has another id. Only `time.time` can leap: other clocks get a tick."""
+    now = time.time
+    if now() // _CLOCK_TICK_S == loaded_at // _CLOCK_TICK_S:
+        time.sleep(_CLOCK_TICK_S * 1.01 - now() % _CLOCK_TICK_S)
+    time.time = lambda: now() + _CLOCK_LEAP_S
+    return not are_equal(first, _load(dataset, index), but_for_rounding=True)
 
 
 def _load(dataset: Any, index: int) -> Any:

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from slabloader.datasets import aside
 from slabloader.datasets.read_through import DifferentDataset, ReadThrough, warn
 from slabloader.system.cpus import visible_cpus
 from slabwatch.workers import Exited, Stalled, WorkerContext, WorkerGroup
@@ -30,7 +31,6 @@ _PROGRESS, _BUSY, _DONE = range(3)  # a worker's heartbeat: see WorkerContext
 
 def fill(source: ReadThrough, num_workers: int | None, progress: bool) -> None:
     store = source.store
-    source.verify()
     store.forget_failures()
     if num_workers is None:
         ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
@@ -41,7 +41,7 @@ def fill(source: ReadThrough, num_workers: int | None, progress: bool) -> None:
             _run_workers(source, num_workers, tick)
         else:
             _load_missing(source, 0, 1, tick)
-    source.verify()
+    source.verify_aside()
     source.report_full()
     if (failed := store.failed()) and not store.has_refused:
         shown = ", ".join(map(str, failed[:5])) + ", ..." * (len(failed) > 5)
@@ -88,7 +88,7 @@ def _work(source: ReadThrough, workers: int, base_seed: int, context: WorkerCont
     def beat() -> None:
         heartbeat[_PROGRESS] += 1
 
-    torch.set_num_threads(1)
+    aside.become_worker()
     random.seed(seed)
     np.random.seed(seed)
     torch.default_generator.manual_seed(seed)

@@ -1,8 +1,9 @@
 """One dataset object joined to the machine's store: what to load, what to keep, and what to say.
 
 Each entry bears the tag of the object that wrote it. Workers inherit their object's tag; a copy, and a
-dataset whose attributes are set, take a new one. An entry with another tag is foreign: it is compared with
-the object's own sample, as far as audit.py allows. Where they differ,
+dataset whose attributes are set, take a new one. An entry with another tag is foreign. A survey compares
+foreign entries from all over the store with the object's own samples, before its first use and again as the
+store grows. Only a worker loads samples for that: any other process has it done aside. Where they differ,
 
 - an object that shares its key with another dataset is refused;
 - a copy that is only borrowing its original's samples moves to a store of its own;
@@ -17,10 +18,10 @@ import threading
 import time
 from typing import Any
 
-from slabloader import messages
-from slabloader.datasets import attributes, codec, linux
+from slabloader.datasets import aside, attributes, codec, linux
 from slabloader.datasets.audit import Audit
-from slabloader.datasets.comparison import Match, compare
+from slabloader.datasets.comparison import DOUBTS, Match, compare, compare_aside
+from slabloader.datasets.indices import in_range
 from slabloader.datasets.store import MISSING, Notice, Store
 from slabloader.system.memory import available_memory
 from slabloader.torch_internals import is_spawning
@@ -28,15 +29,18 @@ from slabwatch.units import format_size
 
 _log = logging.getLogger("slabloader.cache")
 
-# After so many changes that left the samples alone, one more is compared only if the audit can afford it.
+_FIRST_SURVEY, _LATER_SURVEY, _HASTY_SURVEY = 64, 16, 3  # samples
+# After so many changes that left the samples alone, a survey is hasty, and waits until it can be afforded.
 _HARMLESS_CHANGES = 8
+# Far into a run of hits, all checks but the one of the nearest attributes hold for a moment.
+_RUN_OF_HITS, _MOMENT_S = 100, 200e-6
 
 
-def warn(message: str, *arguments: object) -> None:
+def warn(message: str, *arguments: object, level: int = logging.WARNING) -> None:
     rank = os.environ.get("RANK", "")
     # A handler may keep the record, and an exception's traceback would keep the cache alive with it.
     arguments = tuple(repr(given) if isinstance(given, Exception) else given for given in arguments)
-    _log.warning(f"%sSharedCache: {message}", f"[rank {rank}] " if rank.isdecimal() else "", *arguments)
+    _log.log(level, f"%sSharedCache: {message}", f"[rank {rank}] " if rank.isdecimal() else "", *arguments)
 
 
 class DifferentDataset(ValueError):
@@ -47,13 +51,15 @@ class ReadThrough(attributes.Opaque):
     def __init__(self, dataset: Any, key: str | None, max_bytes: int | None) -> None:
         name = (os.urandom(16) if key is None else _digest(key, 16)).hex()
         self._start(dataset, key, Store.open(name, len(dataset), _kind_of(dataset), max_bytes, key is None))
-        self.verify()
+        self.verify_aside()
         if key is not None and not linux.can_be_found():
             warn("/proc hides this process (did it change its user?), so others cannot join key %r.", key)
 
     def _start(self, dataset: Any, key: str | None, store: Store) -> None:
         self.dataset, self._key, self._pid = dataset, key, os.getpid()
-        self._watch = attributes.watch(dataset)
+        self._near, self._watch = attributes.watch(dataset)
+        self._stuck_pid = 0  # a process whose forks give no answer
+        self._loading_pid = 0  # one that has loaded samples for their own sake
         self._own: tuple[Store, Audit] | None = None  # where a copy would move to
         self._has_changed, self._harmless_changes = False, 0
         self._length = store.length
@@ -66,10 +72,10 @@ class ReadThrough(attributes.Opaque):
         self._forget_checks()
 
     def _forget_checks(self) -> None:
-        self._is_measured = self._is_verified = self._is_detached = self._is_random = False
+        self._is_measured = self._is_surveyed = self._is_detached = self._is_random = False
         self._refusal: str | None = None
-        self._compared: set[int] = set()
         self._mismatch = -1
+        self._hits, self._checked_until, self._checked_count = 0, 0.0, 0
 
     # Copies
 
@@ -77,11 +83,13 @@ class ReadThrough(attributes.Opaque):
         if not is_spawning():
             return {"dataset": self.dataset, "_key": self._key, "store": self.store}
         self._look_for_change()
-        return {name: value for name, value in vars(self).items() if name != "_watch"}
+        return {name: value for name, value in vars(self).items() if name not in ("_near", "_watch")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_tag" in state:
-            vars(self).update(state, _watch=attributes.watch(state["dataset"]))
+            for name, value in state.items():
+                setattr(self, name, value)
+            self._near, self._watch = attributes.watch(self.dataset)
             return
         self._start(state["dataset"], state["_key"], state["store"])
         self._make_own_store()  # now, so that all its workers move to the same one
@@ -112,10 +120,14 @@ class ReadThrough(attributes.Opaque):
     # Checks
 
     def length(self) -> int:
+        self._hits, self._checked_until = 0, 0.0  # it is asked between passes, when datasets are changed
+        self._refresh()
+        return self._length
+
+    def _refresh(self) -> None:
         self._look_for_change()
         if not self._is_measured:
             self._measure()
-        return self._length
 
     def current_store(self) -> Store:
         """Loads nothing."""
@@ -125,7 +137,8 @@ class ReadThrough(attributes.Opaque):
 
     def _look_for_change(self) -> None:
         if self._watch.has_changed():
-            self._watch, self._has_changed = attributes.watch(self.dataset), True
+            self._near, self._watch = attributes.watch(self.dataset)
+            self._has_changed = True
             self._harmless_changes += 1
             self._take_new_tag()
 
@@ -139,70 +152,100 @@ class ReadThrough(attributes.Opaque):
             self._differs(difference, is_foreign=True)
         elif _kind_of(self.dataset) != store.kind:
             self._differs(f"that one is not a {type(self.dataset).__qualname__}", is_foreign=True)
+        elif self._has_changed and self._is_borrowing:  # it need take nothing on trust
+            self._differs("it is a copy that was changed", is_foreign=True)
         self._is_measured = True
 
-    def verify(self) -> None:
-        """Comes before every read and write. It loads a sample only if something is new since the last."""
+    def verify_aside(self) -> None:
+        """For a caller that wants no sample. What cannot be compared aside is left to the first read."""
         self.length()
-        self._verify_samples()
+        if self._audit.is_outgrown() and self._audit.is_surveyed(self._tag):
+            self._survey([], _LATER_SURVEY, is_reading=False)
+        self._verify(is_reading=False)
 
-    def _verify_samples(self) -> None:
-        self.current_store()
-        if not self._is_verified or self._audit.mismatch() != self._mismatch:
-            self._compare_first_samples()
+    def _verify(self, is_reading: bool = True) -> None:
+        """Comes before every read and write. It loads samples only if something is new since the last."""
+        store, audit = self.current_store(), self._audit
+        # A mismatch may be another process's news, or be from before the dataset was changed back.
+        if (mismatch := audit.mismatch()) != self._mismatch and self._check([mismatch], is_reading):
+            self._mismatch = mismatch if audit is self._audit else -1
+        # Ranks that start together find the cache empty, and ask again.
+        if not self._is_surveyed and store.count and audit is self._audit:
+            if audit.is_surveyed(self._tag):
+                self._is_surveyed = True
+            elif self._harmless_changes <= _HARMLESS_CHANGES:
+                self._survey([], _FIRST_SURVEY, is_reading)
+            elif audit.can_afford():
+                self._survey([], _HASTY_SURVEY, is_reading)
         if self._refusal is not None:
             raise DifferentDataset(
                 f"SharedCache: the key {self._key!r} is in use for a different dataset: {self._refusal}. "
                 "Give each dataset a key of its own, or end the processes that hold the old cache."
             )
 
-    def _compare_first_samples(self) -> None:
-        audit = self._audit
-        self._mismatch = audit.mismatch()
-        if self._mismatch >= 0 and self._is_attached:
-            self._check(self._mismatch, *self._get(self._mismatch))
-        if self._is_attached and not audit.is_verified(self._tag):
-            if (index := self.store.first_index()) is None:
-                return  # ranks that start together find the cache empty, and ask again
-            tag, cached = self._get(index)
-            if tag != self._tag and index not in self._compared:
-                if self._harmless_changes > _HARMLESS_CHANGES and not audit.can_afford():
-                    self._report_trust()
-                elif not self._check(index, tag, cached):
-                    return
-            audit.note_verified(self._tag)
-        self._is_verified = True
-
     @property
     def _is_attached(self) -> bool:
         return not self._is_detached and self._refusal is None
 
-    def _check(self, index: int, tag: int, cached: Any) -> bool:
-        """Compares one sample. False if the store's samples are no longer for this object to use."""
-        if cached is MISSING or (thread := threading.get_ident()) in self._comparing:
-            return True
+    def _survey(self, first: list[int], most: int, is_reading: bool = True) -> None:
+        if not self._is_attached:
+            return
+        store, count = self.store, self.store.count
+        foreign = [at for at in store.spread(most) if at not in first and store.tag(at) != self._tag]
+        if (indices := first + foreign) and not self._check(indices, is_reading):
+            return
+        if store is self.store and self._is_attached:
+            self._audit.note_survey(self._tag, count)
+            if indices and count > most and self._audit.is_first_to_notice(Notice.TRUST):
+                warn("takes the rest on trust, as it found no sample that differs.", level=logging.INFO)
+
+    def _check(self, indices: list[int], is_reading: bool = True) -> bool:
+        """Compares samples, and acts on the result. False if that had to be put off."""
+        if not self._is_attached or (thread := threading.get_ident()) in self._comparing:
+            return False
         started = time.monotonic()
-        unknown = not self._is_borrowing and index != self._audit.mismatch()
         try:
             self._comparing.add(thread)
-            match = compare(self.dataset, index, cached, rule_out_chance=unknown)
+            if (result := self._compare(indices, is_reading)) is None:
+                return False
         finally:
             self._comparing.discard(thread)
-        self._watch.accept()
-        self._audit.charge(time.monotonic() - started)
-        self._compared.add(index)
+        # Larger surveys are too few to need a budget, and must not use up that of the others.
+        self._audit.charge(time.monotonic() - started if len(indices) <= _HASTY_SURVEY else 0)
+        match, index = result
+        is_foreign = self.store.tag(index) != self._tag
         if match is Match.DIFFERENT or (self._is_borrowing and match is not Match.EQUAL):
             self._audit.note_mismatch(index)
             self._mismatch = index
-            self._differs(f"sample {index} is not the same in both", tag != self._tag)
-            return False
-        self._is_random |= match is Match.RANDOM
-        if match is Match.RANDOM or (match is not Match.EQUAL and tag != self._tag):
+            self._differs(f"sample {index} is not the same in both", is_foreign)
+        elif match is Match.RANDOM or (match is not Match.EQUAL and is_foreign):
+            self._is_random |= match is Match.RANDOM
             self._report_doubt(index, match)
         return True
 
+    def _compare(self, indices: list[int], is_reading: bool) -> tuple[Match, int] | None:
+        task = self.dataset, self.store, indices, indices if self._is_borrowing else [self._audit.mismatch()]
+        pid = os.getpid()
+        if not aside.is_worker() and not (is_reading and len(indices) == 1 and self._loading_pid == pid):
+            result = None if self._stuck_pid == pid else compare_aside(*task)
+            if result is None:
+                self._stuck_pid = pid
+            elif result[0] is not Match.FAILED:  # which may be the fork's fault, as with CUDA
+                return result
+            if not is_reading:
+                return None
+        try:
+            return compare(*task)
+        finally:
+            self._accept_attributes()
+
+    def _accept_attributes(self) -> None:
+        """What a dataset sets while it loads, such as a handle, is its own affair."""
+        self._near.accept()
+        self._watch.accept()
+
     def _differs(self, difference: str, is_foreign: bool) -> None:
-        self._harmless_changes = 0
+        self._harmless_changes, self._checked_until = 0, 0.0
         if self._own is not None and self._is_borrowing and self._own[0].length == self._length:
             self._move_to_own_store()
         elif self._key is not None and is_foreign and not self._has_changed:
@@ -218,32 +261,49 @@ class ReadThrough(attributes.Opaque):
                 )
 
     def _get_checked(self, index: int) -> Any:
+        self._verify()
         if self._is_detached:
             return MISSING
+        store, audit = self.store, self._audit
         tag, cached = self._get(index)
         if cached is MISSING or self._is_random:
             return cached
-        if tag == self._tag or index in self._compared:
-            if not self._audit.is_routine_check_due():
-                return cached
-        elif not self._audit.can_afford():
-            if self._has_changed and self._is_borrowing:  # it need take nothing on trust
-                self._move_to_own_store()
-                return self._get_checked(index)
-            self._report_trust()
+        is_foreign = tag != self._tag
+        if is_foreign and audit.is_outgrown() and audit.is_surveyed(self._tag):
+            self._survey([index], _LATER_SURVEY)
+        elif audit.is_check_due(is_urgent=is_foreign and aside.is_worker()):
+            self._check([index])
+        else:
             return cached
-        if self._check(index, tag, cached):
-            return cached
-        self.verify()
-        return MISSING
+        return cached if store is self.store and self._is_attached else self._get_checked(index)
 
     # Reading and writing
 
     def read(self, index: int) -> Any:
-        """The caller has just checked the index against length(), which also looks for changes."""
-        self._verify_samples()
-        if (sample := self._get_checked(index)) is not MISSING:
-            return sample
+        if (
+            time.monotonic() < self._checked_until
+            and 0 <= index < self._length
+            and not self._near.has_changed()
+        ):
+            try:
+                tag, sample = self.store.get(index)
+            except Exception:  # it is reported below
+                sample = MISSING
+            if sample is not MISSING and (tag == self._tag or self.store.count == self._checked_count):
+                return sample
+        self._refresh()
+        if not 0 <= index < self._length:
+            index = in_range(index, self.length())
+        count = self.store.count
+        if (sample := self._get_checked(index)) is MISSING:
+            return self._read_missing(index)
+        self._hits += 1
+        if self._hits > _RUN_OF_HITS:
+            self._checked_until, self._checked_count = time.monotonic() + _MOMENT_S, count
+        return sample
+
+    def _read_missing(self, index: int) -> Any:
+        sample = MISSING
         if self._is_borrowing and not (self._is_detached or self.store.is_full):
             self._move_to_own_store()
             return self.read(index)
@@ -257,7 +317,6 @@ class ReadThrough(attributes.Opaque):
                     sample = self.load(index)
             finally:
                 store.release(index)
-        self.verify()
         # Even a sample just loaded is read back: every epoch then sees the same thing, and a reader that
         # writes into it cannot reach the dataset's own memory.
         if (cached := self._get_checked(index)) is not MISSING:
@@ -266,7 +325,7 @@ class ReadThrough(attributes.Opaque):
         return self.load_uncached(index) if sample is MISSING else sample
 
     def can_fill(self) -> bool:
-        self.verify()
+        self.verify_aside()
         if self._is_borrowing and not (self._is_detached or self.store.is_full):
             if self.store.count == self.store.length:
                 return False
@@ -274,10 +333,11 @@ class ReadThrough(attributes.Opaque):
         return not (self._is_detached or self._is_borrowing)
 
     def load_uncached(self, index: Any) -> Any:
+        self._loading_pid = os.getpid()
         try:
             return self.dataset[index]
         finally:
-            self._watch.accept()  # what a dataset sets while it loads, such as a handle, is its own affair
+            self._accept_attributes()
 
     def load(self, index: int) -> Any:
         """Loads a claimed sample, and stores it if it can."""
@@ -296,10 +356,11 @@ class ReadThrough(attributes.Opaque):
                 error,
             )
             return sample
-        if not self._is_verified:  # verifying may load another sample into the same buffers
+        if not self._is_surveyed:  # verifying may load another sample into the same buffers
             large = [part.copy() for part in large]
-        self.verify()
-        if not self._is_detached and not self._is_borrowing:
+        self._refresh()
+        self._verify()
+        if not (self._is_detached or self._is_borrowing or threading.get_ident() in self._comparing):
             self.store.put(index, self._tag, head, large)
         return sample
 
@@ -318,38 +379,26 @@ class ReadThrough(attributes.Opaque):
     # Warnings
 
     def _report_doubt(self, index: int, match: Match) -> None:
-        if self._is_first_to_say(Notice.DOUBT_AFTER_CHANGE if self._has_changed else Notice.DOUBT):
-            warn("cannot tell %s: sample %d %s. %s", self._question(), index, match.value, self._advice())
-
-    def _report_trust(self) -> None:
-        if (
-            messages.rank() is not None and not self._has_changed
-        ):  # ranks run one program, which is the evidence
-            return
-        if self._is_first_to_say(Notice.TRUST_AFTER_CHANGE if self._has_changed else Notice.TRUST):
-            warn(
-                "cannot tell for certain %s: the samples compared so far match, and from now on only a few "
-                "more are. %s",
-                self._question(),
-                self._advice(),
-            )
-
-    def _question(self) -> str:
-        if self._has_changed:
-            return "whether setting the dataset's attributes has changed its samples"
-        if self._key is None:
-            return "whether the cached samples are still this dataset's"
-        return f"whether all users of the key {self._key!r} have the same dataset"
-
-    def _advice(self) -> str:
-        fix = "a SharedCache" if self._key is None else "a key"
-        return f"The cached samples are used. A dataset that differs needs {fix} of its own."
-
-    def _is_first_to_say(self, notice: Notice) -> bool:
         """Once for each object, as they may belong to separate jobs, but not again by a job's other ranks."""
+        notice = Notice.DOUBT_AFTER_CHANGE if self._has_changed else Notice.DOUBT
         if not self._audit.is_first_to_notice(notice):
-            return False
-        return self.store.is_first_to_notice(notice) or os.environ.get("LOCAL_RANK", "0") == "0"
+            return
+        if not self.store.is_first_to_notice(notice) and os.environ.get("LOCAL_RANK", "0") != "0":
+            return
+        if self._has_changed:
+            question = "setting the dataset's attributes has changed its samples"
+        elif self._key is None:
+            question = "the cached samples are still this dataset's"
+        else:
+            question = f"all users of the key {self._key!r} have the same dataset"
+        warn(
+            "cannot tell whether %s: sample %d %s. The cached samples are used. A dataset that differs needs "
+            "%s of its own.",
+            question,
+            index,
+            DOUBTS[match],
+            "a SharedCache" if self._key is None else "a key",
+        )
 
     def report_full(self) -> None:
         store = self.store

@@ -20,10 +20,10 @@ from slabloader.datasets.linux import MemoryFile
 from slabloader.system.memory import available_memory
 from slabloader.torch_internals import is_spawning
 
-_VERSION = 2  # of this layout and of the codec. It is in the file's name, so other versions never meet.
+_VERSION = 3  # of this layout and of the codec. It is in the file's name, so other versions never meet.
 
 # The header's words. Word 0 is the rendezvous's.
-_LENGTH, _KIND, _LIMIT, _SPARE, _USED, _COUNT, _SLOWEST_MS, _REFUSED, _FIRST, _JOINED, _NOTICES = range(1, 12)
+_LENGTH, _KIND, _LIMIT, _SPARE, _USED, _COUNT, _SLOWEST_MS, _REFUSED, _JOINED, _NOTICES = range(1, 11)
 # Then a record for each dataset object: see audit.py. Past so many objects, the oldest records are reused.
 _RECORDS, _RECORD_WORDS, _RECORD_COUNT = 32, 16, 128
 _SLOTS = _RECORDS + _RECORD_WORDS * _RECORD_COUNT
@@ -55,7 +55,6 @@ class Notice(enum.IntEnum):
     DOUBT = 5
     DOUBT_AFTER_CHANGE = 6
     TRUST = 7
-    TRUST_AFTER_CHANGE = 8
 
 
 class Store:
@@ -122,9 +121,12 @@ class Store:
     def holds(self, index: int) -> bool:
         return self.words[_SLOTS + index] > _GIVEN_UP
 
-    def first_index(self) -> int | None:
-        """The sample that was cached first, with which each newcomer compares its own."""
-        return self.words[_FIRST] - 1 if self.words[_FIRST] else None
+    def spread(self, most: int) -> list[int]:
+        """Cached indices at even steps. The last comes first, and every beginning of the list is spread."""
+        held = np.flatnonzero(self._slots() > _GIVEN_UP)
+        picks = held[np.linspace(0, len(held) - 1, min(most, len(held))).round().astype(int)].tolist()
+        rest = sorted(range(len(picks) - 1), key=lambda at: f"{at:016b}"[::-1])
+        return [*picks[-1:], *(picks[at] for at in rest)]
 
     def new_record(self) -> int:
         """The position in `words` of a record, all zeros."""
@@ -142,12 +144,20 @@ class Store:
             return 0, MISSING
         offset, size = slot >> _SIZE_BITS, slot & _LONG_HEAD
         if size == _LONG_HEAD:
-            (size,) = _WORD.unpack(self._file.read(offset, _WORD.size))
-            offset += _WORD.size
+            offset, size = self._long_head(offset)
         data = self._file.read(offset, size)
         # The tag follows the head, where pickle leaves it unread.
-        (tag,) = _WORD.unpack_from(data, size - _WORD.size)
-        return tag, codec.decode(data, self._file.read_into, offset + size)
+        return _WORD.unpack_from(data, -8)[0], codec.decode(data, self._file.read_into, offset + size)
+
+    def tag(self, index: int) -> int:
+        """Of a sample that is cached."""
+        offset, size = divmod(self.words[_SLOTS + index], _LONG_HEAD + 1)
+        if size == _LONG_HEAD:
+            offset, size = self._long_head(offset)
+        return int(_WORD.unpack(self._file.read(offset + size - _WORD.size, _WORD.size))[0])
+
+    def _long_head(self, offset: int) -> tuple[int, int]:
+        return offset + _WORD.size, _WORD.unpack(self._file.read(offset, _WORD.size))[0]
 
     def put(self, index: int, tag: int, head: bytes, large: list[NDArray[Any]]) -> bool:
         """False if there is no room."""
@@ -162,7 +172,6 @@ class Store:
             self.words[_REFUSED] = 1
             return False
         if self._set_unless_published(index, start << _SIZE_BITS | min(len(head), _LONG_HEAD)):
-            self.words.replace(_FIRST, 0, index + 1)
             self.words.add(_COUNT, 1)
         return True
 
@@ -206,7 +215,7 @@ class Store:
         started = time.monotonic()
         while wait and not self.holds(index):
             waited = time.monotonic() - started
-            if waited > min(max(least, 2e-3 * self.words[_SLOWEST_MS]), most):
+            if waited > min(max(least, 2 * self.slowest_load), most):
                 return True
             time.sleep(min(1e-4 + waited / 8, 0.02))  # a blocking lock call has no timeout
             if self._file.try_lock(index):
@@ -215,6 +224,10 @@ class Store:
 
     def release(self, index: int) -> None:
         self._file.unlock(index)
+
+    @property
+    def slowest_load(self) -> float:
+        return self.words[_SLOWEST_MS] / 1000
 
     def note_load_time(self, seconds: float) -> None:
         self.words[_SLOWEST_MS] = max(self.words[_SLOWEST_MS], int(seconds * 1000))
