@@ -167,7 +167,7 @@ class ReadThrough(attributes.Opaque):
         """Comes before every read and write. It loads samples only if something is new since the last."""
         store, audit = self.current_store(), self._audit
         # A mismatch may be another process's news, or be from before the dataset was changed back.
-        if (mismatch := audit.mismatch()) != self._mismatch and self._check([mismatch], is_reading):
+        if (mismatch := audit.mismatch()) not in (-1, self._mismatch) and self._check([mismatch], is_reading):
             self._mismatch = mismatch if audit is self._audit else -1
         # Ranks that start together find the cache empty, and ask again.
         if not self._is_surveyed and store.count and audit is self._audit:
