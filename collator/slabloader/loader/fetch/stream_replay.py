@@ -26,7 +26,10 @@ _SEED_IT = (
 _LOSES_ITS_BUFFER = (
     'A shuffled stream leaves its buffer out of its state, so stream_resume="state" loses rows.'
 )
-_UNCHECKED = "The stream was read again up to where it stopped. That could not be checked, since the state is another rank's or an older version's, or its samples cannot be compared. If its order differs, samples are lost."
+_UNCHECKED = (
+    "The stream was read again up to where it stopped. That could not be checked, since the state is another "
+    "rank's or an older version's, or its samples cannot be compared. If its order differs, samples are lost."
+)
 _UNCONFIRMED = (
     "The stream goes on from its state at sample %d, but it gave other samples when its last batch was read "
     "again. If its order is what differs, samples are now lost or repeated: put the order or its seed into "
