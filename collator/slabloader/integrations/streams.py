@@ -32,8 +32,10 @@ def _inside(value: Any, follow: Callable[[Any], bool], depth: int = _DEEPEST) ->
                 yield from _inside(part, follow, depth - 1)
 
 
-def _streams_in(dataset: Any) -> Iterator[Any]:
-    """It, and the streams that it wraps or mixes."""
+def _streams_in(dataset: Any, package: str) -> Iterator[Any]:
+    """It, and the streams that it wraps or mixes. Nothing if that package is not in use."""
+    if package not in sys.modules:
+        return iter(())
     return _inside(
         dataset,
         lambda part: _is(part, "torch.", "IterableDataset") or _is(part, "datasets.", "IterableDataset"),
@@ -59,7 +61,9 @@ class HuggingFaceStreams(StreamSupport):
 
     @classmethod
     def recognise(cls, dataset: Any) -> StreamSupport | None:
-        streams = [each for each in _streams_in(dataset) if _is(each, "datasets.", "IterableDataset")]
+        streams = [
+            each for each in _streams_in(dataset, "datasets") if _is(each, "datasets.", "IterableDataset")
+        ]
         return cls(dataset, streams) if streams else None
 
 
@@ -132,7 +136,9 @@ class WebDatasetStreams(StreamSupport):
 
     @classmethod
     def recognise(cls, dataset: Any) -> StreamSupport | None:
-        pipelines = [each for each in _streams_in(dataset) if _is(each, "webdataset.", "DataPipeline")]
+        pipelines = [
+            each for each in _streams_in(dataset, "webdataset") if _is(each, "webdataset.", "DataPipeline")
+        ]
         return cls([stage for each in pipelines for stage in each.pipeline]) if pipelines else None
 
     def pin_order(self, pinned: Any, is_next_epoch: bool) -> Any:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch.utils.data import Subset
 
+from slabloader.collate.backend import Builder
 from slabloader.datasets.gather import plan_gather
 from slabloader.loader.fetch.fetcher import FatalSamples, Fetcher, RetryPlan
 from slabloader.loader.progress import EpochConfig, Outcome, WorkerState
@@ -67,7 +68,7 @@ class MapFetcher(Fetcher):
     def begin(self, epoch_config: EpochConfig, spares: Callable[[], list[Any]]) -> None:
         super().begin(epoch_config, spares)
         config = self._config
-        self._dataset, self._batched = config.dataset, config.batched
+        self._dataset, self._batched, self._pad = config.dataset, config.batched, config.recipe.pad
         self._reads_batches = config.batched and _reads_batches(config.dataset)
         gathers = self._writes_rows and config.recipe.pad is None and handlers_are_stock()
         self._gather = plan_gather(config.dataset) if gathers else None
@@ -97,8 +98,13 @@ class MapFetcher(Fetcher):
         if self._reads_batches:
             return self._fetch_together(number, indices, retry)
         rows = [indices] if not self._batched else indices if type(indices) is list else list(indices)
-        sink = self._new_sink(len(rows))
-        labels = self._read(self._dataset, number, rows, sink, retry.fatal if retry else _NO_DEATHS)
+        count, fatal = len(rows), _NO_DEATHS if retry is None else retry.fatal
+        sink: Any = Builder(self._pool, count, self._pad, True) if self._writes_rows else []
+        at = self.reader.read(self._dataset, rows, 0, _next_fatal(fatal, 0, count) if fatal else count, sink)
+        if at == count and self._writes_rows:  # nearly every batch, so it makes as few calls as it can
+            self.labels = rows
+            return self._built(sink.finish(rows, self._bare), sink, count)
+        labels = self._read_on(self._dataset, number, rows, sink, fatal, at)
         if labels is not rows and not labels:
             return self._nothing(Outcome.GAVE_UP if labels is None else Outcome.DROPPED)
         return self._finish(sink, labels)
@@ -122,12 +128,14 @@ class MapFetcher(Fetcher):
         tensors = [field.tensor() for field in values]
         return dict(zip(fields, tensors, strict=True)) if isinstance(fields, dict) else tensors
 
-    def _read(
-        self, source: Any, number: int, rows: list[Any], sink: Any, fatal: FatalSamples
+    def _read_on(
+        self, source: Any, number: int, rows: list[Any], sink: Any, fatal: FatalSamples, at: int
     ) -> list[Any] | None:
-        """The indices of the samples that went into `sink`: `rows` itself if all did. None to give up."""
+        """Goes on from the bad sample at which the reader stopped, if it did.
+
+        Returns the indices of the samples that went into `sink`: `rows` itself if all did. None to give up.
+        """
         count = len(rows)
-        at = self.reader.read(source, rows, 0, _next_fatal(fatal, 0, count) if fatal else count, sink)
         if at == count:
             return rows
         labels, bad_spares = rows[:at], set[int]()
@@ -206,7 +214,8 @@ class MapFetcher(Fetcher):
         before = generators.snapshot()
         try:
             try:
-                labels = self._read(source, number, rows, samples, fatal)
+                at = self.reader.read(source, rows, 0, _next_fatal(fatal, 0, len(rows)), samples)
+                labels = self._read_on(source, number, rows, samples, fatal, at)
             except BaseException:
                 generators.restore(before)  # torch would not have made these draws
                 raise

@@ -2,9 +2,11 @@
 
 import collections
 import functools
+import gc
 import sysconfig
 import types
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,7 @@ from slabloader.loader.sampling.randomness import is_own_generator
 
 _MOST_OBJECTS = 5000  # the search runs as each worker starts, so it must end within milliseconds
 _MOST_ITEMS = 64  # a longer container is data, unless its first item holds a generator
+_MOST_ATTRIBUTES = 256
 _ENTRY_POINTS = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "forward")
 _LEAVES = (
     str,
@@ -31,15 +34,36 @@ _LEAVES = (
     types.ModuleType,
 )
 _CONTAINERS = (dict, collections.OrderedDict, list, tuple)
-_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_LIBRARIES = tuple(
+    {sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")} | {str(Path(__file__).parents[2])}
+)
 
 
 def held_generators(roots: dict[str, Any]) -> dict[str, Any]:
     """Each by the shortest path to it, which is the same in every process."""
-    return _search(list(roots.items()), {}, _MOST_OBJECTS)
+    # To read an object's __dict__ slows all later access to its attributes, by a tenth of a quick sample.
+    # So names are looked up only once it is known that there is something to name.
+    is_any = _search(list(roots.items()), {}, _MOST_OBJECTS, _unnamed_attributes)
+    return _search(list(roots.items()), {}, _MOST_OBJECTS, _attributes) if is_any else {}
 
 
-def _search(roots: list[tuple[str, Any]], seen: dict[int, Any], most: int) -> dict[str, Any]:
+def _attributes(value: Any) -> Iterable[tuple[Any, Any]]:
+    return list(object.__getattribute__(value, "__dict__").items())
+
+
+def _unnamed_attributes(value: Any) -> Iterable[tuple[Any, Any]]:
+    """The collector sees either the attributes or, once that has been made, the __dict__."""
+    parts = gc.get_referents(value)
+    inside = [
+        each
+        for part in parts
+        if type(part) is dict and len(part) <= _MOST_ATTRIBUTES
+        for each in part.values()
+    ]
+    return enumerate([*parts, *inside])
+
+
+def _search(roots: list[tuple[str, Any]], seen: dict[int, Any], most: int, attributes: Any) -> dict[str, Any]:
     found, queue, is_a_glance = {}, collections.deque(roots), most < _MOST_OBJECTS
     while queue and most:
         path, value = queue.popleft()
@@ -53,8 +77,13 @@ def _search(roots: list[tuple[str, Any]], seen: dict[int, Any], most: int) -> di
             items = _items(value)
             if len(items) > _MOST_ITEMS:
                 first = [next(iter(items.items() if isinstance(items, dict) else enumerate(items)))]
-                items = items if not is_a_glance and _search(first, dict(seen), _MOST_ITEMS) else ()
-            parts = [*(items.items() if isinstance(items, dict) else enumerate(items)), *_parts(value)]
+                items = (
+                    items if not is_a_glance and _search(first, dict(seen), _MOST_ITEMS, attributes) else ()
+                )
+            parts = [
+                *(items.items() if isinstance(items, dict) else enumerate(items)),
+                *_parts(value, attributes),
+            ]
             queue += [(f"{path}.{_brief(name)}", part) for name, part in parts if _may_hold_one(part)]
         except Exception as error:  # an object too odd to look into
             if is_from_a_handler(error):
@@ -74,7 +103,7 @@ def _may_hold_one(value: Any) -> bool:
     return bool(value) if type(value) in _CONTAINERS else not issubclass(type(value), _LEAVES)
 
 
-def _parts(value: Any) -> Iterator[tuple[Any, Any]]:
+def _parts(value: Any, attributes: Any) -> Iterator[tuple[Any, Any]]:
     kind: Any = type(value)
     if kind is types.FunctionType:
         yield from _parts_of_function(value)
@@ -83,7 +112,7 @@ def _parts(value: Any) -> Iterator[tuple[Any, Any]]:
     elif kind is functools.partial:
         yield from (("func", value.func), *enumerate(value.args), *value.keywords.items())
     if kind.__module__ != "builtins" and kind not in _CONTAINERS:
-        yield from list(object.__getattribute__(value, "__dict__").items()) if kind.__dictoffset__ else ()
+        yield from attributes(value) if kind.__dictoffset__ else ()
         for name, part in _parts_of_class(kind):
             yield name, _filled(part.__get__, value) if type(part) is types.MemberDescriptorType else part
 
