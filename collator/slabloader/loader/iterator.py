@@ -167,7 +167,7 @@ class EpochIterator(BaseIterator):
         """One turn of scheduling and waiting. Returns `_ready`."""
         scheduler, executor, epoch = self._scheduler, self._executor, self._epoch
         before = epoch.progress
-        if type(scheduler) is RoundRobin:
+        if is_ahead := type(scheduler) is RoundRobin:
             self._exchange(scheduler)
             if self._ready is not None or self._state is not _RUNNING or scheduler is not self._scheduler:
                 return self._ready
@@ -178,7 +178,8 @@ class EpochIterator(BaseIterator):
             self._finish_or_raise()
             return None
         is_busy = not executor.is_interruptible
-        self._state = _BUSY if is_busy else _RUNNING
+        if is_busy:
+            self._state = _BUSY
         try:
             executor.wait(task, began)
         except BaseException as error:
@@ -186,9 +187,10 @@ class EpochIterator(BaseIterator):
                 is_own_error = isinstance(error, Exception) and not is_from_a_handler(error)
                 self._state = _RUNNING if is_own_error else State.BROKEN
             raise
-        if not executor.takes_tasks_ahead and epoch.progress is before and not executor.is_closed:
+        if not is_ahead and epoch.progress is before and not executor.is_closed:
             self._ready = task
-        self._state = _RUNNING if is_busy else self._state
+        if is_busy:
+            self._state = _RUNNING
         return self._ready
 
     def _exchange(self, scheduler: RoundRobin) -> None:

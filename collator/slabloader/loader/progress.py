@@ -12,6 +12,8 @@ from slabloader.loader.sampling.index_sources import IndexSource
 from slabloader.loader.sampling.order import Order
 from slabloader.loader.sampling.randomness import Snapshot, differing
 
+_new = tuple.__new__  # a third of the cost of calling a named tuple
+
 
 class Outcome(enum.Enum):
     """What came of loading one batch."""
@@ -101,7 +103,7 @@ class Progress(NamedTuple):
         return self.gaps[nth] if nth < len(self.gaps) else self.batches + nth
 
     def after(self, number: int, samples: int, worker: int, state: WorkerState | None) -> "Progress":
-        frontier, gaps, total, bad_samples, _, workers = self
+        frontier, gaps, total, bad_samples, _, workers = self[:]  # a plain tuple unpacks far quicker
         if number == frontier:
             frontier += 1
         elif number > frontier:
@@ -110,8 +112,9 @@ class Progress(NamedTuple):
             gaps = tuple([gap for gap in gaps if gap != number])
         if state is not None and state is not workers[worker]:
             workers = (*workers[:worker], state, *workers[worker + 1 :])
-        fields = frontier, gaps, total + samples, bad_samples, (worker + 1) % len(workers), workers
-        return tuple.__new__(Progress, fields)  # a third of the cost of Progress(...)
+        return _new(
+            Progress, (frontier, gaps, total + samples, bad_samples, (worker + 1) % len(workers), workers)
+        )
 
 
 @dataclasses.dataclass

@@ -12,16 +12,26 @@ from slabloader.slabs.backend import Pool
 class Task:
     """One batch that was asked for. It is answered once it has an `outcome`."""
 
-    worker = 0
-    outcome: Outcome | None = None
-    value: Any = None  # the batch or the exception
-    samples = 0
-    diagnostics: Diagnostics | None = None
-    state: WorkerState | None = None  # where it left its worker
-    packed: Any = None  # an answer from another process, until Executor.unpack
+    __slots__ = (
+        "diagnostics",
+        "indices",
+        "number",
+        "outcome",
+        "packed",
+        "samples",
+        "state",
+        "value",
+        "worker",
+    )
 
     def __init__(self, number: int, indices: Any) -> None:
         self.number, self.indices = number, indices
+        self.worker = self.samples = 0
+        self.outcome: Outcome | None = None
+        self.value: Any = None  # the batch or the exception
+        self.diagnostics: Diagnostics | None = None
+        self.state: WorkerState | None = None  # where it left its worker
+        self.packed: Any = None  # an answer from another process, until Executor.unpack
 
 
 class Executor:
@@ -31,11 +41,11 @@ class Executor:
     """
 
     takes_tasks_ahead = False  # if not, it loads a task inside wait(), and is never given one earlier
-    is_interruptible = True  # false if an interrupt inside wait() loses samples
-    is_closed = False
 
     def __init__(self, config: Config, pool: "Pool | None", pins: bool, stats: Stats) -> None:
         self._config, self._pool, self._pins, self._stats = config, pool, pins, stats
+        self.is_interruptible = True  # false if an interrupt inside wait() loses samples
+        self.is_closed = False
 
     def begin(self, epoch: Epoch) -> None:
         """Starts the workers, unless it still has them, and tells them about the epoch."""

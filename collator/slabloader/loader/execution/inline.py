@@ -16,7 +16,7 @@ from slabloader.torch_internals import seed_datapipe, shard_datapipe
 
 # A snapshot of the generators before each batch would slow tiny batches by a tenth. So it is taken only
 # now and then, until the dataset is seen to draw from them.
-_ALWAYS_WATCHED, _WATCHED_EVERY = 4, 32
+_ALWAYS_WATCHED, _WATCHED_EVERY_S = 4, 0.01
 
 _BATCH = Outcome.BATCH  # looking up a member of an enum is slow
 
@@ -36,7 +36,7 @@ class InlineExecutor(Executor):
         fetcher.begin(epoch.epoch_config(), epoch.source.spares)
         fetcher.pending, epoch.fetcher = saved if epoch.dataset_lacks_state else None, weakref.ref(fetcher)
         self._held, self._opening, self._dataset_draws = saved.random, Snapshot(), False
-        self._watches_left, self._held_then = _ALWAYS_WATCHED, Snapshot()
+        self._watches_left, self._next_watch, self._held_then = _ALWAYS_WATCHED, 0.0, Snapshot()
         if config.is_stream:
             self._open_stream(fetcher)
 
@@ -66,7 +66,8 @@ class InlineExecutor(Executor):
             return
         self._epoch.is_loading = True  # until the batch is delivered
         try:
-            if self._dataset_draws or self._watches_left or not number % _WATCHED_EVERY:
+            if self._dataset_draws or self._watches_left or since > self._next_watch:
+                self._next_watch = since + _WATCHED_EVERY_S
                 batch = self._fetch_watched(fetcher, task)
             else:
                 batch = fetcher.fetch(number, task.indices)
@@ -74,11 +75,13 @@ class InlineExecutor(Executor):
             where = failures.whereabouts(error, self._config, None, fetcher.doing(task.indices))
             task.outcome, task.value = Outcome.ERROR, annotate(error, where)
         else:
-            task.samples = fetcher.samples
-            task.outcome, task.value = (_BATCH, batch) if task.samples else (batch, None)
+            if samples := fetcher.samples:
+                task.outcome, task.value, task.samples = _BATCH, batch, samples
+            else:
+                task.outcome = batch
         if fetcher.diagnostics is not None:
             task.diagnostics, fetcher.diagnostics = fetcher.diagnostics, None
-        if fetcher.cursor is not None or self._held:
+        if self._held or fetcher.cursor is not None:
             task.state = WorkerState(self._held, self._opening, fetcher.cursor or START.cursor)
         stats.busy_s += time.perf_counter() - since
         stats.fetch_s += fetcher.reader.fetch_s

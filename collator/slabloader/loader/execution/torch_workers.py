@@ -62,11 +62,11 @@ def _unchanged(answer: Any) -> Any:
 
 
 class TorchExecutor(Executor):
-    is_interruptible = False
     _loader: torch.utils.data.DataLoader[Any] | None = None
 
     def begin(self, epoch: Epoch) -> None:
         config, start, are_new = self._config, epoch.start, self._loader is None
+        self.is_interruptible = False
         if self._loader is None:
             self._messages = _Messages()
             self._loader = torch.utils.data.DataLoader(

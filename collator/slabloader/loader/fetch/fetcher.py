@@ -39,7 +39,7 @@ class Fetcher:
     holds no tensor at all.
     """
 
-    cursor: Cursor | None = None
+    cursor: Cursor | None
     pending: WorkerState | None = None  # another process's, which this one has yet to take over
     is_replacement = False  # that process died or was retired, and did not save
 
@@ -54,7 +54,7 @@ class Fetcher:
         self._tracebacks_left = _TRACEBACKS
         self.reader = Reader(heartbeat, slowest, self._tolerant)
         self.diagnostics: Diagnostics | None = None
-        self.samples = 0
+        self.cursor, self.samples = None, 0
         self.is_plain = False
         self.labels: Any = None
         self._doing: str | None = None

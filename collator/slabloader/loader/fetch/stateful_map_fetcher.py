@@ -12,7 +12,11 @@ _MOST_REPLAYED = 64  # batches, whose indices travel with each reply
 
 
 class StatefulMapFetcher(MapFetcher):
-    cursor: Cursor = Cursor(since=())
+    cursor: Cursor
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.cursor = Cursor(since=())
 
     def fetch(self, number: int, indices: Any, retry: RetryPlan | None = None) -> Any:
         plain = plain_indices(indices) if retry is None else None  # a sample that killed must not be replayed
