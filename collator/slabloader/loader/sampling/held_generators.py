@@ -76,14 +76,10 @@ def _search(roots: list[tuple[str, Any]], seen: dict[int, Any], most: int, attri
                 continue
             items = _items(value)
             if len(items) > _MOST_ITEMS:
-                first = [next(iter(items.items() if isinstance(items, dict) else enumerate(items)))]
-                items = (
-                    items if not is_a_glance and _search(first, dict(seen), _MOST_ITEMS, attributes) else ()
-                )
-            parts = [
-                *(items.items() if isinstance(items, dict) else enumerate(items)),
-                *_parts(value, attributes),
-            ]
+                first = [next(iter(_numbered(items)))]
+                if is_a_glance or not _search(first, dict(seen), _MOST_ITEMS, attributes):
+                    items = ()
+            parts = [*_numbered(items), *_parts(value, attributes)]
             queue += [(f"{path}.{_brief(name)}", part) for name, part in parts if _may_hold_one(part)]
         except Exception as error:  # an object too odd to look into
             if is_from_a_handler(error):
@@ -93,6 +89,10 @@ def _search(roots: list[tuple[str, Any]], seen: dict[int, Any], most: int, attri
 
 def _brief(key: Any) -> Any:
     return key if isinstance(key, str | int) else type(key).__name__  # a repr may hold an address
+
+
+def _numbered(items: Any) -> Any:
+    return items.items() if isinstance(items, dict) else enumerate(items)
 
 
 def _items(value: Any) -> Any:

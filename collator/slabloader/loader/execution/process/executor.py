@@ -19,6 +19,7 @@ from slabloader.loader.execution.process import recovery
 from slabloader.loader.execution.process._channel import Channel
 from slabloader.loader.execution.process.memory_limits import Window
 from slabloader.loader.execution.process.protocol import (
+    Response,
     WorkerHandle,
     WorkerTask,
     decode_indices,
@@ -198,21 +199,18 @@ class ProcessExecutor(Executor):
         """Answers the worker's first task, if its reply has come."""
         if not worker.tasks or (frame := worker.channel.receive()) is None:
             return False
-        fields, slabs, nbytes, retiring = pickle.loads(frame)
-        reply: Reply = tuple.__new__(Reply, fields)
+        response = tuple.__new__(Response, pickle.loads(frame))
+        reply, slabs = tuple.__new__(Reply, response.reply), response.slabs
         task = worker.tasks.popleft()
         claimed: Any = None
         task.state = worker.state = reply.applied_to(worker.state, self._stats)
         task.outcome, task.samples = OUTCOMES[reply.outcome], reply.samples
-        worker.retiring, worker.blameless_deaths, self._wait_was_broken = (
-            worker.retiring or retiring,
-            0,
-            False,
-        )
+        worker.retiring = worker.retiring or response.retiring
+        worker.blameless_deaths, self._wait_was_broken = 0, False
         if task.outcome is _BATCH and not task.abandoned:
-            self._window.note(nbytes)
+            self._window.note(response.nbytes)
             try:
-                claimed, slabs = self._pool.claim(slabs) if slabs else {}, ()
+                claimed, slabs = self._pool.claim(slabs) if slabs else {}, []
             except MemoryError as error:
                 task.outcome, reply = Outcome.ERROR, reply._replace(payload=failures.freeze(error))
         elif task.outcome is Outcome.BAD_START:

@@ -11,7 +11,7 @@ import torch
 
 from slabloader.loader.execution.process._channel import Channel
 from slabloader.loader.execution.process.memory_limits import MemoryLimit, RoomWaiter
-from slabloader.loader.execution.process.protocol import decode_indices
+from slabloader.loader.execution.process.protocol import Request, decode_indices
 from slabloader.loader.execution.worker import BeginEpoch, Worker, WorkerSetup
 from slabloader.loader.fetch import heartbeat
 from slabloader.loader.fetch.fetcher import RetryPlan
@@ -86,10 +86,10 @@ class _ProcessWorker(Worker):
                 self.begin(message)
                 continue
             self._fetcher.reader.work_on_batch(1)
-            words[heartbeat.TASK], number, indices, retry = message
-            frame = pickle.dumps(
-                (self.answer(number, indices, retry), self._sent, self._nbytes, self._retiring)
-            )
+            request = tuple.__new__(Request, message)
+            words[heartbeat.TASK] = request.serial
+            reply = self.answer(request.number, request.indices, request.retry)
+            frame = pickle.dumps((reply, self._sent, self._nbytes, self._retiring))  # a Response
             self._sent.clear()
             words[heartbeat.ALLOWANCE] = 0  # from here on it waits for the trainer
             self._channel.send(frame)
