@@ -96,6 +96,10 @@ class Order:
         counts = (attribute(layer, "num_replicas") for layer in self._layers)
         return next((count for count in counts if type(count) is int), None)
 
+    def world_size(self) -> int:
+        """The sampler's own count holds also where there is no process group."""
+        return self.replicas() or self._config.world_size
+
     def set_epoch(self, epoch: int | None) -> None:
         if epoch is not None and self.epoch() not in (None, epoch):
             next(filter(None, (attribute(each, "set_epoch") for each in self._told_the_epoch)))(epoch)

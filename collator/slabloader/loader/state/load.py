@@ -98,7 +98,7 @@ def _check_places(
             f"This stream was saved in mid-epoch with num_workers={record['workers']}, and each worker has "
             f"its own place in it. Resume with that many, not {config.workers}, or {or_else}."
         )
-    world_size = order.replicas() or config.world_size
+    world_size = order.world_size()
     is_unshared = order.replicas() is None and ArraySource.can_stand_for(order.sampler)
     if own["world_size"] not in (None, world_size) and not (is_resharded or is_unshared):
         raise ValueError(

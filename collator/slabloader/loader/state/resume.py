@@ -32,10 +32,8 @@ def resume_epoch(config: Config, order: Order, saved: Saved) -> Epoch:
         return _go_on(config, order, saved, random)
     order.generators.restore(random)
     # What was the end of an epoch may be the middle of one that is longer.
-    is_alike = state["shape"] == shape_of(config, order) and state["world_size"] in (
-        None,
-        order.replicas() or config.world_size,
-    )
+    has_as_many_ranks = state["world_size"] in (None, order.world_size())
+    is_alike = has_as_many_ranks and state["shape"] == shape_of(config, order)
     cut_short = state["sampler_cut_short"] or not is_alike
     if state["sampler"] is not None and state["sampler"]["samplers"]:
         wanted = order.epoch()

@@ -49,7 +49,7 @@ def save(config: Config, order: Order, epoch: Epoch | None, caller: Checkpoint |
         {
             "shape": shape_of(config, order),
             "rank": config.rank,
-            "world_size": order.replicas() or config.world_size,
+            "world_size": order.world_size(),
             "random": encode_random({name: now[name] for name in now if name in used or name not in GLOBALS}),
             "sampler": sampler_now,
             "sampler_cut_short": epoch is not None and epoch.is_cut_short,
