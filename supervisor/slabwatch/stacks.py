@@ -45,9 +45,7 @@ def without_launch_frames(stack: str) -> str:
     """Below its target, a forked worker's stack goes on through the supervisor into the trainer."""
     lines, skipping = [], False
     for line in stack.splitlines():
-        launcher = (
-            "/slabwatch/workers/worker.py" in line and line.endswith(" in _work") and ", in " not in line
-        )
+        launcher = _LAUNCHER in line and line.endswith(" in _work") and ", in " not in line
         skipping = launcher or (skipping and line.startswith("  "))
         if not skipping and not line.startswith("Extension modules: "):
             lines.append(line)
