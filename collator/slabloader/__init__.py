@@ -7,6 +7,7 @@ from slabloader.collate.collator import Collator
 from slabloader.collate.padding import Pad
 from slabloader.datasets import ArrayDataset, Convert, SharedCache, SharedList
 from slabloader.errors import CollateError, WorkerError
+from slabloader.integrations.install import install, uninstall
 from slabloader.loader.dataloader import DataLoader
 
 __all__ = [
@@ -19,6 +20,8 @@ __all__ = [
     "SharedCache",
     "SharedList",
     "WorkerError",
+    "install",
+    "uninstall",
 ]
 __version__ = "0.1.0"
 

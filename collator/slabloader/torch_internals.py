@@ -169,6 +169,19 @@ def randperm(count: int, generator: torch.Generator | None) -> "np.ndarray[Any, 
             _set_openmp_threads(threads)
 
 
+STOCK_GET_ITERATOR = DataLoader._get_iterator
+
+
+def replace_get_iterator(method: Callable[[Any], Any]) -> None:
+    DataLoader._get_iterator = method  # type: ignore[method-assign, assignment]
+
+
+class StockLoader(DataLoader[Any]):
+    """Stays on torch's iterators under install()."""
+
+    _get_iterator = STOCK_GET_ITERATOR
+
+
 def index_sampler(loader: DataLoader[Any]) -> Any:
     return loader._index_sampler
 

@@ -49,8 +49,26 @@ class Config:
     snapshot_every_n_steps: int | None
 
 
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """Stands in for the drop-in's own arguments, for a loader whose attributes are not ours."""
+
+    sample_timeout: float | str | None = None
+    max_retries: int = 2
+    on_error: str = "raise"
+    max_bad_fraction: float = 0.05
+    worker_memory_limit: int | str | None = None
+    prefetch_memory: int | str | None = None
+    batch_transform: Callable[[Any], Any] | None = None
+    stream_resume: str = "auto"
+    snapshot_every_n_steps: int | None = None
+
+    def __post_init__(self) -> None:
+        own_options(self)
+
+
 def own_options(loader: Any) -> dict[str, Any]:
-    """The arguments that torch's loader lacks, parsed."""
+    """The arguments that torch's loader lacks, parsed, from the drop-in or from Options."""
     retries, fraction, transform = loader.max_retries, loader.max_bad_fraction, loader.batch_transform
     for name, (*others, last) in _CHOICES.items():
         if (given := getattr(loader, name)) not in (*others, last):
@@ -96,7 +114,8 @@ def timeout_in_seconds(timeout: Any) -> Any:
     return parse_time(timeout, "timeout") if isinstance(timeout, str | datetime.timedelta) else timeout
 
 
-def read_config(loader: Any) -> Config:
+def read_config(loader: Any, options: Options | None = None) -> Config:
+    """With `options`, only torch's own attributes are read from the loader."""
     collate: Any = loader.collate_fn
     plug_in = isinstance(collate, Collator) and type(collate).__call__ is Collator.__call__
     context = loader.multiprocessing_context
@@ -119,5 +138,5 @@ def read_config(loader: Any) -> Config:
         world_size=world_size,
         rank=rank,
         log_rank=messages.rank(),
-        **own_options(loader),
+        **own_options(options or loader),
     )

@@ -9,7 +9,7 @@ from torch.utils.data import Dataset, Sampler
 
 from slabloader import messages
 from slabloader.loader import hooks
-from slabloader.loader.config import own_options, read_config, timeout_in_seconds
+from slabloader.loader.config import Options, own_options, read_config, timeout_in_seconds
 from slabloader.loader.iterator import EpochIterator
 from slabloader.loader.report.bad_samples import BadSample
 from slabloader.loader.runtime import Runtime, runtime_of
@@ -132,21 +132,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
 
     def _get_iterator(self) -> BaseIterator:
         """Torch's private name, which subclasses call and override."""
-        runtime, config = self._runtime, read_config(self)
-        if config.timeout and not config.workers:
-            raise AssertionError("timeout needs workers: a loader with num_workers=0 requires timeout == 0")
-        if config.workers and config.prefetch_factor <= 0:
-            raise AssertionError("prefetch_factor must be greater than 0 for a loader with workers")
-        if self.pin_memory and self.pin_memory_device:
-            warnings.warn("pin_memory_device is deprecated: the current accelerator is used.", stacklevel=2)
-        if not config.workers and runtime.epoch is None:
-            for name in ("sample_timeout", "worker_memory_limit"):
-                if getattr(self, name) is not None:
-                    messages.warn(f"{name} has no effect with num_workers=0: there is no worker to replace.")
-        self.check_worker_number_rationality()
-        if not NATIVE:
-            warn_portable()
-        return EpochIterator(self, config, runtime)
+        return new_iterator(self)
 
     def close(self) -> None:
         """Ends the workers and frees the slabs. Batches stay valid, and iter() starts again."""
@@ -167,8 +153,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
 
     def stats(self) -> dict[str, Any]:
         """Counts and times since the loader was made. docs/loader.md explains each."""
-        runtime = self._runtime
-        return runtime.stats.as_dict(runtime.pool_bytes(), runtime.pins)
+        return self._runtime.statistics()
 
     def state_dict(self) -> dict[str, Any]:
         """The batches delivered so far, in plain values that `torch.load(weights_only=True)` accepts."""
@@ -179,3 +164,22 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         """The next iter() goes on from there. An empty dict means a fresh start."""
         if not any(each.load(self, self._runtime, state_dict) for each in hooks.REGISTERED):
             self._runtime.load_state_dict(self, state_dict)
+
+
+def new_iterator(loader: torch.utils.data.DataLoader[Any], options: Options | None = None) -> BaseIterator:
+    """For the drop-in, or with `options` for any other loader."""
+    runtime, config = runtime_of(loader), read_config(loader, options)
+    if config.timeout and not config.workers:
+        raise AssertionError("timeout needs workers: a loader with num_workers=0 requires timeout == 0")
+    if config.workers and config.prefetch_factor <= 0:
+        raise AssertionError("prefetch_factor must be greater than 0 for a loader with workers")
+    if loader.pin_memory and loader.pin_memory_device:
+        warnings.warn("pin_memory_device is deprecated: the current accelerator is used.", stacklevel=3)
+    if not config.workers and runtime.epoch is None:
+        for name in ("sample_timeout", "worker_memory_limit"):
+            if getattr(config, name) is not None:
+                messages.warn(f"{name} has no effect with num_workers=0: there is no worker to replace.")
+    loader.check_worker_number_rationality()
+    if not NATIVE:
+        warn_portable()
+    return EpochIterator(loader, config, runtime)

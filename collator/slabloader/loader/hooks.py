@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from slabloader.loader.config import Options
 from slabloader.loader.fetch.stream_support import BEFORE_LOAD, RECOGNISERS, StreamSupport
 from slabloader.loader.runtime import Runtime, runtime_of
 from slabloader.loader.sampling.stateful import is_stateful
@@ -15,6 +16,7 @@ __all__ = [
     "REGISTERED",
     "Checkpoint",
     "Hooks",
+    "Options",
     "Runtime",
     "StreamSupport",
     "is_in_mid_epoch",

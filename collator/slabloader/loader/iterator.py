@@ -84,6 +84,7 @@ class EpochIterator(BaseIterator):
     def _open(self, loader: Any) -> None:
         self._promised_length = promised_length(loader) if self._config.is_stream else None
         self._delivered, self._pid, self._executor.is_closed = 0, os.getpid(), False
+        self._delivered_at = 0.0
         self._ready: Task | None = None  # answered, due, and not yet delivered
         if self._runtime.saved is None:
             self._begin()
@@ -145,6 +146,8 @@ class EpochIterator(BaseIterator):
                 stats.samples += task.samples
                 stats.bad_samples += after.bad_samples - epoch.progress.bad_samples
                 stats.wait_s += seconds
+                stats.loop_s += seconds + began - (self._delivered_at or began)
+                self._delivered_at = began + seconds
                 epoch.earlier, epoch.previous, epoch.progress = epoch.previous, epoch.progress, after
                 self._ready = task.value = epoch.before_unfinished_batch = None
                 self._runtime.epoch, epoch.is_loading = epoch, False

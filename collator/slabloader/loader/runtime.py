@@ -100,6 +100,10 @@ class Runtime:
     def pool_bytes(self) -> int:
         return sum(pool.total_bytes for pool in self._pools.values() if pool is not None)
 
+    def statistics(self) -> dict[str, Any]:
+        workers = sum(executor.running_workers() for executor in self._live_executors())
+        return self.stats.as_dict(self.pool_bytes(), self.pins, workers)
+
     def close(self) -> None:
         for executor in self._live_executors():
             executor.close()

@@ -75,6 +75,9 @@ class Executor:
         """Of the workers whose slabs may still be claimed, dead or alive."""
         return []
 
+    def running_workers(self) -> int:
+        return 0
+
     def stop(self) -> None:
         """Ends the workers, until the next begin()."""
         raise NotImplementedError

@@ -13,6 +13,7 @@ from slabloader.loader.execution.worker import OUTCOMES, BeginEpoch, Reply, Work
 from slabloader.loader.fetch import heartbeat
 from slabloader.loader.progress import Epoch, Outcome
 from slabloader.loader.report import failures
+from slabloader.torch_internals import StockLoader
 
 
 class _Messages:
@@ -69,7 +70,7 @@ class TorchExecutor(Executor):
         self.is_interruptible = False
         if self._loader is None:
             self._messages = _Messages()
-            self._loader = torch.utils.data.DataLoader(
+            self._loader = StockLoader(
                 _Answers(WorkerSetup(config, start.base_seed, start.datapipe_seed)),
                 batch_size=None,
                 sampler=self._messages,
@@ -106,6 +107,9 @@ class TorchExecutor(Executor):
         task.outcome = OUTCOMES[reply.outcome]
         failed = task.outcome in (Outcome.ERROR, Outcome.BAD_START)
         task.value = failures.thaw(payload) if failed else payload
+
+    def running_workers(self) -> int:
+        return 0 if self._loader is None else self._config.workers
 
     def stop(self) -> None:
         self._loader, self._answers = None, filter(None, ())

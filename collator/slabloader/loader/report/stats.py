@@ -35,6 +35,7 @@ class Stats:
     def __init__(self) -> None:
         self.batches = self.samples = self.restarts = self.bad_samples = 0
         self.wait_s = self.busy_s = self.fetch_s = 0.0
+        self.loop_s = 0.0  # from each epoch's first next() to its latest batch
         self.slowest = Slowest()
         self._fallbacks: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
 
@@ -44,11 +45,13 @@ class Stats:
                 report_fallback(field, reason)
             self._fallbacks[field][reason] += 1
 
-    def as_dict(self, pool_bytes: int, pinned: bool) -> dict[str, Any]:
+    def as_dict(self, pool_bytes: int, pinned: bool, workers: int) -> dict[str, Any]:
         return {
             "batches": self.batches,
             "samples": self.samples,
             "wait_s": self.wait_s,
+            "wait_share": self.wait_s / self.loop_s if self.loop_s else 0.0,
+            "workers": workers,
             "fetch_s": self.fetch_s,
             "collate_s": max(self.busy_s - self.fetch_s, 0.0),
             "pool_bytes": pool_bytes,

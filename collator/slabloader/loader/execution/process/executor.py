@@ -103,6 +103,9 @@ class ProcessExecutor(Executor):
     def pids(self) -> list[int]:
         return [worker.heartbeat[heartbeat.PID] for worker in self._workers] if self._group else []
 
+    def running_workers(self) -> int:
+        return sum(not worker.is_lost for worker in self._workers) if self._group else 0
+
     def new_task(self, number: int, indices: Any) -> Task:
         try:
             return WorkerTask(number, encode_indices(indices, self._config.batched))
