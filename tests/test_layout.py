@@ -21,7 +21,8 @@ FLOORS = [
     *["errors", "messages", "torch_internals", "system", "slabs", "collate", "datasets"],
     *["loader.config", "loader.report", "loader.bad_samples", "loader.sampling", "loader.progress"],
     *["loader.fetch", "loader.state", "loader.execution", "loader.runtime", "loader.hooks"],
-    *["loader.iterator", "loader.dataloader", "integrations", "huggingface", "", "cli", "__main__"],
+    *["loader.iterator", "loader.torch_names"],
+    *["loader.dataloader", "integrations", "huggingface", "", "cli", "__main__"],
 ]
 # At any indentation, so also in type hints and functions.
 IMPORT = re.compile(r"^\s*(?:from ([\w.]+) c?import (\([^)]*\)|.*)|c?import ([\w.]+))", re.MULTILINE)

@@ -21,6 +21,8 @@ from torch.utils.data._utils import worker as _worker
 
 ForkingPickler = multiprocessing.reduction.ForkingPickler
 BaseIterator = _dataloader._BaseDataLoaderIter
+SingleProcessIterator = _dataloader._SingleProcessDataLoaderIter
+MultiProcessIterator = _dataloader._MultiProcessingDataLoaderIter
 
 # Collation
 
@@ -180,6 +182,10 @@ class StockLoader(DataLoader[Any]):
     """Stays on torch's iterators under install()."""
 
     _get_iterator = STOCK_GET_ITERATOR
+
+
+def worker_processes(iterator: Any) -> list[Any]:
+    return list(iterator._workers)
 
 
 def index_sampler(loader: DataLoader[Any]) -> Any:

@@ -10,9 +10,9 @@ from torch.utils.data import Dataset, Sampler
 from slabloader import messages
 from slabloader.loader import hooks
 from slabloader.loader.config import Options, own_options, read_config, timeout_in_seconds
-from slabloader.loader.iterator import EpochIterator
 from slabloader.loader.report.bad_samples import BadSample
 from slabloader.loader.runtime import Runtime, runtime_of
+from slabloader.loader.torch_names import iterator_class
 from slabloader.system.native import NATIVE, warn_portable
 from slabloader.torch_internals import BaseIterator
 
@@ -182,4 +182,4 @@ def new_iterator(loader: torch.utils.data.DataLoader[Any], options: Options | No
     loader.check_worker_number_rationality()
     if not NATIVE:
         warn_portable()
-    return EpochIterator(loader, config, runtime)
+    return iterator_class(config)(loader, config, runtime)

@@ -9,6 +9,7 @@ from cpython.exc cimport PyErr_SetFromErrno
 from libc.errno cimport EAGAIN, errno
 from libc.stdint cimport int64_t, uint64_t
 from libc.stdlib cimport free, malloc
+from libc.string cimport memcpy
 from posix.fcntl cimport fcntl
 from posix.mman cimport (
     MAP_ANONYMOUS, MAP_FAILED, MAP_FIXED, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE, mmap, munmap,
@@ -180,7 +181,10 @@ cdef class Mapping:
         PyBuffer_FillInfo(view, self, self.start, self.size, 0, flags)
 
     cdef void retire(self) noexcept:
+        """Turns it into private memory with the same contents."""
+        cdef bytes contents = self.start[:self.size]
         mmap(self.start, self.size, PROT_READ | PROT_WRITE, MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
+        memcpy(self.start, <char *>contents, self.size)
 
     def __dealloc__(self):
         if self.start:

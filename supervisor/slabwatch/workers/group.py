@@ -20,6 +20,7 @@ from slabwatch.core import printable
 from slabwatch.units import parse_time
 from slabwatch.workers import mp_private, supervisor, worker_table
 from slabwatch.workers.events import Exited, Stalled
+from slabwatch.workers.process import WorkerProcess
 from slabwatch.workers.worker import GroupConfig, WorkerContext
 
 atexit.register(linux.end_all_groups)
@@ -98,7 +99,7 @@ class WorkerGroup:
         return self._open().fds[0]
 
     def heartbeat(self, index: int) -> memoryview:
-        """The live words of WorkerContext.heartbeat. All zero after close()."""
+        """The live words of WorkerContext.heartbeat. After close() they stand still."""
         return self._table.heartbeat(index)
 
     def pids(self) -> list[int | None]:
@@ -106,6 +107,14 @@ class WorkerGroup:
         if not self._handle.supervisor:
             return [None] * len(self._exits)
         return [self._table.row(index)[worker_table.PID] or None for index in range(len(self._exits))]
+
+    def processes(self) -> list[WorkerProcess]:
+        return [WorkerProcess(self, index, self._table.row(index)) for index in range(len(self._exits))]
+
+    def supervises(self, index: int) -> bool:
+        """Whether a living supervisor of this process was asked to start that worker. For any thread."""
+        handle = self._handle
+        return handle.usable and handle.channel(index) >= 0 and not handle.supervisor_ended()
 
     def events(self) -> list[Exited | Stalled]:
         """What has happened since the last call. It waits only to clear up after a dead supervisor."""
@@ -206,7 +215,8 @@ class WorkerGroup:
         for index, exited in enumerate(self._exits):
             if exited is None:
                 pid = self._table.row(index)[worker_table.PID] or None
-                self._table.row(index)[worker_table.PID] = 0
+                if not self._table.row(index)[worker_table.ENDED]:
+                    self._table.note_exit(index, -signal.SIGKILL)
                 gone = pid is None or linux.start_time(pid) is None
                 heartbeat = tuple(self._table.heartbeat(index))
                 self._record(

@@ -156,6 +156,7 @@ class _Supervisor:
             elif (pid := os.fork()) == 0:
                 self._become_worker(spec)
         except OSError as error:
+            self._table.note_exit(index, 1)
             self._report("exited", index, None, 1, None, "died", False, f"OSError: {error}", (0,) * 8, True)
             if crash_log >= 0:
                 os.close(crash_log)
@@ -206,7 +207,7 @@ class _Supervisor:
         os.close(each.crash_log)
         oom = code == -signal.SIGKILL and each.cause == "died" and bool(self._oom and self._oom.claim())
         exit_code, signum = (None, -code) if code < 0 else (code, None)
-        self._table.row(each.index)[worker_table.PID] = 0
+        self._table.note_exit(each.index, code)
         heartbeat = tuple(self._table.heartbeat(each.index))
         stack = _trimmed(each.stack or crash_log)
         self._report(
@@ -274,8 +275,8 @@ class _Supervisor:
             and not self._reaper.parent_gone
         ):
             for pid, status in self._reaper.reap():
-                if core.has_ended(status):
-                    self._workers.pop(pid, None)
+                if core.has_ended(status) and pid in self._workers:
+                    self._table.note_exit(self._workers.pop(pid).index, os.waitstatus_to_exitcode(status))
             if not self._workers:
                 break
             self._reaper.wait(None)

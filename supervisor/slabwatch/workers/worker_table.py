@@ -18,7 +18,7 @@ CLOSING_GRACEFULLY, CLOSING_NOW = 1, 2
 
 HEARTBEAT_WORDS = 8
 PROGRESS, ALLOWANCE, STOP = 0, 1, 4  # the heartbeat
-PID, UNPICKLING, MOVED_NS, RESTARTS = range(8, 12)
+PID, UNPICKLING, MOVED_NS, RESTARTS, ENDED, ENDED_PID, EXIT_CODE = range(8, 15)
 _REASON = slice(16, ROW)
 
 
@@ -40,8 +40,13 @@ class WorkerTable:
 
     def clear(self, index: int) -> None:
         row = self.row(index)
-        for word in range(RESTARTS):
+        for word in (*range(RESTARTS), ENDED_PID, EXIT_CODE, ENDED):
             row[word] = 0
+
+    def note_exit(self, index: int, code: int) -> None:
+        """`code` is negative for a signal. In this order, so that a reader always finds the pid."""
+        row = self.row(index)
+        row[ENDED_PID], row[EXIT_CODE], row[ENDED], row[PID] = row[PID], code, 1, 0
 
     def note_restart(self, index: int, reason: str) -> None:
         row = self.row(index)

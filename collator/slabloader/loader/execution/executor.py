@@ -1,6 +1,7 @@
 """Where batches are loaded: what every executor does, and the task that it answers."""
 
 from collections import deque
+from collections.abc import Sequence
 from typing import Any
 
 from slabloader.loader.config import Config
@@ -41,6 +42,7 @@ class Executor:
     """
 
     takes_tasks_ahead = False  # if not, it loads a task inside wait(), and is never given one earlier
+    processes: Sequence[Any] = ()  # its latest workers, each like a multiprocessing.Process
 
     def __init__(self, config: Config, pool: "Pool | None", pins: bool, stats: Stats) -> None:
         self._config, self._pool, self._pins, self._stats = config, pool, pins, stats

@@ -13,7 +13,7 @@ from slabloader.loader.execution.worker import OUTCOMES, BeginEpoch, Reply, Work
 from slabloader.loader.fetch import heartbeat
 from slabloader.loader.progress import Epoch, Outcome
 from slabloader.loader.report import failures
-from slabloader.torch_internals import StockLoader
+from slabloader.torch_internals import StockLoader, worker_processes
 
 
 class _Messages:
@@ -91,7 +91,8 @@ class TorchExecutor(Executor):
         self._epoch = self._messages.epoch = epoch
         self._messages.begins = begins
         self._draw(0)
-        self._answers = filter(None, iter(self._loader))
+        iterator = iter(self._loader)
+        self._answers, self.processes = filter(None, iterator), worker_processes(iterator)
 
     def _draw(self, beyond_depth: int) -> None:
         depth = self._config.prefetch_factor * self._config.workers

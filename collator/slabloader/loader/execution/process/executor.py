@@ -92,7 +92,7 @@ class ProcessExecutor(Executor):
         self._decisions: list[recovery.RecoveryDecision] = []
         self._heard = 0.0
         self._is_sound = self._has_events = self._wait_was_broken = False
-        self._group = group
+        self._group, self.processes = group, group.processes()
 
     def stop(self) -> None:
         group, self._group = self._group, None

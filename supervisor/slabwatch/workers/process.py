@@ -1,0 +1,75 @@
+"""A worker with the face of a multiprocessing.Process, for programs that watch or end a loader's workers."""
+
+from __future__ import annotations
+
+import math
+import signal
+import time
+import weakref
+from collections.abc import Callable
+from typing import Protocol
+
+from slabwatch.workers import worker_table
+
+_POLL_S = 0.001  # a worker is the supervisor's child, so there is nothing of ours to wait on
+
+
+class _Group(Protocol):
+    def supervises(self, index: int) -> bool: ...
+
+    def kill(self, index: int) -> None: ...
+
+
+class WorkerProcess:
+    """Stands for worker `index`, and then for each of its replacements. Any thread may use it.
+
+    It does not keep its group alive, and still answers once that has gone.
+    """
+
+    daemon = True
+
+    def __init__(self, group: _Group, index: int, row: memoryview) -> None:
+        self._group, self._index, self._row = weakref.ref(group), index, row
+        self.name = f"Process-{index + 1}"
+
+    @property
+    def pid(self) -> int | None:
+        """Waits for a start that is under way. None if there was none."""
+        self._wait(lambda: self._pid() is not None, None)
+        return self._pid()
+
+    ident = pid
+
+    @property
+    def exitcode(self) -> int | None:
+        is_supervised = self._is_supervised()  # asked first: the supervisor writes the code before it ends
+        if self._row[worker_table.ENDED]:
+            return self._row[worker_table.EXIT_CODE]
+        # A supervisor takes its workers with it.
+        return None if is_supervised or self._pid() is None else -signal.SIGKILL
+
+    def is_alive(self) -> bool:
+        return self._is_supervised() and not self._row[worker_table.ENDED]
+
+    def join(self, timeout: float | None = None) -> None:
+        self._wait(lambda: False, timeout)
+
+    def kill(self) -> None:
+        if (group := self._group()) is not None and group.supervises(self._index):
+            group.kill(self._index)
+
+    terminate = kill  # workers leave SIGTERM to the trainer
+
+    def __repr__(self) -> str:
+        return f"<WorkerProcess {self._index} pid={self._pid()} exitcode={self.exitcode}>"
+
+    def _pid(self) -> int | None:
+        return self._row[worker_table.PID] or self._row[worker_table.ENDED_PID] or None
+
+    def _is_supervised(self) -> bool:
+        return (group := self._group()) is not None and group.supervises(self._index)
+
+    def _wait(self, is_enough: Callable[[], bool], timeout: float | None) -> None:
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        while not is_enough() and self.is_alive() and time.monotonic() < deadline:
+            time.sleep(_POLL_S)
