@@ -22,7 +22,7 @@ FLOORS = [
     *["loader.config", "loader.report", "loader.bad_samples", "loader.sampling", "loader.progress"],
     *["loader.fetch", "loader.state", "loader.execution", "loader.runtime", "loader.hooks"],
     *["loader.iterator", "loader.torch_names"],
-    *["loader.dataloader", "integrations", "huggingface", "", "cli", "__main__"],
+    *["loader.dataloader", "integrations", "huggingface", "", "boot", "cli", "__main__"],
 ]
 # At any indentation, so also in type hints and functions.
 IMPORT = re.compile(r"^\s*(?:from ([\w.]+) c?import (\([^)]*\)|.*)|c?import ([\w.]+))", re.MULTILINE)
@@ -107,7 +107,7 @@ def test_importing_slabloader_imports_no_framework_and_draws_no_random_number():
         (
             slabloader,
             "ArrayDataset CollateError Collator Convert DataLoader Pad SharedCache SharedList WorkerError "
-            "install uninstall",
+            "install report uninstall",
         ),
         (slabwatch, "heartbeat no_heartbeat restart_count"),
     ],

@@ -8,6 +8,7 @@ from slabloader.collate.padding import Pad
 from slabloader.datasets import ArrayDataset, Convert, SharedCache, SharedList
 from slabloader.errors import CollateError, WorkerError
 from slabloader.integrations.install import install, uninstall
+from slabloader.integrations.registry import report
 from slabloader.loader.dataloader import DataLoader
 
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "SharedList",
     "WorkerError",
     "install",
+    "report",
     "uninstall",
 ]
 __version__ = "0.1.0"

@@ -16,6 +16,7 @@ import torch
 from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe, graph_settings
 from torch.utils.data import dataloader as _dataloader
 from torch.utils.data._utils import collate as _collate
+from torch.utils.data._utils import fetch as _fetch
 from torch.utils.data._utils import pin_memory as _pin_memory
 from torch.utils.data._utils import worker as _worker
 
@@ -171,17 +172,55 @@ def randperm(count: int, generator: torch.Generator | None) -> "np.ndarray[Any, 
             _set_openmp_threads(threads)
 
 
-STOCK_GET_ITERATOR = DataLoader._get_iterator
+# Standing in for torch's iterators
 
-
-def replace_get_iterator(method: Callable[[Any], Any]) -> None:
-    DataLoader._get_iterator = method  # type: ignore[method-assign, assignment]
+GET_ITERATOR, NEXT_DATA = "_get_iterator", "_next_data"
+# Whoever uses one of these steers torch's iterator from inside, which ours cannot follow.
+ITERATOR_PARTS = frozenset(
+    {"_dataset_fetcher", "_sampler_iter", "_next_data", "_next_index", "_get_data", "_process_data"}
+    | {"_try_put_index", "_index_queues", "_data_queue", "_worker_result_queue", "_task_info"}
+)
+_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 
 
 class StockLoader(DataLoader[Any]):
     """Stays on torch's iterators under install()."""
 
-    _get_iterator = STOCK_GET_ITERATOR
+
+def replaced_loader_code() -> str | None:
+    """The name of a function that torch's iterators call and ours do not, if a program has replaced it."""
+    parts: list[tuple[Any, str]] = [
+        (_dataloader._SingleProcessDataLoaderIter, "__init__ _next_data _next_index"),
+        (_dataloader._MultiProcessingDataLoaderIter, "__init__ __next__ _next_data _process_data _reset"),
+        (_dataloader._DatasetKind, "create_fetcher"),
+        (_fetch._MapDatasetFetcher, "fetch"),
+        (_fetch._IterableDatasetFetcher, "__init__ fetch"),
+        (_worker, "_worker_loop"),
+    ]
+    for owner, names in parts:
+        for name in names.split():
+            if not is_torchs_own(getattr(owner, name)):
+                return f"{owner.__name__}.{name}"
+    return None
+
+
+def is_torchs_own(function: Any) -> bool:
+    """By its code, since functools.wraps copies the names."""
+    return str(getattr(getattr(function, "__code__", None), "co_filename", "")).startswith(_TORCH_FOLDER)
+
+
+def has_torch_modes() -> bool:
+    """Whether a mode is active that sees each tensor being made, as torch.set_default_device's does."""
+    return bool(torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack())
+
+
+def reads_as(loader: DataLoader[Any]) -> tuple[bool, bool]:
+    """Whether torch's iterators would take the dataset for a stream, and whether they would batch it."""
+    return loader._dataset_kind == _dataloader._DatasetKind.Iterable, bool(loader._auto_collation)
+
+
+def is_stream_sampler(sampler: Any) -> bool:
+    return type(sampler) is _dataloader._InfiniteConstantSampler
 
 
 def worker_processes(iterator: Any) -> list[Any]:

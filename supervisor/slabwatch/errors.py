@@ -1,8 +1,28 @@
 """What the `slabwatch` command reports in one line, with no traceback."""
 
+import errno
+import os
+
 
 class CommandError(Exception):
     """The message says what is wrong and what to do."""
+
+
+class CannotRun(Exception):
+    def __init__(self, program: str, code: int) -> None:
+        self.exit_code = 127 if code == errno.ENOENT else 126
+        text = os.strerror(code)
+        if os.path.isfile(program) and not os.access(program, os.X_OK):
+            text = "it is not executable. Put its interpreter in front, such as `python`"
+        elif code == errno.ENOENT and os.path.isfile(program):
+            text = "the interpreter on its #! line was not found" if "/" in program else f"try ./{program}"
+        elif code == errno.ENOENT and "=" in program.split(" ")[0]:
+            text = "command not found. To set a variable, put `env` in front"
+        elif code == errno.ENOENT and " " in program:
+            text = "command not found. Give its words without quotes, or after `sh -c`"
+        elif code == errno.ENOENT:
+            text = "command not found"
+        super().__init__(printable(f"cannot run {program!r}: {text}"))
 
 
 def printable(text: str) -> str:

@@ -7,12 +7,13 @@ import traceback
 from collections.abc import Sequence
 from typing import NoReturn
 
-from slabloader.cli import compare, demo, doctor
+from slabloader.cli import compare, demo, doctor, run
 from slabloader.cli.errors import BadInput, CheckFailed
 from slabloader.cli.output import printable, version_of
 from slabwatch.cli import drop_unwritable_output
+from slabwatch.errors import CannotRun
 
-_COMMANDS = {"demo": demo, "compare": compare, "doctor": doctor}
+_COMMANDS = {"run": run, "compare": compare, "demo": demo, "doctor": doctor}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -34,6 +35,9 @@ def main(argv: Sequence[str] | None = None) -> int:
                 print(printable(line.expandtabs()), file=sys.stderr)
         print(f"slabloader {arguments.command}: {printable(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, BadInput) else 1
+    except CannotRun as error:
+        print(f"slabloader {arguments.command}: {error}", file=sys.stderr)
+        return error.exit_code
     except BrokenPipeError:
         return 128 + 13
     except OSError as error:

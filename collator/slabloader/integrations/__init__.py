@@ -2,6 +2,7 @@
 
 from slabloader.integrations.accelerate_notice import AccelerateNotice
 from slabloader.integrations.lightning import LightningHooks
+from slabloader.integrations.registry import ConstructionNotice, DropInHooks
 from slabloader.integrations.streams import (
     HuggingFaceStreams,
     WebDatasetStreams,
@@ -13,7 +14,8 @@ from slabloader.loader.dataloader import DataLoader
 
 def register() -> None:
     """Imports no framework."""
-    hooks.REGISTERED[:] = [LightningHooks()]
+    hooks.REGISTERED[:] = [LightningHooks(), DropInHooks()]
     hooks.RECOGNISERS[:] = [HuggingFaceStreams.recognise, WebDatasetStreams.recognise]
     hooks.BEFORE_LOAD[:] = [make_loaded_states_last_one_iter]
     DataLoader._is_accelerate_prepared = AccelerateNotice()  # type: ignore[attr-defined]
+    DataLoader.check_worker_number_rationality = ConstructionNotice(DataLoader)  # type: ignore[method-assign, assignment]

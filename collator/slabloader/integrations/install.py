@@ -1,23 +1,141 @@
-"""Puts our iterator under every torch DataLoader, by replacing the one method that makes theirs."""
+"""Puts our iterator under every torch DataLoader, by replacing the one method that makes theirs.
 
+The other replacements only observe, so that the report has the loaders that never reach that method.
+"""
+
+import dataclasses
+import functools
+import time
+import weakref
+from collections.abc import Callable
 from typing import Any
 
-import torch.utils.data
+from torch.utils.data import DataLoader, get_worker_info
 
+from slabloader import messages
+from slabloader.integrations import registry
+from slabloader.integrations.eligibility import reason_for_no_slabs, reason_to_stay
 from slabloader.loader.dataloader import new_iterator
-from slabloader.loader.hooks import Options
-from slabloader.torch_internals import STOCK_GET_ITERATOR, replace_get_iterator
+from slabloader.loader.hooks import Options, Stats, runtime_of
+from slabloader.torch_internals import GET_ITERATOR, NEXT_DATA, BaseIterator, StockLoader, is_torchs_own
+
+DEFAULTS: dict[str, Any] = {}  # the options of `slabloader run`, which a script's own install() keeps
+_options: Options | None = None  # while installed
+_replaced: dict[tuple[type, str], tuple[Any, Any]] = {}  # what was there, and what we put there
 
 
-def install(*, on_error: str = "raise", sample_timeout: float | str | None = None) -> None:
-    """Has every `torch.utils.data.DataLoader` iterate on slabs, under the supervisor."""
-    options = Options(on_error=on_error, sample_timeout=sample_timeout)
+def install(*, on_error: str | None = None, sample_timeout: float | str | None = None) -> None:
+    """Has every `torch.utils.data.DataLoader` iterate on slabs, under the supervisor, from its next iter().
 
-    def _get_iterator(self: torch.utils.data.DataLoader[Any]) -> Any:
-        return new_iterator(self, options)
-
-    replace_get_iterator(_get_iterator)
+    The options are those of `slabloader.DataLoader`. One that is left out is as `slabloader run` was
+    given it, or else has its default. A loader that cannot be run exactly stays on torch: see `report()`.
+    """
+    global _options
+    given: dict[str, Any] = {"on_error": on_error, "sample_timeout": sample_timeout}
+    _options = Options(**DEFAULTS | {name: value for name, value in given.items() if value is not None})
+    _replace(DataLoader, GET_ITERATOR, _choosing)
+    _replace(DataLoader, "__iter__", _noting_own_iterators)
+    _replace(BaseIterator, "__init__", _noting_torchs_iterators)
+    _replace(DataLoader, "check_worker_number_rationality", lambda _: registry.ConstructionNotice(DataLoader))
 
 
 def uninstall() -> None:
-    replace_get_iterator(STOCK_GET_ITERATOR)
+    """Iterators that exist go on, and so do persistent workers."""
+    global _options
+    _options = None
+    for (owner, name), (theirs, ours) in list(_replaced.items()):
+        if vars(owner)[name] is ours:  # or else another's wrapper calls ours, which now passes calls on
+            setattr(owner, name, theirs)
+            del _replaced[owner, name]
+
+
+def _replace(owner: type, name: str, wrap: Callable[[Any], Any]) -> None:
+    theirs = vars(owner)[name]
+    if (owner, name) not in _replaced or theirs is _replaced[owner, name][0]:
+        _replaced[owner, name] = theirs, wrap(theirs)
+        setattr(owner, name, _replaced[owner, name][1])
+
+
+def _is_ours_to_run(loader: Any) -> bool:
+    """A loader inside a worker is the dataset's business."""
+    is_loader = isinstance(loader, DataLoader) and not isinstance(loader, StockLoader)
+    return _options is not None and is_loader and get_worker_info() is None
+
+
+def _choosing(theirs: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    @functools.wraps(theirs)
+    def get_iterator(loader: Any) -> Any:
+        if (options := _options) is None or not _is_ours_to_run(loader):
+            return theirs(loader)
+        reason = reason_to_stay(loader, options)
+        if not is_torchs_own(theirs):
+            reason = f"the program has replaced torch's DataLoader.{GET_ITERATOR}"
+        if reason is None and registry.record_of(loader).runtime() is None:
+            reason = reason_for_no_slabs()
+        if reason is not None:
+            _note_fallback(loader, reason)
+            return theirs(loader)
+        registry.note_iteration(loader, runtime_of(loader))
+        if not loader.num_workers:  # one option for all loaders is no mistake about this one
+            options = dataclasses.replace(options, sample_timeout=None)
+        return new_iterator(loader, options)
+
+    return get_iterator
+
+
+def _note_fallback(loader: Any, reason: str) -> registry.Record:
+    record = registry.note_iteration(loader, None, reason)
+    if _options != Options() and record.source not in _warned:
+        _warned.add(record.source)
+        messages.warn(
+            f"The {record.loader} of {record.source} stays on torch, without on_error and sample_timeout, "
+            f"because {reason}."
+        )
+    return record
+
+
+_warned: set[str] = set()
+
+
+def _noting_own_iterators(theirs: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    @functools.wraps(theirs)
+    def __iter__(loader: Any) -> Any:
+        iterator = theirs(loader)
+        if _is_ours_to_run(loader) and not registry.record_of(loader).pid:
+            is_own = getattr(type(loader), GET_ITERATOR) is not getattr(DataLoader, GET_ITERATOR)
+            is_older = not is_own and loader.persistent_workers
+            older = "its persistent workers were started before install()"
+            _note_fallback(loader, older if is_older else f"{type(loader).__name__} has its own iterator")
+        return iterator
+
+    return __iter__
+
+
+def _noting_torchs_iterators(theirs: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(theirs)
+    def __init__(iterator: Any, loader: Any, *arguments: Any, **keywords: Any) -> None:
+        theirs(iterator, loader, *arguments, **keywords)
+        if _is_ours_to_run(loader):
+            reason = registry.record_of(loader).reason or f"{type(loader).__name__} has its own iterator"
+            stats = _note_fallback(loader, reason).stats
+            if is_torchs_own(iterator.__getstate__):  # so nothing copies its attributes
+                setattr(iterator, NEXT_DATA, _Stopwatch(iterator, stats))
+
+    return __init__
+
+
+class _Stopwatch:
+    """Counts the batches of one of torch's iterators, and the waiting. That must still die when dropped."""
+
+    def __init__(self, iterator: Any, stats: Stats) -> None:
+        self._iterator, self._stats, self._delivered_at = weakref.ref(iterator), stats, 0.0
+
+    def __call__(self) -> Any:
+        iterator, stats, began = self._iterator(), self._stats, time.perf_counter()
+        last, self._delivered_at = self._delivered_at or began, 0.0  # which stays if the epoch ends here
+        batch = getattr(type(iterator), NEXT_DATA)(iterator)
+        self._delivered_at = now = time.perf_counter()
+        stats.batches += 1
+        stats.wait_s += now - began
+        stats.loop_s += now - last
+        return batch

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from slabloader.loader.config import Options
+from slabloader.loader.config import Config, Options, read_config
 from slabloader.loader.fetch.stream_support import BEFORE_LOAD, RECOGNISERS, StreamSupport
+from slabloader.loader.report.stats import Stats
 from slabloader.loader.runtime import Runtime, runtime_of
 from slabloader.loader.sampling.stateful import is_stateful
 from slabloader.loader.state.format import is_in_mid_epoch, seal, verify
@@ -15,12 +16,15 @@ __all__ = [
     "RECOGNISERS",
     "REGISTERED",
     "Checkpoint",
+    "Config",
     "Hooks",
     "Options",
     "Runtime",
+    "Stats",
     "StreamSupport",
     "is_in_mid_epoch",
     "is_stateful",
+    "read_config",
     "runtime_of",
     "seal",
     "verify",

@@ -25,6 +25,7 @@ class Runtime:
 
     def __init__(self) -> None:
         self.pid = os.getpid()
+        self.owner = 0  # the loader's id, since copy.copy hands its attributes to another
         self.stats = Stats()
         self.epoch: Epoch | None = None  # the one that began or delivered last
         # Weakly, the one that was running when that began.
@@ -37,7 +38,7 @@ class Runtime:
         self._executors: list[weakref.ref[Executor]] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Runtime, ()
+        return type(None), ()  # so a pickle of torch's loader opens without slabloader
 
     def new_executor(self, config: Config) -> Executor:
         self.pins = config.pin_memory and can_pin()
@@ -144,8 +145,8 @@ class Runtime:
 def runtime_of(loader: Any) -> Runtime:
     """Made on first use, and anew in a forked child, which keeps only a state that was loaded."""
     runtime: Runtime | None = vars(loader).get("_own_runtime")
-    if runtime is None or runtime.pid != os.getpid():
+    if runtime is None or runtime.pid != os.getpid() or runtime.owner != id(loader):
         saved, runtime = runtime.saved if runtime else None, Runtime()
-        runtime.saved = saved
+        runtime.saved, runtime.owner = saved, id(loader)
         vars(loader).update(_own_runtime=runtime, _iterator=None)
     return runtime

@@ -8,7 +8,7 @@ import signal
 from typing import NamedTuple, NoReturn
 
 from slabwatch import heartbeat_table, linux
-from slabwatch.core import printable
+from slabwatch.errors import CannotRun
 from slabwatch.job.options import Options
 
 _BOOT = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "boot")
@@ -20,23 +20,6 @@ class RunnerInfo(NamedTuple):
     pid: int
     group: int  # the terminal's job, or 0 where there is no terminal and the job gets its own group
     blocked: frozenset[int]
-
-
-class CannotRun(Exception):
-    def __init__(self, program: str, code: int) -> None:
-        self.exit_code = 127 if code == errno.ENOENT else 126
-        text = os.strerror(code)
-        if os.path.isfile(program) and not os.access(program, os.X_OK):
-            text = "it is not executable. Put its interpreter in front, such as `python`"
-        elif code == errno.ENOENT and os.path.isfile(program):
-            text = "the interpreter on its #! line was not found" if "/" in program else f"try ./{program}"
-        elif code == errno.ENOENT and "=" in program.split(" ")[0]:
-            text = "command not found. To set a variable, put `env` in front"
-        elif code == errno.ENOENT and " " in program:
-            text = "command not found. Give its words without quotes, or after `sh -c`"
-        elif code == errno.ENOENT:
-            text = "command not found"
-        super().__init__(printable(f"cannot run {program!r}: {text}"))
 
 
 def environment(options: Options, name: str, restarts: int, table: str, notify_socket: str) -> dict[str, str]:

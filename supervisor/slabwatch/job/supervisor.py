@@ -16,6 +16,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from slabwatch import core, linux
+from slabwatch.errors import CannotRun
 from slabwatch.job import launch, notify
 from slabwatch.job.journal import Journal
 from slabwatch.job.options import Options
@@ -75,7 +76,7 @@ class JobSupervisor:
         result = _Result("failed", OWN_FAILURE, "slabwatch itself failed")
         try:
             result = self._attempts(on_start)
-        except launch.CannotRun as error:
+        except CannotRun as error:
             result = _Result("failed", error.exit_code, str(error))
             self._journal.log(str(error))
         except _RunnerGone:

@@ -1,0 +1,68 @@
+"""Turns this process into the user's command, with boot/sitecustomize.py ahead of every Python in it."""
+
+import errno
+import itertools
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from typing import Any, NoReturn
+
+from slabloader.cli.errors import BadInput
+from slabloader.cli.paths import existing_path
+from slabwatch.errors import CannotRun
+
+_BOOT = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "boot")
+_PYTHON = re.compile(r"python[\d.]*t?")
+
+
+def command_of(words: list[str], subcommand: str) -> list[str]:
+    """SCRIPT.py is run by this Python, and anything else as a shell would run it."""
+    is_explicit = words[:1] == ["--"]
+    command = words[is_explicit:]
+    if not command or not command[0]:
+        raise BadInput(f"there is nothing to run. For example: slabloader {subcommand} -- python train.py")
+    if command[0].endswith(".ipynb"):
+        raise BadInput(f"{command[0]} is a notebook. Call slabloader.install() in its first cell.")
+    is_program = is_explicit and os.sep in command[0] and os.access(command[0], os.X_OK)
+    is_on_path = not os.path.exists(command[0]) and shutil.which(command[0]) is not None
+    if command[0].strip("'\" ").endswith(".py") and not is_program and not is_on_path:
+        script = command[0] if os.path.exists(command[0]) else str(existing_path(command[0]))
+        return [sys.executable, script, *command[1:]]
+    if _PYTHON.fullmatch(os.path.basename(command[0])):
+        for flag in itertools.takewhile(lambda word: re.fullmatch(r"-[bBdEiIOPqsSuvx]+", word), command[1:]):
+            if set(flag) & set("EIS"):
+                raise BadInput(
+                    f"python {flag} skips the start-up file by which slabloader reaches it. Leave that flag "
+                    "out, or call slabloader.install() in the script."
+                )
+    return command
+
+
+def environment(settings: dict[str, Any]) -> dict[str, str]:
+    """`settings` are read by integrations/job.py."""
+    path = os.pathsep.join(filter(None, (_BOOT, os.environ.get("PYTHONPATH"))))
+    return {**os.environ, "PYTHONPATH": path, "SLABLOADER_RUN": json.dumps(settings)}
+
+
+def become(command: list[str], variables: dict[str, str]) -> NoReturn:
+    if os.name != "posix":  # where exec would return to the shell at once
+        sys.exit(subprocess.call(command, env=variables))
+    ignored = (signal.SIGPIPE, signal.SIGXFSZ)  # by Python, and exec would hand that on
+    before = [signal.signal(signum, signal.SIG_DFL) for signum in ignored]
+    try:
+        try:
+            os.execvpe(command[0], command, variables)
+        except OSError as error:
+            if error.errno != errno.ENOEXEC:
+                raise
+            # A script with no #! line is the shell's to run.
+            os.execve("/bin/sh", ["sh", "-c", 'exec "$0" "$@"', *command], variables)
+    except OSError as error:
+        raise CannotRun(command[0], error.errno or errno.EINVAL) from None
+    finally:
+        for signum, handler in zip(ignored, before, strict=True):
+            signal.signal(signum, handler)

@@ -1,0 +1,111 @@
+"""A record of each loader that this process has iterated. It outlives the loader, and holds none of it."""
+
+import dataclasses
+import functools
+import os
+import weakref
+from collections.abc import Callable
+from types import NoneType
+from typing import Any
+
+from slabloader import messages
+from slabloader.integrations.eligibility import own_iterator
+from slabloader.integrations.source_lines import calling_line
+from slabloader.loader.hooks import Hooks, Runtime, Stats
+from slabloader.torch_internals import StockLoader
+
+
+@dataclasses.dataclass
+class Record:
+    loader: str
+    source: str
+    dataset: str
+    reason: str | None = None
+    rank: int | None = None
+    stats: Stats = dataclasses.field(default_factory=Stats)
+    runtime: Callable[[], Runtime | None] = NoneType
+    pid: int = 0  # of the process that iterated it
+
+    def statistics(self) -> dict[str, Any]:
+        runtime = self.runtime()
+        return self.stats.as_dict(0, False, 0) if runtime is None else runtime.statistics()
+
+    def as_dict(self) -> dict[str, Any]:
+        own = {"loader": self.loader, "source": self.source, "accelerated": self.reason is None}
+        return {**own, "reason": self.reason, **self.statistics()}
+
+
+_iterated: list[Record] = []
+_by_loader: dict[int, tuple["weakref.ref[Any]", Record]] = {}  # by id, since a loader may be unhashable
+ON_RECORD: list[Callable[[], None]] = []  # called when one joins the report
+
+
+def report() -> list[dict[str, Any]]:
+    """One dict for each loader that this process has iterated, oldest first. docs/run.md has the keys."""
+    return [record.as_dict() for record in records()]
+
+
+def records() -> list[Record]:
+    pid = os.getpid()
+    return [record for record in list(_iterated) if record.pid == pid]
+
+
+def record_of(loader: Any) -> Record:
+    """Its source is where the loader was first seen: at its construction, or else at iter()."""
+    reference, record = _by_loader.get(id(loader), (None, None))
+    if reference is None or record is None:
+        source, is_rebuilt = calling_line(loader)
+        dataset = vars(loader).get("dataset")
+        record = Record(
+            type(loader).__name__, (is_rebuilt and _source_with(dataset)) or source, type(dataset).__name__
+        )
+        # The callback is all C: a Ctrl-C that lands in a Python one is swallowed.
+        reference = weakref.ref(loader, functools.partial(_by_loader.pop, id(loader)))
+    elif record.pid not in (0, os.getpid()):
+        record = Record(record.loader, record.source, record.dataset)
+    _by_loader[id(loader)] = reference, record
+    return record
+
+
+def _source_with(dataset: Any) -> str | None:
+    """Of the loader that a framework is rebuilding, which is the one that the user can change."""
+    for reference, record in reversed(_by_loader.copy().values()):
+        if (other := reference()) is not None and vars(other).get("dataset") is dataset:
+            return record.source
+    return None
+
+
+def note_iteration(loader: Any, runtime: Runtime | None, reason: str | None = None) -> Record:
+    """With a runtime it is on slabs, and with a reason it is not."""
+    record = record_of(loader)
+    record.reason, record.rank = reason, messages.rank()
+    if runtime is not None:
+        record.runtime, record.stats = weakref.ref(runtime), runtime.stats
+    if not record.pid:
+        record.pid = os.getpid()
+        _iterated.append(record)
+        for callback in ON_RECORD:
+            callback()
+    return record
+
+
+class DropInHooks(Hooks):
+    def before_iter(self, loader: Any, runtime: Runtime) -> None:
+        note_iteration(loader, runtime)
+
+
+class ConstructionNotice:
+    """Stands for the method that torch's __init__ calls last.
+
+    Wrapping __init__ would move its warnings, and Lightning replaces and restores that by itself.
+    """
+
+    def __init__(self, owner: type[Any]) -> None:
+        self._method = owner.check_worker_number_rationality
+
+    def __get__(self, loader: Any, owner: type | None = None) -> Any:
+        if loader is not None and id(loader) not in _by_loader and not isinstance(loader, StockLoader):
+            record_of(loader)
+            if reason := own_iterator(type(loader)):  # nothing will tell when that is called
+                note_iteration(loader, None, reason)
+        return self._method.__get__(loader, owner)
