@@ -5,7 +5,7 @@ import functools
 import gc
 import sysconfig
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -41,10 +41,25 @@ _LIBRARIES = tuple(
 
 def held_generators(roots: dict[str, Any]) -> dict[str, Any]:
     """Each by the shortest path to it, which is the same in every process."""
-    # To read an object's __dict__ slows all later access to its attributes, by a tenth of a quick sample.
-    # So names are looked up only once it is known that there is something to name.
-    is_any = _search(list(roots.items()), {}, _MOST_OBJECTS, _unnamed_attributes)
-    return _search(list(roots.items()), {}, _MOST_OBJECTS, _attributes) if is_any else {}
+    found = held_by_path(roots, is_own_generator) if held(roots, is_own_generator) else {}
+    return {
+        f"{path} ({type(value).__module__.partition('.')[0]} {type(value).__name__})": value
+        for path, value in found.items()
+    }
+
+
+def held(roots: dict[str, Any], is_wanted: Callable[[Any], bool]) -> list[Any]:
+    """The wanted objects that the roots lead to. Text, numbers, arrays and tensors are passed over."""
+    found = _search(list(roots.items()), {}, _MOST_OBJECTS, _unnamed_attributes, is_wanted)
+    return [value for _, value in found]
+
+
+def held_by_path(roots: dict[str, Any], is_wanted: Callable[[Any], bool]) -> dict[str, Any]:
+    """For when there is something to name.
+
+    To read an object's __dict__ slows all later access to its attributes, by a tenth of a quick sample.
+    """
+    return dict(_search(list(roots.items()), {}, _MOST_OBJECTS, _attributes, is_wanted))
 
 
 def _attributes(value: Any) -> Iterable[tuple[Any, Any]]:
@@ -63,21 +78,24 @@ def _unnamed_attributes(value: Any) -> Iterable[tuple[Any, Any]]:
     return enumerate([*parts, *inside])
 
 
-def _search(roots: list[tuple[str, Any]], seen: dict[int, Any], most: int, attributes: Any) -> dict[str, Any]:
-    found, queue, is_a_glance = {}, collections.deque(roots), most < _MOST_OBJECTS
+def _search(
+    roots: list[tuple[str, Any]], seen: dict[int, Any], most: int, attributes: Any, is_wanted: Any
+) -> list[tuple[str, Any]]:
+    found, queue, is_a_glance = [], collections.deque(roots), most < _MOST_OBJECTS
     while queue and most:
         path, value = queue.popleft()
         if id(value) in seen or not _may_hold_one(value):
             continue
         seen[id(value)], most = value, most - 1
         try:
-            if is_own_generator(value):
-                found[f"{path} ({type(value).__module__.partition('.')[0]} {type(value).__name__})"] = value
-                continue
+            if is_wanted(value):
+                found.append((path, value))
+                if is_own_generator(value):
+                    continue
             items = _items(value)
             if len(items) > _MOST_ITEMS:
                 first = [next(iter(_numbered(items)))]
-                if is_a_glance or not _search(first, dict(seen), _MOST_ITEMS, attributes):
+                if is_a_glance or not _search(first, dict(seen), _MOST_ITEMS, attributes, is_wanted):
                     items = ()
             parts = [*_numbered(items), *_parts(value, attributes)]
             queue += [(f"{path}.{_brief(name)}", part) for name, part in parts if _may_hold_one(part)]
