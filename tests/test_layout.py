@@ -19,7 +19,8 @@ ROOT = Path(__file__).parents[1]
 # A module imports from its own floor and the earlier ones.
 FLOORS = [
     *["errors", "messages", "torch_internals", "system", "slabs", "collate", "datasets"],
-    *["loader.config", "loader.report", "loader.bad_samples", "loader.sampling", "loader.progress"],
+    *["loader.config", "loader.report", "loader.bad_samples", "loader.sampling"],
+    *["loader.checks", "loader.progress"],
     *["loader.fetch", "loader.state", "loader.execution", "loader.runtime", "loader.hooks"],
     *["loader.iterator", "loader.torch_names"],
     *["loader.dataloader", "integrations", "huggingface", "", "boot", "cli", "__main__"],

@@ -104,6 +104,7 @@ class EpochIterator(BaseIterator):
         runtime.note_start(epoch)
         self._state, self._epoch, runtime.saved = State.BROKEN, epoch, None
         runtime.reclaim()
+        runtime.checks.begin(config)
         executor.begin(epoch)
         if executor.takes_tasks_ahead:
             self._scheduler = RoundRobin(epoch, executor)
@@ -219,6 +220,7 @@ class EpochIterator(BaseIterator):
             return after
         self._epoch.bad_samples.add(task.number, diagnostics.bad)
         self._stats.note_fallbacks(diagnostics.fallbacks)
+        self._runtime.checks.weigh(diagnostics.evidence, task.value)
         while diagnostics.warnings:
             messages.warn(diagnostics.warnings.pop(0))
         return after._replace(bad_samples=after.bad_samples + len(diagnostics.bad))

@@ -41,6 +41,7 @@ class Diagnostics(NamedTuple):
     bad: list[BadSampleRecord]
     fallbacks: list[tuple[str, str]]
     warnings: list[str]
+    evidence: list[Any]  # for the checks
 
 
 class DatasetSnapshot(NamedTuple):

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from slabloader import messages
+from slabloader.loader.checks.runner import Checks
 from slabloader.loader.config import Config, read_config
 from slabloader.loader.execution.backend import WorkersExecutor
 from slabloader.loader.execution.executor import Executor
@@ -26,7 +27,7 @@ class Runtime:
     def __init__(self) -> None:
         self.pid = os.getpid()
         self.owner = 0  # the loader's id, since copy.copy hands its attributes to another
-        self.stats = Stats()
+        self.stats, self.checks = Stats(), Checks()
         self.epoch: Epoch | None = None  # the one that began or delivered last
         # Weakly, the one that was running when that began.
         self._outer: Callable[[], Epoch | None] = lambda: None

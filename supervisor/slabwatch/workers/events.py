@@ -50,3 +50,4 @@ class Stalled:
     seconds: float
     stack: str
     heartbeat: tuple[int, ...]
+    is_deadlocked: bool = False  # an extra, early report, for the first forked worker of a group that is

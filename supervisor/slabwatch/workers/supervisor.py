@@ -11,6 +11,7 @@ import contextlib
 import faulthandler
 import gc
 import marshal
+import math
 import os
 import signal
 import time
@@ -21,10 +22,11 @@ from typing import Any, NoReturn
 from setproctitle import setproctitle
 
 from slabwatch import beats, core, dump, linux, stacks
-from slabwatch.workers import mp_private, worker, worker_table
+from slabwatch.workers import deadlock, mp_private, worker, worker_table
 from slabwatch.workers.worker import GroupConfig, WorkerContext, WorkerSpec
 
 _STACK_BYTES = linux.MAX_PACKET - 4096
+_DEADLOCK_AFTER_S = 2.0  # of no progress. Until then /proc is not read.
 _CRASH_LOG_MEMFD = "slabwatch-last-words"
 
 
@@ -108,6 +110,7 @@ class _Supervisor:
         self._unsent: list[bytes] = []
         self._sentinel, self._sentinel_write = os.pipe()
         self._oom: linux.OomKills | None = None
+        self._looks_for_deadlock = config.start_method == "fork"
         table.header[worker_table.BOOTING] = 0
 
     def serve(self) -> None:
@@ -237,8 +240,11 @@ class _Supervisor:
             if excused or linux.is_traced(each.pid):
                 continue
             each.stall.seconds += elapsed
+            limit = config.stall_timeout * max(allowance, 1) if busy and config.stall_timeout else math.inf
+            if each.stall.seconds >= min(limit, _DEADLOCK_AFTER_S):
+                self._report_deadlock(each)
             if busy and config.stall_timeout is not None:
-                if each.stall.seconds >= config.stall_timeout * max(allowance, 1):
+                if each.stall.seconds >= limit:
                     overdue.append(each)
             elif each.stall.seconds >= config.report_after and not each.stall.reported:
                 slow.append((each, tuple(row[: worker_table.HEARTBEAT_WORDS])))
@@ -253,6 +259,13 @@ class _Supervisor:
                 each.stall.reported = True
                 stack = _trimmed(found[each.pid])
                 self._report("stalled", each.index, each.pid, each.stall.seconds, stack, heartbeat)
+
+    def _report_deadlock(self, each: _Worker) -> None:
+        if self._looks_for_deadlock and deadlock.is_deadlocked(each.pid):
+            self._looks_for_deadlock = False
+            stack = _trimmed(stacks.take([each.pid])[each.pid])
+            heartbeat = tuple(self._table.heartbeat(each.index))
+            self._report("stalled", each.index, each.pid, each.stall.seconds, stack, heartbeat, True)
 
     def _report(self, *event: Any) -> None:
         self._unsent.append(marshal.dumps(event))

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from slabloader.collate.recipe import stack_into
+from slabloader.loader.checks.runner import Probes
 from slabloader.loader.config import Config
 from slabloader.loader.fetch import heartbeat
 from slabloader.loader.fetch.fetcher import RetryPlan
@@ -86,6 +87,7 @@ class Worker:
         self._fetcher = fetcher_for(config)(config, pool, words, self._slowest, pool is not None)
         self._generators = self._fetcher.generators
         self._random = self._generators.snapshot()
+        self._probes = Probes(config, index, self._generators.own)
         self._cursor: Cursor | None = None  # as the trainer knows it
         self._bad_start: failures.Frozen | None = None
         try:
@@ -108,6 +110,7 @@ class Worker:
             spares = pickle.loads(message.spares)
             self._fetcher.begin(message.epoch_config, lambda: spares)
             self._cursor = None
+            self._probes.begin(is_taken_over=message.is_replacement or message.state not in (None, START))
             if (state := message.state) is not None and state != START:
                 opening = self._random | self._opening | state.opening_random
                 self._generators.restore(state.random)
@@ -124,6 +127,8 @@ class Worker:
             outcome, payload = self._load(number, indices, retry)
             cursor = fetcher.cursor and self._changes_in(fetcher.cursor)
             self._generators.note_batch()
+            if evidence := self._probes.after_batch(fetcher.samples):
+                fetcher.found().evidence.extend(evidence)
         else:
             outcome, payload, cursor = Outcome.BAD_START, self._bad_start, None
         before, self._random = self._random, self._generators.snapshot()

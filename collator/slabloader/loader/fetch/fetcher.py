@@ -90,7 +90,7 @@ class Fetcher:
 
     def found(self) -> Diagnostics:
         if self.diagnostics is None:
-            self.diagnostics = Diagnostics([], [], [])
+            self.diagnostics = Diagnostics([], [], [], [])
         return self.diagnostics
 
     def _report_missing_generators(self, wanted: Snapshot) -> None:

@@ -172,7 +172,8 @@ class ProcessExecutor(Executor):
     def _judge(self) -> None:
         stalls, self._stalls = self._stalls, []
         for event, task in stalls:
-            messages.warn(recovery.stall_warning(self._config, event, task, self._spares))
+            if warning := recovery.stall_warning(self._config, event, task, self._spares):
+                messages.warn(warning)
         dead = [(worker, worker.exited) for worker in self._dead]
         self._decisions = [
             recovery.RecoveryDecision(self._config, worker, event, self._spares, self._main.was_pickled)

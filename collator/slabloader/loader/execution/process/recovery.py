@@ -5,6 +5,7 @@ from typing import Any
 
 from slabloader import messages
 from slabloader.errors import WorkerError
+from slabloader.loader.checks.hangs import explain_stall
 from slabloader.loader.config import Config
 from slabloader.loader.execution.process.protocol import WorkerHandle, WorkerTask, decode_indices
 from slabloader.loader.fetch import heartbeat
@@ -45,13 +46,14 @@ def _activity(
     return f"loading {failures.name_sample(config, index, description)}", description
 
 
-def stall_warning(config: Config, event: Stalled, task: WorkerTask | None, spares: list[Any]) -> str:
+def stall_warning(config: Config, event: Stalled, task: WorkerTask | None, spares: list[Any]) -> str | None:
     activity, _ = _activity(config, event, task, spares)
+    who = f"DataLoader worker process {event.index} (pid {event.pid})"
+    if (explained := explain_stall(config, event, who, activity)) or event.is_deadlocked:
+        return explained  # a deadlock is reported again, as a plain stall, when its time has come
     advice = "" if config.sample_timeout else " Set sample_timeout to have such a worker replaced."
-    return (
-        f"DataLoader worker process {event.index} (pid {event.pid}) has made no progress for "
-        f"{format_time(event.seconds)} while {activity}.{advice}\n{event.stack}"
-    )
+    seconds = format_time(event.seconds)
+    return f"{who} has made no progress for {seconds} while {activity}.{advice}\n{event.stack}"
 
 
 class RecoveryDecision:

@@ -1,0 +1,1 @@
+"""Warnings about bugs in a dataset that torch keeps quiet about. Each module finds one kind."""

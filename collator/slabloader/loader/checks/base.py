@@ -1,0 +1,52 @@
+"""The two halves of a check: a Probe gathers evidence in each worker, and a Check weighs it in the trainer.
+
+Neither may change a batch or a random draw. What either raises ends that check, and goes no further.
+"""
+
+import os
+from typing import Any
+
+from slabloader.loader.config import Config
+
+TO_TURN_OFF = "(SLABLOADER_CHECKS=0 turns this check off.)"
+_OFF = ("0", "false", "off", "no", "n", "f", "none", "disable", "disabled")
+
+
+def are_on() -> bool:
+    return os.environ.get("SLABLOADER_CHECKS", "").strip(" \t\r\n'\"").lower() not in _OFF
+
+
+def roots_of(config: Config) -> dict[str, Any]:
+    """The user's objects that a worker runs."""
+    return {"dataset": config.dataset, "collate": config.recipe.fn, "transform": config.batch_transform}
+
+
+class Probe:
+    """It is made before worker_init_fn runs. `generators` are those that the user's objects hold then."""
+
+    def __init__(self, config: Config, generators: dict[str, Any]) -> None:
+        self._config = config
+
+    def begin(self, epoch: int, is_taken_over: bool) -> None:
+        """`epoch` counts this process's own. One that `is_taken_over` was begun by another process."""
+
+    def look(self, batches: int, samples: int) -> Any:
+        """Evidence in plain values, or None. It is asked after some of an epoch's `batches`, and the first.
+
+        `samples` were in the last one.
+        """
+
+
+class Check:
+    """One loader's. Its methods return the warning, if there is one, and are not called after that."""
+
+    probe: type[Probe]
+
+    def begin(self, config: Config) -> str | None:
+        """At each iter(), before any worker is started."""
+        self._config = config
+        return None
+
+    def weigh(self, worker: int, evidence: Any, batch: Any) -> str | None:
+        """For evidence of this epoch, as the `batch` that it came with is delivered."""
+        raise NotImplementedError

@@ -1,0 +1,78 @@
+"""Runs the checks: Probes in a worker, and Checks in the trainer. Evidence travels with a batch."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from slabloader import messages
+from slabloader.errors import is_from_a_handler
+from slabloader.loader.checks.base import TO_TURN_OFF, Check, Probe, are_on
+from slabloader.loader.checks.wrappers import BypassedWrapper
+from slabloader.loader.config import Config
+
+Evidence = tuple[int, int, Any]  # the check's position in _CHECKS, the worker, and what its probe saw
+
+_CHECKS: tuple[type[Check], ...] = (BypassedWrapper,)
+_FIRST_BATCHES = 4  # after these come batches 8 and 9, 16 and 17, and so on
+
+
+class Probes:
+    """One worker's."""
+
+    def __init__(self, config: Config, worker: int, generators: Mapping[str, Any]) -> None:
+        self._worker, self._epochs, self._batches = worker, 0, 0
+        self._probes: dict[int, Probe] = {}
+        for at, check in enumerate(_CHECKS if are_on() else ()):
+            with contextlib.suppress(Exception):
+                self._probes[at] = check.probe(config, dict(generators))
+
+    def begin(self, is_taken_over: bool) -> None:
+        self._ask(lambda probe: probe.begin(self._epochs, is_taken_over))
+        self._epochs, self._batches = self._epochs + 1, 0
+
+    def after_batch(self, samples: int) -> list[Evidence] | None:
+        batches = self._batches = self._batches + 1
+        if batches > _FIRST_BATCHES and (batches < 2 * _FIRST_BATCHES or (batches >> 1).bit_count() > 1):
+            return None
+        return self._ask(lambda probe: probe.look(batches, samples))
+
+    def _ask(self, question: Callable[[Probe], Any]) -> list[Evidence]:
+        answers = []
+        for at, probe in list(self._probes.items()):
+            try:
+                if (answer := question(probe)) is not None:
+                    answers.append((at, self._worker, answer))
+            except Exception:
+                del self._probes[at]
+        return answers
+
+
+class Checks:
+    """One loader's. Each warns once."""
+
+    def __init__(self) -> None:
+        self._checks = {at: check() for at, check in enumerate(_CHECKS)}
+        self._are_on = False
+
+    def begin(self, config: Config) -> None:
+        self._are_on = are_on()
+        for at in list(self._checks):
+            self._run(at, Check.begin.__name__, config)
+
+    def weigh(self, evidence: list[Evidence], batch: Any) -> None:
+        """Empties the list, so that a call that was interrupted can be repeated."""
+        while evidence:
+            at, worker, seen = evidence.pop()
+            self._run(at, Check.weigh.__name__, worker, seen, batch)
+
+    def _run(self, at: int, method: str, *arguments: Any) -> None:
+        if not self._are_on or at not in self._checks:
+            return
+        try:
+            if (warning := getattr(self._checks[at], method)(*arguments)) is not None:
+                del self._checks[at]
+                messages.warn(f"{warning} {TO_TURN_OFF}")
+        except Exception as error:
+            if is_from_a_handler(error):
+                raise
+            self._checks.pop(at, None)
