@@ -73,3 +73,9 @@ def test_a_copy_has_the_settings_alone(duplicate):
     del collator
     assert twin.stats()["batches"] == 0
     assert twin([([1],), ([],)])[0].tolist() == [[1], [-1]]
+
+
+def test_a_function_of_the_users_is_a_fallback():
+    collator = Collator(sorted)
+    assert collator([2, 1]) == [1, 2]
+    assert collator.stats()["fallbacks"] == {"batch": {"collate_fn sorted": 1}}

@@ -1,5 +1,6 @@
 """close(), stats(), batch_transform and prefetch_memory."""
 
+import functools
 import gc
 import multiprocessing
 import os
@@ -203,3 +204,24 @@ def test_close_frees_batches_that_had_arrived_and_were_not_yet_due():
         iterator = iter(loader)
         next(iterator)
     assert len(resources() - before) == 1  # the pool's table, which goes with the iterator
+
+
+@with_and_without_workers
+def test_stats_show_a_collate_function_that_ran_in_the_place_of_ours(workers, caplog):
+    loader = DataLoader(range(8), 4, num_workers=workers, collate_fn=functools.partial(sorted, reverse=True))
+    assert list(loader) + list(loader) == [[3, 2, 1, 0], [7, 6, 5, 4]] * 2
+    loader.collate_fn = torch.utils.data.default_collate
+    list(loader)
+    assert loader.stats()["fallbacks"] == {"batch": {"collate_fn sorted": 4}}
+    unbatched = DataLoader(range(8), None, num_workers=workers)
+    list(unbatched)
+    assert unbatched.stats()["fallbacks"] == {} and not logged(caplog)
+
+
+@with_and_without_workers
+def test_stats_tell_a_waiting_sample_from_a_working_one(workers):
+    loader = DataLoader(Calls(lambda index: time.sleep(0.02) or index, 4), 2, num_workers=workers)
+    list(loader), list(loader)
+    stats = loader.stats()
+    assert stats["epochs"] == 2 and 0 < stats["cpu_share"] < 0.5
+    assert 0.04 < stats["start_s"] < stats["wait_share"] * stats["loop_s"] <= stats["loop_s"]

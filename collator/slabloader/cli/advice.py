@@ -74,6 +74,8 @@ def _which_loader(evidence: Evidence) -> str:
 
 def _about_collating(evidence: Evidence) -> Iterator[str]:
     for field, reasons in evidence.stats["fallbacks"].items():
+        if field == "batch" and all(reason.startswith("collate_fn ") for reason in reasons):
+            continue
         yield (
             f"{field} is collated by torch ({'; '.join(reasons)}). "
             "Return arrays, tensors or numbers of one dtype for it."

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from slabloader.collate.recipe import Recipe, report_fallback, stack_into
+from slabloader.collate.recipe import WHOLE_BATCH, Recipe, report_fallback, stack_into
 from slabloader.slabs import cuda
 from slabloader.slabs.backend import Pool, connect_worker, copy_to_slabs, new_per_process_pool, new_pool
 from slabloader.slabs.pinning import can_pin, pinner
@@ -106,6 +106,8 @@ class Collator:
             for field, reason in builder.fallbacks:
                 if pool.count(_counter_name(field, reason)):
                     report_fallback(field, reason)
+        elif bypass := self.recipe.bypass:
+            pool.count(_counter_name(WHOLE_BATCH, bypass))
         return batch
 
     def stats(self) -> dict[str, Any]:

@@ -1,10 +1,12 @@
 """How samples become a batch. The Collator and the DataLoader both go through this."""
 
+import functools
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch.utils.data import default_collate
+from torch.utils.data import default_collate, default_convert
 
 from slabloader import messages
 from slabloader.collate.backend import Builder, stack_natively
@@ -12,6 +14,8 @@ from slabloader.collate.fallback import Labels
 from slabloader.collate.padding import pad_tree
 from slabloader.slabs.backend import Pool
 from slabloader.torch_internals import replace_tensor_handler, stack_in_torch
+
+WHOLE_BATCH, OWN_FUNCTION = "batch", "collate_fn "  # a fallback's field, and how its reason begins
 
 
 class Recipe:
@@ -22,6 +26,14 @@ class Recipe:
             raise ValueError("Collator takes fn or pad, not both: fn runs instead of the collator that pads.")
         self.fn = None if fn is default_collate else fn
         self.pad = pad_tree(pad)
+
+    @property
+    def bypass(self) -> str | None:
+        """The reason to give in `fallbacks`, if the user's function runs in the place of our collator."""
+        if self.fn is None or self.fn is default_convert:
+            return None
+        fn = self.fn.func if isinstance(self.fn, functools.partial) else self.fn
+        return OWN_FUNCTION + (fn.__name__ if inspect.isroutine(fn) else type(fn).__name__)
 
     def collate(
         self, samples: Any, pool: "Pool | None", labels: Labels = None, bare: bool = False

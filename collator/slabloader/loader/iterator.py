@@ -84,12 +84,13 @@ class EpochIterator(BaseIterator):
     def _open(self, loader: Any) -> None:
         self._promised_length = promised_length(loader) if self._config.is_stream else None
         self._delivered, self._pid, self._executor.is_closed = 0, os.getpid(), False
-        self._delivered_at = 0.0
+        self._delivered_at, began = 0.0, time.perf_counter()
         self._ready: Task | None = None  # answered, due, and not yet delivered
         if self._runtime.saved is None:
             self._begin()
         else:
             self._state = State.RESUMING
+        self._runtime.note_iter(self._config, time.perf_counter() - began)
 
     def _begin(self) -> None:
         runtime, config, executor = self._runtime, self._config, self._executor
@@ -148,6 +149,8 @@ class EpochIterator(BaseIterator):
                 stats.bad_samples += after.bad_samples - epoch.progress.bad_samples
                 stats.wait_s += seconds
                 stats.loop_s += seconds + began - (self._delivered_at or began)
+                if not self._delivered_at:
+                    stats.first_batch_s += seconds
                 self._delivered_at = began + seconds
                 epoch.earlier, epoch.previous, epoch.progress = epoch.previous, epoch.progress, after
                 self._ready = task.value = epoch.before_unfinished_batch = None

@@ -11,6 +11,7 @@ from slabloader.loader.config import Config, read_config
 from slabloader.loader.execution.backend import WorkersExecutor
 from slabloader.loader.execution.executor import Executor
 from slabloader.loader.execution.inline import InlineExecutor
+from slabloader.loader.idle import watcher
 from slabloader.loader.progress import Epoch
 from slabloader.loader.report.stats import Stats
 from slabloader.loader.sampling.order import Order
@@ -99,6 +100,18 @@ class Runtime:
         if pool is not None and pool.usable_here:
             pool.reclaim_from_dead({pid for each in self._live_executors() for pid in each.pids()})
 
+    def note_iter(self, config: Config, seconds: float) -> None:
+        self.stats.note_iter(config, seconds)
+        if any(self._pools.values()):
+            watcher.watch(self)
+
+    def trim(self) -> None:
+        """For the thread that watches idle loaders."""
+        if not self._live_executors():
+            self.reclaim()
+        for pool in filter(None, list(self._pools.values())):
+            pool.trim()
+
     def pool_bytes(self) -> int:
         return sum(pool.total_bytes for pool in self._pools.values() if pool is not None)
 
@@ -107,6 +120,7 @@ class Runtime:
         return self.stats.as_dict(self.pool_bytes(), self.pins, workers)
 
     def close(self) -> None:
+        watcher.forget(self)
         for executor in self._live_executors():
             executor.close()
         if self.epoch is not None:

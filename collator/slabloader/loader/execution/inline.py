@@ -67,8 +67,10 @@ class InlineExecutor(Executor):
         self._epoch.is_loading = True  # until the batch is delivered
         try:
             if self._dataset_draws or self._watches_left or since > self._next_watch:
-                self._next_watch = since + _WATCHED_EVERY_S
+                self._next_watch, cpu_before = since + _WATCHED_EVERY_S, time.process_time()
                 batch = self._fetch_watched(fetcher, task)
+                stats.cpu_s += time.process_time() - cpu_before
+                stats.clock_s += time.perf_counter() - since
             else:
                 batch = fetcher.fetch(number, task.indices)
         except Exception as error:

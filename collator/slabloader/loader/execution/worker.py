@@ -50,6 +50,7 @@ class Reply(NamedTuple):
     samples: int
     busy_s: float
     fetch_s: float
+    cpu_s: float
     random: Snapshot | None  # the generators that changed
     cursor: dict[int, Any] | None  # the fields that changed, by position, since a state may be large
     opening_random: Snapshot | None  # with a stream's first reply, those that worker_init_fn changed
@@ -60,6 +61,8 @@ class Reply(NamedTuple):
         """The state of the worker after this reply. Its times go into `stats`."""
         stats.busy_s += self.busy_s
         stats.fetch_s += self.fetch_s
+        stats.cpu_s += self.cpu_s
+        stats.clock_s += self.busy_s
         if self.slowest:
             stats.slowest.merge(self.slowest)
         if not (self.random or self.cursor):
@@ -123,6 +126,7 @@ class Worker:
     def answer(self, number: int, indices: Any, retry: RetryPlan | None) -> tuple[Any, ...]:
         """The fields of a Reply."""
         began, fetcher, slowest = time.perf_counter(), self._fetcher, self._slowest
+        cpu_before = time.process_time()
         if self._bad_start is None:
             outcome, payload = self._load(number, indices, retry)
             cursor = fetcher.cursor and self._changes_in(fetcher.cursor)
@@ -137,7 +141,7 @@ class Worker:
         diagnostics, fetcher.diagnostics = fetcher.diagnostics and self._dumps(fetcher.diagnostics), None
         changed, slowest.changed = slowest.samples if slowest.changed else None, False
         fetch_s, fetcher.reader.fetch_s = fetcher.reader.fetch_s, 0.0
-        times = time.perf_counter() - began, fetch_s
+        times = time.perf_counter() - began, fetch_s, time.process_time() - cpu_before
         return (
             outcome._value_,
             payload,

@@ -1,9 +1,11 @@
 """Where a loader's time goes, over its whole life."""
 
 import collections
+import copy
 from typing import Any
 
-from slabloader.collate.recipe import report_fallback
+from slabloader.collate.recipe import WHOLE_BATCH, report_fallback
+from slabloader.loader.config import Config
 
 _KEPT = 10
 
@@ -36,8 +38,24 @@ class Stats:
         self.batches = self.samples = self.restarts = self.bad_samples = 0
         self.wait_s = self.busy_s = self.fetch_s = 0.0
         self.loop_s = 0.0  # from each epoch's first next() to its latest batch
+        self.epochs = 0
+        self.iter_s = self.first_batch_s = 0.0  # in iter(), and the part of wait_s before first batches
+        self.cpu_s = self.clock_s = 0.0  # of the batches for which both were read
         self.slowest = Slowest()
+        self._collate_fn: tuple[str | None, int] = None, 0  # and the batches that came before it
         self._fallbacks: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+
+    def note_iter(self, config: Config, seconds: float) -> None:
+        self.epochs += 1
+        self.iter_s += seconds
+        self._fallbacks, self._collate_fn = self._all_fallbacks(), (config.recipe.bypass, self.batches)
+
+    def _all_fallbacks(self) -> dict[str, collections.Counter[str]]:
+        fallbacks = copy.deepcopy(self._fallbacks)
+        reason, before = self._collate_fn
+        if reason is not None and self.batches > before:
+            fallbacks[WHOLE_BATCH][reason] += self.batches - before
+        return fallbacks
 
     def note_fallbacks(self, fallbacks: list[tuple[str, str]]) -> None:
         for field, reason in fallbacks:
@@ -50,14 +68,18 @@ class Stats:
             "batches": self.batches,
             "samples": self.samples,
             "wait_s": self.wait_s,
-            "wait_share": self.wait_s / self.loop_s if self.loop_s else 0.0,
+            "wait_share": (self.wait_s + self.iter_s) / (self.loop_s + self.iter_s) if self.loop_s else 0.0,
+            "epochs": self.epochs,
+            "loop_s": self.loop_s + self.iter_s,
+            "start_s": self.iter_s + self.first_batch_s,
             "workers": workers,
             "fetch_s": self.fetch_s,
             "collate_s": max(self.busy_s - self.fetch_s, 0.0),
+            "cpu_share": min(self.cpu_s / self.clock_s, 1.0) if self.clock_s else 0.0,
             "pool_bytes": pool_bytes,
             "pinned": pinned,
             "restarts": self.restarts,
             "bad_samples": self.bad_samples,
-            "fallbacks": {field: dict(reasons) for field, reasons in self._fallbacks.items()},
+            "fallbacks": {field: dict(reasons) for field, reasons in self._all_fallbacks().items()},
             "slowest_samples": list(self.slowest.samples),
         }

@@ -267,6 +267,12 @@ cdef class Pool:
         """Gives back all memory but the batches still held, which stay valid."""
         self.slabs.close()
 
+    def trim(self):
+        """Gives back the slabs that nobody holds. Any thread may call it, since it keeps the GIL."""
+        if self.usable_here:
+            self.slabs.free_quarantined()
+            self.slabs.trim(True)
+
     @property
     def handle(self):
         return self.slabs.fd, self.slabs.owner, self.token
