@@ -21,6 +21,7 @@ FLOORS = [
     *["errors", "messages", "torch_internals", "system", "slabs", "collate", "datasets"],
     *["loader.config", "loader.report", "loader.bad_samples", "loader.sampling"],
     *["loader.checks", "loader.progress"],
+    *["loader.fetch", "loader.state", "loader.execution", "loader.idle", "loader.runtime", "loader.hooks"],
     *["loader.iterator", "loader.torch_names"],
     *["loader.dataloader", "integrations", "huggingface", "", "boot", "cli", "__main__"],
 ]
