@@ -53,6 +53,8 @@ def pickle_for_workers(target: object, fd: int, keep_copy: Callable[[int], int])
     preparation = spawn.get_preparation_data(process.current_process().name)
     if unset:
         multiprocessing.set_start_method(None, force=True)
+    if preparation["start_method"] not in ("fork", "spawn", "forkserver"):
+        del preparation["start_method"]  # such as joblib's "loky", which a new interpreter does not know
     outer = _context.get_spawning_popen()
     try:
         _context.set_spawning_popen(popen)

@@ -22,7 +22,7 @@ from typing import Any, NoReturn
 from setproctitle import setproctitle
 
 from slabwatch import beats, core, dump, linux, stacks
-from slabwatch.workers import deadlock, mp_private, worker, worker_table
+from slabwatch.workers import deadlock, mp_private, terminal, worker, worker_table
 from slabwatch.workers.worker import GroupConfig, WorkerContext, WorkerSpec
 
 _STACK_BYTES = linux.MAX_PACKET - 4096
@@ -55,7 +55,7 @@ def run(
     code = 1
     try:
         gc.freeze()
-        os.setsid()
+        terminal.leave_the_trainers_group()
         _reset_inherited_state(config)
         setproctitle(f"{config.title} supervisor")
         if config.preload:

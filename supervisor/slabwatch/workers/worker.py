@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, NoReturn
 from setproctitle import setproctitle
 
 from slabwatch import beats, dump, linux
-from slabwatch.workers import mp_private, worker_table
+from slabwatch.workers import mp_private, terminal, worker_table
 
 # Terminals and schedulers send these to every process of a job. They are the trainer's business.
 _JOB_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
@@ -125,6 +125,7 @@ def _log_traceback(spec: WorkerSpec) -> None:
 
 def _set_up_process(config: GroupConfig, spec: WorkerSpec) -> None:
     os.setpgid(0, 0)
+    terminal.share_with(config.trainer)
     beats.become_loader_worker()
     # Orphans go to the supervisor, which reaps them and knows by the tag whose they are. A worker that
     # adopted them could not reap them: it cannot tell them from children that the dataset will wait for.

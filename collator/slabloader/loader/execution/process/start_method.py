@@ -13,6 +13,7 @@ from slabloader.loader.execution.process.worker import WorkerMain
 from slabwatch.workers import WorkerGroup
 
 REPORT_AFTER_S = 60.0
+_LOKY = ("loky", "loky_init_main")  # joblib's. Its jobs hold classes that only a fork can pass on.
 
 
 class _MainFinder(pickle.Pickler):
@@ -50,10 +51,10 @@ def start_workers(target: WorkerMain) -> WorkerGroup:
         )
 
     if config.start_method is not None:
-        return start(config.start_method)
+        return start("fork" if config.start_method in _LOKY else config.start_method)
     # Python 3.14 makes forkserver the default, and fixes it as soon as anything uses multiprocessing.
     default = multiprocessing.get_start_method(allow_none=True) or "fork"
-    if default != "fork" and not _needs_this_process(target):
+    if default in ("spawn", "forkserver") and not _needs_this_process(target):
         try:
             return start(default)
         except (pickle.PicklingError, AttributeError, TypeError):
