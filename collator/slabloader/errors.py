@@ -7,6 +7,12 @@ from typing import Any, TypeVar
 
 _Error = TypeVar("_Error", bound=BaseException)
 
+HAS_HISTORY = (
+    "Cowardly refusing to serialize non-leaf tensor which requires_grad: a gradient cannot flow back into a "
+    "worker, so whatever made this tensor would not be trained. Compute it in the training step, or use "
+    "num_workers=0. If no gradient is wanted, call detach() on it or use torch.no_grad()."
+)
+
 
 class CollateError(RuntimeError):
     """The samples of a batch do not fit together."""

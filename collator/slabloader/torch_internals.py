@@ -8,11 +8,13 @@ import os
 import random
 import sys
 import threading
+import types
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
+from torch.multiprocessing import reductions as _reductions
 from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe, graph_settings
 from torch.utils.data import dataloader as _dataloader
 from torch.utils.data._utils import collate as _collate
@@ -99,6 +101,32 @@ def in_pin_thread() -> bool:
 def forking_reducers() -> dict[type, Any]:
     """How multiprocessing pickles what pickle cannot, such as a CUDA tensor or a Connection."""
     return {**copyreg.dispatch_table, **ForkingPickler._extra_reducers}  # type: ignore[attr-defined]
+
+
+def shared_storage_fd(storage: torch.UntypedStorage) -> int:
+    """Negative for a mapped file, which torch also calls shared."""
+    try:
+        return int(storage._get_shared_fd())  # type: ignore[attr-defined]
+    except RuntimeError:
+        return -1
+
+
+def shared_storage_name(storage: torch.UntypedStorage) -> str | None:
+    """For one that was shared under the strategy "file_system", which has no descriptor."""
+    is_named = torch.multiprocessing.get_sharing_strategy() == "file_system" and storage.filename is None
+    if not is_named or shared_storage_fd(storage) >= 0:
+        return None
+    return os.fsdecode(storage._share_filename_cpu_()[1])
+
+
+def map_shared_storage(fd: int, nbytes: int) -> torch.UntypedStorage:
+    """Closes `fd`. Memory that is mapped already is not mapped again."""
+    handed_over = types.SimpleNamespace(detach=lambda: fd)
+    storage: torch.UntypedStorage = _reductions.rebuild_storage_fd(torch.UntypedStorage, handed_over, nbytes)
+    return storage
+
+
+reduce_named_storage: Callable[[torch.UntypedStorage], Any] = _reductions.reduce_storage
 
 
 def is_spawning() -> bool:

@@ -12,6 +12,7 @@ from slabloader import messages
 from slabloader.collate.backend import Builder, stack_natively
 from slabloader.collate.fallback import Labels
 from slabloader.collate.padding import pad_tree
+from slabloader.errors import HAS_HISTORY
 from slabloader.slabs.backend import Pool
 from slabloader.torch_internals import replace_tensor_handler, stack_in_torch
 
@@ -58,7 +59,11 @@ def stack_into(pool: "Pool | None") -> None:
 
     def stack(batch: Any, *, collate_fn_map: Any = None) -> torch.Tensor:
         stacked = stack_natively(pool, batch)
-        return stack_in_torch(batch) if stacked is None else stacked
+        if stacked is None:
+            stacked = stack_in_torch(batch)
+            if stacked.requires_grad and type(stacked) is not torch.Tensor:  # the transport lets these pass
+                raise RuntimeError(HAS_HISTORY)
+        return stacked
 
     replace_tensor_handler(stack)
 

@@ -32,7 +32,8 @@ def connect_worker(pool: Pool, pin: bool) -> None:
         reducer = vars(pickler).get("reducer") or vars(pickler).setdefault("reducer", Reducer(pool))
         try:
             reduction = reducer.reduce(value)
-        except MemoryError as error:  # the queue's thread would print it, and the trainer wait for ever
+        except (MemoryError, RuntimeError) as error:
+            # The queue's thread would print it, and the trainer wait for ever.
             return _raise, (error,)
         if pin and isinstance(value, torch.Tensor) and reduction is not NotImplemented:
             return pin_received, reduction

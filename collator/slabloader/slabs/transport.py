@@ -1,7 +1,8 @@
 """How a batch crosses processes: its structure by pickle, its tensors and arrays by slab.
 
 A tensor that already lies in a slab is sent as a reference. Any other is copied into one, and only
-its own bytes are, however large the storage that it views.
+its own bytes are, however large the storage that it views. Tensors that overlap are copied as one, and
+those in memory that the trainer shares are not copied at all.
 """
 
 import io
@@ -13,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from slabloader.errors import HAS_HISTORY
 from slabloader.slabs._field import (
     DTYPES,
     SMALL_BYTES,
@@ -23,12 +25,19 @@ from slabloader.slabs._field import (
     received_tensor,
 )
 from slabloader.slabs._pool import Pool
+from slabloader.slabs.aliases import Span, overlaps
+from slabloader.slabs.shared_tensors import is_shared_with_trainer, reduce_shared
 from slabloader.torch_internals import forking_reducers
 
 Reduction = tuple[Callable[..., Any], tuple[Any, ...]]
 Layout = tuple[int, tuple[int, ...], tuple[int, ...]]  # offset, shape, strides
 
-_kept_fields: ContextVar[list[Field]] = ContextVar("kept_fields")
+# That of torch's queues. Under 5, NumPy would keep an array read-only, or in a foreign byte order.
+_PROTOCOL = 4
+
+# What the pickle that is being loaded names by position.
+_tensors: ContextVar[list[torch.Tensor]] = ContextVar("tensors")
+_kept_by_copy: ContextVar[list[Any]] = ContextVar("kept_by_copy")
 
 
 class _FieldReference:
@@ -38,12 +47,25 @@ class _FieldReference:
         self.field = field
 
 
+class _Later:
+    """Arrives as the result of a reduction."""
+
+    def __init__(self, reduction: Reduction) -> None:
+        self._reduction = reduction
+
+    def __reduce__(self) -> Reduction:
+        return self._reduction
+
+
 class Reducer:
     """Reduces the tensors and arrays of one pickle."""
 
     def __init__(self, pool: Pool | None) -> None:
         self._pool = pool
         self._references: dict[int, _FieldReference] = {}  # so that two views of one slab still share it
+        self._aliases: dict[int, tuple[_FieldReference, int]] = {}  # by tensor: its span's copy and start
+        self._storages: dict[torch.UntypedStorage, _Later | None] = {}  # those in shared memory
+        self.deferred: list[torch.Tensor] | None = None  # while it is a list, tensors are only put there
         self.nbytes = 0
 
     def reduce(self, value: Any) -> Any:
@@ -54,10 +76,11 @@ class Reducer:
             return self._reduce_tensor(value)
         if type(value) is np.ndarray and value.nbytes > SMALL_BYTES and not value.dtype.hasobject:
             order = "F" if np.isfortran(value) else "C"
-            if (field := _field_filled_by(value)) is None:
+            dtype = value.dtype if value.dtype.byteorder in "=|" else value.dtype.newbyteorder("=")
+            if dtype != value.dtype or (field := _field_filled_by(value)) is None:
                 field = allocate(self._pool, (value.nbytes,), torch.uint8)
-                _array(field, value.shape, value.dtype, order)[...] = value
-            return _array, (_FieldReference(field), value.shape, value.dtype, order)
+                _array(field, value.shape, dtype, order)[...] = value
+            return _array, (_FieldReference(field), value.shape, dtype, order)
         if type(value) is torch.UntypedStorage and value.device.type == "cpu":  # torch reduced its tensor
             return _storage, (torch.empty(0, dtype=torch.uint8, device="cpu").set_(value),)
         return NotImplemented
@@ -81,9 +104,11 @@ class Reducer:
             if not ordinary:
                 return NotImplemented
             plain = torch.Tensor.as_subclass(tensor, torch.Tensor)
+            if plain.requires_grad:  # torch lets a subclass pass with any history
+                plain = plain.detach().requires_grad_()
             return _subclass, (plain, kind, vars(tensor))
         if tensor.is_quantized:
-            return tensor.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+            return tensor.__reduce_ex__(_PROTOCOL)
         if (
             not tensor.is_cpu
             or tensor.layout is not torch.strided
@@ -91,23 +116,57 @@ class Reducer:
             or tensor.dtype not in DTYPES
         ):
             return NotImplemented
-        found = self._in_place(tensor)
+        if self.deferred is not None:
+            self.deferred.append(tensor)
+            return _tensor_at, (len(self.deferred) - 1,)
+        return self._reduce_plain(tensor)
+
+    def _reduce_plain(self, tensor: torch.Tensor) -> Reduction:
+        if _has_history(tensor):
+            raise RuntimeError(HAS_HISTORY)
+        if id(tensor) in self._aliases:
+            reference, start = self._aliases[id(tensor)]
+            return _alias, (reference, tensor.dtype, _layout(tensor, start), tensor.requires_grad)
+        storage = tensor.untyped_storage()
+        if (
+            storage.is_shared()
+            and not (tensor.is_conj() or tensor.is_neg())
+            and (shared := self._shared(storage))
+        ):
+            return _view, (shared, tensor.dtype, _layout(tensor), tensor.requires_grad)
+        found = self._in_place(tensor, storage)
         if found is None and _is_simple(tensor):
             field = copy_of_tensor(self._pool, tensor)
             self.nbytes += field.nbytes
             return self._reduce_as_tensor(field)
         field, layout = found or self._copied(tensor)
-        reference = self._references.setdefault(id(field), _FieldReference(field))
-        return _tensor, (reference, tensor.dtype, layout, tensor.requires_grad)
+        return _tensor, (self._reference(field), tensor.dtype, layout, tensor.requires_grad)
 
-    def _in_place(self, tensor: torch.Tensor) -> tuple[Field, Layout] | None:
-        storage = tensor.untyped_storage()
-        field = getattr(storage, "slab_field", None)
-        if field is None or storage.data_ptr() != field.address or tensor.is_conj() or tensor.is_neg():
+    def _reference(self, field: Field) -> _FieldReference:
+        return self._references.setdefault(id(field), _FieldReference(field))
+
+    def _shared(self, storage: torch.UntypedStorage) -> _Later | None:
+        if self._pool is not None and storage not in self._storages:
+            self._storages[storage] = (reduction := reduce_shared(storage)) and _Later(reduction)
+        return self._storages.get(storage)
+
+    def keep_together(self, span: Span) -> None:
+        storage, start = span.tensors[0].untyped_storage(), span.start
+        if self._pool is not None and is_shared_with_trainer(storage):
+            return
+        if (field := _field_under(storage)) is not None and 2 * (span.stop - start) >= field.nbytes:
+            start = 0
+        else:
+            whole = _view(storage, torch.uint8, (start, (span.stop - start,), (1,)), False)
+            field = copy_of_tensor(self._pool, whole)
+        self._aliases.update(dict.fromkeys(map(id, span.tensors), (self._reference(field), start)))
+
+    def _in_place(self, tensor: torch.Tensor, storage: torch.UntypedStorage) -> tuple[Field, Layout] | None:
+        if (field := _field_under(storage)) is None or tensor.is_conj() or tensor.is_neg():
             return None
-        if 2 * tensor.nbytes < field.nbytes:
+        if 2 * tensor.nbytes < field.nbytes and not hasattr(storage, "has_aliases"):
             return None
-        return field, (int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride())
+        return field, _layout(tensor)
 
     def _copied(self, tensor: torch.Tensor) -> tuple[Field, Layout]:
         field = allocate(self._pool, tensor.shape, tensor.dtype)
@@ -117,6 +176,20 @@ class Reducer:
         )
         field.tensor().as_strided(tensor.shape, strides).copy_(tensor.detach())
         return field, (0, field.shape, strides)
+
+
+def _has_history(tensor: torch.Tensor) -> bool:
+    return tensor.requires_grad and not tensor.is_leaf
+
+
+def _field_under(storage: torch.UntypedStorage) -> Field | None:
+    field = getattr(storage, "slab_field", None)
+    return field if field is not None and storage.data_ptr() == field.address else None
+
+
+def _layout(tensor: torch.Tensor, start: int = 0) -> Layout:
+    """Within its storage's bytes from `start` on."""
+    return int(tensor.storage_offset()) - start // tensor.element_size(), tuple(tensor.shape), tensor.stride()
 
 
 def _is_simple(tensor: torch.Tensor) -> bool:
@@ -141,8 +214,19 @@ def _field_filled_by(array: np.ndarray[Any, Any]) -> Field | None:
 def _tensor(field: Field, dtype: torch.dtype, layout: Layout, requires_grad: bool) -> torch.Tensor:
     tensor = field.tensor()
     if tensor.dtype != dtype or layout != (0, field.shape, tensor.stride()):
-        tensor = torch.empty(0, dtype=dtype, device="cpu").set_(tensor.untyped_storage(), *layout)
+        return _view(tensor.untyped_storage(), dtype, layout, requires_grad)
     return tensor.requires_grad_() if requires_grad else tensor
+
+
+def _view(storage: Any, dtype: torch.dtype, layout: Layout, requires_grad: bool) -> torch.Tensor:
+    tensor = torch.empty(0, dtype=dtype, device="cpu").set_(storage, *layout)
+    return tensor.requires_grad_() if requires_grad else tensor
+
+
+def _alias(field: Field, dtype: torch.dtype, layout: Layout, requires_grad: bool) -> torch.Tensor:
+    tensor = _tensor(field, dtype, layout, requires_grad)
+    tensor.untyped_storage().has_aliases = True  # type: ignore[attr-defined]  # in case it travels on
+    return tensor
 
 
 def _subclass(tensor: torch.Tensor, kind: type[torch.Tensor], attributes: dict[str, Any]) -> torch.Tensor:
@@ -162,14 +246,38 @@ def _array(field: Field, shape: tuple[int, ...], dtype: np.dtype[Any], order: An
 class _Pickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO, reducer: Reducer) -> None:
         self.dispatch_table = forking_reducers()  # read by the constructor, so set before it
-        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        super().__init__(file, _PROTOCOL)
         self.reducer_override = reducer.reduce  # type: ignore[method-assign]
 
 
-def _dumps(value: Any, reducer: Reducer) -> bytes:
+def _pickled(value: Any, reducer: Reducer) -> bytes:
     file = io.BytesIO()
     _Pickler(file, reducer).dump(value)
     return file.getvalue()
+
+
+def _dumps(value: Any, reducer: Reducer) -> bytes:
+    """The structure first, since only then is it known which tensors overlap."""
+    tensors = reducer.deferred = []
+    structure = _pickled(value, reducer)
+    reducer.deferred = None
+    if not tensors:
+        return structure
+    for span in overlaps(tensors) if len(tensors) > 1 else ():
+        reducer.keep_together(span)
+    return _pickled(_Later((_loads_with, (structure, tensors))), reducer)
+
+
+def _loads_with(pickled: bytes, tensors: list[torch.Tensor]) -> Any:
+    token = _tensors.set(tensors)
+    try:
+        return pickle.loads(pickled)
+    finally:
+        _tensors.reset(token)
+
+
+def _tensor_at(position: int) -> Any:
+    return _tensors.get()[position]
 
 
 def pack(value: Any, pool: Pool | None) -> bytes:
@@ -186,30 +294,33 @@ class _LocalReducer(Reducer):
 
     def __init__(self, pool: Pool) -> None:
         super().__init__(pool)
-        self.fields: list[Field] = []
+        self.kept: list[Any] = []
+
+    def _keep(self, value: Any) -> Reduction:
+        self.kept.append(value)
+        return _kept_here, (len(self.kept) - 1,)
 
     def _reduce_field(self, field: Field) -> Reduction:
-        self.fields.append(field)
-        return _kept_field, (len(self.fields) - 1,)
+        return self._keep(field)
 
     def _reduce_as_tensor(self, field: Field) -> Reduction:
-        return _kept_tensor, self._reduce_field(field)[1]
+        return self._keep(field.tensor())
+
+    def _reduce_plain(self, tensor: torch.Tensor) -> Reduction:
+        stays = _has_history(tensor) or is_shared_with_trainer(tensor.untyped_storage())
+        return self._keep(tensor) if stays else super()._reduce_plain(tensor)
 
 
-def _kept_field(position: int) -> Field:
-    return _kept_fields.get()[position]
-
-
-def _kept_tensor(position: int) -> torch.Tensor:
-    return _kept_field(position).tensor()
+def _kept_here(position: int) -> Any:
+    return _kept_by_copy.get()[position]
 
 
 def copy_to_slabs(value: Any, pool: Pool) -> tuple[Any, int]:
     """A copy of `value` whose tensors lie in slabs, in this same process, and their size in bytes."""
     reducer = _LocalReducer(pool)
-    token = _kept_fields.set(reducer.fields)
+    token = _kept_by_copy.set(reducer.kept)
     try:
         return pickle.loads(_dumps(value, reducer)), reducer.nbytes
     finally:
-        _kept_fields.reset(token)
+        _kept_by_copy.reset(token)
         pool.note_batch(reducer.nbytes)

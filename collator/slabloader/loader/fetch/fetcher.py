@@ -136,7 +136,7 @@ class Fetcher:
     def _note_bad(self, index: Any, error: Exception | None) -> None:
         """Records a sample that failed, or was None. Under "raise", raises its error."""
         description = failures.describe(self._config, index)
-        if not self._tolerant:
+        if not self._tolerant or failures.is_a_quit(error):
             assert error is not None
             self._doing = f"loading {failures.name_sample(self._config, index, description)}"
             try:

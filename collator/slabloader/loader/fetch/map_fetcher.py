@@ -154,7 +154,9 @@ class MapFetcher(Fetcher):
                     if self.reader.read(source, spares, spare, spare + 1, sink, count) > spare:
                         labels.append(spares[spare])
                         break
-                    self.reader.take_error()
+                    if failures.is_a_quit(error := self.reader.take_error()):
+                        self._note_bad(spares[spare], error)
+                    del error  # see _note_bad
                     bad_spares.add(spare)
                 else:
                     return None
@@ -186,6 +188,9 @@ class MapFetcher(Fetcher):
         try:
             samples = self._get_items(indices)
         except Exception as error:
+            if failures.is_a_quit(error):
+                self._doing = f"loading {failures.name_batch(self._config, indices)}"
+                raise
             return self._narrow_down(number, list(indices), _NO_DEATHS, error)
         if self._tolerant and self._lacks_a_sample(samples, indices):
             return self._narrow_down(number, list(indices), _NO_DEATHS, None)

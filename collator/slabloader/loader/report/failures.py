@@ -1,5 +1,6 @@
 """How an exception says which sample it is about, and how it crosses processes with its type."""
 
+import bdb
 import contextlib
 import pickle
 import reprlib
@@ -15,6 +16,11 @@ from slabloader.loader.config import Config
 Frozen = tuple[bytes, str, str, str]  # a pickle, its type and message, and what to add to that
 
 _SIMPLE_TYPES = (ValueError, RuntimeError, OSError, KeyError, IndexError, TypeError, EOFError, AssertionError)
+
+_NO_INPUT = (
+    " A worker has no standard input, so breakpoint() and input() end at once. Debug with num_workers=0, or "
+    'with pdb.Pdb(stdin=open("/dev/tty"), stdout=sys.stdout).'
+)
 
 _brief = reprlib.Repr()
 _brief.maxlist = _brief.maxtuple = 16
@@ -66,7 +72,15 @@ def name_process(config: Config, worker: int | None) -> str:
 def whereabouts(error: Exception, config: Config, worker: int | None, doing: str) -> str:
     """What to add to its message. A worker adds the traceback too, which cannot be pickled."""
     text = f"Caught {type(error).__name__} in {name_process(config, worker)}, while {doing}."
-    return text if worker is None else f"{text}\n{original_traceback(error)}"
+    if worker is None:
+        return text
+    wants_input = is_a_quit(error) or (type(error) is EOFError and "reading a line" in message_of(error))
+    return f"{text}{_NO_INPUT * wants_input}\n{original_traceback(error)}"
+
+
+def is_a_quit(error: BaseException | None) -> bool:
+    """Whether a debugger was told to quit, or found no input. That is no fault of the sample's."""
+    return isinstance(error, bdb.BdbQuit)
 
 
 def original_traceback(error: Exception) -> str:
