@@ -174,7 +174,10 @@ def new_iterator(loader: torch.utils.data.DataLoader[Any], options: Options | No
     if config.workers and config.prefetch_factor <= 0:
         raise AssertionError("prefetch_factor must be greater than 0 for a loader with workers")
     if loader.pin_memory and loader.pin_memory_device:
-        warnings.warn("pin_memory_device is deprecated: the current accelerator is used.", stacklevel=3)
+        warnings.warn(
+            "pin_memory_device is deprecated, the current accelerator will be used as the device.",
+            stacklevel=3,
+        )
     if not config.workers and runtime.epoch is None:
         for name in ("sample_timeout", "worker_memory_limit"):
             if getattr(config, name) is not None:

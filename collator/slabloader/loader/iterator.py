@@ -29,6 +29,10 @@ _INTERRUPTED = (
     "caller is still in there. Call iter(loader) for a new epoch, or first "
     "loader.load_state_dict(loader.state_dict()) to go on with this one."
 )
+_UNSHARED = (
+    "For multiprocessing data-loading, this could be caused by workers that each read the whole stream. "
+    "Give each its own share, by torch.utils.data.get_worker_info()."
+)
 _FORGET_EVERY = 16  # batches, so that tiny ones do not pay for it
 
 
@@ -165,7 +169,7 @@ class EpochIterator(BaseIterator):
             warnings.warn(
                 f"Length of IterableDataset {self._config.dataset} was reported to be "
                 f"{self._promised_length}(when accessing len(dataloader)), but {self._delivered} samples "
-                "have been fetched. If there are workers, each must take its own share of the stream.",
+                f"have been fetched. {_UNSHARED if self._config.workers else ''}",
                 stacklevel=3,
             )
         return batch

@@ -131,9 +131,22 @@ class RecoveryDecision:
             lines.append("Use fewer workers or a smaller batch, or set worker_memory_limit.")
         elif event.signal == signal.SIGKILL and event.cause == "died":
             lines.append("The kernel counted no out-of-memory kill, and SIGKILL leaves no stack.")
+        if event.pid and event.cause == "died":
+            lines.append(_in_torchs_words(event))
         if event.stack:
             lines.append(f"Its Python stack:\n{event.stack}")
         return failures.freeze(WorkerError("\n".join(lines)))
+
+
+def _in_torchs_words(event: Exited) -> str:
+    """Scripts and log searches look for these. Torch raises either, by what notices the death first."""
+    fate = f"exited unexpectedly with exit code {event.exit_code}"
+    if event.signal is not None:
+        fate = f"is killed by signal: {signal.strsignal(event.signal)}"
+    return (
+        f'Torch reports this as "DataLoader worker (pid {event.pid}) {fate}" or '
+        f'"DataLoader worker (pid(s) {event.pid}) exited unexpectedly".'
+    )
 
 
 def announce(config: Config, decisions: list[RecoveryDecision]) -> None:
