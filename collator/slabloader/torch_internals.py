@@ -202,12 +202,14 @@ def randperm(count: int, generator: torch.Generator | None) -> "np.ndarray[Any, 
 
 # Standing in for torch's iterators
 
-GET_ITERATOR, NEXT_DATA = "_get_iterator", "_next_data"
-# Whoever uses one of these steers torch's iterator from inside, which ours cannot follow.
-ITERATOR_PARTS = frozenset(
-    {"_dataset_fetcher", "_sampler_iter", "_next_data", "_next_index", "_get_data", "_process_data"}
-    | {"_try_put_index", "_index_queues", "_data_queue", "_worker_result_queue", "_task_info"}
+GET_ITERATOR, NEXT_DATA, NEXT_INDEX = "_get_iterator", "_next_data", "_next_index"
+# The workings of torch's iterator that programs read or replace, and of which ours has no likeness.
+ITERATOR_STATE = frozenset(
+    {"_dataset_fetcher", "_sampler_iter", "_try_put_index", "_index_queues", "_data_queue", "_task_info"}
+    | {"_worker_result_queue", "_tasks_outstanding", "_send_idx", "_rcvd_idx", "_workers_status"}
 )
+# Whoever uses one of these steers torch's iterator from inside, which ours cannot follow.
+ITERATOR_PARTS = ITERATOR_STATE | {NEXT_DATA, NEXT_INDEX, "_get_data", "_process_data"}
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 
 

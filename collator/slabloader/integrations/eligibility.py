@@ -7,6 +7,7 @@ from typing import Any
 from torch.utils.data import BatchSampler, DataLoader
 
 from slabloader import torch_internals
+from slabloader.integrations.private_uses import private_use
 from slabloader.loader.hooks import Config, Options, read_config
 from slabloader.slabs.backend import new_pool
 from slabloader.system.native import NATIVE
@@ -22,7 +23,8 @@ def reason_to_stay(loader: Any, options: Options) -> str | None:
     kind: type = type(loader)
     try:
         config = read_config(loader, options)
-        return _about_the_class(kind) or _about_the_workers(loader) or _about_batching(loader, config)
+        reason = _about_the_class(kind) or _about_the_workers(loader) or _about_batching(loader, config)
+        return reason or private_use(bool(config.workers))
     except Exception as error:  # torch gets to accept it, or to refuse it in its own words
         return f"its attributes are not those of torch's loader ({type(error).__name__}: {error})"
 

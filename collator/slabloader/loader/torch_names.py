@@ -2,16 +2,16 @@
 
 ultralytics ends `_workers`, memory monitors read their pids, Lightning and PyG test for torch's classes,
 and mmengine skips batches with `_next_index`. `_reset`, `_shutdown_workers` and `_num_yielded` are the
-iterator's own.
+iterator's own. Torch's queues, fetcher and sampler iterator have no likeness here, and are refused.
 """
 
 import operator
-from typing import Any
+from typing import Any, NoReturn
 
 from slabloader import messages
 from slabloader.loader.config import Config
 from slabloader.loader.iterator import EpochIterator, State
-from slabloader.torch_internals import MultiProcessIterator, SingleProcessIterator
+from slabloader.torch_internals import ITERATOR_STATE, MultiProcessIterator, SingleProcessIterator
 
 _SKIPS_BY_LOADING = (
     "_next_index() was called on an iterator that has workers. It loads the next batch and drops it. Torch's "
@@ -22,6 +22,19 @@ _SKIPS_BY_LOADING = (
 
 def _alias(path: str) -> Any:
     return property(operator.attrgetter(path))
+
+
+def _refusal(name: str) -> Any:
+    """Also of an assignment, which would otherwise be ignored, and so change the batches in silence."""
+
+    def refuse(*_: Any) -> NoReturn:
+        raise AttributeError(
+            f"{name} is a private part of torch's iterator, which slabloader's does not have. Use torch's "
+            "DataLoader for this loader. Under slabloader run or install(), call iter(loader) in the "
+            f"function or class that uses {name}, which keeps that loader on torch."
+        )
+
+    return property(refuse, refuse)
 
 
 class _Common(EpochIterator):
@@ -48,6 +61,10 @@ class _Common(EpochIterator):
             raise StopIteration
         indices = source.get(number)
         return number, indices.tolist() if type(indices) is memoryview else indices
+
+
+for _name in ITERATOR_STATE:
+    setattr(_Common, _name, _refusal(_name))
 
 
 class SingleProcessEpochIterator(_Common, SingleProcessIterator):
