@@ -2,6 +2,7 @@
 
 PYTHON ?= python3
 VENV ?= .venv
+LIBRARIES_VENV ?= .venv-libraries
 PYTEST_ARGS ?=
 BIN := $(abspath $(VENV))/bin
 PY := "$(BIN)/python"
@@ -9,13 +10,14 @@ PY := "$(BIN)/python"
 INSTALL := $(PY) -m pip install --quiet --no-compile
 SOURCES := $(shell find csrc -type f) setup.py
 SANITIZED := build/sanitized
+OWN_TARGETS := --ignore tests/frameworks --ignore tests/libraries
 # The first job is mostly waiting for downloads, so there is room for a compiler beside it.
 TOGETHER := $(MAKE) --no-print-directory --jobs 3 --output-sync=target
 
 export PATH := $(BIN):$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-frameworks develop lint pytest sanitize check-wheel benchmark wheels clean
+.PHONY: demo test test-frameworks test-libraries libraries develop lint pytest sanitize check-wheel benchmark wheels clean
 
 demo:
 	@$(TOGETHER) $(VENV)/.base build/.in-place
@@ -29,6 +31,13 @@ test:
 test-frameworks: $(VENV)/.frameworks build/.in-place
 	$(PY) -m pytest -n 2 tests/frameworks $(PYTEST_ARGS)
 
+# torchvision needs a later torch, so this has an environment of its own. The compiled modules serve both.
+test-libraries:
+	@$(MAKE) --no-print-directory VENV="$(LIBRARIES_VENV)" libraries
+
+libraries: $(VENV)/.libraries build/.in-place
+	$(PY) -m pytest -n 2 --maxschedchunk 1 tests/libraries $(PYTEST_ARGS)
+
 develop:
 	@$(TOGETHER) $(VENV)/.frameworks build/.in-place
 
@@ -38,7 +47,7 @@ lint: $(VENV)/.test
 	$(PY) -m mypy
 
 pytest: $(VENV)/.test build/.in-place
-	$(PY) -m pytest -n 2 --ignore tests/frameworks $(PYTEST_ARGS)
+	$(PY) -m pytest -n 2 $(OWN_TARGETS) $(PYTEST_ARGS)
 
 # Python itself is not instrumented, so the runtime is preloaded, with libstdc++ for torch's exceptions.
 # Python and torch free little at exit: tests/conftest.py looks for leaks instead.
@@ -52,7 +61,7 @@ sanitize: $(VENV)/.test $(SANITIZED)/.built
 	tar -c --exclude='*.so' --exclude=__pycache__ -C collator slabloader -C ../supervisor slabwatch | tar -x -C $(SANITIZED)/lib
 	cp -R $(SANITIZED)/extensions/. $(SANITIZED)/lib
 	$(PRELOAD) $(PY) -c 'import slabwatch._process as m; assert "$(SANITIZED)" in m.__file__, m.__file__'
-	$(PRELOAD) $(PY) -m pytest -n 2 -m native --ignore tests/frameworks --capture=sys $(PYTEST_ARGS)
+	$(PRELOAD) $(PY) -m pytest -n 2 -m native $(OWN_TARGETS) --capture=sys $(PYTEST_ARGS)
 
 check-wheel: build/.wheel $(VENV)/.base
 	$(PY) -m tools.check_wheel build/dist/*.whl
@@ -86,6 +95,10 @@ $(VENV)/.test: $(VENV)/.base
 
 $(VENV)/.frameworks: $(VENV)/.test
 	$(INSTALL) --group frameworks
+	@touch $@
+
+$(VENV)/.libraries: $(VENV)/.build
+	$(INSTALL) --group libraries
 	@touch $@
 
 $(VENV)/.peers: $(VENV)/.base
