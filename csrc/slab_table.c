@@ -47,6 +47,8 @@ slab_usage slab_table_usage(slab_table *table) {
 
 void slab_note_batch(slab_table *table, uint64_t bytes) { raise_to(&table->largest_batch, bytes); }
 
+void slab_note_in_flight(slab_table *table, uint64_t bytes) { raise_to(&table->peak_in_flight, bytes); }
+
 int slab_take_free(slab_table *table, uint64_t bytes, unsigned hold, int pid, const uint64_t *mapped) {
     for (;;) {
         int best = -1;
@@ -155,7 +157,7 @@ void slab_mark_empty(slab_table *table, int index) {
 void slab_drop(slab_table *table, int index, unsigned holds) { table->slabs[index].state &= ~(uint64_t)holds; }
 
 uint32_t slab_send(slab_table *table, int index) {
-    raise_to(&table->peak_in_flight, slab_table_usage(table).in_flight);
+    slab_note_in_flight(table, slab_table_usage(table).in_flight);
     return ticket_of(table->slabs[index].state |= SLAB_SENT);
 }
 
@@ -165,6 +167,17 @@ bool slab_receive(slab_table *table, int index, uint32_t ticket, unsigned hold) 
     for (uint64_t seen = *state; ticket_of(seen) == ticket && (seen & SLAB_SENT);)
         if (atomic_compare_exchange_weak(state, &seen, (seen & ~(uint64_t)SLAB_SENT) | hold)) return true;
     return false;
+}
+
+uint32_t slab_lend(slab_table *table, int index, int pid) {
+    uint64_t seen = table->slabs[index].state; /* nobody else changes a slab that only the owner holds */
+    table->slabs[index].state = (uint64_t)ticket_of(seen) << 32 | (uint64_t)pid << 8 | flags_of(seen) | SLAB_WRITER;
+    return ticket_of(seen);
+}
+
+bool slab_is_lent(slab_table *table, int index, uint32_t ticket) {
+    uint64_t state = table->slabs[index].state;
+    return ticket_of(state) == ticket && flags_of(state) == (SLAB_BACKED | SLAB_WRITER | SLAB_READER);
 }
 
 bool slab_reclaim(slab_table *table, int index, int dead, int pid) {

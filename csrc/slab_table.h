@@ -4,6 +4,7 @@
  * process that is killed or stopped at any instant blocks nobody. A slab is free once it has no holds:
  *
  *     free -> WRITER -> WRITER|SENT -> WRITER|READER -> READER -> free
+ *     free -> READER -> WRITER|READER, while it is lent to several workers -> READER -> free
  *
  * The state also has the pid of its holder, so that a dead worker's slabs can be found, and a ticket
  * that changes with each use, so that a late message cannot claim a slab that has been reused.
@@ -47,6 +48,7 @@ typedef struct {
 uint64_t slab_table_bytes(void);
 slab_usage slab_table_usage(slab_table *table);
 void slab_note_batch(slab_table *table, uint64_t bytes);
+void slab_note_in_flight(slab_table *table, uint64_t bytes);
 
 /* Each returns the index of a slab that the caller now holds, or -1.
  * free:  the best fit. `mapped` has the generations that the caller has mapped, which win a tie.
@@ -70,6 +72,9 @@ void slab_drop(slab_table *table, int index, unsigned holds);
 uint32_t slab_send(slab_table *table, int index);
 /* Turns SENT into `hold` (0 discards the message). False if the ticket is out of date. */
 bool slab_receive(slab_table *table, int index, uint32_t ticket, unsigned hold);
+/* Adds a WRITER hold in the name of `pid` to a slab that the owner holds. Returns its ticket. */
+uint32_t slab_lend(slab_table *table, int index, int pid);
+bool slab_is_lent(slab_table *table, int index, uint32_t ticket);
 /* Drops the holds of `dead` on one slab. True if it died while backing it: then it is now held by
  * `pid`, who must give its memory back. */
 bool slab_reclaim(slab_table *table, int index, int dead, int pid);

@@ -108,7 +108,7 @@ def test_importing_slabloader_imports_no_framework_and_draws_no_random_number():
         (
             slabloader,
             "ArrayDataset CollateError Collator Convert DataLoader Pad SharedCache SharedList WorkerError "
-            "install report uninstall",
+            "install report rng uninstall",
         ),
         (slabwatch, "heartbeat no_heartbeat restart_count"),
     ],

@@ -10,6 +10,7 @@ from slabloader.errors import CollateError, WorkerError
 from slabloader.integrations.install import install, uninstall
 from slabloader.integrations.registry import report
 from slabloader.loader.dataloader import DataLoader
+from slabloader.loader.sampling.seeds import rng
 
 __all__ = [
     "ArrayDataset",
@@ -23,6 +24,7 @@ __all__ = [
     "WorkerError",
     "install",
     "report",
+    "rng",
     "uninstall",
 ]
 __version__ = "0.1.0"

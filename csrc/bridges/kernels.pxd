@@ -52,6 +52,9 @@ cdef extern from "slab_table.h" nogil:
     void slab_drop(slab_table *table, int index, unsigned holds)
     uint32_t slab_send(slab_table *table, int index)
     bint slab_receive(slab_table *table, int index, uint32_t ticket, unsigned hold)
+    void slab_note_in_flight(slab_table *table, uint64_t size)
+    uint32_t slab_lend(slab_table *table, int index, int pid)
+    bint slab_is_lent(slab_table *table, int index, uint32_t ticket)
     bint slab_reclaim(slab_table *table, int index, int dead, int pid)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import signal
 import time
@@ -13,6 +14,18 @@ from slabwatch.core import send_signal
 _LAUNCHER = "/slabwatch/workers/worker.py"
 _ANSWER_S = 0.5  # a process that takes longer is stuck in the kernel, or starved
 _QUIET_S = 0.03  # faulthandler writes a word at a time and marks no end
+_NOTE_MEMFD = "slabwatch-note"
+
+
+def show_instead(stack: str) -> None:
+    """In a process that knows better than its threads show what it waits for. "" takes it back."""
+    fd = _note_of(os.getpid())
+    os.ftruncate(fd, os.pwrite(fd, stack.encode(errors="backslashreplace"), 0))
+
+
+@functools.cache
+def _note_of(pid: int) -> int:
+    return linux.new_memfd(_NOTE_MEMFD)
 
 
 class _StackRequest:
@@ -38,6 +51,10 @@ class _StackRequest:
     def answer(self) -> str:
         if self._was_stopped and not self._stops:
             send_signal(self.pid, signal.SIGSTOP)
+        if (fd := linux.open_memfd_of(self.pid, _NOTE_MEMFD)) is not None:
+            with open(fd, errors="replace") as file:
+                if note := file.read().strip():
+                    return note
         return without_launch_frames(os.pread(self.fd, 1 << 20, 0).decode(errors="replace"))
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import datetime
+import inspect
 import numbers
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +12,8 @@ from torch.utils.data import IterableDataset
 from slabloader import messages
 from slabloader.collate.collator import Collator
 from slabloader.collate.recipe import Recipe
+from slabloader.datasets.protocols import reads_batches
+from slabloader.system.cpus import cpus_of_this_rank
 from slabwatch.units import parse_size, parse_time
 
 _CHOICES = {"on_error": ("raise", "skip", "replace"), "stream_resume": ("auto", "state", "replay", "restart")}
@@ -24,6 +27,7 @@ class Config:
     is_stream: bool
     batched: bool
     batch_size: int | None
+    usual_rows: int  # of a batch, as far as its sampler says
     drop_last: bool
     recipe: Recipe
     pin_memory: bool
@@ -48,6 +52,35 @@ class Config:
     stream_resume: str
     snapshot_every_n_steps: int | None
 
+    seeding: str
+    scales_workers: bool  # `workers` is then the most
+    deepens: bool  # prefetch_factor was not given
+    prefetch_next_epoch: bool
+    concurrency: int
+
+
+class AutoWorkers(int):
+    """num_workers="auto". Torch and the frameworks see the most that it may start, and pass it on whole."""
+
+    def __new__(cls) -> "AutoWorkers":
+        return super().__new__(cls, cpus_of_this_rank())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return AutoWorkers, ()
+
+
+class DefaultPrefetch(int):
+    """A prefetch_factor that nobody has asked for."""
+
+
+def worker_count(given: Any) -> Any:
+    """Numbers are left to torch."""
+    if not isinstance(given, str):
+        return given
+    if (text := given.strip().lower()) != "auto" and not text.isdecimal():
+        raise ValueError(f'num_workers must be a number or "auto", but got {given!r}.')
+    return AutoWorkers() if text == "auto" else int(text)
+
 
 @dataclasses.dataclass(frozen=True)
 class Options:
@@ -62,6 +95,9 @@ class Options:
     batch_transform: Callable[[Any], Any] | None = None
     stream_resume: str = "auto"
     snapshot_every_n_steps: int | None = None
+    seeding: str | None = "torch"
+    prefetch_next_epoch: bool = False
+    concurrency: int = 1
 
     def __post_init__(self) -> None:
         own_options(self)
@@ -75,12 +111,18 @@ def own_options(loader: Any) -> dict[str, Any]:
             listed = ", ".join(f'"{choice}"' for choice in others)
             raise ValueError(f'{name} must be {listed} or "{last}", but got {given!r}.')
     every = loader.snapshot_every_n_steps
-    if every is not None and (
-        isinstance(every, bool) or not isinstance(every, numbers.Integral) or every < 1
-    ):
+    if every is not None and not _is_count(every, 1):
         raise ValueError(f"snapshot_every_n_steps must be None or an integer, 1 or more, but got {every!r}.")
-    if isinstance(retries, bool) or not isinstance(retries, numbers.Integral) or retries < 0:
+    if not _is_count(retries, 0):
         raise ValueError(f"max_retries must be an integer, 0 or more, but got {retries!r}.")
+    if not _is_count(loader.concurrency, 1):
+        raise ValueError(f"concurrency must be an integer, 1 or more, but got {loader.concurrency!r}.")
+    if loader.seeding not in (None, "torch", "sample"):
+        raise ValueError(f'seeding must be None, "torch" or "sample", but got {loader.seeding!r}.')
+    if loader.prefetch_next_epoch not in (True, False):
+        raise ValueError(
+            f"prefetch_next_epoch must be True or False, but got {loader.prefetch_next_epoch!r}."
+        )
     if isinstance(fraction, bool) or not isinstance(fraction, numbers.Real) or not 0 <= float(fraction) <= 1:
         raise ValueError(f"max_bad_fraction must be from 0 to 1, as in 0.05 for 5%, but got {fraction!r}.")
     if transform is not None and not callable(transform):
@@ -92,6 +134,8 @@ def own_options(loader: Any) -> dict[str, Any]:
         "batch_transform": transform,
         "stream_resume": loader.stream_resume,
         "snapshot_every_n_steps": every and int(every),
+        "prefetch_next_epoch": bool(loader.prefetch_next_epoch),
+        "concurrency": int(loader.concurrency),
     }
     parsers = {"sample_timeout": parse_time, "worker_memory_limit": parse_size, "prefetch_memory": parse_size}
     for name, parse in parsers.items():
@@ -102,6 +146,57 @@ def own_options(loader: Any) -> dict[str, Any]:
         if given is not None and _lacks_its_unit(name, given, options[name]):
             raise ValueError(f'{name}={given!r} is in bytes. Add the unit, as in "{given}MB" or "{given}GB".')
     return options
+
+
+def _is_count(value: Any, least: int) -> bool:
+    return not isinstance(value, bool) and isinstance(value, numbers.Integral) and int(value) >= least
+
+
+def choose_seeding(loader: Any, own: Any) -> str:
+    """Refuses what cannot work together. `own` has the arguments that torch's loader lacks."""
+    dataset, is_auto = loader.dataset, isinstance(loader.num_workers, AutoWorkers) and own is loader
+    needs = ["prefetch_next_epoch=True"] * bool(own.prefetch_next_epoch)
+    needs += [f"concurrency={own.concurrency}"] * (own.concurrency > 1)
+    if own.seeding != "sample" and not needs and not is_auto:
+        return "torch"
+    asked = needs[0] if needs else 'seeding="sample"' if own.seeding == "sample" else None
+    if isinstance(dataset, IterableDataset):
+        obstacle = "an IterableDataset, where each worker reads its own stream and no sample has a position"
+    elif all(callable(getattr(type(dataset), name, None)) for name in ("state_dict", "load_state_dict")):
+        obstacle = (
+            "a dataset that has a state_dict, since each worker's state depends on which samples it got"
+        )
+    else:
+        obstacle = None
+    if obstacle and asked:
+        raise ValueError(
+            f"{asked} cannot work with {obstacle}. Leave it out, and load further ahead with num_workers and "
+            "prefetch_factor. Or use a dataset that has a __getitem__ and keeps no state."
+        )
+    if obstacle:
+        return "torch"  # with a fixed count of workers
+    if own.seeding == "torch":
+        raise ValueError(
+            f'{asked or "num_workers=" + repr("auto")} needs seeding="sample", but got seeding="torch", '
+            "whose random numbers depend on which worker loads a batch, and when. Leave out one of the two."
+        )
+    if own.concurrency > 1 and reads_batches(dataset) and loader.batch_sampler is not None:
+        raise ValueError(
+            f"concurrency={own.concurrency} cannot work with a dataset that has __getitems__, which reads a "
+            "whole batch in one call. Leave it out and use more workers, or set __getitems__ = None on the "
+            "dataset."
+        )
+    if own.concurrency > 1 and not loader.num_workers and loader.batch_sampler is None:
+        raise ValueError(
+            f"concurrency={own.concurrency} cannot work with batch_size=None and no workers: the trainer "
+            "loads nothing ahead, so only one sample is ever wanted. Set num_workers=1."
+        )
+    if own.prefetch_next_epoch and not (loader.persistent_workers and loader.num_workers):
+        raise ValueError(
+            "prefetch_next_epoch=True needs workers that outlive the epoch. Set persistent_workers=True, "
+            'with num_workers above 0 or "auto".'
+        )
+    return "sample"
 
 
 def _lacks_its_unit(name: str, given: Any, size: float) -> bool:
@@ -120,23 +215,32 @@ def read_config(loader: Any, options: Options | None = None) -> Config:
     plug_in = isinstance(collate, Collator) and type(collate).__call__ is Collator.__call__
     context = loader.multiprocessing_context
     world_size, rank = messages.distributed()
+    seeding, workers = choose_seeding(loader, options or loader), loader.num_workers
+    if is_auto := isinstance(workers, AutoWorkers):
+        workers = min(int(workers), cpus_of_this_rank())  # the other ranks may have been started since
+    factor, rows = loader.prefetch_factor, inspect.getattr_static(loader.batch_sampler, "batch_size", 1)
     return Config(
         dataset=loader.dataset,
         is_stream=isinstance(loader.dataset, IterableDataset),
         batched=loader.batch_sampler is not None,
         batch_size=loader.batch_size,
+        usual_rows=rows if _is_count(rows, 1) else 1,
         drop_last=loader.drop_last,
         recipe=collate.recipe if plug_in else Recipe(collate),
         pin_memory=bool(loader.pin_memory or (plug_in and collate.pin_memory)),
-        workers=loader.num_workers,
+        workers=workers,
         worker_init_fn=loader.worker_init_fn,
         persistent=bool(loader.persistent_workers and loader.num_workers),
-        prefetch_factor=2 if loader.prefetch_factor is None else loader.prefetch_factor,
+        prefetch_factor=2 if factor is None else factor,
         in_order=loader.in_order,
         timeout=timeout_in_seconds(loader.timeout),
         start_method=context and context.get_start_method(),
         world_size=world_size,
         rank=rank,
         log_rank=messages.rank(),
+        seeding=seeding,
+        scales_workers=is_auto and seeding == "sample",
+        # Torch's class stores its default as if it had been given.
+        deepens=factor is None or type(factor) is DefaultPrefetch or (options is not None and factor == 2),
         **own_options(options or loader),
     )

@@ -9,7 +9,15 @@ from torch.utils.data import Dataset, Sampler
 
 from slabloader import messages
 from slabloader.loader import hooks
-from slabloader.loader.config import Options, own_options, read_config, timeout_in_seconds
+from slabloader.loader.config import (
+    DefaultPrefetch,
+    Options,
+    choose_seeding,
+    own_options,
+    read_config,
+    timeout_in_seconds,
+    worker_count,
+)
 from slabloader.loader.report.bad_samples import BadSample
 from slabloader.loader.runtime import Runtime, runtime_of
 from slabloader.loader.torch_names import iterator_class
@@ -37,12 +45,20 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             by a checked "replay", or by a "restart". "auto" takes the state where that is sound.
         snapshot_every_n_steps: How often a sampler's or dataset's own state is taken. The steps since
             are replayed. With None, as often as a few percent of the time pay for.
+        seeding: "torch" gives torch's order and random numbers. With "sample", a sample's random numbers
+            follow from the seed, the epoch, the rank and its position, and any free worker loads it.
+            None is "sample" if num_workers="auto" or one of the next two needs that, and else "torch".
+        prefetch_next_epoch: Start on the next epoch before iter() asks for it. Needs persistent_workers.
+        concurrency: How many samples each worker, or the trainer if there is none, has in flight.
     """
 
     __module__ = "slabloader"
     # For pickles from before these were arguments.
     stream_resume = "auto"
     snapshot_every_n_steps: int | None = None
+    seeding: str | None = None
+    prefetch_next_epoch = False
+    concurrency = 1
 
     # Lightning rebuilds a loader from the attributes that are named after its arguments, so each is
     # named here, and stored as it was given.
@@ -53,7 +69,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         shuffle: bool | None = None,
         sampler: Sampler[Any] | Iterable[Any] | None = None,
         batch_sampler: Sampler[list[Any]] | Iterable[list[Any]] | None = None,
-        num_workers: int = 0,
+        num_workers: int | Literal["auto"] = 0,
         collate_fn: Callable[[Any], Any] | None = None,
         pin_memory: bool = False,
         drop_last: bool = False,
@@ -75,14 +91,20 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         batch_transform: Callable[[Any], Any] | None = None,
         stream_resume: Literal["auto", "state", "replay", "restart"] = "auto",
         snapshot_every_n_steps: int | None = None,
+        seeding: Literal["torch", "sample"] | None = None,
+        prefetch_next_epoch: bool = False,
+        concurrency: int = 1,
     ) -> None:
+        workers = worker_count(num_workers)
+        if prefetch_factor is None and workers:
+            prefetch_factor = DefaultPrefetch(2)
         super().__init__(
             dataset,
             batch_size,
             shuffle,
             sampler,
             batch_sampler,
-            num_workers,
+            workers,
             collate_fn,
             pin_memory,
             drop_last,
@@ -104,7 +126,14 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         self.batch_transform = batch_transform
         self.stream_resume = stream_resume
         self.snapshot_every_n_steps = snapshot_every_n_steps
+        self.seeding = seeding
+        self.prefetch_next_epoch = prefetch_next_epoch
+        self.concurrency = concurrency
         own_options(self)
+        choose_seeding(self, self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, worker_count(value) if name == "num_workers" else value)
 
     @property
     def _runtime(self) -> Runtime:
@@ -126,7 +155,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             iterator = vars(self)["_iterator"] = self._get_iterator()
             return iterator
         iterator = self._get_iterator()
-        if runtime.read_ahead is not None and not self.num_workers:
+        if runtime.read_ahead is not None and not self.num_workers and choose_seeding(self, self) == "torch":
             iterator = runtime.read_ahead.watch(iterator, runtime.saved.own if runtime.saved else None)
         return iterator
 
@@ -138,6 +167,10 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         """Ends the workers and frees the slabs. Batches stay valid, and iter() starts again."""
         self._runtime.close()
         vars(self)["_iterator"] = None
+
+    def discard_prefetched(self) -> None:
+        """Drops what was loaded ahead, after a change to the dataset's files or shared memory."""
+        self._runtime.discard_prefetched()
 
     def __enter__(self: _Self) -> _Self:
         return self

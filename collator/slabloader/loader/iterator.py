@@ -13,7 +13,7 @@ from slabloader import messages
 from slabloader.errors import is_from_a_handler
 from slabloader.loader.config import Config
 from slabloader.loader.execution.executor import Task
-from slabloader.loader.execution.scheduler import OnDemand, RoundRobin
+from slabloader.loader.execution.scheduler import OnDemand, RoundRobin, SharedQueue
 from slabloader.loader.progress import Carryover, Epoch, Outcome, Progress, begin_epoch
 from slabloader.loader.runtime import Runtime
 from slabloader.loader.sampling.order import Order
@@ -68,7 +68,9 @@ class EpochIterator(BaseIterator):
         self._pins, self._state, self._carryover = runtime.pins, State.CLOSED, Carryover()
         if (last := runtime.epoch) is not None:
             workers = () if config.workers or last.config.workers else last.progress.workers
-            self._carryover = Carryover(last.start.number + 1, None, workers, last.is_cut_short)
+            self._carryover = Carryover(
+                last.start.number + 1, None, workers, last.is_cut_short, last.start.seeds
+            )
         self._open(loader)
 
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
@@ -79,9 +81,9 @@ class EpochIterator(BaseIterator):
                 self._executor.stop()
             self._state = State.CLOSED if state is _RUNNING else state
             workers = self._executor.end_epoch() or self._epoch.progress.workers
-            number = last.start.number + 1 if last else 0
+            number, seeds = (last.start.number + 1, last.start.seeds) if last else (0, None)
             self._carryover = Carryover(
-                number, self._epoch.start.base_seed, workers, self._epoch.is_cut_short
+                number, self._epoch.start.base_seed, workers, self._epoch.is_cut_short, seeds
             )
         self._open(loader)
 
@@ -112,7 +114,7 @@ class EpochIterator(BaseIterator):
         runtime.checks.begin(config)
         executor.begin(epoch)
         if executor.takes_tasks_ahead:
-            self._scheduler = RoundRobin(epoch, executor)
+            self._scheduler = (RoundRobin if config.seeding == "torch" else SharedQueue)(epoch, executor)
             self._scheduler.draw(0)
             with gate:
                 executor.submit(self._scheduler.refill())
@@ -178,8 +180,8 @@ class EpochIterator(BaseIterator):
         """One turn of scheduling and waiting. Returns `_ready`."""
         scheduler, executor, epoch = self._scheduler, self._executor, self._epoch
         before = epoch.progress
-        if is_ahead := type(scheduler) is RoundRobin:
-            self._exchange(scheduler)
+        if is_ahead := type(scheduler) is not OnDemand:
+            self._exchange(scheduler)  # type: ignore[arg-type]
             if self._ready is not None or self._state is not _RUNNING or scheduler is not self._scheduler:
                 return self._ready
         task = scheduler.peek()
@@ -229,7 +231,7 @@ class EpochIterator(BaseIterator):
         self._stats.note_fallbacks(diagnostics.fallbacks)
         self._runtime.checks.weigh(diagnostics.evidence, task.value)
         while diagnostics.warnings:
-            messages.warn(diagnostics.warnings.pop(0))
+            self._runtime.warn(diagnostics.warnings.pop(0))
         return after._replace(bad_samples=after.bad_samples + len(diagnostics.bad))
 
     def _is_deliverable(self, task: Task, after: Progress) -> bool:

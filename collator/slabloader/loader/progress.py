@@ -11,6 +11,7 @@ from slabloader.loader.report.bad_samples import BadSampleLog, BadSampleRecord, 
 from slabloader.loader.sampling.index_sources import IndexSource
 from slabloader.loader.sampling.order import Order
 from slabloader.loader.sampling.randomness import Snapshot, differing
+from slabloader.loader.sampling.seeds import derive
 
 _new = tuple.__new__  # a third of the cost of calling a named tuple
 
@@ -33,6 +34,10 @@ class EpochConfig(NamedTuple):
     limit: Limit
     datapipe_seed: int | None
     after_cut_short: bool
+
+
+class Once(str):
+    """A warning that each worker of each epoch would give again, and that a loader gives once."""
 
 
 class Diagnostics(NamedTuple):
@@ -127,6 +132,7 @@ class EpochStart:
     before_iter: Snapshot  # the generators that iter(sampler) used, as they were
     after_cut_short: bool  # see Epoch.is_cut_short
     offset: int = 0  # see Shard
+    seeds: tuple[int, int, int] | None = None  # the loader's own, under sample seeding
 
 
 class Failure(NamedTuple):
@@ -148,6 +154,7 @@ class Epoch:
         self.progress = self.previous = self.earlier = progress
         self._failure: Failure | None = None
         self.finished = False
+        self.key = 0 if start.seeds is None else order.key(start.seeds[0], start.number, start.offset)
         self.resumed_at = progress.batches or None
         self.executor: Callable[[], Any] = lambda: None  # a weak reference, alive as long as its iterator
         self.was_overtaken = False  # by a later iter(), which has moved the sampler
@@ -223,10 +230,13 @@ class Carryover(NamedTuple):
     base_seed: int | None = None  # kept by persistent workers
     workers: tuple[WorkerState, ...] = ()
     cut_short: bool = False
+    seeds: tuple[int, int, int] | None = None
 
 
 def begin_epoch(config: Config, order: Order, carryover: Carryover) -> Epoch:
     """Makes torch's draws from the generators, in torch's order."""
+    if config.seeding == "sample":
+        return _begin_seeded(config, order, carryover)
     base_seed, datapipe_seed = carryover.base_seed, None
     if base_seed is None:
         datapipe_seed = order.draw_datapipe_seed()
@@ -244,6 +254,16 @@ def begin_epoch(config: Config, order: Order, carryover: Carryover) -> Epoch:
     )
     workers = tuple(each.for_next_epoch() for each in carryover.workers) or (START,) * max(config.workers, 1)
     return Epoch(config, order, start, source, Progress(0, (), 0, 0, 0, workers))
+
+
+def _begin_seeded(config: Config, order: Order, carryover: Carryover) -> Epoch:
+    """Workers have no state of their own here, so one entry stands for all."""
+    seeds, number = carryover.seeds or order.draw_seeds(), carryover.number
+    order.seed_epoch(seeds, number)
+    source, before_iter = _open(order)
+    base_seed = derive(seeds[0], "workers", number) >> 1
+    start = EpochStart(number, base_seed, None, order.epoch(), before_iter, carryover.cut_short, seeds=seeds)
+    return Epoch(config, order, start, source, Progress(0, (), 0, 0, 0, (START,)))
 
 
 def _open(order: Order) -> tuple[IndexSource, Snapshot]:

@@ -8,11 +8,11 @@ from typing import Any
 from slabloader import messages
 from slabloader.loader.checks.runner import Checks
 from slabloader.loader.config import Config, read_config
-from slabloader.loader.execution.backend import WorkersExecutor
-from slabloader.loader.execution.executor import Executor
-from slabloader.loader.execution.inline import InlineExecutor
+from slabloader.loader.execution.backend import SeededExecutor, WorkersExecutor
+from slabloader.loader.execution.executor import Executor, Learned
+from slabloader.loader.execution.inline import InlineExecutor, SeededInlineExecutor
 from slabloader.loader.idle import watcher
-from slabloader.loader.progress import Epoch
+from slabloader.loader.progress import Epoch, Once
 from slabloader.loader.report.stats import Stats
 from slabloader.loader.sampling.order import Order
 from slabloader.loader.state.load import Saved, load
@@ -34,7 +34,7 @@ class Runtime:
         self._outer: Callable[[], Epoch | None] = lambda: None
         self.saved: Saved | None = None  # loaded, and not yet applied
         self.read_ahead: ReadAhead | None = None  # under a framework that takes batches early
-        self.pins = False
+        self.pins, self._learned, self._said_once = False, Learned(), set[str]()
         self._pools: dict[bool, Pool | None] = {}
         # With no callbacks: a Ctrl-C that lands in one is swallowed.
         self._executors: list[weakref.ref[Executor]] = []
@@ -49,8 +49,10 @@ class Runtime:
             self._pools[shared] = new_pool(shared)
         if (pool := self._pools[shared]) is not None:
             pool.pinner = pinner if self.pins else None
-        kind = WorkersExecutor if config.workers else InlineExecutor
-        executor = kind(config, pool, self.pins, self.stats)
+        kind: type[Executor] = WorkersExecutor if config.workers else InlineExecutor
+        if config.seeding == "sample":
+            kind = SeededExecutor if config.workers else SeededInlineExecutor
+        executor = kind(config, pool, self.pins, self.stats, self._learned)
         self._executors = [weakref.ref(each) for each in (*self._live_executors(), executor)]
         return executor
 
@@ -100,6 +102,19 @@ class Runtime:
         if pool is not None and pool.usable_here:
             pool.reclaim_from_dead({pid for each in self._live_executors() for pid in each.pids()})
 
+    def discard_prefetched(self) -> None:
+        is_mid_epoch = self.epoch is not None and not self.epoch.finished
+        if not all([each.discard_prefetched() for each in self._live_executors()]) and is_mid_epoch:  # noqa: C419
+            messages.warn(
+                "discard_prefetched() has dropped nothing: with torch's seeding, loading a batch again would "
+                'change its random numbers. Use seeding="sample", or call iter(loader) for a new epoch.'
+            )
+
+    def warn(self, warning: str) -> None:
+        if warning not in self._said_once:
+            self._said_once.update([warning] if type(warning) is Once else [])
+            messages.warn(warning)
+
     def note_iter(self, config: Config, seconds: float) -> None:
         self.stats.note_iter(config, seconds)
         if any(self._pools.values()):
@@ -125,7 +140,7 @@ class Runtime:
             executor.close()
         if self.epoch is not None:
             self.epoch.bad_samples.sum_up(self.epoch.progress.bad_samples)
-        pools, self._pools = self._pools, {}
+        pools, self._pools, self._learned = self._pools, {}, Learned()
         for pool in filter(None, pools.values()):
             pool.close()
         if self.pins:

@@ -3,10 +3,15 @@
 import contextlib
 import math
 import os
+import re
 
 import psutil
+import torch
 
+from slabloader import messages
 from slabwatch.cgroups import cpu_quota as cpu_quota
+
+_LOCAL_RANKS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_STEP_TASKS_PER_NODE")
 
 
 def visible_cpus() -> int:
@@ -16,6 +21,26 @@ def visible_cpus() -> int:
 def usable_cpus() -> int:
     quota = cpu_quota()
     return visible_cpus() if quota is None else min(visible_cpus(), math.ceil(quota))
+
+
+def local_ranks() -> int:
+    """How many ranks run on this machine: as a launcher says, or else all, up to one for each GPU."""
+    for name in _LOCAL_RANKS:
+        if count := re.match(r"\d+", os.environ.get(name, "")):  # SLURM writes 4(x2)
+            return max(int(count[0]), 1)
+    text = os.environ.get("WORLD_SIZE", "")
+    ranks = max(int(text) if text.isdecimal() else 1, messages.distributed()[0])
+    return ranks if ranks == 1 else min(ranks, torch.cuda.device_count() or ranks)
+
+
+def cpus_of_this_rank() -> int:
+    """A rank that is bound to fewer cores than its launcher has them to itself."""
+    if (ranks := local_ranks()) == 1:
+        return usable_cpus()
+    of_all = visible_cpus()
+    with contextlib.suppress(AttributeError, OSError):
+        of_all = max(of_all, len(os.sched_getaffinity(os.getppid())))
+    return max(1, min(usable_cpus(), int(min(of_all, cpu_quota() or of_all) / ranks)))
 
 
 def family_memory(pid: int | None = None) -> int:

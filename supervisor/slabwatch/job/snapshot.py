@@ -71,6 +71,8 @@ def _workers(trainer: int, memory: dict[int, int]) -> list[dict[str, Any]]:
         for index in range(table.header[worker_table.COUNT]):
             row = table.row(index)
             pid = row[worker_table.PID]
+            if row[worker_table.ENDED] and not (row[worker_table.ENDED_PID] or row[worker_table.EXIT_CODE]):
+                continue  # it was never needed
             workers.append(
                 {
                     "loader": loader,

@@ -32,7 +32,10 @@ def _new_first_tag() -> int:
 
 
 class WorkerGroup:
-    """`count` workers that each run `target(context)`, under a supervisor. For one thread at a time."""
+    """`count` workers that each run `target(context)`, under a supervisor. For one thread at a time.
+
+    With `started`, only so many begin at once. restart() starts any of the others.
+    """
 
     def __init__(
         self,
@@ -44,6 +47,7 @@ class WorkerGroup:
         stall_timeout: float | None = None,
         report_after: float = 60.0,
         grace: float = 2.0,
+        started: int | None = None,
     ) -> None:
         if start_method not in ("fork", "spawn", "forkserver"):
             raise ValueError(f"start_method must be 'fork', 'spawn' or 'forkserver', not {start_method!r}")
@@ -53,7 +57,11 @@ class WorkerGroup:
             stall_timeout = parse_time(stall_timeout, "stall_timeout")
         report_after, grace = parse_time(report_after, "report_after"), parse_time(grace, "grace")
         self._target = target  # also keeps alive what its pickle only names, such as semaphores
-        self._exits: list[Exited | None] = [None] * count
+        started = count if started is None else started
+        self._exits: list[Exited | None] = [
+            None if index < started else Exited(index, None, 0, None, "killed", False, "", (), True)
+            for index in range(count)
+        ]
         self._unread: list[Exited | Stalled] = []
         first_tag = _new_first_tag()
         self._handle = handle = linux.SupervisorHandle(
@@ -81,7 +89,10 @@ class WorkerGroup:
                 self._pickle_target()
             self._launch()
             for index in range(count):
-                handle.open_channel(index, marshal.dumps(("start", index)))
+                if index < started:
+                    handle.open_channel(index, marshal.dumps(("start", index)))
+                else:
+                    self._table.note_exit(index, 0)
         except BaseException:
             handle.close()  # now, and not when the traceback is dropped
             raise

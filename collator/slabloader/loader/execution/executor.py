@@ -1,5 +1,6 @@
 """Where batches are loaded: what every executor does, and the task that it answers."""
 
+import dataclasses
 from collections import deque
 from collections.abc import Sequence
 from typing import Any
@@ -35,6 +36,17 @@ class Task:
         self.packed: Any = None  # an answer from another process, until Executor.unpack
 
 
+@dataclasses.dataclass
+class Learned:
+    """What a loader's executors have found out about its work, and hand on from epoch to epoch."""
+
+    workers: int | None = None  # how many num_workers="auto" ran last
+    splitter: Any = None
+    event_loops: list[Any] = dataclasses.field(
+        default_factory=list
+    )  # on which the dataset may have opened connections
+
+
 class Executor:
     """submit() and collect() are called inside the signal gate, so they run no user code and never block.
 
@@ -42,10 +54,14 @@ class Executor:
     """
 
     takes_tasks_ahead = False  # if not, it loads a task inside wait(), and is never given one earlier
+    lead = 0  # how many tasks it would take beyond torch's prefetch, and could take back
     processes: Sequence[Any] = ()  # its latest workers, each like a multiprocessing.Process
 
-    def __init__(self, config: Config, pool: "Pool | None", pins: bool, stats: Stats) -> None:
+    def __init__(
+        self, config: Config, pool: "Pool | None", pins: bool, stats: Stats, learned: Learned
+    ) -> None:
         self._config, self._pool, self._pins, self._stats = config, pool, pins, stats
+        self._learned = learned
         self.is_interruptible = True  # false if an interrupt inside wait() loses samples
         self.is_closed = False
 
@@ -58,6 +74,16 @@ class Executor:
 
     def submit(self, tasks: deque[Any]) -> None:
         """Is given all undelivered tasks, oldest first, and starts as many as there is memory for."""
+
+    def take_back(self, tasks: list[Any]) -> None:
+        """Makes it as if these, its latest and all within its `lead`, had never been given. In the gate."""
+
+    def look_ahead(self, epoch: Epoch) -> None:
+        """Is told that it has been given the epoch's last task."""
+
+    def discard_prefetched(self) -> bool:
+        """Has what is undelivered loaded again. False if there is some, and it cannot."""
+        return not (self.takes_tasks_ahead and self.running_workers())
 
     def wait(self, task: Task, since: float) -> None:
         """Returns when `task` may have its answer. The trainer has waited `since` that perf_counter."""

@@ -1,5 +1,6 @@
 """Loads each batch in the trainer, when it is asked for."""
 
+import math
 import time
 import weakref
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from slabloader.errors import annotate
 from slabloader.loader.execution.executor import Executor, Task
 from slabloader.loader.fetch import heartbeat
-from slabloader.loader.fetch.fetcher import Fetcher
+from slabloader.loader.fetch.fetcher import Fetcher, Place
 from slabloader.loader.fetch.kinds import fetcher_for
 from slabloader.loader.progress import START, Epoch, Outcome, WorkerState
 from slabloader.loader.report import failures
@@ -34,6 +35,8 @@ class InlineExecutor(Executor):
         kind = fetcher_for(config)
         fetcher = self._fetcher = kind(config, self._pool, heartbeat.unwatched(), self._stats.slowest, False)
         fetcher.begin(epoch.epoch_config(), epoch.source.spares)
+        if fetcher.source is not None:
+            fetcher.source.keep_loop_in(self._learned.event_loops)
         fetcher.pending, epoch.fetcher = saved if epoch.dataset_lacks_state else None, weakref.ref(fetcher)
         self._held, self._opening, self._dataset_draws = saved.random, Snapshot(), False
         self._watches_left, self._next_watch, self._held_then = _ALWAYS_WATCHED, 0.0, Snapshot()
@@ -122,3 +125,23 @@ class InlineExecutor(Executor):
             )
             self._held = self._held | {name: drawn[name] for name in drawn if name not in GLOBALS}
             self._dataset_draws |= bool(drawn or self._held)
+
+
+class SeededInlineExecutor(InlineExecutor):
+    """Its fetcher leaves every generator as it found it, so there is nothing to watch."""
+
+    def begin(self, epoch: Epoch) -> None:
+        super().begin(epoch)
+        self._watches_left, self._next_watch, epoch.dataset_lacks_state = 0, math.inf, False
+
+    def wait(self, task: Task, since: float) -> None:
+        if (fetcher := self._fetcher) is not None:
+            # A signal handler may call next() from inside a batch.
+            outer, fetcher.place = (
+                fetcher.place,
+                Place(self._epoch.key, self._epoch.source.position(task.number)),
+            )
+            try:
+                super().wait(task, since)
+            finally:
+                fetcher.place = outer

@@ -11,6 +11,7 @@ from torch.utils.data import get_worker_info
 from slabloader.loader.execution.executor import Executor, Task
 from slabloader.loader.execution.worker import OUTCOMES, BeginEpoch, Reply, Worker, WorkerSetup
 from slabloader.loader.fetch import heartbeat
+from slabloader.loader.fetch.fetcher import Place
 from slabloader.loader.progress import Epoch, Outcome
 from slabloader.loader.report import failures
 from slabloader.torch_internals import StockLoader, worker_processes
@@ -35,7 +36,8 @@ class _Messages:
             if number >= source.drawn:
                 return
             indices = source.get(number)
-            yield number, indices.tolist() if type(indices) is memoryview else indices
+            place = self.epoch.start.seeds and Place(self.epoch.key, source.position(number))
+            yield number, indices.tolist() if type(indices) is memoryview else indices, None, place
 
 
 class _Answers(torch.utils.data.Dataset[Any]):
@@ -54,7 +56,7 @@ class _Answers(torch.utils.data.Dataset[Any]):
             self._worker.begin(begin)
         if task is None:
             return None
-        reply = Reply._make(self._worker.answer(task[0], task[1], None))
+        reply = Reply._make(self._worker.answer(*task))
         return reply.payload, pickle.dumps(reply._replace(payload=None))
 
 
@@ -86,7 +88,7 @@ class TorchExecutor(Executor):
         spares = pickle.dumps(epoch.source.spares() if config.on_error == "replace" else [])
         begins = [
             BeginEpoch(epoch.epoch_config(), spares, state if are_new else None)
-            for state in epoch.progress.workers
+            for state in itertools.islice(itertools.cycle(epoch.progress.workers), config.workers)
         ]
         self._epoch = self._messages.epoch = epoch
         self._messages.begins = begins

@@ -14,7 +14,7 @@ from slabloader.collate.recipe import stack_into
 from slabloader.loader.checks.runner import Probes
 from slabloader.loader.config import Config
 from slabloader.loader.fetch import heartbeat
-from slabloader.loader.fetch.fetcher import RetryPlan
+from slabloader.loader.fetch.fetcher import Place, RetryPlan
 from slabloader.loader.fetch.kinds import fetcher_for
 from slabloader.loader.progress import START, Cursor, EpochConfig, Outcome, WorkerState
 from slabloader.loader.report import failures
@@ -40,6 +40,7 @@ class BeginEpoch(NamedTuple):
     spares: bytes  # a pickle of the indices that may stand in for bad samples
     state: WorkerState | None  # None for a worker that simply carries on
     is_replacement: bool = False
+    serial: int = 0
 
 
 class Reply(NamedTuple):
@@ -76,6 +77,9 @@ class Reply(NamedTuple):
         return WorkerState(state.random | (self.random or {}), opening, cursor)
 
 
+BUSY_S = Reply._fields.index("busy_s")
+
+
 class Worker:
     """Sets this process up as torch sets up its workers. A subclass may pack the batches."""
 
@@ -90,8 +94,10 @@ class Worker:
         self._fetcher = fetcher_for(config)(config, pool, words, self._slowest, pool is not None)
         self._generators = self._fetcher.generators
         self._random = self._generators.snapshot()
+        self._seeded = dict(self._random)
         self._probes = Probes(config, index, self._generators.own)
         self._cursor: Cursor | None = None  # as the trainer knows it
+        self._is_seeded = config.seeding == "sample"  # then its generators are of no interest
         self._bad_start: failures.Frozen | None = None
         try:
             seed_datapipe(config.dataset, setup.datapipe_seed)
@@ -123,20 +129,34 @@ class Worker:
         except Exception as error:
             self._bad_start = self._bad_start or self._frozen(error, "beginning an epoch")
 
-    def answer(self, number: int, indices: Any, retry: RetryPlan | None) -> tuple[Any, ...]:
+    def rewind(self, random: Snapshot) -> None:
+        """`random` is that of an earlier WorkerState."""
+        self._random = self._seeded | random
+        self._generators.restore(self._random)
+        if self._fetcher.pending is not None:
+            self._fetcher.pending = self._fetcher.pending._replace(random=random)
+
+    def answer(
+        self, number: int, indices: Any, retry: RetryPlan | None, place: Place | None = None
+    ) -> tuple[Any, ...]:
         """The fields of a Reply."""
         began, fetcher, slowest = time.perf_counter(), self._fetcher, self._slowest
         cpu_before = time.process_time()
+        if place is not None:
+            fetcher.place = place
         if self._bad_start is None:
             outcome, payload = self._load(number, indices, retry)
             cursor = fetcher.cursor and self._changes_in(fetcher.cursor)
-            self._generators.note_batch()
+            if not self._is_seeded:
+                self._generators.note_batch()
             if evidence := self._probes.after_batch(fetcher.samples):
                 fetcher.found().evidence.extend(evidence)
         else:
             outcome, payload, cursor = Outcome.BAD_START, self._bad_start, None
-        before, self._random = self._random, self._generators.snapshot()
-        random = None if self._random == before else differing(self._random, before)
+        random = None
+        if not self._is_seeded:
+            before, self._random = self._random, self._generators.snapshot()
+            random = None if self._random == before else differing(self._random, before)
         opening, self._opening = self._opening, {}
         diagnostics, fetcher.diagnostics = fetcher.diagnostics and self._dumps(fetcher.diagnostics), None
         changed, slowest.changed = slowest.samples if slowest.changed else None, False

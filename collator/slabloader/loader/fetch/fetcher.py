@@ -32,6 +32,14 @@ class RetryPlan(NamedTuple):
     narrow: bool  # load its samples one at a time, so that the next death names one
 
 
+class Place(NamedTuple):
+    """Under sample seeding, what the random numbers of some rows follow from."""
+
+    key: int  # of the epoch and the rank
+    position: int  # of the first row, in this rank's order
+    is_guess: bool = False  # their epoch has not begun
+
+
 class Fetcher:
     """After fetch(): `samples` is 0 if it gave an Outcome and no batch, and `doing` says what raised.
 
@@ -40,13 +48,16 @@ class Fetcher:
     """
 
     cursor: Cursor | None
+    source: Any = None  # a ConcurrentSource, if the dataset is read through one
+    place = Place(0, 0)
+    windows: list[Any] | None = None  # if the next rows are a part of a batch: see Builder.write_into
     pending: WorkerState | None = None  # another process's, which this one has yet to take over
     is_replacement = False  # that process died or was retired, and did not save
 
     def __init__(
         self, config: Config, pool: "Pool | None", heartbeat: memoryview, slowest: Slowest, bare: bool
     ) -> None:
-        self._config, self._pool = config, pool
+        self._config, self._pool, self._heartbeat = config, pool, heartbeat
         self._tolerant = config.on_error != "raise"
         self._transform = config.batch_transform
         self._bare = bare and self._transform is None

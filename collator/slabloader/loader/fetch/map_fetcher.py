@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import Subset
 
 from slabloader.collate.backend import Builder
 from slabloader.datasets.gather import plan_gather
+from slabloader.datasets.protocols import is_async, reads_batches
+from slabloader.loader.fetch.concurrent import ConcurrentSource
 from slabloader.loader.fetch.fetcher import FatalSamples, Fetcher, RetryPlan
 from slabloader.loader.progress import EpochConfig, Outcome, WorkerState
 from slabloader.loader.report import failures
@@ -21,15 +22,6 @@ from slabloader.torch_internals import handlers_are_stock
 
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15  # the usual multiplier for mixing 64 bits
 _NO_DEATHS: FatalSamples = {}
-_SUBSET_READERS = (Subset.__getitem__, Subset.__getitems__)
-
-
-def _reads_batches(dataset: Any) -> bool:
-    """Subset has __getitems__, but only loops unless its own dataset has it too."""
-    kind = type(dataset)
-    if isinstance(dataset, Subset) and (kind.__getitem__, kind.__getitems__) == _SUBSET_READERS:
-        return _reads_batches(dataset.dataset)
-    return bool(getattr(dataset, "__getitems__", None))
 
 
 def _as_int64(indices: Any) -> Any:
@@ -47,6 +39,17 @@ def _as_int64(indices: Any) -> Any:
 
 def _next_fatal(fatal: FatalSamples, start: int, stop: int) -> int:
     return min([stop, *(row for row in fatal if row >= start)]) if fatal else stop
+
+
+def spares_in_turn(key: int, count: int) -> Iterator[int]:
+    """Each of `count` once."""
+    if count:
+        step, first = divmod(key % count**2, count)
+        yield first
+        while math.gcd(step, count) != 1:
+            step += 1
+        for turn in range(1, count):
+            yield (first + turn * step) % count
 
 
 class _OneAtATime:
@@ -69,7 +72,14 @@ class MapFetcher(Fetcher):
         super().begin(epoch_config, spares)
         config = self._config
         self._dataset, self._batched, self._pad = config.dataset, config.batched, config.recipe.pad
-        self._reads_batches = config.batched and _reads_batches(config.dataset)
+        # Under torch's seeding, a collate function may await the coroutines itself.
+        awaits = (self._writes_rows or config.seeding == "sample") and is_async(config.dataset)
+        if (awaits or config.concurrency > 1) and not reads_batches(config.dataset):
+            self.source = self.source or ConcurrentSource(
+                config.dataset, config.concurrency, awaits, self._heartbeat
+            )
+            self._dataset = self.source
+        self._reads_batches = config.batched and reads_batches(config.dataset)
         gathers = self._writes_rows and config.recipe.pad is None and handlers_are_stock()
         self._gather = plan_gather(config.dataset) if gathers else None
         self._allocate: Any = self._gather and functools.partial(allocate, self._pool)
@@ -100,6 +110,8 @@ class MapFetcher(Fetcher):
         rows = [indices] if not self._batched else indices if type(indices) is list else list(indices)
         count, fatal = len(rows), _NO_DEATHS if retry is None else retry.fatal
         sink: Any = Builder(self._pool, count, self._pad, True) if self._writes_rows else []
+        if self.windows is not None:
+            sink.write_into(self.windows)
         at = self.reader.read(self._dataset, rows, 0, _next_fatal(fatal, 0, count) if fatal else count, sink)
         if at == count and self._writes_rows:  # nearly every batch, so it makes as few calls as it can
             self.labels = rows
@@ -151,7 +163,7 @@ class MapFetcher(Fetcher):
                         return None
                     if spare in bad_spares or count + spare in fatal:
                         continue
-                    if self.reader.read(source, spares, spare, spare + 1, sink, count) > spare:
+                    if self._read_spare(source, spare, at, sink, count):
                         labels.append(spares[spare])
                         break
                     if failures.is_a_quit(error := self.reader.take_error()):
@@ -166,19 +178,16 @@ class MapFetcher(Fetcher):
         self.reader.work_on_batch(count)
         return labels
 
+    def _read_spare(self, source: Any, spare: int, row: int, sink: Any, offset: int) -> bool:
+        return self.reader.read(source, self._spares(), spare, spare + 1, sink, offset) > spare
+
     def _candidates(self, number: int, row: int, count: int) -> Iterator[int]:
-        """Every spare once, in an order that depends on the seed and the row alone."""
-        if count:
-            mixed = self._epoch.seed[0]
-            for part in (self._epoch.seed[1], number, row):
-                mixed = (mixed + part + 1) * _GOLDEN_RATIO % 2**64
-                mixed ^= mixed >> 32
-            step, first = divmod(mixed % count**2, count)
-            yield first
-            while math.gcd(step, count) != 1:
-                step += 1
-            for turn in range(1, count):
-                yield (first + turn * step) % count
+        """In an order that depends on the seed and the row alone."""
+        mixed = self._epoch.seed[0]
+        for part in (self._epoch.seed[1], number, row):
+            mixed = (mixed + part + 1) * _GOLDEN_RATIO % 2**64
+            mixed ^= mixed >> 32
+        return spares_in_turn(mixed, count)
 
     def _fetch_together(self, number: int, indices: Any, retry: RetryPlan | None) -> Any:
         if not hasattr(indices, "__len__"):

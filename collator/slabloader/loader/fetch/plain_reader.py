@@ -12,6 +12,7 @@ class PlainReader:
         self._timings, self._none_is_bad = timings, none_is_bad
         self._error: Exception | None = None
         self.fetch_s = 0.0
+        self.before_sample: Callable[[int], None] | None = None  # is given what the heartbeat shows
 
     def take_error(self) -> Exception | None:
         """Why read() stopped early. None if it was for a sample that is None."""
@@ -37,6 +38,8 @@ class PlainReader:
         Returns the position of the first sample that failed, or `stop`. The heartbeat shows `offset` more.
         """
         for at in range(start, stop):
+            if self.before_sample is not None:
+                self.before_sample(offset + at)
             began = time.perf_counter()
             try:
                 sample = next(source) if indices is None else source[indices[at]]

@@ -57,12 +57,20 @@ class IndexSource:
         self.exhausted = False
         self.before_draw: Snapshot = {}  # the generators that the first draw used, as they were
         self.spares_so_far: list[Any] = []
+        self.sizes: list[tuple[int, int, int]] = []  # (number, position, batch size), where that changed
 
     def reach(self, count: int) -> None:
         """Draws until there are `count` batches, or no more."""
 
     def get(self, number: int) -> Any:
         """What the sampler gave. A memoryview stands for a list of ints."""
+
+    def position(self, number: int) -> int:
+        """How many samples come before this batch. Only sample seeding asks."""
+        raise NotImplementedError
+
+    def anchor(self, number: int, position: int) -> None:
+        """For a source that was opened in mid-epoch."""
 
     def forget(self, below: int) -> None:
         pass
@@ -77,17 +85,17 @@ class IndexSource:
 class ArraySource(IndexSource):
     """Torch's BatchSampler over one of its own samplers, with no Python object for an index."""
 
-    def __init__(self, batches: BatchSampler, generators: Generators) -> None:
+    def __init__(self, batches: BatchSampler, generators: Generators, runs_out: bool) -> None:
         super().__init__()
+        self._batches, self._generators, self._runs_out = batches, generators, runs_out
         self._sampler: Any = batches.sampler
-        self._size, self._drop_last, self._generators = batches.batch_size, batches.drop_last, generators
         self._indices: memoryview | range | None = None
-        self._full_batches = 0
+        self._size = self._first = self._origin = self._full_batches = 0  # as of the last of `sizes`
         self._counted = 0, memoryview(b"")  # a part of a range, as an array, and where it starts
 
     @staticmethod
     def can_stand_for(batches: Any) -> bool:
-        if not (type(batches) is BatchSampler and _is_stock(batches) and _is_stock(batches.sampler)):
+        if not (type(batches) is BatchSampler and is_stock(batches) and is_stock(batches.sampler)):
             return False
         sampler: Any = batches.sampler
         if type(sampler) is RandomSampler:
@@ -101,27 +109,47 @@ class ArraySource(IndexSource):
             return
         if self._indices is None:
             before = self._generators.snapshot()
-            indices = _all_indices(self._sampler)
+            indices = self._generators.isolated(_all_indices)(self._sampler)
             self.before_draw = differing(before, self._generators.snapshot())
-            self._full_batches, rest = divmod(len(indices), self._size)
-            self.drawn, self.exhausted = self._full_batches + (rest > 0 and not self._drop_last), True
+            self._cut(len(indices), *(self.sizes[-1] if self.sizes else (0, 0, self._batches.batch_size)))
             self._indices = indices
-        if self.asked <= self._full_batches < count:
+        elif (
+            self._batches.batch_size != self._size and self.asked < self.drawn and not self._batches.drop_last
+        ):
+            # With drop_last, torch reads the size only once.
+            self._cut(len(self._indices), self.asked, self.position(self.asked), self._batches.batch_size)
+        if self.asked <= self._full_batches < count and self._runs_out:
             self._run_out()
         self.asked = count
+
+    def _cut(self, length: int, first: int, origin: int, size: int) -> None:
+        """The batches from number `first` on have this size."""
+        full, rest = divmod(length - origin, size)
+        self.sizes = [*(each for each in self.sizes if each[0] < first), (first, origin, size)]
+        self._full_batches, self.exhausted = first + full, True
+        self.drawn = first + full + (rest > 0 and not self._batches.drop_last)
+        self._first, self._origin, self._size = first, origin, size
 
     def _run_out(self) -> None:
         """RandomSampler shuffles once more as it ends, which shows if the generator is the user's."""
         if type(self._sampler) is RandomSampler and self._sampler.generator is not None:
             randperm(len(self._sampler), self._sampler.generator)
 
+    def position(self, number: int) -> int:
+        first, origin, size = next(each for each in reversed(self.sizes or [(0, 0, 0)]) if each[0] <= number)
+        return origin + (number - first) * size
+
     def get(self, number: int) -> Any:
-        start, stop = number * self._size, (number + 1) * self._size
+        if number >= self._first:
+            start = self._origin + (number - self._first) * self._size
+            stop = start + self._size
+        else:
+            start, stop = self.position(number), self.position(number + 1)
         if type(indices := self._indices) is not range:
             return indices[start:stop]  # type: ignore[index]
         offset, counted = self._counted
-        if not offset <= start < offset + len(counted):
-            end = min(start + self._size * (_COUNTED_AT_ONCE // self._size + 1), len(indices))
+        if start < offset or min(stop, len(indices)) > offset + len(counted):
+            end = min(stop + _COUNTED_AT_ONCE, len(indices))
             offset, counted = self._counted = start, np.arange(start, end, dtype="q").data
         return counted[start - offset : stop - offset]
 
@@ -131,7 +159,7 @@ class ArraySource(IndexSource):
         return list(self._indices[:: len(self._indices) // MAX_SPARES + 1])
 
 
-def _is_stock(sampler: Any) -> bool:
+def is_stock(sampler: Any) -> bool:
     return _STOCK_ITER.get(type(sampler), False) is getattr(type(sampler), "__iter__", None)
 
 
@@ -167,16 +195,20 @@ class SamplerSource(IndexSource):
         first: int,
         state: SamplerState | None,
         spares_of: Callable[[Any], Any] | None,
+        size_of: Callable[[Any], int] | None,
     ) -> None:
         super().__init__()
         self.drawn = self._first = self._floor = first
         self._iterator, self._generators, self.state, self._spares_of = iterator, generators, state, spares_of
         self._batches: dict[int, Any] = {}
         self._spared = first  # the batches below this have given their spares
+        self._next, self._size_of, self._positions = generators.isolated(next), size_of, {first: 0}
 
     def take_over(self, batches: list[Any]) -> None:
         """Puts batches that a saved loader had drawn before those of the iterator."""
-        self._batches.update(enumerate(batches, self.drawn))
+        for number, indices in enumerate(batches, self.drawn):
+            self._batches[number] = indices
+            self._count(number, indices)
         self.drawn = self._first = self.drawn + len(batches)
 
     def reach(self, count: int) -> None:
@@ -184,7 +216,7 @@ class SamplerSource(IndexSource):
             self.is_drawing = True
             try:
                 before = self._generators.snapshot() if self.drawn == self._first else None
-                self._keep(next(self._iterator))
+                self._keep(self._next(self._iterator))
                 if before is not None:
                     self.before_draw = differing(before, self._generators.snapshot())
             except StopIteration:
@@ -206,9 +238,25 @@ class SamplerSource(IndexSource):
                 indices = list(indices)
             self.spares_so_far += self._spares_of(indices)
             self._spared = self.drawn + 1
+        if self._size_of is not None:
+            indices = list(indices) if isinstance(indices, Iterator) else indices
+            self._count(self.drawn, indices)
         if self.drawn >= self._floor:
             self._batches[self.drawn] = indices
         self.drawn += 1
+
+    def _count(self, number: int, indices: Any) -> None:
+        if self._size_of is not None:
+            self._positions[number + 1] = self._positions[number] + self._size_of(indices)
+            if number < self._floor:
+                del self._positions[number]
+
+    def position(self, number: int) -> int:
+        return self._positions[min(number, self.drawn)]
+
+    def anchor(self, number: int, position: int) -> None:
+        shift = position - self.position(number)
+        self._positions = {at: each + shift for at, each in self._positions.items()}
 
     def get(self, number: int) -> Any:
         return self._batches.get(number)
@@ -216,6 +264,7 @@ class SamplerSource(IndexSource):
     def forget(self, below: int) -> None:
         for number in range(self._floor, min(below, self.drawn)):
             self._batches.pop(number, None)
+            self._positions.pop(number, None)
         self._floor = max(self._floor, below)
         if self.state is not None:
             self.state.forget(below)

@@ -1,5 +1,7 @@
 """A loader's samplers and generators: all that decides the order of its samples."""
 
+import copy
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,9 +9,11 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader
 
 from slabloader.loader.config import Config
-from slabloader.loader.sampling.index_sources import ArraySource, IndexSource, SamplerSource
+from slabloader.loader.sampling.index_sources import ArraySource, IndexSource, SamplerSource, is_stock
 from slabloader.loader.sampling.randomness import Generators, is_own_generator
 from slabloader.loader.sampling.sampler_state import SamplerState
+from slabloader.loader.sampling.seeds import SamplerGenerators, derive, draw_loader_seeds
+from slabloader.loader.sampling.shards import shard_of
 from slabloader.loader.sampling.stateful import attribute, epoch_of
 from slabloader.torch_internals import index_sampler, share_datapipe_seed
 
@@ -52,7 +56,7 @@ class Order:
         for name, generator in found.items():
             if generator not in own.values():
                 own[name] = generator
-        self.generators = Generators(own)
+        self.generators = SamplerGenerators(own) if config.seeding == "sample" else Generators(own)
         self.shuffling = [name for name, generator in own.items() if generator in found.values()]
         # Only a sampler can say how much of the dataset is this rank's.
         self.knows_length = not config.is_stream and (
@@ -66,6 +70,38 @@ class Order:
     def draw_base_seed(self) -> int:
         return int(torch.empty((), dtype=torch.int64).random_(generator=self.generator))
 
+    def draw_seeds(self) -> tuple[int, int, int]:
+        return draw_loader_seeds(self.generator, not self.is_stock())
+
+    def seed_epoch(self, seeds: tuple[int, int, int] | None, number: int) -> None:
+        if seeds is not None and isinstance(self.generators, SamplerGenerators):
+            self.generators.seed_epoch(seeds, number)
+
+    def key(self, seed: int, number: int, offset: int = 0) -> int:
+        """What the random numbers of this rank's samples follow from, in that epoch."""
+        shard = shard_of(self.sampler)
+        return derive(seed, number, int(shard.rank) if shard else self._config.log_rank or 0, offset)
+
+    def is_stock(self) -> bool:
+        return all(map(is_stock, self._layers))
+
+    def guess(self, seeds: tuple[int, int, int], number: int, epoch: int | None, count: int) -> IndexSource:
+        """The first batches of a coming epoch, from copies of stock samplers. It changes nothing."""
+        twin = copy.copy(self)
+        twin._told_the_epoch = twin._layers = [copy.copy(layer) for layer in self._layers]
+        for outer, inner in itertools.pairwise(twin._layers):
+            outer.sampler = inner
+        twin.sampler, twin.generators = twin._layers[0], SamplerGenerators(self.generators.own)
+        before = twin.generators.snapshot()
+        try:
+            twin.set_epoch(epoch)
+            twin.seed_epoch(seeds, number)
+            source = twin.open()
+            source.reach(count)
+        finally:
+            twin.generators.restore(before)
+        return source
+
     def state(self) -> SamplerState:
         return SamplerState(self._layers, self.generators, self._config.snapshot_every_n_steps)
 
@@ -75,14 +111,15 @@ class Order:
             return IndexSource()
         state = self.state()
         if self._config.batched and not state.is_kept and ArraySource.can_stand_for(self.sampler):
-            return ArraySource(self.sampler, self.generators)
+            return ArraySource(self.sampler, self.generators, self._config.seeding == "torch")
         state.note_step(0)
         return self.source_of(state.iterate(self.sampler), state)
 
     def source_of(self, batches: Iterator[Any], state: SamplerState | None, first: int = 0) -> SamplerSource:
         config = self._config
         spares_of = None if config.on_error != "replace" else list if config.batched else _alone
-        return SamplerSource(batches, self.generators, first, state, spares_of)
+        size_of = None if config.seeding == "torch" else len if config.batched else _one
+        return SamplerSource(batches, self.generators, first, state, spares_of, size_of)
 
     def ran_out_in(self, indices: Any) -> bool:
         """Whether drawing this batch took the sampler to its end."""
@@ -113,3 +150,7 @@ class Order:
 
 def _alone(index: Any) -> list[Any]:
     return [index]
+
+
+def _one(index: Any) -> int:
+    return 1

@@ -10,7 +10,7 @@ import json
 import random
 import struct
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ import torch
 from slabloader.torch_internals import numpy_bit_generator, numpy_global_generator, python_global_generator
 
 Snapshot = dict[str, bytes]
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 GLOBALS = ("python", "numpy", "torch")
 
@@ -25,6 +26,8 @@ _KEY_BYTES = 624 * 4
 _JSON = json.JSONEncoder(default=np.ndarray.tolist, check_circular=False)
 _DOUBLE = struct.Struct("d")
 _NUMPY_TAIL = struct.Struct("=iid")  # position, whether a Gaussian is cached, and its value
+_POSITION = struct.Struct("i")
+_USED_UP, _NUMPY_USED_UP = _POSITION.pack(624), _NUMPY_TAIL.pack(624, 0, 0.0)
 
 
 def _memory(address: int, size: int) -> "ctypes.Array[ctypes.c_char]":
@@ -111,9 +114,61 @@ def _reader(generator: Any) -> Callable[[], bytes]:
         return lambda: _as_json(generator.bit_generator.state)
     if isinstance(generator, random.Random):
         return _python_in_place(generator) if _PYTHON_IN_PLACE else lambda: _python_by_getter(generator)
-    if _GAUSS_OFFSET is not None and type(numpy_bit_generator(generator)) is np.random.MT19937:
+    if _GAUSS_OFFSET is not None and _is_twister(generator):
         return _numpy_in_place(generator, _GAUSS_OFFSET)
     return lambda: _numpy_by_getter(generator)
+
+
+def _writer(generator: Any) -> Callable[[bytes], None]:
+    """Sample seeding writes for every sample, so this too is done in place where it can be."""
+    if isinstance(generator, random.Random) and _PYTHON_IN_PLACE:
+        return _python_writer(generator)
+    if isinstance(generator, np.random.RandomState) and _GAUSS_OFFSET and _is_twister(generator):
+        return _numpy_writer(generator, _GAUSS_OFFSET)
+    return lambda state: _restore(generator, state)
+
+
+def _python_writer(generator: Any) -> Callable[[bytes], None]:
+    start = id(generator) + object.__basicsize__
+    memory, usual = _memory(start, 4 + _KEY_BYTES), _KEY_BYTES + 4
+
+    def write(state: bytes) -> None:
+        if len(state) != usual or not 0 <= _POSITION.unpack_from(state, _KEY_BYTES)[0] <= 624:
+            return _restore_python(generator, state)
+        memory.raw, generator.gauss_next = state[_KEY_BYTES:] + state[:_KEY_BYTES], None
+        return None
+
+    return write
+
+
+def _numpy_writer(generator: np.random.RandomState, gauss_offset: int) -> Callable[[bytes], None]:
+    bits, usual = numpy_bit_generator(generator), 1 + _KEY_BYTES + _NUMPY_TAIL.size
+    twister = _memory(bits.ctypes.state_address, _KEY_BYTES + 4)
+    cached, gauss = _memory(id(generator) + gauss_offset - 8, 4), _memory(id(generator) + gauss_offset, 8)
+
+    def write(state: bytes) -> None:
+        is_plain = len(state) == usual and 0 <= _POSITION.unpack_from(state, 1 + _KEY_BYTES)[0] <= 624
+        if not is_plain or numpy_bit_generator(generator) is not bits:
+            return _restore_numpy(generator, state)
+        with bits.lock:  # another thread may be drawing, without the GIL
+            twister.raw, cached.raw, gauss.raw = state[1:-12], state[-12:-8], state[-8:]
+        return None
+
+    return write
+
+
+def twister_filler(generator: Any) -> Callable[[bytes], None] | None:
+    """What gives a Mersenne Twister all its words, as seeding would. None for any other generator."""
+    write = _writer(generator)
+    if isinstance(generator, random.Random):
+        return lambda words: write(words + _USED_UP)
+    if isinstance(generator, np.random.RandomState) and _is_twister(generator):
+        return lambda words: write(b"M" + words + _NUMPY_USED_UP)
+    return None
+
+
+def _is_twister(generator: np.random.RandomState) -> bool:
+    return type(numpy_bit_generator(generator)) is np.random.MT19937
 
 
 def _restore(generator: Any, state: bytes) -> None:
@@ -127,18 +182,19 @@ def _restore(generator: Any, state: bytes) -> None:
         _restore_numpy(generator, state)
 
 
-_GLOBAL = {
+GLOBAL = {
     "python": python_global_generator(),
     "numpy": numpy_global_generator(),
     "torch": torch.default_generator,
 }
-_read_python, _read_numpy, _read_torch = map(_reader, _GLOBAL.values())
+_read_python, _read_numpy, _read_torch = map(_reader, GLOBAL.values())
+_WRITERS = {name: _writer(generator) for name, generator in GLOBAL.items()}
 
 
 def is_own_generator(value: Any) -> bool:
     """Whether it is a generator with a state to keep, and not one of the global three."""
     known = type(value) in (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
-    return known and value not in _GLOBAL.values()
+    return known and value not in GLOBAL.values()
 
 
 class Generators:
@@ -158,8 +214,18 @@ class Generators:
 
     def restore(self, snapshot: Snapshot) -> None:
         for name, state in snapshot.items():
-            if (generator := _GLOBAL.get(name) or self.own.get(name)) is not None:
-                _restore(generator, state)
+            if name in _WRITERS:
+                _WRITERS[name](state)
+            elif name in self.own:
+                _restore(self.own[name], state)
+
+    def isolated(self, function: _Function) -> _Function:
+        """`function`, which runs a sampler, as it must be called to draw from these."""
+        return function
+
+    def private(self) -> Snapshot:
+        """The part of a snapshot that no other Generators can see."""
+        return {}
 
 
 def differing(snapshot: Snapshot, other: Snapshot) -> Snapshot:

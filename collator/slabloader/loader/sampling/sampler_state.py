@@ -48,10 +48,10 @@ class SamplerState:
             self._load(state)
         if type(sampler) is not BatchSampler:
             return self.open(sampler)
-        return iter(BatchSampler(_Opened(self, sampler.sampler), sampler.batch_size, sampler.drop_last))
+        return BatchSampler.__iter__(_Batches(self, sampler))  # type: ignore[arg-type]
 
     def open(self, sampler: Any) -> Iterator[Any]:
-        iterator, state = iter(sampler), self._loaded
+        iterator, state = self._generators.isolated(iter)(sampler), self._loaded
         is_a_layer = any(iterator is layer for layer in self._layers)
         if not is_a_layer and is_stateful(iterator):
             self._iterator, self.is_kept = iterator, True
@@ -117,11 +117,19 @@ class SamplerState:
             del self.snapshots[0]
 
 
-class _Opened:
-    """Lets torch's BatchSampler call iter() when it would, and shows us the iterator."""
+class _Batches:
+    """Stands in for a BatchSampler and its sampler: torch calls iter() when it would, and we see that."""
 
-    def __init__(self, state: SamplerState, sampler: Any) -> None:
-        self._state, self._sampler = state, sampler
+    def __init__(self, state: SamplerState, batches: BatchSampler) -> None:
+        self._state, self._batches, self.drop_last = state, batches, batches.drop_last
+
+    @property
+    def sampler(self) -> "_Batches":
+        return self
+
+    @property
+    def batch_size(self) -> int:
+        return self._batches.batch_size  # which a program may change in mid-epoch
 
     def __iter__(self) -> Iterator[Any]:
-        return self._state.open(self._sampler)
+        return self._state.open(self._batches.sampler)

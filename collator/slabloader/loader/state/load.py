@@ -53,6 +53,11 @@ def load(state: Any, config: Config, order: Order, or_else: str, may_reshard: bo
     _check_shape(own, shape_of(config, order), is_foreign, is_resharded, or_else)
     shard = None
     if is_in_mid_epoch(own):
+        if (seeding := "sample" if "seeds" in record else "torch") != config.seeding:
+            raise ValueError(
+                f'This loader state was saved in mid-epoch with seeding="{seeding}", and this loader has '
+                f'seeding="{config.seeding}", which shuffles otherwise. Resume with the first, or {or_else}.'
+            )
         if record["position"] or record["beyond"]:
             _check_places(own, config, order, is_foreign, is_resharded, or_else)
         if there and here and (is_foreign or is_resharded or there.offset):

@@ -16,7 +16,7 @@ from slabloader.loader.progress import (
     begin_epoch,
 )
 from slabloader.loader.sampling.order import Order, length_of
-from slabloader.loader.sampling.randomness import GLOBALS, Snapshot
+from slabloader.loader.sampling.randomness import GLOBALS, Snapshot, differing
 from slabloader.loader.sampling.shards import WholeOrder
 from slabloader.loader.state.format import decode_random, decode_worker, is_in_mid_epoch
 from slabloader.loader.state.load import Saved
@@ -41,7 +41,9 @@ def resume_epoch(config: Config, order: Order, saved: Saved) -> Epoch:
         if wanted is not None and wanted > (order.epoch() or 0):  # the program has called set_epoch since
             order.set_epoch(wanted)
     carryover = Carryover(0 if record is None else record["number"] + 1, cut_short=cut_short)
-    if record is not None and record["places"] and (config.persistent or not config.workers):
+    if config.seeding == "sample":
+        carryover = carryover._replace(seeds=_seeds(saved))
+    elif record and "seeds" not in record and record["places"] and (config.persistent or not config.workers):
         base_seed, workers = _inherit(config, saved, goes_on=False)
         carryover = carryover._replace(base_seed=base_seed if config.workers else None, workers=workers)
     return begin_epoch(config, order, carryover)
@@ -55,9 +57,16 @@ def _has_moved_on(order: Order, saved: Saved) -> bool:
     return now != saved.sampler_epoch_at_load or record["position"] == length_of(order.sampler)
 
 
+def _seeds(saved: Saved) -> tuple[int, int, int] | None:
+    seed, python, numpy = (saved.own["epoch"] or {}).get("seeds") or (None, 0, 0)
+    return None if seed is None else (seed, python, numpy)
+
+
 def _inherit(config: Config, saved: Saved, goes_on: bool) -> tuple[int, tuple[WorkerState, ...]]:
     """The base seed, and each worker's state."""
     record = saved.own["epoch"]
+    if config.seeding == "sample":
+        return record["base_seed"], (START,)
     workers = tuple(map(decode_worker, record["places"]))
     if record["workers"] == config.workers and not saved.is_foreign:
         return record["base_seed"], workers
@@ -96,11 +105,16 @@ def _go_on(config: Config, order: Order, saved: Saved, random: Snapshot) -> Epoc
         record["sampler_epoch"],
         decode_random(record["before_iter"]),
         record["after_cut_short"],
+        seeds=_seeds(saved),
     )
     position, beyond, untouched = record["position"], record["beyond"], order.generators.snapshot()
+    untouched = differing(untouched, order.generators.private())
+    order.seed_epoch(start.seeds, start.number)
     try:
         if saved.shard is None:
             source = replay_sampler(order, record, saved.is_foreign)
+            if start.seeds is not None:
+                source.anchor(position, record["samples_before"])
         else:
             start.offset = saved.shard.offset
             source = order.source_of(iter(WholeOrder(order.sampler, None).batches(saved.shard)), None)

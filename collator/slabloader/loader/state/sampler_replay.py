@@ -93,6 +93,7 @@ def _opened_at(order: Order, record: dict[str, Any], saved: Any, first: int) -> 
 
 def _drawn_as_far(order: Order, source: IndexSource, record: dict[str, Any], generators: Any) -> IndexSource:
     source.forget(record["position"] - 1)
+    source.sizes = [(number, position, size) for number, position, size in record.get("sizes", ())]
     source.inherit_spares(record["spares"], record["asked"])
     order.generators.restore(generators)
     source.reach(record["asked"])

@@ -36,7 +36,10 @@ def save(config: Config, order: Order, epoch: Epoch | None, caller: Checkpoint |
     if epoch is not None:
         before = epoch.failure.random if epoch.failure else epoch.before_unfinished_batch or {}
         now |= {name: before[name] for name in GLOBALS if name in before}
-        if config.workers:
+        now |= epoch.order.generators.private()
+        if epoch.start.seeds is not None:
+            used = set()
+        elif config.workers:
             used = {*epoch.start.before_iter, *epoch.source.before_draw}
             used |= {"torch"} if order.generator is None else set()
     sampler = (epoch and epoch.source.state) or order.state()
@@ -91,6 +94,8 @@ def _save_epoch(epoch: Epoch, caller: Checkpoint | None, sampler_now: Any) -> di
         "places": [encode_worker(worker, config.is_stream) for worker in workers],
         "fingerprint": None if finished else fingerprint(source, progress.frontier - 1),
         "fingerprint_at": progress.frontier - 1,
+        **({"sizes": [list(each) for each in source.sizes]} if len(source.sizes) > 1 else {}),
+        **({"seeds": list(start.seeds), "samples_before": source.position(position)} if start.seeds else {}),
         **_save_sampler(epoch, progress, None if finished else sampler_now),
     }
 

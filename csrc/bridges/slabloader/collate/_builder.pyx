@@ -1,6 +1,8 @@
 # cython: wraparound=False
 """Walks samples into a tree of columns, with the structure that default_collate would give them."""
 
+from collections import OrderedDict
+
 import numpy
 import torch
 
@@ -46,6 +48,12 @@ cdef inline int raise_noted_error(Node node) except -1:
         error, node.error = node.error, None
         raise fallback.located(error, node.path, node.plan.labels, node.error_row)
     return 0
+
+
+cdef list outlines_of(list nodes, list columns, list texts):
+    cdef Node node
+    cdef list outlines = [node.outline(columns, texts) if node.error is None else None for node in nodes]
+    return None if None in outlines else outlines
 
 
 @cython.final
@@ -109,6 +117,11 @@ cdef class Keyed(Node):
                 values.update((<Padded>child).beside)
         return values if is_dict else fallback.rebuild_mapping(self.first, values)
 
+    cdef object outline(self, list columns, list texts):
+        children = outlines_of(self.children, columns, texts)
+        if children is not None and type(self.first) in (dict, OrderedDict):
+            return "mapping", type(self.first), self.keys, children
+
 
 @cython.final
 cdef class Positional(Node):
@@ -152,6 +165,11 @@ cdef class Positional(Node):
         if self.named:
             return type(self.first)(*values)
         return values if is_list else fallback.rebuild_sequence(self.first, values)
+
+    cdef object outline(self, list columns, list texts):
+        children = outlines_of(self.children, columns, texts)
+        if children is not None and (type(self.first) is list or isinstance(self.first, tuple)):
+            return "sequence", type(self.first) if self.named else list, children
 
 
 cdef Node new_node(Plan plan, tuple path, object first, object pad, bint in_tuple):
@@ -251,6 +269,14 @@ cdef class Builder:
     def holds_tensors(self):
         return self.plan.holds_tensors
 
+    def write_into(self, list windows):
+        """Makes this a part of a batch. Each column goes into its window, if there is one and it fits.
+
+        finish() then gives an outline of the batch, with its columns and its lists of text in that order.
+        Parts with equal outlines can be joined. The outline is None if the batch must be collated whole.
+        """
+        self.plan.windows, self.plan.columns = windows, []
+
     cpdef int append(self, object sample) except -1:
         if self.plan.row >= self.plan.capacity:
             raise IndexError(f"This batch is full at {self.plan.capacity} samples.")
@@ -276,6 +302,10 @@ cdef class Builder:
         if root is None:
             raise IndexError("list index out of range: a batch needs at least one sample")
         self.root, self.plan.labels, self.plan.capacity = None, labels, 0
+        if self.plan.windows is not None:
+            columns, texts = [], []
+            outlines = outlines_of([root], columns, texts)
+            return outlines[0] if outlines and columns == self.plan.columns else None, columns, texts
         batch = root.finish(bare)
         if self.plan.pool is not None:
             self.plan.pool.note_batch(self.plan.nbytes)

@@ -12,6 +12,8 @@ cdef class Plan:
     cdef bint streaming, stock_handlers, holds_tensors, reads_tensors
     cdef object labels
     cdef list fallbacks
+    cdef list windows, columns  # for a part of a batch: where each column may go, and those made so far
+    cdef Field new_field(self, tuple shape, Dtype dtype)
     cdef object result(self, Field field, bint bare)
 
 
@@ -23,6 +25,7 @@ cdef class Node:
     cdef Py_ssize_t error_row
     cdef int add(self, object item) except -1
     cdef object finish(self, bint bare)
+    cdef object outline(self, list columns, list texts)
 
 
 cdef class Text(Node):

@@ -43,6 +43,15 @@ for code in "?bBhHiIlqefdFD":  # not uint64, whose scalars torch refuses
 cdef class Plan:
     """What the nodes of one batch share. It does not refer to them, so a batch dies without the GC."""
 
+    cdef Field new_field(self, tuple shape, Dtype dtype):
+        if self.windows is None:
+            return new_field(self.pool, shape, dtype)
+        cdef Field field = self.windows[len(self.columns)] if len(self.columns) < len(self.windows) else None
+        if field is None or field.dtype is not dtype or field.shape != shape:
+            field = new_field(self.pool, shape, dtype)
+        self.columns.append(field)
+        return field
+
     cdef object result(self, Field field, bint bare):
         self.nbytes += field.nbytes
         if bare:
@@ -61,6 +70,10 @@ cdef class Node:
     cdef object finish(self, bint bare):
         raise NotImplementedError
 
+    cdef object outline(self, list columns, list texts):
+        """In the place of finish(): see Builder.write_into."""
+        return None
+
 
 cdef class Text(Node):
     """Passes its items through: as in torch, in a tuple under a sequence and in a list elsewhere."""
@@ -71,6 +84,10 @@ cdef class Text(Node):
 
     cdef object finish(self, bint bare):
         return tuple(self.items) if self.as_tuple else self.items
+
+    cdef object outline(self, list columns, list texts):
+        texts.append(self.items)
+        return ("text", tuple if self.as_tuple else list) if type(self) is Text else None
 
 
 cdef class Objects(Text):
@@ -145,6 +162,12 @@ cdef class Column(Node):
         self.field.keep_rows(self.plan.row)
         return self.plan.result(self.field, bare)
 
+    cdef object outline(self, list columns, list texts):
+        if self.objects is not None:
+            return None
+        columns.append(Column.finish(self, True))
+        return self.field.dtype.code, self.field.shape[1:]
+
 
 @cython.final
 cdef class Numbers(Column):
@@ -179,6 +202,9 @@ cdef class Numbers(Column):
     cdef list rows_as_objects(self):
         values = self.field.array()
         return values.tolist() if self.kind in (int, float, bool) else list(map(self.kind, values))
+
+    cdef object outline(self, list columns, list texts):
+        return Column.outline(self, columns, texts) and ("column", False, self.kind)
 
 
 @cython.final
@@ -259,6 +285,11 @@ cdef class Arrays(Column):
             return Column.finish(self, False).movedim(-1, 2)
         return Column.finish(self, bare)
 
+    cdef object outline(self, list columns, list texts):
+        self.flush()
+        row = Column.outline(self, columns, texts)
+        return row and ("column", self.channels_last, self.are_tensors, row)
+
 
 cdef Node new_column(Plan plan, tuple path, object first):
     cdef Dtype dtype = number_dtypes.get(type(first))
@@ -266,7 +297,7 @@ cdef Node new_column(Plan plan, tuple path, object first):
     if dtype is not None:
         numbers = Numbers.__new__(Numbers)
         numbers.plan, numbers.path, numbers.kind, numbers.row_bytes = plan, path, type(first), dtype.size
-        numbers.field = new_field(plan.pool, (plan.capacity,), dtype)
+        numbers.field = plan.new_field((plan.capacity,), dtype)
         return numbers
 
     cdef Arrays arrays = Arrays.__new__(Arrays)
@@ -279,7 +310,7 @@ cdef Node new_column(Plan plan, tuple path, object first):
     arrays.plan, arrays.path, arrays.are_tensors = plan, path, not cnp.PyArray_Check(first)
     plan.reads_tensors |= arrays.are_tensors
     shape = [plan.capacity] + [view.shape[axis] for axis in range(view.ndim)]
-    arrays.field = new_field(plan.pool, tuple(shape), dtype)
+    arrays.field = plan.new_field(tuple(shape), dtype)
     arrays.row_bytes = arrays.field.nbytes // plan.capacity
     arrays.stream = copy_should_stream(arrays.row_bytes, arrays.field.nbytes)
     if not plan.streaming and arrays.row_bytes >= DEFERRED_ROW_BYTES and arrays.field.nbytes >= DEFERRED_BYTES:

@@ -22,11 +22,13 @@ cdef class Field:
     cdef readonly tuple shape
     cdef Dtype dtype
     cdef object pool
-    cdef void keep_rows(self, Py_ssize_t rows) except *
+    cpdef keep_rows(self, Py_ssize_t rows)
     cpdef object array(self)
     cpdef object tensor(self)
 
 
 cdef Dtype dtype_of_torch(object dtype)
 cdef Dtype dtype_of_numpy(int type_number)
+cdef Dtype dtype_of_code(int code)
+cdef Field describe(tuple shape, Dtype dtype)
 cdef Field new_field(Pool pool, tuple shape, Dtype dtype)

@@ -64,6 +64,10 @@ cdef Dtype dtype_of_torch(object dtype):
     return by_torch.get(dtype)
 
 
+cdef Dtype dtype_of_code(int code):
+    return dtypes[code]
+
+
 cdef Dtype dtype_of_numpy(int type_number):
     return by_numpy[type_number] if 0 <= type_number < 32 else None
 
@@ -80,7 +84,11 @@ cdef class Field:
     def address(self):
         return <size_t>self.start
 
-    cdef void keep_rows(self, Py_ssize_t rows) except *:
+    @property
+    def code(self):
+        return self.dtype.code
+
+    cpdef keep_rows(self, Py_ssize_t rows):
         cdef Py_ssize_t capacity = self.shape[0]
         if rows != capacity:
             self.nbytes = self.nbytes // capacity * rows

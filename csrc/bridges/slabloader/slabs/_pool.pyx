@@ -299,6 +299,10 @@ cdef class Pool:
         """The pool keeps spare memory in proportion to the largest batch."""
         slab_note_batch(self.slabs.table, size)
 
+    def note_in_flight(self, uint64_t size):
+        """And to the most that was loaded ahead, which it cannot tell from what the program holds."""
+        slab_note_in_flight(self.slabs.table, size)
+
     cdef Lease lease(self, int index, unsigned hold):
         global live_leases
         cdef Lease lease = Lease.__new__(Lease)

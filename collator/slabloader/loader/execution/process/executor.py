@@ -18,20 +18,24 @@ from slabloader.loader.execution.executor import Executor, Task
 from slabloader.loader.execution.process import recovery
 from slabloader.loader.execution.process._channel import Channel
 from slabloader.loader.execution.process.memory_limits import Window
+from slabloader.loader.execution.process.parts import Joined
 from slabloader.loader.execution.process.protocol import (
     Response,
+    Rewind,
     WorkerHandle,
     WorkerTask,
     decode_indices,
     encode_indices,
+    load_payload,
 )
 from slabloader.loader.execution.process.start_method import start_workers
 from slabloader.loader.execution.process.worker import WorkerMain
 from slabloader.loader.execution.worker import OUTCOMES, BeginEpoch, Reply, WorkerSetup
 from slabloader.loader.fetch import heartbeat
-from slabloader.loader.progress import Epoch, Outcome, WorkerState
+from slabloader.loader.fetch.footprint import may_deepen
+from slabloader.loader.progress import START, Diagnostics, Epoch, Outcome, WorkerState
 from slabloader.loader.report import failures
-from slabloader.slabs._field import received
+from slabloader.loader.sampling.index_sources import ArraySource
 from slabloader.slabs._pool import Pool
 from slabloader.slabs.transport import pack
 from slabloader.system.native import gate
@@ -39,16 +43,21 @@ from slabwatch.workers import Exited, Stalled, WorkerGroup
 
 # Python's handler for a signal that comes just before poll(), or to another thread, runs only after it.
 _LONGEST_WAIT_S = 0.2
+GLANCE_S = 0.002  # how often a wait looks for a worker that could load further ahead
 # After a wait that Ctrl-C or the timeout broke off, a worker that is still this long at one sample is
 # taken to be the reason, and the next epoch does not wait for it.
-_PATIENCE_AFTER_BREAK_S = 1.0
+PATIENCE_AFTER_BREAK_S = 1.0
+_DEEPEST = 16  # batches for each worker
 
 
 _BATCH = Outcome.BATCH  # looking up a member of an enum is slow
 
 
-def _unpickle_from_slab(field: Any) -> Any:
-    return pickle.loads(received(*field).array().data)
+def _has_run_out(worker: WorkerHandle) -> bool:
+    words = worker.heartbeat
+    return not worker.tasks or (
+        words[heartbeat.TASK] == worker.tasks[-1].serial and not words[heartbeat.ALLOWANCE]
+    )
 
 
 class ProcessExecutor(Executor):
@@ -62,28 +71,33 @@ class ProcessExecutor(Executor):
             self._start(epoch)
         self._is_sound = False
         self._spares = epoch.source.spares() if config.on_error == "replace" else []
-        self._begin = BeginEpoch(epoch.epoch_config(), pack(self._spares, None), None)
+        self._begin = BeginEpoch(
+            epoch.epoch_config(), pack(self._spares, None), None, False, next(self._epochs)
+        )
         self._watches_all = not config.in_order or config.timeout > 0
+        self._may_deepen, self.lead = may_deepen(config) and type(epoch.source) is ArraySource, 0
         with gate:
-            for worker, state in zip(self._workers, epoch.progress.workers, strict=True):
+            for worker, state in zip(self._workers, itertools.cycle(epoch.progress.workers)):
                 worker.state = state
                 self._send(worker, pickle.dumps(self._begin._replace(state=state if are_new else None)))
             self._is_sound = True
 
     def _start(self, epoch: Epoch) -> None:
-        self._main = WorkerMain(
-            WorkerSetup(self._config, epoch.start.base_seed, epoch.start.datapipe_seed), self._pool
+        config, depth = self._config, self._config.prefetch_factor * self._config.workers
+        self._window = Window(
+            config, self._pool, depth, max(depth, may_deepen(config) * _DEEPEST * config.workers)
         )
-        group = start_workers(self._main)
+        setup = WorkerSetup(config, epoch.start.base_seed, epoch.start.datapipe_seed)
+        self._group = self._started(WorkerMain(setup, self._pool), config.workers)
+
+    def _started(self, main: WorkerMain, count: int) -> WorkerGroup:
+        group = start_workers(main, count)
         self._workers = [
-            WorkerHandle(index, Channel(group.channel(index), False), group.heartbeat(index), state)
-            for index, state in enumerate(epoch.progress.workers)
+            WorkerHandle(index, Channel(group.channel(index), False), group.heartbeat(index), START)
+            for index in range(self._config.workers)
         ]
-        self._window, self._serials, self._events_fd = (
-            Window(self._config),
-            itertools.count(1),
-            group.fileno(),
-        )
+        self._main, self._events_fd, self.processes = main, group.fileno(), group.processes()
+        self._serials, self._epochs = itertools.count(1), itertools.count(1)
         self._tasks: collections.deque[WorkerTask] = collections.deque()  # the scheduler's
         self._backlogged: set[int] = set()
         self._talking: list[WorkerHandle] = []
@@ -91,8 +105,10 @@ class ProcessExecutor(Executor):
         self._stalls: list[tuple[Stalled, WorkerTask | None]] = []
         self._decisions: list[recovery.RecoveryDecision] = []
         self._heard = 0.0
+        self._is_stateless: bool | None = None
+        self._rewinding: set[int] = set()
         self._is_sound = self._has_events = self._wait_was_broken = False
-        self._group, self.processes = group, group.processes()
+        return group
 
     def stop(self) -> None:
         group, self._group = self._group, None
@@ -104,7 +120,7 @@ class ProcessExecutor(Executor):
         return [worker.heartbeat[heartbeat.PID] for worker in self._workers] if self._group else []
 
     def running_workers(self) -> int:
-        return sum(not worker.is_lost for worker in self._workers) if self._group else 0
+        return sum(worker.is_running for worker in self._workers) if self._group else 0
 
     def new_task(self, number: int, indices: Any) -> Task:
         try:
@@ -126,6 +142,8 @@ class ProcessExecutor(Executor):
             sent -= 1
         for at in range(sent, min(len(tasks), most or self._window.size)):
             task = tasks[at]
+            if self._rewinding and not self._rewind(self._workers[task.worker]):
+                break
             task.serial, worker = next(self._serials), self._workers[task.worker]
             if task.outcome is None:
                 worker.tasks.append(task)
@@ -136,14 +154,47 @@ class ProcessExecutor(Executor):
         if tasks:
             self._workers[tasks[0].worker].heartbeat[heartbeat.AWAITED] = tasks[0].serial
 
+    def take_back(self, tasks: list[WorkerTask]) -> None:
+        for task in reversed(tasks):
+            if task.serial:
+                worker, task.abandoned, task.is_cancelled = self._workers[task.worker], True, True
+                worker.state = task.before or worker.state
+                first = worker.heartbeat[heartbeat.CANCELLED] or task.serial
+                worker.heartbeat[heartbeat.CANCELLED] = min(first, task.serial)
+                self._rewinding.add(worker.index)
+
+    def _rewind(self, worker: WorkerHandle) -> bool:
+        """False while it has yet to answer, since its state is not known until then."""
+        if worker.index in self._rewinding and not worker.tasks:
+            self._rewinding.remove(worker.index)
+            worker.heartbeat[heartbeat.CANCELLED] = 0
+            self._send(worker, pickle.dumps(Rewind(worker.state.random)))
+        return worker.index not in self._rewinding
+
     def _send(self, worker: WorkerHandle, frame: bytes) -> None:
-        if not worker.channel.send(frame):
+        if worker.is_running and not worker.channel.send(frame):
             self._backlogged.add(worker.index)
 
     def wait(self, task: Task, since: float) -> None:
-        self._wait(self._workers if self._watches_all else [self._workers[task.worker]], since)
+        longest = _LONGEST_WAIT_S
+        if self._may_deepen and self._is_stateless:
+            if time.perf_counter() - since >= GLANCE_S and self._deepen():
+                return
+            longest = GLANCE_S if self._window.can_deepen or not self.lead else longest
+        self._wait(self._workers if self._watches_all else [self._workers[task.worker]], since, longest)
 
-    def _wait(self, workers: list[WorkerHandle], since: float) -> None:
+    def _deepen(self) -> bool:
+        """If a worker has run out of tasks while the trainer waits for another."""
+        depth = self._config.prefetch_factor * self._config.workers
+        if len(self._tasks) < depth + self.lead or not any(map(_has_run_out, self._workers)):
+            return False
+        if self._window.can_deepen and self._window.size <= depth + self.lead:
+            self._window.deepen(self._config.workers)
+        before, self.lead = self.lead, max(self._window.size - depth, 0)
+        self._watches_all |= self.lead > 0  # or their replies would fill the sockets
+        return self.lead > before
+
+    def _wait(self, workers: list[WorkerHandle], since: float, longest: float = _LONGEST_WAIT_S) -> None:
         self._wait_was_broken = True
         if self._dead or self._stalls:
             self._judge()
@@ -151,10 +202,10 @@ class ProcessExecutor(Executor):
             left = max(since, self._heard) + (self._config.timeout or math.inf) - time.perf_counter()
             if left <= 0:
                 raise RuntimeError(f"DataLoader timed out after {self._config.timeout} seconds")
-            self._poll(workers, min(left, _LONGEST_WAIT_S))
+            self._poll(workers, min(left, longest), since)
         self._wait_was_broken = False
 
-    def _poll(self, workers: list[WorkerHandle], seconds: float) -> None:
+    def _poll(self, workers: list[WorkerHandle], seconds: float, since: float) -> None:
         poller, watched = select.poll(), {}
         poller.register(self._events_fd, select.POLLIN)
         for index in self._backlogged:
@@ -183,6 +234,11 @@ class ProcessExecutor(Executor):
         recovery.announce(self._config, self._decisions)
 
     def collect(self) -> None:
+        self._attend()
+        if self._tasks and self._tasks[0].outcome is None:
+            self._receive(self._workers[self._tasks[0].worker])
+
+    def _attend(self) -> None:
         if self._backlogged:
             self._backlogged = {at for at in self._backlogged if not self._workers[at].channel.flush()}
         while self._decisions:
@@ -192,8 +248,6 @@ class ProcessExecutor(Executor):
             self._note_events()
         while self._talking:
             self._drain(self._talking.pop())
-        if self._tasks and self._tasks[0].outcome is None:
-            self._receive(self._workers[self._tasks[0].worker])
 
     def _drain(self, worker: WorkerHandle) -> None:
         while self._receive(worker):
@@ -203,16 +257,23 @@ class ProcessExecutor(Executor):
         """Answers the worker's first task, if its reply has come."""
         if not worker.tasks or (frame := worker.channel.receive()) is None:
             return False
-        response = tuple.__new__(Response, pickle.loads(frame))
+        self._take_in(worker, worker.tasks.popleft(), tuple.__new__(Response, pickle.loads(frame)))
+        return True
+
+    def _take_in(self, worker: WorkerHandle, task: WorkerTask, response: Response) -> None:
         reply, slabs = tuple.__new__(Reply, response.reply), response.slabs
-        task = worker.tasks.popleft()
         claimed: Any = None
-        task.state = worker.state = reply.applied_to(worker.state, self._stats)
+        task.before, task.state = worker.state, reply.applied_to(worker.state, self._stats)
+        if not task.is_cancelled:
+            worker.state = task.state
+        if response.is_stateless is not None and self._is_stateless is not False:
+            self._is_stateless = response.is_stateless
         task.outcome, task.samples = OUTCOMES[reply.outcome], reply.samples
         worker.retiring = worker.retiring or response.retiring
         worker.blameless_deaths, self._wait_was_broken = 0, False
         if task.outcome is _BATCH and not task.abandoned:
-            self._window.note(response.nbytes)
+            if response.nbytes:  # a part has none
+                self._window.note(response.nbytes)
             try:
                 claimed, slabs = self._pool.claim(slabs) if slabs else {}, []
             except MemoryError as error:
@@ -221,19 +282,22 @@ class ProcessExecutor(Executor):
             self._is_sound = False
         if slabs:
             self._pool.discard(slabs)
-        task.packed = reply.payload, claimed, reply.diagnostics
-        return True
+        task.packed = reply.payload, claimed, [reply.diagnostics] if reply.diagnostics else ()
 
     def unpack(self, task: WorkerTask) -> None:
         if (packed := task.packed) is None:
             return
         payload, claimed, diagnostics = packed
         try:
-            if diagnostics is not None:
-                task.diagnostics = pickle.loads(diagnostics)
+            if diagnostics:
+                columns = zip(*map(pickle.loads, diagnostics), strict=True)
+                task.diagnostics = Diagnostics._make([*itertools.chain(*column)] for column in columns)
             if task.outcome is _BATCH:
-                read = pickle.loads if type(payload) is bytes else _unpickle_from_slab
-                task.value = self._pool.read_claimed(claimed, read, payload)
+                task.value = (
+                    payload.batch(self._pool)
+                    if type(payload) is Joined
+                    else load_payload(self._pool, payload, claimed)
+                )
             elif payload is not None:
                 task.value = failures.thaw(payload)
         except Exception as error:
@@ -246,15 +310,23 @@ class ProcessExecutor(Executor):
         for event in self._group.events() if self._group else ():
             worker = self._workers[event.index]
             if not isinstance(event, Exited):
+                self._find_tasks(worker, event)
                 self._stalls.append((event, recovery.task_in_hand(worker, event)))
                 continue
             self._drain(worker)  # first, since its slabs are about to be taken back
             if event.gone and event.pid is not None:
                 self._pool.reclaim(event.pid)
-            if event.cause == "killed":
-                worker.tasks = collections.deque(task for task in worker.tasks if not task.abandoned)
-            worker.exited = event
-            self._dead.append(worker)
+            self._find_tasks(worker, event)
+            if worker.is_dismissed and not worker.tasks:
+                worker.is_running = False
+            else:
+                worker.exited = event
+                self._dead.append(worker)
+
+    def _find_tasks(self, worker: WorkerHandle, event: Exited | Stalled) -> None:
+        """Brings `worker.tasks` up to date."""
+        if isinstance(event, Exited) and event.cause == "killed":
+            worker.tasks = collections.deque(task for task in worker.tasks if not task.abandoned)
 
     def _act_on(self, decision: recovery.RecoveryDecision) -> None:
         group, worker = self._group, decision.worker
@@ -265,31 +337,39 @@ class ProcessExecutor(Executor):
         worker.exited, worker.blameless_deaths = None, decision.blameless_deaths
         if decision.is_lost:
             self._is_sound, worker.is_lost, worker.error = False, True, decision.error
-            self._answer_for_lost(worker)
-            return
-        if decision.error is not None:
-            task = worker.tasks.popleft()
-            task.outcome, task.packed = Outcome.ERROR, (decision.error, {}, None)
-        elif decision.next_try is not None:
-            worker.tasks[0].deaths, worker.tasks[0].retry = decision.next_try
-        awaited = worker.heartbeat[heartbeat.AWAITED]
+            worker.is_running = False
+        else:
+            if decision.error is not None:
+                self._answer(worker.tasks.popleft(), decision.error)
+            elif decision.next_try is not None:
+                worker.tasks[0].deaths, worker.tasks[0].retry = decision.next_try
+            self._launch(group, worker)
+            group.note_restart(worker.index, decision.what)
+            self._stats.restarts += 1
+        self._hand_on(worker, decision.event)
+
+    def _answer(self, task: WorkerTask, error: failures.Frozen | None) -> None:
+        task.outcome, task.packed = Outcome.ERROR if error else Outcome.ENDED, (error, {}, ())
+
+    def _launch(self, group: WorkerGroup, worker: WorkerHandle) -> None:
+        trainers_words = worker.heartbeat[heartbeat.AWAITED :].tobytes()
         group.restart(worker.index)  # which clears the heartbeat
-        worker.heartbeat[heartbeat.AWAITED] = awaited
-        group.note_restart(worker.index, decision.what)
-        self._stats.restarts += 1
+        worker.heartbeat[heartbeat.AWAITED :] = memoryview(trainers_words).cast("q")
         worker.channel, worker.retiring = Channel(group.channel(worker.index), False), None
+        worker.is_running, worker.is_dismissed = True, False
         self._send(worker, pickle.dumps(self._begin._replace(state=worker.state, is_replacement=True)))
+
+    def _hand_on(self, worker: WorkerHandle, event: Exited) -> None:
+        """The tasks that a dead worker has left."""
+        if worker.is_lost:
+            self._answer_for_lost(worker)
         for task in worker.tasks:
             self._send(worker, task.request())
 
     def _answer_for_lost(self, worker: WorkerHandle) -> None:
         """Each batch of a lost worker is an error. A stream has one error, and then ends."""
         while worker.tasks:
-            task = worker.tasks.popleft()
-            task.outcome, task.packed = (
-                Outcome.ERROR if worker.error else Outcome.ENDED,
-                (worker.error, {}, None),
-            )
+            self._answer(worker.tasks.popleft(), worker.error)
             if self._config.is_stream:
                 worker.error = None
 
@@ -309,10 +389,10 @@ class ProcessExecutor(Executor):
         """Torch's workers finish an abandoned epoch's tasks too, and their random generators show it."""
         is_wary, began = self._wait_was_broken, time.perf_counter()
         with gate:
+            extra = len(self._tasks) - self._config.prefetch_factor * self._config.workers
+            self.take_back([self._tasks.pop() for _ in range(extra)][::-1])
             for task in self._tasks:
                 task.abandoned = True
-            self.submit(self._tasks, most=len(self._tasks))
-            self._tasks.clear()
         moved = {worker.index: (-1, 0.0) for worker in self._workers}
         while True:
             with gate:
@@ -320,14 +400,18 @@ class ProcessExecutor(Executor):
                     return
                 self._talking = list(self._workers)
                 self.collect()
+                self.submit(self._tasks, most=len(self._tasks))
                 for worker in (each for each in self._workers if each.tasks):
                     worker.heartbeat[heartbeat.AWAITED] = worker.tasks[0].serial
                     progress, since = moved[worker.index]
                     if worker.heartbeat[heartbeat.PROGRESS] != progress or not progress:
                         moved[worker.index] = worker.heartbeat[heartbeat.PROGRESS], time.perf_counter()
-                    elif is_wary and time.perf_counter() - since > _PATIENCE_AFTER_BREAK_S:
+                    elif is_wary and time.perf_counter() - since > PATIENCE_AFTER_BREAK_S:
                         worker.retiring = "was still stuck in an abandoned epoch"
                         group.kill(worker.index)
-            if not any(worker.tasks for worker in self._workers):
-                return
+                if not any(worker.tasks for worker in self._workers):
+                    self._tasks.clear()
+                    for worker in self._workers:
+                        self._rewind(worker)
+                    return
             self._wait(self._workers, math.inf if is_wary else began)

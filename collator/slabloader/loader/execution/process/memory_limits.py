@@ -2,6 +2,7 @@
 
 import resource
 import time
+from collections.abc import Callable
 
 import psutil
 
@@ -9,6 +10,7 @@ from slabloader.loader.config import Config
 from slabloader.loader.fetch import heartbeat
 from slabloader.loader.fetch.fetcher import Fetcher
 from slabloader.slabs._pool import Pool
+from slabloader.system.cpus import local_ranks
 from slabloader.system.memory import available_memory
 from slabwatch.units import format_size
 from slabwatch.workers import private_memory
@@ -16,23 +18,58 @@ from slabwatch.workers import private_memory
 _SHARE_OF_FREE_MEMORY = 4  # a quarter: other ranks and other loaders want theirs
 _ALWAYS_FITS = 64 << 20  # below this, reading the memory limits would be the larger cost
 
+_SHARE_FOR_WORKERS = 2  # half: what the trainer itself will yet need is not known
+
 
 class Window:
-    """In the trainer: how many batches may be in preparation, going by the size of the latest ones."""
+    """In the trainer: how many batches may be in preparation, going by the size of the latest ones.
 
-    def __init__(self, config: Config) -> None:
-        self._most = config.prefetch_factor * config.workers
-        self._budget = config.prefetch_memory
-        self._batch_bytes = 0.0
-        self.size = self._most if self._budget is None else 1  # one batch first, to learn its size
+    That is as many as are wanted, and more once the trainer has waited for lack of them, up to `most`.
+    With `free_bytes`, batches that fit into so little are not counted.
+    """
+
+    def __init__(self, config: Config, pool: Pool, wanted: int, most: int, free_bytes: int = 0) -> None:
+        self._budget, self._pool, self._most, self._free_bytes = (
+            config.prefetch_memory,
+            pool,
+            most,
+            free_bytes,
+        )
+        self._is_given, self._batch_bytes, self._earned = self._budget is not None, 0.0, 0
+        self.want(wanted)
+
+    def want(self, batches: int) -> None:
+        self._wanted = batches
+        self._resize()
+
+    def deepen(self, by: int) -> None:
+        self._earned = self.size + by
+        self._resize()
 
     def note(self, nbytes: int) -> None:
-        if self._budget is None and nbytes * self._most <= _ALWAYS_FITS:
-            return
-        if self._budget is None:
-            self._budget = (available_memory() + nbytes * self._most) // _SHARE_OF_FREE_MEMORY
-        self._batch_bytes = max(nbytes, 0.9 * self._batch_bytes, 1)
-        self.size = max(1, min(self._most, int(self._budget // self._batch_bytes)))
+        if not 0.9 * self._batch_bytes < nbytes <= self._batch_bytes:
+            self._batch_bytes = max(nbytes, 0.9 * self._batch_bytes, 1)
+            self._resize()
+
+    def _resize(self) -> None:
+        size, nbytes = max(self._wanted, self._earned), self._batch_bytes
+        limit = self._most
+        if nbytes:
+            size = max(size, int(self._free_bytes // nbytes))
+            if self._budget is None and nbytes * min(size, limit) > _ALWAYS_FITS:
+                self._budget = (available_memory() + int(nbytes * min(size, limit))) // _SHARE_OF_FREE_MEMORY
+            if self._budget is not None:
+                limit = max(1, min(limit, int(self._budget // nbytes)))
+        elif self._is_given:
+            limit = 1  # one batch first, to learn its size
+        self.size, self.can_deepen = min(size, limit), size < limit and nbytes > 0
+        if self._earned or self._free_bytes:
+            self._pool.note_in_flight(int(self.size * nbytes / 2))  # it keeps twice that
+
+
+def workers_that_fit(pid: int) -> int:
+    """How many more like this one the rank's share of the free memory has room for."""
+    return available_memory() // local_ranks() // _SHARE_FOR_WORKERS // max(private_memory(pid), 1)
 
 
 class RoomWaiter:
@@ -41,14 +78,14 @@ class RoomWaiter:
     This covers what Window cannot know: the first batches, and one that is far larger than the last.
     """
 
-    def __init__(self, config: Config, pool: Pool, words: memoryview) -> None:
+    def __init__(self, config: Config, pool: Pool, words: memoryview, is_needed: Callable[[], bool]) -> None:
         self._budget, self._pool, self._heartbeat = config.prefetch_memory, pool, words
-        self._pause = 0.0
+        self._is_needed, self._pause = is_needed, 0.0
 
     def __call__(self, size: int, refused: bool) -> bool:
         """True after a pause. False if the pool should grow by `size`, or fail if that was `refused`."""
         words = self._heartbeat
-        if words[heartbeat.AWAITED] == words[heartbeat.TASK] or (not refused and self._fits(size)):
+        if self._is_needed() or (not refused and self._fits(size)):
             self._pause = 0.0
             return False
         if words[heartbeat.STOP]:

@@ -10,11 +10,16 @@ from typing import Any, NamedTuple
 
 from slabloader.loader.execution.executor import Task
 from slabloader.loader.execution.process._channel import Channel
-from slabloader.loader.fetch.fetcher import RetryPlan
+from slabloader.loader.fetch.fetcher import Place, RetryPlan
 from slabloader.loader.progress import WorkerState
 from slabloader.loader.report.failures import Frozen
+from slabloader.loader.sampling.randomness import Snapshot
+from slabloader.slabs._field import received
+from slabloader.slabs._pool import Pool
 from slabloader.slabs.transport import pack
 from slabwatch.workers import Exited
+
+Indices = bytes | tuple[Any, ...]  # raw int64s, or in a tuple a pickle, and then perhaps a range of its items
 
 
 class Request(NamedTuple):
@@ -22,28 +27,66 @@ class Request(NamedTuple):
 
     serial: int
     number: int
-    indices: bytes | tuple[bytes]  # raw int64s, or a pickle in a tuple
+    indices: Indices
     retry: RetryPlan | None
+
+
+class JobRequest(NamedTuple):
+    """Posted in the work table, as a plain tuple."""
+
+    serial: int
+    epoch: int  # the BeginEpoch that the worker must have read
+    number: int
+    indices: Indices
+    retry: RetryPlan | None
+    place: tuple[int, int, bool]
+    part: tuple[int, int, list[Any]] | None  # its first row, how many, and each column's loan
 
 
 class Response(NamedTuple):
     """Sent as a plain tuple."""
 
+    serial: int
     reply: tuple[Any, ...]
     slabs: list[tuple[int, int, int]]  # those that the payload refers to
     nbytes: int
     retiring: str | None  # why the worker ends after this
+    is_stateless: bool | None  # see Footprint
 
 
-def encode_indices(indices: Any, batched: bool) -> bytes | tuple[bytes]:
+class Rewind(NamedTuple):
+    """Puts a worker's generators back to where they were before some tasks that were taken back."""
+
+    random: Snapshot
+
+
+def encode_indices(indices: Any, batched: bool) -> Indices:
     if batched and type(indices) is memoryview and indices.format == "q":
         return indices.tobytes()
     first = indices[0] if type(indices) is list and indices else indices
     return (pickle.dumps(indices) if first is None or type(first) in (int, str) else pack(indices, None),)
 
 
-def decode_indices(encoded: bytes | tuple[bytes]) -> Any:
-    return memoryview(encoded).cast("q") if isinstance(encoded, bytes) else pickle.loads(encoded[0])
+def decode_indices(encoded: Indices) -> Any:
+    if isinstance(encoded, bytes):
+        return memoryview(encoded).cast("q")
+    indices = pickle.loads(encoded[0])
+    return indices[encoded[1] : encoded[2]] if encoded[1:] else indices
+
+
+def slice_indices(encoded: Indices, start: int, stop: int) -> Indices:
+    return encoded[8 * start : 8 * stop] if isinstance(encoded, bytes) else (encoded[0], start, stop)
+
+
+def _unpickle_from_slab(field: Any) -> Any:
+    return pickle.loads(received(*field).array().data)
+
+
+def load_payload(pool: Pool, payload: Any, claimed: Any) -> Any:
+    """Runs user code. After an interrupt it can be repeated."""
+    return pool.read_claimed(
+        claimed, pickle.loads if type(payload) is bytes else _unpickle_from_slab, payload
+    )
 
 
 class WorkerTask(Task):
@@ -51,11 +94,37 @@ class WorkerTask(Task):
 
     serial = 0  # until it is sent
     abandoned = False  # its epoch has ended, but it is still run, as torch's workers would run it
+    is_cancelled = False  # torch's workers would not have run it, so it leaves no trace
+    before: WorkerState | None = None  # its worker's, once it is answered
     deaths = 0
     retry: RetryPlan | None = None
 
     def request(self) -> bytes:
         return pickle.dumps((self.serial, self.number, self.indices, self.retry))
+
+
+class QueuedTask(Task):
+    """A batch under sample seeding. Its indices are encoded."""
+
+    is_seen = is_posted = False  # by submit(), and in the work table
+
+    def __init__(self, number: int, indices: Any, rows: int, place: Place, priority: int) -> None:
+        super().__init__(number, indices)
+        self.rows = rows  # 0 if it must be loaded whole
+        self.place, self.priority = place, priority
+        self.jobs: list[Job] = []  # until it is answered
+
+
+class Job(WorkerTask):
+    """What one worker does of a QueuedTask: all of it, or the `rows` from `start` on."""
+
+    shared: Any = None  # the SharedBatch that it is a part of
+    start = rows = slot = 0
+    is_guess = False
+
+    def __init__(self, task: QueuedTask, indices: Indices) -> None:
+        super().__init__(task.number, indices)
+        self.task: QueuedTask | None = task  # None once it is abandoned
 
 
 class WorkerHandle:
@@ -65,8 +134,10 @@ class WorkerHandle:
         self.index, self.channel, self.heartbeat = index, channel, words
         self.state = state  # after its last reply
         self.tasks: collections.deque[WorkerTask] = collections.deque()  # sent, and not yet answered
+        self.is_running = channel.fd >= 0  # or about to be replaced
         self.retiring: str | None = None
+        self.is_dismissed = False  # it was asked to end, and is not replaced then
         self.exited: Exited | None = None  # until it is replaced
         self.blameless_deaths = 0  # in a row, with no task to blame
-        self.is_lost = False  # it is not replaced any more
+        self.is_lost = False  # it has failed, and is not replaced any more
         self.error: Frozen | None = None  # what its tasks get then

@@ -106,7 +106,10 @@ class RecoveryDecision:
         tolerant, deaths = config.on_error != "raise", task.deaths + 1
         can_narrow = position == heartbeat.WHOLE_BATCH and not narrowed and not config.is_stream
         tries = f"That was try {deaths} of this batch (max_retries={config.max_retries})."
-        if deaths <= config.max_retries or (can_narrow and tolerant):
+        if config.concurrency > 1 and task.retry is None:  # any sample in flight may be to blame
+            self.what += ", among others"
+            self.next_try = task.deaths, RetryPlan({}, False)
+        elif deaths <= config.max_retries or (can_narrow and tolerant):
             narrows = can_narrow and deaths >= config.max_retries
             self.next_try = deaths, RetryPlan(fatal, True) if narrows else task.retry
         elif config.is_stream:
@@ -166,6 +169,8 @@ def announce(config: Config, decisions: list[RecoveryDecision]) -> None:
 
 
 def _kept(config: Config) -> str:
+    if config.seeding == "sample":
+        return "the same random numbers for each sample"
     generators = "the global random generators and those that the dataset and collate_fn hold"
     if config.is_stream and config.stream_resume != "restart":
         return f"its place in the stream, {generators}"

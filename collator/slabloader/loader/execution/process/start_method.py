@@ -37,7 +37,7 @@ def _needs_this_process(target: WorkerMain) -> bool:
     return False
 
 
-def start_workers(target: WorkerMain) -> WorkerGroup:
+def start_workers(target: WorkerMain, started: int) -> WorkerGroup:
     config = target.setup.config
 
     def start(method: str) -> WorkerGroup:
@@ -48,6 +48,7 @@ def start_workers(target: WorkerMain) -> WorkerGroup:
             title="slabloader" if config.log_rank is None else f"slabloader rank {config.log_rank}",
             stall_timeout=config.sample_timeout,
             report_after=REPORT_AFTER_S,
+            started=started,
         )
 
     if config.start_method is not None:

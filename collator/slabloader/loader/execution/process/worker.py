@@ -1,9 +1,11 @@
 """A supervised worker process: it answers on its channel, with batches in slabs, until it is told to stop."""
 
+import functools
 import multiprocessing.reduction
 import os
 import pickle
 import threading
+import weakref
 from typing import Any
 
 import numpy as np
@@ -12,9 +14,10 @@ import torch
 from slabloader.loader.execution.process._channel import Channel
 from slabloader.loader.execution.process.memory_limits import MemoryLimit, RoomWaiter
 from slabloader.loader.execution.process.protocol import Request, decode_indices
-from slabloader.loader.execution.worker import BeginEpoch, Worker, WorkerSetup
+from slabloader.loader.execution.worker import BUSY_S, BeginEpoch, Reply, Worker, WorkerSetup
 from slabloader.loader.fetch import heartbeat
 from slabloader.loader.fetch.fetcher import RetryPlan
+from slabloader.loader.fetch.footprint import Footprint, may_deepen
 from slabloader.loader.progress import Outcome
 from slabloader.loader.report import failures
 from slabloader.slabs._field import SMALL_BYTES, allocate
@@ -24,6 +27,7 @@ from slabloader.torch_internals import is_spawning
 from slabwatch.workers import WorkerContext
 
 _EXIT_GRACE_S = 2.0
+_NOT_LOADED = Reply(Outcome.DROPPED.value, None, 0, 0.0, 0.0, 0.0, None, None, None, None, None)[:]
 
 
 class WorkerMain:
@@ -36,7 +40,7 @@ class WorkerMain:
 
     def __call__(self, context: WorkerContext) -> None:
         try:
-            retires = _ProcessWorker(self.setup, self._pool, context).serve()
+            retires = self._worker(context).serve()
         except heartbeat.Stopped:
             return
         except BaseException as error:
@@ -45,6 +49,9 @@ class WorkerMain:
             raise
         if retires:
             _exit_soon(0)
+
+    def _worker(self, context: WorkerContext) -> "ProcessWorker":
+        return ProcessWorker(self.setup, self._pool, context)
 
     def __reduce__(self) -> tuple[Any, ...]:
         assert is_spawning()
@@ -64,38 +71,64 @@ def _exit_soon(code: int) -> None:
     timer.start()
 
 
-class _ProcessWorker(Worker):
+class ProcessWorker(Worker):
     _dumps = staticmethod(lambda value: pack(value, None))
     _retiring: str | None = None
 
     def __init__(self, setup: WorkerSetup, pool: Pool, context: WorkerContext) -> None:
         self._pool, self._channel, self._nbytes = pool, Channel(context.fd, True), 0
         context.heartbeat[heartbeat.PID] = os.getpid()
+        # With no cycle, so that a stream's `finally` runs when serve() returns.
+        is_needed = functools.partial(type(self)._is_needed, weakref.proxy(self))
         self._sent: list[tuple[int, int, int]] = []
-        pool.sent, pool.wait_for_room = self._sent, RoomWaiter(setup.config, pool, context.heartbeat)
+        pool.sent, pool.wait_for_room = (
+            self._sent,
+            RoomWaiter(setup.config, pool, context.heartbeat, is_needed),
+        )
         limit = setup.config.worker_memory_limit
         self._memory_limit = None if limit is None else MemoryLimit(limit)
+        self._footprint, self._may_deepen = Footprint(setup.config), may_deepen(setup.config)
         super().__init__(setup, context.index, pool, context.heartbeat)
+
+    def _is_needed(self) -> bool:
+        """Whether the trainer waits for this worker."""
+        return self._heartbeat[heartbeat.AWAITED] == self._heartbeat[heartbeat.TASK]
 
     def serve(self) -> bool:
         """True if it retires, and false if the loader closes."""
         words = self._heartbeat
         while not words[heartbeat.STOP] and (frame := self._channel.receive()) is not None:
             message = pickle.loads(frame)
-            if type(message) is BeginEpoch:
+            if type(message) is tuple:
+                self._serve_one(tuple.__new__(Request, message))
+            elif type(message) is BeginEpoch:
                 self.begin(message)
-                continue
-            self._fetcher.reader.work_on_batch(1)
-            request = tuple.__new__(Request, message)
-            words[heartbeat.TASK] = request.serial
-            reply = self.answer(request.number, request.indices, request.retry)
-            frame = pickle.dumps((reply, self._sent, self._nbytes, self._retiring))  # a Response
-            self._sent.clear()
-            words[heartbeat.ALLOWANCE] = 0  # from here on it waits for the trainer
-            self._channel.send(frame)
+            else:
+                self.rewind(message.random)
             if self._retiring:
                 return True
         return False
+
+    def _serve_one(self, request: Request) -> None:
+        self._take_up(request.serial)
+        if 0 < self._heartbeat[heartbeat.CANCELLED] <= request.serial:
+            self._respond(request.serial, _NOT_LOADED)
+            return
+        reply = self.answer(request.number, request.indices, request.retry)
+        if self._may_deepen:
+            self._footprint.note_batch(reply[BUSY_S])
+        self._respond(request.serial, reply)
+
+    def _take_up(self, serial: int) -> None:
+        self._fetcher.reader.work_on_batch(1)
+        self._heartbeat[heartbeat.TASK] = serial
+
+    def _respond(self, serial: int, reply: tuple[Any, ...]) -> None:
+        response = serial, reply, self._sent, self._nbytes, self._retiring, self._footprint.is_stateless
+        frame = pickle.dumps(response)
+        self._sent.clear()
+        self._heartbeat[heartbeat.ALLOWANCE] = 0  # from here on it waits for the trainer
+        self._channel.send(frame)
 
     def _load(self, number: int, indices: Any, retry: RetryPlan | None) -> tuple[Outcome, Any]:
         try:
@@ -112,15 +145,16 @@ class _ProcessWorker(Worker):
             is_plain = self._fetcher.is_plain
             payload = pickle.dumps(batch, pickle.HIGHEST_PROTOCOL) if is_plain else pack(batch, self._pool)
             self._nbytes = len(payload) + sum([size for _, _, size in self._sent])
-            if len(payload) <= SMALL_BYTES:
-                return Outcome.BATCH, payload
-            # The socket would hold up this worker until the trainer came to read.
-            field = allocate(self._pool, (len(payload),), torch.uint8)
-            field.array()[:] = np.frombuffer(payload, np.uint8)
-            self._pool.note_batch(len(payload))
-            return Outcome.BATCH, field.travel(self._pool)
+            return Outcome.BATCH, payload if len(payload) <= SMALL_BYTES else self._in_a_slab(payload)
         except Exception as error:
             return Outcome.ERROR, self._frozen(error, f"pickling {self._name_unpicklable(batch, indices)}")
+
+    def _in_a_slab(self, payload: bytes) -> Any:
+        """The socket would hold up this worker until the trainer came to read."""
+        field = allocate(self._pool, (len(payload),), torch.uint8)
+        field.array()[:] = np.frombuffer(payload, np.uint8)
+        self._pool.note_batch(len(payload))
+        return field.travel(self._pool)
 
     def _name_unpicklable(self, batch: Any, indices: Any) -> str:
         labels = self._fetcher.labels

@@ -50,6 +50,7 @@ cdef class Reader:
     cdef object error, timings
     cdef double slow_ns
     cdef public double fetch_s
+    cdef public object before_sample
 
     def __init__(self, heartbeat, timings, bint none_is_bad):
         self.memory, self.timings, self.none_is_bad = heartbeat, timings, none_is_bad
@@ -82,6 +83,8 @@ cdef class Reader:
                 raise words.Stopped
             self.heartbeat[POSITION] = offset + at
             self.heartbeat[PROGRESS] += 1
+            if self.before_sample is not None:
+                self.before_sample(offset + at)
             if timed := not self.is_quick or at - start < 2 or at % TIMED_EVERY == 0:  # the first row allocates
                 began = now_ns()
             try:

@@ -89,8 +89,9 @@ cdef class Channel:
                 out.start = out.end
         return True
 
-    def receive(self):
+    def receive(self, bint waits=True):
         """The next message. None if there is none yet, or if the peer has `ended`."""
+        cdef int flags = self.flags if waits else MSG_DONTWAIT
         cdef Buffer *buffer = &self.incoming
         cdef uint64_t size
         cdef ssize_t count
@@ -106,7 +107,7 @@ cdef class Channel:
                 return None
             make_room(buffer, READ_BYTES)
             with nogil:
-                count = recv(self.fd, buffer.data + buffer.end, buffer.capacity - buffer.end, self.flags)
+                count = recv(self.fd, buffer.data + buffer.end, buffer.capacity - buffer.end, flags)
                 failure = errno
             if count > 0:
                 buffer.end += count

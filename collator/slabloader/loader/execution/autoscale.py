@@ -1,0 +1,78 @@
+"""num_workers="auto": how many workers to run, going by the trainer's waiting and by what they get done.
+
+It doubles while the trainer waits for jobs that no worker has begun, goes back if that made them no faster
+together, and sheds workers that stand idle. It reads no clock, and starts and ends nothing.
+"""
+
+import math
+
+_INTERVAL_S = 0.2
+_STARVED = 0.02  # the share of its time that the trainer may wait for lack of a worker
+_LEAST_GAIN = 0.1  # of what the added workers would bring if they did not hinder the others
+_HEADROOM = 1.3  # workers kept, for each that is busy on average
+_LONGEST_HOLD_S = 300.0
+
+
+def first_count(ceiling: int) -> int:
+    """Few, since a worker's memory is not known yet."""
+    return min(ceiling, 2)
+
+
+class Autoscaler:
+    def __init__(self, ceiling: int) -> None:
+        self._ceiling, self._clock = ceiling, 0.0
+        self._before: tuple[int, float] | None = None  # the count and the samples a second, before it grew
+        # A step that was undone is not tried again for a while, and for longer each time.
+        self._grows_at, self._hold_s = 0.0, 1.0
+        self._quiet_s, self._has_shrunk = 1.0, False
+        self.start_over()
+
+    def start_over(self) -> None:
+        self._elapsed_s = self._starved_s = self._busy_s = 0.0
+        self._jobs = self._samples = 0
+
+    def note_job(self, samples: int, busy_s: float) -> None:
+        self._jobs, self._samples, self._busy_s = (
+            self._jobs + 1,
+            self._samples + samples,
+            self._busy_s + busy_s,
+        )
+
+    def note_starving(self, seconds: float) -> None:
+        self._starved_s += seconds
+
+    def is_due(self, seconds: float) -> bool:
+        """Counts that much time of an epoch."""
+        self._clock, self._elapsed_s = self._clock + seconds, self._elapsed_s + seconds
+        return self._elapsed_s >= _INTERVAL_S
+
+    def decide(self, running: int) -> int:
+        """The count to run from now on."""
+        is_starved = self._starved_s > _STARVED * self._elapsed_s
+        if self._before is not None and self._jobs < 2 * running:
+            return running
+        if not is_starved and self._elapsed_s < self._quiet_s:
+            return running
+        count = self._grown(running) if is_starved else self._shrunk(running)
+        self.start_over()
+        return count
+
+    def _grown(self, running: int) -> int:
+        capacity = running * self._samples / self._busy_s if self._busy_s else 0.0
+        before, self._before = self._before, None
+        if before is not None and capacity < before[1] * (1 + _LEAST_GAIN * (running / before[0] - 1)):
+            self._grows_at, self._hold_s = self._clock + self._hold_s, min(4 * self._hold_s, _LONGEST_HOLD_S)
+            return min(before[0], running)
+        if running >= self._ceiling or self._clock < self._grows_at:
+            return running
+        if self._has_shrunk:
+            self._has_shrunk, self._quiet_s = False, min(4 * self._quiet_s, _LONGEST_HOLD_S)
+        self._before = (running, capacity) if self._jobs >= running else None
+        return min(2 * running, self._ceiling)
+
+    def _shrunk(self, running: int) -> int:
+        self._before = None
+        needed = math.ceil(_HEADROOM * self._busy_s / self._elapsed_s) if self._jobs >= running else running
+        count = min(running, max(needed, running // 2, 1))
+        self._has_shrunk |= count < running
+        return count

@@ -1,0 +1,145 @@
+"""A supervised worker under sample seeding: it claims jobs from the table, and answers on its channel.
+
+The channel also brings it each BeginEpoch, an empty message when there is work again, and DISMISSED.
+"""
+
+import collections
+import contextlib
+import dataclasses
+import multiprocessing.reduction
+import pickle
+from typing import Any
+
+from slabloader.loader.execution.process._work_table import WorkTable
+from slabloader.loader.execution.process.parts import freeze_outline
+from slabloader.loader.execution.process.protocol import JobRequest, decode_indices
+from slabloader.loader.execution.process.worker import ProcessWorker, WorkerMain
+from slabloader.loader.execution.worker import WorkerSetup
+from slabloader.loader.fetch import heartbeat
+from slabloader.loader.fetch.fetcher import Place
+from slabloader.loader.progress import Outcome
+from slabloader.slabs._field import SMALL_BYTES
+from slabloader.slabs._loans import borrow
+from slabloader.slabs._pool import Pool
+from slabloader.slabs.transport import pack
+from slabwatch.workers import WorkerContext
+
+WAKE_UP, DISMISSED = b"", b"dismissed"
+_UNJOINABLE = None, (), None  # a PartReply
+
+
+class QueueWorkerMain(WorkerMain):
+    def __init__(self, setup: WorkerSetup, pool: Pool, table: WorkTable) -> None:
+        super().__init__(setup, pool)
+        self._table = table
+
+    def _worker(self, context: WorkerContext) -> ProcessWorker:
+        return _QueueWorker(self.setup, self._pool, context, self._table)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _attached, (super().__reduce__(), multiprocessing.reduction.DupFd(self._table.fd))
+
+
+def _attached(reduction: Any, duplicate: Any) -> QueueWorkerMain:
+    plain = reduction[0](*reduction[1])
+    return QueueWorkerMain(
+        plain.setup, plain._pool, WorkTable(plain.setup.config.workers, duplicate.detach())
+    )
+
+
+@dataclasses.dataclass
+class _Claim:
+    priority: int
+    job: JobRequest
+    started: Any = None  # its samples, if they are in flight already
+
+
+class _QueueWorker(ProcessWorker):
+    """Under `concurrency` it claims further jobs while it waits for the last samples of one."""
+
+    _fetcher: Any
+
+    def __init__(self, setup: WorkerSetup, pool: Pool, context: WorkerContext, table: WorkTable) -> None:
+        self._table, self._epoch, self._is_dismissed = table, 0, False
+        self._claims: collections.deque[_Claim] = collections.deque()  # the first is in hand
+        super().__init__(setup, pool, context)
+
+    def _is_needed(self) -> bool:
+        return any(self._table.is_needed(claim.priority) for claim in self._claims)
+
+    def serve(self) -> bool:
+        while not (self._heartbeat[heartbeat.STOP] or self._channel.ended or self._retiring):
+            if self._listen(wait=False):
+                continue
+            if self._claims or self._claim():
+                self._run(self._claims[0])
+                self._claims.popleft()
+            elif self._is_dismissed:
+                break
+            elif self._table.rest(self._index):
+                self._listen(wait=True)
+        return self._is_dismissed or self._retiring is not None
+
+    def _claim(self) -> bool:
+        if self._is_dismissed or (claimed := self._table.claim(self._index)) is None:
+            return False
+        self._claims.append(_Claim(claimed[0], tuple.__new__(JobRequest, pickle.loads(claimed[1]))))
+        return True
+
+    def _claim_ahead(self) -> bool:
+        """A job that is tried again runs alone."""
+        claims = self._claims
+        ahead = sum(len(claim.started or ()) for claim in claims) - len(claims[0].started or ())
+        may_go_on = claims[0].job.retry is None and (len(claims) == 1 or claims[-1].started is not None)
+        if may_go_on and ahead < 2 * self._config.concurrency and self._claim() and not claims[-1].job.retry:
+            with contextlib.suppress(Exception):  # which comes again, and is reported, when its turn has come
+                job = claims[-1].job
+                claims[-1].started = self._fetcher.start(decode_indices(job.indices), Place(*job.place))
+                return True
+        return False
+
+    def _listen(self, wait: bool) -> bool:
+        if (frame := self._channel.receive(wait)) == DISMISSED:
+            self._is_dismissed = True
+        elif frame:
+            message = pickle.loads(frame)
+            self.begin(message)
+            self._epoch = message.serial
+        return frame is not None
+
+    def _run(self, claim: _Claim) -> None:
+        job = claim.job
+        while self._epoch < job.epoch:
+            if not self._listen(wait=True):
+                return
+        self._take_up(job.serial)
+        self._fetcher.windows = None
+        if job.part is not None:
+            start, rows, loans = job.part
+            self._fetcher.windows = [loan and self._window(loan, start, rows) for loan in loans]
+        if self._config.concurrency > 1 and self._fetcher.source is not None:
+            self._fetcher.started, self._fetcher.source.on_room = claim.started, self._claim_ahead
+        place = tuple.__new__(Place, job.place)
+        self._respond(job.serial, self.answer(job.number, job.indices, job.retry, place))
+
+    def _window(self, loan: Any, start: int, rows: int) -> Any:
+        try:
+            return borrow(self._pool, loan, start, rows)
+        except MemoryError:  # the column then reports it for its own memory, or needs far less
+            return None
+
+    def _packed(self, batch: Any, indices: Any) -> tuple[Outcome, Any]:
+        if (windows := self._fetcher.windows) is None:
+            return super()._packed(batch, indices)
+        (outline, columns, texts), self._nbytes = batch, 0
+        if outline is None:
+            return Outcome.BATCH, _UNJOINABLE
+        try:
+            frozen, texts = freeze_outline(outline), pack(texts, self._pool)
+            texts = texts if len(texts) <= SMALL_BYTES else self._in_a_slab(texts)
+        except Exception:  # the whole batch will report it
+            return Outcome.BATCH, _UNJOINABLE
+        travelling = [
+            (each.code, each.shape, None) if each in windows else each.travel(self._pool) for each in columns
+        ]
+        return Outcome.BATCH, (frozen, travelling, texts)

@@ -1,0 +1,106 @@
+"""Batches of a map-style dataset under sample seeding: any process gives the same for the same place."""
+
+import functools
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from slabloader.datasets.gather import plan_gather
+from slabloader.datasets.protocols import reads_batches
+from slabloader.loader.config import Config
+from slabloader.loader.fetch.fetcher import FatalSamples, RetryPlan
+from slabloader.loader.fetch.map_fetcher import MapFetcher, spares_in_turn
+from slabloader.loader.sampling.seeds import Seeder, current_sample, derive
+
+
+def can_fill_in_parts(config: Config) -> bool:
+    """Anything else needs the whole batch in one process, or like a gather gains nothing."""
+    is_ours = config.recipe.fn is None and config.recipe.pad is None and config.batch_transform is None
+    return (
+        config.batched and is_ours and not reads_batches(config.dataset) and not plan_gather(config.dataset)
+    )
+
+
+class SeededFetcher(MapFetcher):
+    """`place` says where in which epoch the rows of the next fetch() lie."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.reader.before_sample = functools.partial(
+            type(self)._before_sample, weakref.proxy(self)
+        )  # no cycle
+        self._seeders: dict[str, Seeder] = {}
+        self._key, self._is_new = -1, True
+        self._replaced_row: int | None = None  # the one for which a spare is being read
+
+    def fetch(self, number: int, indices: Any, retry: RetryPlan | None = None) -> Any:
+        if isinstance(indices, Iterator) and self._batched:
+            indices = list(indices)
+        if self._is_new:  # worker_init_fn may have made generators
+            self.generators.search()
+        held, diagnostics = self.generators.own, self.diagnostics
+        batch = self._fetch_seeded(number, indices, retry)
+        self.generators.note_batch()
+        now, is_new, self._is_new = self.generators.own, self._is_new, False
+        if now is not held and any(now[name] is not held.get(name) for name in now):
+            self._seeders = {}
+            # Many make their generator on first use in a process, and this batch got it unseeded.
+            if is_new or now.keys() - held.keys():
+                self.diagnostics = diagnostics
+                batch = None
+                return self._fetch_seeded(number, indices, retry)
+        return batch
+
+    def _fetch_seeded(self, number: int, indices: Any, retry: RetryPlan | None) -> Any:
+        if self.place.key != self._key:
+            self._key, self._seeders = self.place.key, {}
+        self._replaced_row = None
+        if self._config.workers:
+            return self._fetch_rows(number, indices, retry)
+        of_trainer, outer = self.generators.snapshot(), current_sample.get()
+        try:
+            return self._fetch_rows(number, indices, retry)
+        finally:
+            self.generators.restore(of_trainer)
+            current_sample.set(outer)
+
+    def _fetch_rows(self, number: int, indices: Any, retry: RetryPlan | None) -> Any:
+        return super().fetch(number, indices, retry)
+
+    def _seed(self, step: str, row: int = 0) -> None:
+        if (seeder := self._seeders.get(step)) is None:
+            seeder = self._seeders[step] = Seeder(derive(self._key, step), self.generators.own)
+        seeder(self.place.position + row)
+
+    def _before_sample(self, row: int) -> None:
+        self._seed("sample", row if self._replaced_row is None else self._replaced_row)
+
+    def _read_on(
+        self, source: Any, number: int, rows: list[Any], sink: Any, fatal: FatalSamples, at: int
+    ) -> list[Any] | None:
+        if at < len(rows) and self.place.is_guess:  # what a bad sample gets is for its own epoch to say
+            self.reader.take_error()
+            return None
+        return super()._read_on(source, number, rows, sink, fatal, at)
+
+    def _candidates(self, number: int, row: int, count: int) -> Iterator[int]:
+        return spares_in_turn(derive(self._key, "spare", self.place.position + row), count)
+
+    def _read_spare(self, source: Any, spare: int, row: int, sink: Any, offset: int) -> bool:
+        self._replaced_row = row
+        try:
+            return super()._read_spare(source, spare, row, sink, offset)
+        finally:
+            self._replaced_row = None
+
+    def _get_items(self, indices: Any) -> Any:
+        self._seed("getitems")
+        return super()._get_items(indices)
+
+    def _collate(self, samples: Any, labels: Any, count: int) -> Any:
+        self._seed("collate")
+        return super()._collate(samples, labels, count)
+
+    def _transformed(self, batch: Any) -> Any:
+        self._seed("transform")
+        return super()._transformed(batch)

@@ -1,0 +1,159 @@
+"""Sample seeding: random numbers that are a function of (seed, epoch, rank, position).
+
+A key stands for all but the position. Stored states rely on these functions, so their values never change.
+"""
+
+import hashlib
+import random
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+import torch
+
+from slabloader.loader.sampling.randomness import GLOBAL, Generators, Snapshot, twister_filler
+from slabloader.system.native import NATIVE
+from slabloader.torch_internals import numpy_bit_generator
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_WORDS = 312  # of 64 bits, in a Mersenne Twister
+_PRIVATE = "private "
+
+
+def derive(*parts: int | str) -> int:
+    """A key of 63 bits."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little") >> 1
+
+
+def plain_twister_words(key: int, position: int) -> bytes:
+    """SplitMix64, from a stretch of its sequence that no other position has."""
+    words = np.arange(position * _WORDS, (position + 1) * _WORDS, dtype=np.uint64)
+    words = words * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
+    words = (words ^ words >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    words = (words ^ words >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return bytes((words ^ words >> np.uint64(31)).tobytes())
+
+
+if TYPE_CHECKING or NATIVE:
+    from slabloader.loader.sampling._twister import twister_words
+else:
+    twister_words = plain_twister_words
+
+
+def _seeder(generator: Any, key: int) -> Callable[[int], object]:
+    if isinstance(generator, torch.Generator):
+        # Torch keeps 32 bits. An odd factor maps positions to those one to one, where a hash would collide.
+        factor, seed = key >> 31 | 1, generator.manual_seed
+        return lambda position: seed((key + factor * position) & 0xFFFFFFFF)
+    if (fill := twister_filler(generator)) is not None:
+        return lambda position: fill(twister_words(key, position))
+
+    def seed_bits(position: int) -> None:
+        if isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = type(generator.bit_generator)([key, position]).state
+        else:
+            generator.set_state(type(numpy_bit_generator(generator))([key, position]).state)
+
+    return seed_bits
+
+
+class Sample:
+    """Whose random numbers are being drawn."""
+
+    __slots__ = ("generator", "key", "position")
+
+    def __init__(self, key: int, position: int) -> None:
+        self.key, self.position = key, position
+        self.generator: np.random.Generator | None = None
+
+
+current_sample: ContextVar[Sample | None] = ContextVar("current_sample", default=None)
+
+
+def rng() -> np.random.Generator:
+    """The current sample's own generator. It is reproducible also where samples are loaded concurrently.
+
+    Without sample seeding, each call gives a new one, seeded from torch's global generator.
+    """
+    if (sample := current_sample.get()) is None:
+        return np.random.default_rng(draw_seed(None))
+    if sample.generator is None:
+        sample.generator = np.random.default_rng([sample.key, sample.position])
+    return sample.generator
+
+
+def draw_seed(generator: torch.Generator | None) -> int:
+    return int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator))
+
+
+class Seeder:
+    """Seeds the global generators and those `held`. Each has its own key, or all would draw alike."""
+
+    def __init__(self, key: int, held: Mapping[str, Any]) -> None:
+        self._key = key
+        self._seeders = [_seeder(each, derive(key, name)) for name, each in (GLOBAL | dict(held)).items()]
+
+    def __call__(self, position: int) -> None:
+        for seed in self._seeders:
+            seed(position)
+        current_sample.set(Sample(self._key, position))
+
+
+def draw_loader_seeds(generator: torch.Generator | None, for_any_sampler: bool) -> tuple[int, int, int]:
+    """The loader's seed, and one each for what a sampler draws from Python and from NumPy.
+
+    Those follow their own libraries, since ranks may agree on an order by seeding just that one alike.
+    """
+    seed = draw_seed(generator)
+    if not for_any_sampler:
+        return seed, seed, seed
+    return seed, random.getrandbits(63), int(np.random.randint(1 << 62, dtype=np.int64))
+
+
+class SamplerGenerators(Generators):
+    """After seed_epoch(), the sampler draws from private states of the global generators and the loader's.
+
+    So neither the training step nor the depth of the prefetch can change an order.
+    """
+
+    def __init__(self, own: Mapping[str, Any]) -> None:
+        super().__init__(own)
+        self._shared = Generators({name: own[name] for name in own if name == "generator"})
+        self._private: Snapshot = {}
+        self._is_inside = False
+
+    def seed_epoch(self, seeds: tuple[int, int, int], number: int) -> None:
+        def seed() -> None:
+            of_library = {"python": seeds[1], "numpy": seeds[2]}
+            for name, generator in (GLOBAL | dict(self._shared.own)).items():
+                _seeder(generator, derive(of_library.get(name, seeds[0]), "order", name))(number)
+
+        self.isolated(seed)()
+
+    def isolated(self, function: _Function) -> _Function:
+        def call(*arguments: Any) -> Any:
+            if self._is_inside:
+                return function(*arguments)
+            outer = self._shared.snapshot()
+            try:
+                self._is_inside = True
+                self._shared.restore(self._private)
+                return function(*arguments)
+            finally:
+                self._private, self._is_inside = self._shared.snapshot(), False
+                self._shared.restore(outer)
+
+        return call  # type: ignore[return-value]
+
+    def private(self) -> Snapshot:
+        return {_PRIVATE + name: state for name, state in self._private.items()}
+
+    def snapshot(self) -> Snapshot:
+        return super().snapshot() | self.private()
+
+    def restore(self, snapshot: Snapshot) -> None:
+        super().restore(snapshot)
+        self._private |= {
+            name: snapshot[_PRIVATE + name] for name in self._private if _PRIVATE + name in snapshot
+        }
