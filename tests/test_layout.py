@@ -23,7 +23,7 @@ FLOORS = [
     *["loader.checks", "loader.progress"],
     *["loader.fetch", "loader.state", "loader.execution", "loader.idle", "loader.runtime", "loader.hooks"],
     *["loader.iterator", "loader.torch_names"],
-    *["loader.dataloader", "integrations", "huggingface", "", "boot", "cli", "__main__"],
+    *["loader.dataloader", "integrations", "huggingface", "public", "", "boot", "cli", "__main__"],
 ]
 # At any indentation, so also in type hints and functions.
 IMPORT = re.compile(r"^\s*(?:from ([\w.]+) c?import (\([^)]*\)|.*)|c?import ([\w.]+))", re.MULTILINE)

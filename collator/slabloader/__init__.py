@@ -1,16 +1,9 @@
 """A fast, supervised data loader for PyTorch."""
 
 import importlib
-
-from slabloader import integrations
-from slabloader.collate.collator import Collator
-from slabloader.collate.padding import Pad
-from slabloader.datasets import ArrayDataset, Convert, SharedCache, SharedList
-from slabloader.errors import CollateError, WorkerError
-from slabloader.integrations.install import install, uninstall
-from slabloader.integrations.registry import report
-from slabloader.loader.dataloader import DataLoader
-from slabloader.loader.sampling.seeds import rng
+import os
+import sys
+from typing import TYPE_CHECKING
 
 __all__ = [
     "ArrayDataset",
@@ -29,11 +22,19 @@ __all__ = [
 ]
 __version__ = "0.1.0"
 
-integrations.register()
+# These commands only start another. Torch would cost them seconds, and under OMP_PROC_BIND it would bind
+# this process, and so the user's, to one core.
+_words = [*sys.orig_argv[-len(sys.argv) :], "", ""]
+_is_launcher = os.path.basename(_words[0]) == "slabloader" and _words[1] in ("run", "compare")
+
+if TYPE_CHECKING or not _is_launcher:
+    from slabloader.public import *  # noqa: F403
 
 
 def __getattr__(name: str) -> object:
-    """`slabloader.huggingface` imports accelerate, so it is loaded on first use."""
+    """`slabloader.huggingface` imports accelerate, so it is loaded on first use. In a launcher, all is."""
     if name == "huggingface":
         return importlib.import_module("slabloader.huggingface")
+    if _is_launcher and name in __all__:
+        return getattr(importlib.import_module("slabloader.public"), name)
     raise AttributeError(f"module 'slabloader' has no attribute {name!r}")

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from slabloader.cli import main
+from tests.supervisor.conftest import programs as programs
 
 
 @dataclasses.dataclass

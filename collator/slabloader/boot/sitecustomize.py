@@ -1,4 +1,4 @@
-"""Runs first in every Python of a job, because `slabloader run` puts this folder on PYTHONPATH.
+"""Runs first in every Python of a job, because `slabloader run` and `compare` put this folder on PYTHONPATH.
 
 It waits for torch to be imported, takes the folder off sys.path, and hands over to the sitecustomize that
 it shadows. That Python may be of any age, and may have neither torch nor slabloader.
@@ -11,6 +11,9 @@ import sys
 _here = os.path.dirname(os.path.abspath(__file__))
 sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _here]
 _settings = os.environ.get("SLABLOADER_RUN")
+_module = "slabloader.integrations.job"
+if os.environ.get("SLABLOADER_COMPARE"):
+    _settings, _module = os.environ["SLABLOADER_COMPARE"], "slabloader.cli.compare_inside"
 
 
 class _AfterImport:
@@ -39,7 +42,7 @@ class _AfterImport:
             each for each in sys.meta_path if each is not self
         ]  # a thread may be looping over it
         try:
-            __import__("slabloader.integrations.job", fromlist=["join"]).join(_settings)
+            __import__(_module, fromlist=["join"]).join(_settings)
         except Exception as error:
             if '"quiet": true' not in str(_settings) and sys.stderr is not None:
                 problem = type(error).__name__ + ": " + str(error)

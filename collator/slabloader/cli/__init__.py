@@ -1,19 +1,22 @@
-"""The `slabloader` command. Each subcommand is a module with `describe(parser)` and `execute(arguments)`."""
+"""The `slabloader` command. Each subcommand is a module with `describe(parser)` and `execute(arguments)`.
+
+Only the chosen one is imported, since `run` and `compare -- COMMAND` must not import torch.
+"""
 
 import argparse
+import importlib
 import io
 import sys
 import traceback
 from collections.abc import Sequence
+from types import ModuleType
 from typing import NoReturn
 
-from slabloader.cli import compare, demo, doctor, run
 from slabloader.cli.errors import BadInput, CheckFailed
-from slabloader.cli.output import printable, version_of
 from slabwatch.cli import drop_unwritable_output
-from slabwatch.errors import CannotRun
+from slabwatch.errors import CannotRun, printable
 
-_COMMANDS = {"run": run, "compare": compare, "demo": demo, "doctor": doctor}
+_COMMANDS = ("run", "compare", "demo", "doctor")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -25,9 +28,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    arguments = _parser().parse_args(argv)
+    arguments = _parse(list(sys.argv[1:] if argv is None else argv))
     try:
-        _COMMANDS[arguments.command].execute(arguments)
+        _module(arguments.command).execute(arguments)
         return 0
     except (BadInput, CheckFailed) as error:
         if error.__cause__ is not None:
@@ -49,10 +52,22 @@ def main(argv: Sequence[str] | None = None) -> int:
         drop_unwritable_output()
 
 
-def _parser() -> argparse.ArgumentParser:
+def _module(name: str) -> ModuleType:
+    return importlib.import_module(f"slabloader.cli.{name}")
+
+
+def _parse(words: list[str]) -> argparse.Namespace:
     parser = _Parser("slabloader", description="A fast, supervised data loader for PyTorch.")
-    parser.add_argument("--version", action="version", version=f"slabloader {version_of('slabloader')}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for name, module in _COMMANDS.items():
+    chosen = [name for name in _COMMANDS if words[:1] == [name]]
+    if not chosen:
+        version = _module("output").version_of("slabloader")
+        parser.add_argument("--version", action="version", version=f"slabloader {version}")
+    for name in chosen or _COMMANDS:
+        module = _module(name)
         module.describe(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
-    return parser
+    # argparse would not tell `compare train.py` from `compare -- train.py`.
+    cut = words.index("--") if chosen == ["compare"] and "--" in words else len(words)
+    arguments = parser.parse_args(words[:cut])
+    arguments.after_dashes = words[cut + 1 :]
+    return arguments

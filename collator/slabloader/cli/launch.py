@@ -42,10 +42,15 @@ def command_of(words: list[str], subcommand: str) -> list[str]:
     return command
 
 
-def environment(settings: dict[str, Any]) -> dict[str, str]:
-    """`settings` are read by integrations/job.py."""
+def environment(variable: str, settings: dict[str, Any]) -> dict[str, str]:
+    """The variable's name tells boot/sitecustomize.py which module is to read the settings."""
     path = os.pathsep.join(filter(None, (_BOOT, os.environ.get("PYTHONPATH"))))
-    return {**os.environ, "PYTHONPATH": path, "SLABLOADER_RUN": json.dumps(settings)}
+    return {**os.environ, "PYTHONPATH": path, variable: json.dumps(settings)}
+
+
+def through_the_shell(command: list[str]) -> list[str]:
+    """A script with no #! line is the shell's to run."""
+    return ["/bin/sh", "-c", 'exec "$0" "$@"', *command]
 
 
 def become(command: list[str], variables: dict[str, str]) -> NoReturn:
@@ -59,8 +64,7 @@ def become(command: list[str], variables: dict[str, str]) -> NoReturn:
         except OSError as error:
             if error.errno != errno.ENOEXEC:
                 raise
-            # A script with no #! line is the shell's to run.
-            os.execve("/bin/sh", ["sh", "-c", 'exec "$0" "$@"', *command], variables)
+            os.execve("/bin/sh", through_the_shell(command), variables)
     except OSError as error:
         raise CannotRun(command[0], error.errno or errno.EINVAL) from None
     finally:

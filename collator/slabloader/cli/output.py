@@ -8,14 +8,28 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from slabwatch.errors import printable as printable
+
+Block = str | list[list[str]] | dict[str, list[str]]  # a line, a table with its header, or a titled list
+
 
 class _Console(Console):
     def on_broken_pipe(self) -> None:
         raise BrokenPipeError  # rich would exit with a code of its own
 
 
-def printable(text: str) -> str:
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+def show(block: Block) -> None:
+    if isinstance(block, str):
+        say(block)
+    elif isinstance(block, list):
+        say()
+        show_table(block[0], block[1:])
+    else:
+        for title, lines in block.items():
+            say()
+            say(title, "bold")
+            for line in lines:
+                say(f"- {line}")
 
 
 def say(text: str = "", style: str = "") -> None:

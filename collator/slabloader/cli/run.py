@@ -33,7 +33,7 @@ def execute(arguments: argparse.Namespace) -> None:
         "report": None if arguments.report is None else _emptied(arguments.report),
         "quiet": arguments.quiet,
     }
-    become(command, environment(settings))
+    become(command, environment("SLABLOADER_RUN", settings))
 
 
 def _emptied(text: str) -> str:

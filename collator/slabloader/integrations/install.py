@@ -135,6 +135,9 @@ class _Stopwatch:
         last, self._delivered_at = self._delivered_at or began, 0.0  # which stays if the epoch ends here
         batch = getattr(type(iterator), NEXT_DATA)(iterator)
         self._delivered_at = now = time.perf_counter()
+        if last == began:
+            stats.epochs += 1
+            stats.first_batch_s += now - began
         stats.batches += 1
         stats.wait_s += now - began
         stats.loop_s += now - last

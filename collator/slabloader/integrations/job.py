@@ -18,12 +18,16 @@ _OLDEST_TORCH = "2.6"
 _REPORT_VERSION = 1
 
 
-def join(text: str) -> None:
-    """`text` is the JSON that cli/launch.py puts in the environment."""
+def check_torch() -> None:
     if torch.__version__ < _OLDEST_TORCH:
         raise RuntimeError(
             f"slabloader needs torch {_OLDEST_TORCH} or later, but this is {torch.__version__}."
         )
+
+
+def join(text: str) -> None:
+    """`text` is the JSON that cli/launch.py puts in the environment."""
+    check_torch()
     settings = json.loads(text)
     DEFAULTS.update(settings["options"])
     registry.ON_RECORD[:] = [_ReportAtExit(settings["report"], settings["quiet"]).arrange]

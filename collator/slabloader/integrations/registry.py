@@ -8,9 +8,12 @@ from collections.abc import Callable
 from types import NoneType
 from typing import Any
 
+import torch.utils.data
+
 from slabloader import messages
 from slabloader.integrations.eligibility import own_iterator
 from slabloader.integrations.source_lines import calling_line
+from slabloader.loader.dataloader import DataLoader
 from slabloader.loader.hooks import Hooks, Runtime, Stats
 from slabloader.torch_internals import StockLoader
 
@@ -20,6 +23,7 @@ class Record:
     loader: str
     source: str
     dataset: str
+    takes_options: bool  # slabloader.DataLoader could stand in its place, which it cannot for a subclass
     reason: str | None = None
     rank: int | None = None
     stats: Stats = dataclasses.field(default_factory=Stats)
@@ -38,6 +42,7 @@ class Record:
 _iterated: list[Record] = []
 _by_loader: dict[int, tuple["weakref.ref[Any]", Record]] = {}  # by id, since a loader may be unhashable
 ON_RECORD: list[Callable[[], None]] = []  # called when one joins the report
+ON_ITER: list[Callable[[Any, Record], None]] = []  # called when one is about to give batches
 
 
 def report() -> list[dict[str, Any]]:
@@ -56,13 +61,13 @@ def record_of(loader: Any) -> Record:
     if reference is None or record is None:
         source, is_rebuilt = calling_line(loader)
         dataset = vars(loader).get("dataset")
-        record = Record(
-            type(loader).__name__, (is_rebuilt and _source_with(dataset)) or source, type(dataset).__name__
-        )
+        source = (is_rebuilt and _source_with(dataset)) or source
+        takes_options = type(loader) is torch.utils.data.DataLoader or isinstance(loader, DataLoader)
+        record = Record(type(loader).__name__, source, type(dataset).__name__, takes_options)
         # The callback is all C: a Ctrl-C that lands in a Python one is swallowed.
         reference = weakref.ref(loader, functools.partial(_by_loader.pop, id(loader)))
     elif record.pid not in (0, os.getpid()):
-        record = Record(record.loader, record.source, record.dataset)
+        record = Record(record.loader, record.source, record.dataset, record.takes_options)
     _by_loader[id(loader)] = reference, record
     return record
 
@@ -75,8 +80,19 @@ def _source_with(dataset: Any) -> str | None:
     return None
 
 
+def living_loaders() -> list[Any]:
+    return [loader for reference, _ in _by_loader.copy().values() if (loader := reference()) is not None]
+
+
 def note_iteration(loader: Any, runtime: Runtime | None, reason: str | None = None) -> Record:
     """With a runtime it is on slabs, and with a reason it is not."""
+    record = _enter(loader, runtime, reason)
+    for callback in ON_ITER:
+        callback(loader, record)
+    return record
+
+
+def _enter(loader: Any, runtime: Runtime | None, reason: str | None) -> Record:
     record = record_of(loader)
     record.reason, record.rank = reason, messages.rank()
     if runtime is not None:
@@ -107,5 +123,5 @@ class ConstructionNotice:
         if loader is not None and id(loader) not in _by_loader and not isinstance(loader, StockLoader):
             record_of(loader)
             if reason := own_iterator(type(loader)):  # nothing will tell when that is called
-                note_iteration(loader, None, reason)
+                _enter(loader, None, reason)
         return self._method.__get__(loader, owner)

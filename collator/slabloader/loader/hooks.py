@@ -4,6 +4,7 @@ from typing import Any
 
 from slabloader.loader.config import Config, Options, read_config
 from slabloader.loader.fetch.stream_support import BEFORE_LOAD, RECOGNISERS, StreamSupport
+from slabloader.loader.report.advice import Machine, advise
 from slabloader.loader.report.stats import Stats
 from slabloader.loader.runtime import Runtime, runtime_of
 from slabloader.loader.sampling.stateful import is_stateful
@@ -18,10 +19,12 @@ __all__ = [
     "Checkpoint",
     "Config",
     "Hooks",
+    "Machine",
     "Options",
     "Runtime",
     "Stats",
     "StreamSupport",
+    "advise",
     "is_in_mid_epoch",
     "is_stateful",
     "read_config",

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import dataclasses
 from typing import Any
 
 from slabloader.collate.recipe import WHOLE_BATCH, report_fallback
@@ -33,8 +34,47 @@ class Slowest:
             self.note(index, seconds)
 
 
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """What advice must know of a Config. It holds none of the user's objects, so it can outlive them."""
+
+    workers: int = 0
+    prefetch_factor: int = 2
+    concurrency: int = 1
+    is_persistent: bool = False
+    is_batched: bool = True
+    is_seeded: bool = False
+    scales_workers: bool = False
+    prefetches_next_epoch: bool = False
+    can_split: bool = True  # a batch among workers
+    is_stream: bool = False
+    is_ours: bool = False  # the dataset
+    keeps_state: bool = False
+    has_set_epoch: bool = False
+
+    @classmethod
+    def of(cls, config: Config) -> "Setup":
+        kind, recipe = type(config.dataset), config.recipe
+        return cls(
+            workers=int(config.workers),
+            prefetch_factor=config.prefetch_factor,
+            concurrency=config.concurrency,
+            is_persistent=config.persistent,
+            is_batched=config.batched,
+            is_seeded=config.seeding == "sample",
+            scales_workers=config.scales_workers,
+            prefetches_next_epoch=config.prefetch_next_epoch,
+            can_split=config.batched and (recipe.fn, recipe.pad, config.batch_transform) == (None,) * 3,
+            is_stream=config.is_stream,
+            is_ours=kind.__module__.partition(".")[0] == "slabloader",
+            keeps_state=hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict"),
+            has_set_epoch=hasattr(kind, "set_epoch"),
+        )
+
+
 class Stats:
     def __init__(self) -> None:
+        self.setup: Setup | None = None  # at the latest iter()
         self.batches = self.samples = self.restarts = self.bad_samples = 0
         self.wait_s = self.busy_s = self.fetch_s = 0.0
         self.loop_s = 0.0  # from each epoch's first next() to its latest batch
@@ -46,9 +86,20 @@ class Stats:
         self._fallbacks: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
 
     def note_iter(self, config: Config, seconds: float) -> None:
+        self.setup = Setup.of(config)
         self.epochs += 1
         self.iter_s += seconds
         self._fallbacks, self._collate_fn = self._all_fallbacks(), (config.recipe.bypass, self.batches)
+
+    def add(self, other: "Stats") -> None:
+        """For a sum over loaders that were made alike."""
+        for name, value in vars(other).items():
+            if isinstance(value, int | float):
+                setattr(self, name, getattr(self, name) + value)
+        self.setup = other.setup
+        self.slowest.merge(other.slowest.samples)
+        for field, reasons in other._all_fallbacks().items():
+            self._fallbacks[field].update(reasons)
 
     def _all_fallbacks(self) -> dict[str, collections.Counter[str]]:
         fallbacks = copy.deepcopy(self._fallbacks)

@@ -1,0 +1,116 @@
+"""`slabloader compare -- COMMAND`, on real scripts."""
+
+import json
+import signal
+import sys
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, DistributedSampler
+
+from slabloader.cli import compare_inside
+from slabloader.integrations import registry
+
+COMPARE = (sys.executable, "-m", "slabloader", "compare")
+
+RANKS = """
+import multiprocessing, torch
+from torch.utils.data import DataLoader
+
+class Rows:
+    def __len__(self): return 24
+    def __getitem__(self, index): return index + torch.rand(2)
+
+def rank():
+    first = DataLoader(Rows(), 12)
+    second = DataLoader(Rows(), 4, shuffle=True, num_workers=1, generator=torch.Generator().manual_seed(1))
+    try:
+        list(first)
+        say("evaluated", *sys.argv[1:])
+        for batch in second:
+            say("trained")
+    finally:
+        say("saved")
+
+while True:  # as a launcher that restarts its ranks
+    ranks = [multiprocessing.get_context("fork").Process(target=rank) for _ in range(2)]
+    [each.start() for each in ranks], [each.join() for each in ranks]
+"""
+
+
+def test_the_training_loader_is_compared_once_and_the_script_goes_no_further(programs):
+    ended = programs.start(*COMPARE, "--rounds", "2", "--", *programs.python(RANKS), "--", "-x").finish(100)
+    assert (ended.code, ended.err) == (0, "")
+    for part in ("6 batches a round", "gives exactly your loader's batches", "What to change next"):
+        assert ended.out.count(part) == 1
+    assert "evaluated -- -x" in ended.out and "DataLoader of Rows at train.py:" in ended.out
+    assert "trained" not in ended.out and "saved" not in ended.out
+
+
+@pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_ends_the_command_too(programs, signum):
+    program = programs.start(*COMPARE, "--", *programs.python("in_fork(rest); say('ready'); rest()"))
+    assert program.line() == "ready"
+    program.signal(signum)
+    assert program.finish().code == 128 + signum
+
+
+@pytest.mark.parametrize(
+    ("words", "code", "message"),
+    [
+        (["--", "sh", "-c", "exit 3"], 2, "ended with code 3 before it iterated"),
+        (["--", "no-such-program"], 127, "command not found"),
+        (["--", "missing.py"], 2, "missing.py does not exist"),
+        (["--"], 2, "nothing to run"),
+        ([], 2, "nothing to run"),
+        (["python", "--", "train.py"], 2, "must come after --"),
+        (["--loader", "train", "--", "true"], 2, "expected a line"),
+        (["--", "missing.py:make"], 2, "missing.py does not exist"),
+    ],
+)
+def test_what_cannot_be_run_is_explained(command, words, code, message):
+    result = command("compare", *words)
+    assert result.code == code and message in result.err
+
+
+def test_loaders_that_were_passed_over_are_listed(programs):
+    script = programs.python("import torch\nlist(torch.utils.data.DataLoader([1]))")
+    ended = programs.start(*COMPARE, "--loader", "other.py:1", "--", *script).finish(100)
+    assert ended.code == 2 and "Choose one with --loader: train.py:" in ended.err
+
+
+def is_taken(loader, line, tmp_path):
+    (path := tmp_path / f"{id(loader)}.py").write_text(line)
+    return compare_inside._is_for_training(loader, registry.Record("DataLoader", f"{path}:1", "range", True))
+
+
+@pytest.mark.parametrize(
+    ("line", "settings", "expected"),
+    [
+        ("loader = DataLoader(rows)", {}, True),
+        ("val_loader = DataLoader(rows)", {}, False),
+        ("testloader = DataLoader(rows)", {"shuffle": True}, False),
+        ("loader = DataLoader(MNIST(train=False))", {}, False),
+        ("loader = DataLoader(latest_values)  # as in a test", {}, True),
+        ("train, val = map(make, parts)", {"shuffle": True}, True),
+    ],
+)
+def test_the_line_that_makes_a_loader_tells_its_use(line, settings, expected, tmp_path, monkeypatch):
+    monkeypatch.setattr(registry, "_by_loader", {})
+    assert is_taken(DataLoader(range(4), **settings), line, tmp_path) == expected
+
+
+def test_or_else_its_sampler_and_the_grad_mode_do(tmp_path, monkeypatch):
+    monkeypatch.setattr(registry, "_by_loader", {})
+    plain = DataLoader(range(4))
+    with torch.no_grad():
+        assert not is_taken(plain, "make()", tmp_path)
+    shuffled = DataLoader(range(4), sampler=DistributedSampler(range(4), 2, 0))
+    registry.record_of(shuffled)
+    assert [is_taken(each, "make()", tmp_path) for each in (plain, shuffled)] == [False, True]
+
+
+def test_a_loader_that_stays_on_torch_is_not_compared_with_itself(tmp_path):
+    record = registry.Record("Own", "a.py:1", "range", False, reason="Own has its own iterator")
+    compare_inside._compare(tmp_path, {}, DataLoader(range(4)), record)
+    assert "Own has its own iterator" in json.loads((tmp_path / "messages").read_text())["end"]

@@ -1,0 +1,119 @@
+"""`slabloader run`, as a real process. Few of these import torch, which takes seconds."""
+
+import json
+import os
+import signal
+import sys
+
+import pytest
+
+from tests.supervisor.programs import SLABWATCH, await_job
+
+RUN = (sys.executable, "-m", "slabloader", "run")
+
+MIRROR = """
+import json
+status = [line for line in open("/proc/self/status") if line.startswith(("SigIgn", "SigBlk", "Cpus_"))]
+environment = {**os.environ, "PYTHONPATH": "", "SLABLOADER_RUN": ""}
+own = sys.argv, sys.path, __name__, sys.stdin.read(), os.listdir("/proc/self/fd"), "torch" in sys.modules
+print(json.dumps([*own, status, environment]))
+print("to stderr", file=sys.stderr)
+sys.exit(7)
+"""
+
+
+@pytest.mark.parametrize("form", ["script", "command"])
+def test_the_script_sees_and_leaves_what_it_would_without_it(programs, form, monkeypatch):
+    monkeypatch.setenv("OMP_PROC_BIND", "true")  # under which importing torch binds a process to one core
+    python, script = programs.python(MIRROR)
+    arguments = ("--quiet", "--", "two words", "", "-h", "--report")
+    start = (*RUN, script) if form == "script" else (*RUN, "--", python, script)
+    plain, ours = (
+        programs.start(*each, *arguments).finish(stdin=b"in") for each in ((python, script), start)
+    )
+    assert (ours.code, ours.err, json.loads(ours.out)) == (7, "to stderr\n", json.loads(plain.out))
+
+
+def test_the_command_takes_over_the_process_and_its_signals(programs):
+    program = programs.start(*RUN, "--", "sh", "-c", "echo $$; read line")
+    assert program.line() == str(program.pid)
+    program.signal(signal.SIGPIPE)  # which the Python before it ignored
+    assert program.finish().code == -signal.SIGPIPE
+
+
+def test_a_python_that_needs_no_torch_imports_nothing_more(programs):
+    script = programs.python("say(*sorted(sys.modules))")
+    plain, ours = (programs.start(*start, *script).finish().out.split() for start in ((), (*RUN, "--")))
+    assert set(ours) - set(plain) <= {"sitecustomize"} and "os" in ours
+
+
+@pytest.mark.parametrize(
+    ("words", "code", "message"),
+    [
+        ([], 2, "nothing to run"),
+        (["missing.py"], 2, "missing.py does not exist"),
+        (["--", "no-such-program"], 127, "command not found"),
+        (["--", "python", "-I", "a.py"], 2, "skips the start-up file"),
+        (["a.ipynb"], 2, "slabloader.install()"),
+        (["--on-error", "ignore", "true"], 2, "invalid choice"),
+        (["--sample-timeout", "0", "true"], 2, "more than zero"),
+        (["--report", "train.py", "true"], 2, "needs a file to write"),
+        (["--report", "no/folder/a.jsonl", "true"], 2, "cannot be written"),
+    ],
+)
+def test_what_cannot_be_run_is_explained(programs, words, code, message):
+    ended = programs.start(*RUN, *words).finish()
+    assert ended.code == code and message in ended.err and "Traceback" not in ended.err
+
+
+FAMILY = """
+import multiprocessing, torch
+
+class Rows:
+    def __len__(self): return 40
+    def __getitem__(self, index):
+        if index == 5:
+            raise ValueError("a bad sample")
+        if index == 9 and not os.path.exists("stuck"):
+            open("stuck", "w").close()
+            rest()
+        return index
+
+ONE_FORK = {"num_workers": 1, "multiprocessing_context": "fork"}
+
+def train(rank):
+    os.environ["RANK"] = str(rank)
+    assert sum(map(len, torch.utils.data.DataLoader(Rows(), 4, **ONE_FORK))) == 39
+
+if __name__ == "__main__":
+    import sitecustomize
+    say(sitecustomize.OWNER)
+    train(0)
+    for rank, method in enumerate(("fork", "spawn"), 1):
+        child = multiprocessing.get_context(method).Process(target=train, args=(rank,))
+        child.start(), child.join()
+    say("done")
+    sys.stdin.readline()
+"""
+
+
+def test_options_reach_every_process_beside_other_start_up_files(programs, monkeypatch):
+    (own := programs.folder / "own").mkdir()
+    (own / "sitecustomize.py").write_text("OWNER = 'the user'")
+    monkeypatch.setenv("PYTHONPATH", str(own), prepend=os.environ.get("PYTHONPATH") and os.pathsep)
+    (report := programs.folder / "all.jsonl").write_text("from an earlier run\n")
+    options = ("--on-error", "skip", "--sample-timeout", "1s", "--report", report.name)
+    program = programs.start(
+        *SLABWATCH, "run", "--name", "train", "--", *RUN, *options, programs.python(FAMILY)[1]
+    )
+    assert [program.popen.stdout.readline() for _ in range(2)] == [b"the user\n", b"done\n"]
+    assert await_job(lambda job: any(each["samples"] == 39 for each in job["ranks"]))
+    ended = program.finish(stdin=b"\n")
+    rows = sorted(map(json.loads, report.read_text().splitlines()), key=lambda row: row["rank"])
+    assert ended.code == 0 and len({row["pid"] for row in rows}) == 3
+    assert [(row["rank"], row["version"], row["accelerated"], row["bad_samples"]) for row in rows] == [
+        (rank, 1, True, 1) for rank in range(3)
+    ]
+    assert rows[0]["restarts"] >= 1
+    for rank in range(3):
+        assert ended.err.count(f"slabloader: [rank {rank}] train.py:") == 1

@@ -1,0 +1,140 @@
+"""The best change, for measurements such as each kind of workload gives."""
+
+import dataclasses
+import itertools
+import re
+import time
+
+import pytest
+from torch.utils.data import IterableDataset
+
+from slabloader import DataLoader
+from slabloader.loader.report.advice import Machine, advise
+from slabloader.loader.report.stats import Setup, Stats
+
+
+def measured(samples, sample_s, batch, step_s, epochs, busy, start_s, cpu=1.0, slowest=None, **setup):
+    """`busy` is the share of the loop that training took, and `start_s` the wait for each first batch."""
+    stats = Stats()
+    stats.setup = Setup(**{"is_persistent": setup["workers"] > 0} | setup)
+    stats.epochs, stats.samples, stats.batches = epochs, samples * epochs, samples * epochs // batch
+    stats.loop_s = stats.batches * step_s / busy
+    stats.wait_s, stats.first_batch_s = stats.loop_s * (1 - busy), start_s * epochs
+    stats.fetch_s = stats.samples * sample_s
+    stats.busy_s = stats.clock_s = stats.fetch_s * 1.02
+    stats.cpu_s = stats.clock_s * cpu
+    stats.slowest.note(7, slowest or sample_s)
+    return stats
+
+
+WORKLOADS = {
+    "short epochs": lambda: measured(128, 0.01, 16, 0.05, 8, 0.70, 0.165, workers=4),
+    "cold workers": lambda: measured(128, 1e-4, 16, 0.05, 8, 0.5, 0.39, workers=4, is_persistent=False),
+    "big batches": lambda: measured(1024, 0.004, 256, 0.16, 1, 0.38, 1.03, workers=8),
+    "slow samples": lambda: measured(960, 0.012, 8, 0.032, 1, 0.58, 0.04, slowest=0.4, workers=4),
+    "remote": lambda: measured(640, 0.028, 32, 0.06, 1, 0.13, 0.9, cpu=0.02, workers=2),
+    "too few workers": lambda: measured(6400, 0.004, 32, 0.04, 1, 0.6, 0.13, workers=2),
+    "no workers": lambda: measured(6400, 0.002, 32, 0.04, 1, 0.38, 0.06, workers=0),
+    "every core busy": lambda: measured(6400, 0.02, 32, 0.04, 3, 0.49, 0.64, workers=8),
+}
+
+
+def best(stats, machine=None, takes_options=True, **changes):
+    stats.setup = dataclasses.replace(stats.setup, **changes)
+    return next(iter(advise(stats, takes_options, machine or Machine(8))), "")
+
+
+@pytest.mark.parametrize(
+    ("workload", "change"),
+    [
+        ("short epochs", "with prefetch_next_epoch=True ("),
+        ("cold workers", "Set persistent_workers=True."),
+        ("big batches", 'seeding="sample" (its random numbers differ from torch\'s). An epoch has few'),
+        ("slow samples", 'seeding="sample" (its random numbers differ from torch\'s). A few slow samples'),
+        ("remote", "concurrency=16"),
+        ("too few workers", 'num_workers=5, or num_workers="auto"'),
+        ("no workers", "num_workers=3"),
+        ("every core busy", "SharedCache"),
+    ],
+)
+def test_each_workload_gets_the_change_that_it_needs(workload, change):
+    assert change in best(WORKLOADS[workload]())
+
+
+@pytest.mark.parametrize(
+    "obstacle", [{"is_stream": True}, {"keeps_state": True}, {"takes_options": False}], ids=str
+)
+def test_sample_seeding_is_never_advised_where_it_cannot_work(obstacle):
+    takes_options = (obstacle := dict(obstacle)).pop("takes_options", True)
+    for make in WORKLOADS.values():
+        stats = make()
+        stats.setup = dataclasses.replace(stats.setup, **obstacle)
+        for text in advise(stats, takes_options, Machine(8)):
+            assert not re.search('seeding|concurrency|prefetch_next_epoch|"auto"', text)
+    assert "Set num_workers=23" in best(WORKLOADS["remote"](), None, takes_options, **obstacle)
+    assert "prefetch_factor=8" in best(WORKLOADS["slow samples"](), None, takes_options, **obstacle)
+
+
+def test_prefetching_the_next_epoch_comes_with_the_workers_that_it_needs():
+    both = "prefetch_next_epoch=True, persistent_workers=True"
+    assert both in best(WORKLOADS["short epochs"](), is_persistent=False)
+
+
+@pytest.mark.parametrize(
+    ("workload", "setup", "absent"),
+    [
+        ("short epochs", {"prefetches_next_epoch": True}, "prefetch_next_epoch"),
+        ("short epochs", {"has_set_epoch": True}, "prefetch_next_epoch"),
+        ("cold workers", {"has_set_epoch": True}, "persistent_workers"),
+        ("big batches", {"can_split": False}, "seeding"),
+        ("slow samples", {"is_seeded": True}, "seeding"),
+        ("too few workers", {"scales_workers": True}, "num_workers"),
+        ("every core busy", {"is_ours": True}, "SharedCache"),
+    ],
+)
+def test_what_is_set_already_or_would_not_help_is_left_out(workload, setup, absent):
+    assert absent not in best(WORKLOADS[workload](), **setup)
+
+
+@pytest.mark.parametrize("machine", [Machine(1), Machine(8, load=4.0)], ids=["own workers", "others"])
+def test_queueing_for_a_core_is_not_taken_for_waiting_on_storage(machine):
+    stats = measured(640, 0.028, 32, 0.06, 1, 0.25, 0.9, cpu=0.25, workers=4)
+    assert "concurrency" in best(stats)
+    assert "concurrency" not in " ".join(advise(stats, True, machine))
+
+
+def test_no_more_workers_are_advised_against_one_slow_sample():
+    stats = measured(24, 0.1, 4, 0.001, 2, 0.0025, 0.001, cpu=0.02, slowest=2.39, workers=0)
+    advice = " ".join(advise(stats, True, Machine(8)))
+    assert advice.startswith("Read and decode") and "sample 7" in advice
+    assert "concurrency" not in advice and "num_workers" not in advice
+
+
+def test_a_loader_that_keeps_up_gets_no_advice():
+    assert advise(measured(6400, 0.002, 32, 0.04, 2, 0.99, 0.06, workers=4), True, Machine(8)) == []
+    assert advise(Stats(), True, Machine(8)) == []
+
+
+def test_the_start_of_a_long_epoch_does_not_count_for_the_part_that_was_timed():
+    assert advise(WORKLOADS["cold workers"](), True, Machine(8), share_of_epoch=0.001) == []
+
+
+class Remote:
+    def __len__(self):
+        return 16
+
+    def __getitem__(self, index):
+        time.sleep(0.01)
+        return index
+
+
+class RemoteStream(IterableDataset):
+    def __iter__(self):
+        return map(Remote().__getitem__, itertools.islice(itertools.count(), 16))
+
+
+@pytest.mark.parametrize(("dataset", "change"), [(Remote, "concurrency="), (RemoteStream, "num_workers=")])
+def test_real_samples_that_wait_are_recognised(dataset, change):
+    loader = DataLoader(dataset(), 4)
+    assert len(list(loader)) == 4
+    assert change in advise(loader._runtime.stats, True, Machine(2))[0]

@@ -1,0 +1,188 @@
+"""Torch's own class under install(), and what is reported of it."""
+
+import copy
+import json
+import multiprocessing.context
+import os
+import pickle
+import random
+import signal
+import sys
+import time
+
+import psutil
+import pytest
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data.dataloader import _SingleProcessDataLoaderIter
+
+import slabloader
+from slabloader.integrations import job, registry
+from slabloader.integrations.closing_report import closing_report
+from tests.faults.helpers import Trainer, is_gone
+from tests.leaks import wait_until
+
+
+@pytest.fixture(autouse=True)
+def installed(monkeypatch):
+    monkeypatch.setattr(registry, "_iterated", [])
+    slabloader.install()
+    yield
+    slabloader.uninstall()
+
+
+class Noisy:
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        return index + torch.rand(2), random.random()
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return (Noisy()[index] for index in range(6))
+
+
+class Doubling(DataLoader):
+    def __iter__(self):
+        return ([2 * field for field in batch] for batch in super().__iter__())
+
+
+class OwnIter(DataLoader):
+    def __iter__(self):
+        return iter([self.dataset[0]])
+
+
+class OwnIterator(DataLoader):
+    def _get_iterator(self):
+        return _SingleProcessDataLoaderIter(self)
+
+
+class OtherContext(multiprocessing.context.ForkContext):
+    """As MONAI's for thread workers."""
+
+
+def two_epochs(make):
+    torch.manual_seed(0), random.seed(0)
+    loader = make()
+    batches = [[torch.as_tensor(field).tolist() for field in batch] for _ in range(2) for batch in loader]
+    return batches, torch.rand(1).item()
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (lambda: DataLoader(Noisy(), 4, shuffle=True), None),
+        (lambda: DataLoader(Noisy(), 4, shuffle=True, num_workers=2), None),
+        (lambda: DataLoader(Noisy(), 4, shuffle=True, num_workers=2, persistent_workers=True), None),
+        (lambda: DataLoader(Stream(), 4, num_workers=2), None),
+        (lambda: Doubling(Noisy(), 4, shuffle=True), None),
+        (lambda: OwnIter(Noisy()), "OwnIter has its own iterator"),
+        (lambda: OwnIterator(Noisy(), 4, shuffle=True), "OwnIterator has its own iterator"),
+        (lambda: DataLoader(Noisy(), 4, num_workers=1, multiprocessing_context=OtherContext()), "threads"),
+    ],
+)
+def test_batches_and_draws_are_torchs_on_slabs_or_off(make, reason):
+    ours = two_epochs(make)
+    (row,) = slabloader.report()
+    slabloader.uninstall()
+    assert ours == two_epochs(make)
+    assert row["source"] == f"{__file__}:{make.__code__.co_firstlineno}"
+    assert row["accelerated"] == (reason is None) and (reason or "None") in str(row["reason"])
+    assert row["batches"] == (0 if row["loader"] == "OwnIter" else len(ours[0]))
+    assert set(row) == {"loader", "source", "accelerated", "reason", *slabloader.DataLoader([]).stats()}
+
+
+def test_installing_twice_is_undone_once_and_adds_nothing_to_the_class():
+    slabloader.uninstall()
+    before, older = dict(vars(DataLoader)), DataLoader(range(4), 2)
+    slabloader.install(), slabloader.install()
+    assert set(vars(DataLoader)) == set(before)
+    assert len(list(older)) == 2 and slabloader.report()[0]["accelerated"]
+    assert b"slabloader" not in pickle.dumps(older) and len(list(copy.deepcopy(older))) == 2
+    slabloader.uninstall()
+    assert {name: vars(DataLoader)[name] for name in before} == before
+    assert type(iter(older)) is _SingleProcessDataLoaderIter
+
+
+def test_a_bad_option_is_refused_at_once():
+    with pytest.raises(ValueError, match="on_error must be"):
+        slabloader.install(on_error="ignore")
+
+
+def test_options_that_a_loader_cannot_have_are_not_dropped_in_silence(caplog):
+    slabloader.install(on_error="skip")
+    list(OwnIterator(range(2)))
+    assert "stays on torch, without on_error" in caplog.text
+
+
+def test_a_killed_worker_is_replaced():
+    iterator = iter(DataLoader(range(40), 2, num_workers=2))
+    os.kill(iterator._workers[0].pid, signal.SIGKILL)
+    assert torch.cat(list(iterator)).tolist() == list(range(40))
+    assert slabloader.report()[0]["restarts"] == 1
+
+
+def in_a_job(tmp_path, train, quiet=False):
+    """A process that has joined `slabloader run`, with its stderr in a file."""
+
+    def program(pipe):
+        os.dup2(os.open(tmp_path / "stderr", os.O_WRONLY | os.O_CREAT), 2)
+        job.join(json.dumps({"options": {}, "report": str(tmp_path / "report"), "quiet": quiet}))
+        train(pipe)
+
+    return Trainer(program)
+
+
+@pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGKILL])
+def test_nothing_is_left_after_a_signal(tmp_path, signum):
+    def train(pipe):
+        for _ in DataLoader(range(40), 2, num_workers=2, persistent_workers=True):
+            pipe.send("training")
+            time.sleep(60)
+
+    with in_a_job(tmp_path, train) as trainer:
+        trainer.hear()
+        family = [psutil.Process(trainer.pid), *psutil.Process(trainer.pid).children(recursive=True)]
+        (os.killpg if signum == signal.SIGINT else os.kill)(trainer.pid, signum)
+        assert len(family) >= 3 and wait_until(lambda: all(map(is_gone, family)))
+    assert ("ran on slabs" in (tmp_path / "stderr").read_text()) == (signum == signal.SIGINT)
+
+
+def test_quiet_leaves_the_file_alone_to_tell(tmp_path):
+    with in_a_job(tmp_path, lambda pipe: list(DataLoader(range(4), 2)), quiet=True) as trainer:
+        assert wait_until(lambda: is_gone(psutil.Process(trainer.pid)))
+    assert (tmp_path / "stderr").read_text() == ""
+    assert json.loads((tmp_path / "report").read_text())["batches"] == 2
+
+
+class Remote:
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        time.sleep(0.01)
+        return index
+
+
+def test_the_closing_report_has_each_loaders_line_waiting_and_one_change(monkeypatch):
+    monkeypatch.chdir(os.path.dirname(__file__))
+    monkeypatch.delenv("RANK", raising=False)
+    line = sys._getframe().f_lineno
+    for _ in range(3):
+        list(DataLoader(Remote(), 4))
+    list(OwnIterator(Remote(), 4)), OwnIter(range(1))
+    lines = [each.removeprefix("slabloader: ") for each in closing_report(registry.records()).splitlines()]
+    assert lines[0] == f"test_install.py:{line + 2}: DataLoader of Remote, made 3 times, ran on slabs."
+    assert "waiting for data (batches: 9)" in lines[1] and "concurrency=" in lines[2]
+    assert lines[3].endswith("stayed on torch, because OwnIterator has its own iterator.")
+    assert "(batches: 3)" in lines[4] and "Remove what keeps it on torch" in lines[5]
+    assert lines[7:] == ["  Its waiting was not measured."]
+
+
+def test_the_closing_report_is_short_and_keeps_names_as_text():
+    for number in range(13):
+        list(type(f"\x1b[2J{number}", (DataLoader,), {})(range(2)))
+    text = closing_report(registry.records())
+    assert text.count("ran on slabs") == 10 and "3 more" in text and "\x1b" not in text
