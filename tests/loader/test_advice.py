@@ -1,7 +1,7 @@
 """The best change, for measurements such as each kind of workload gives."""
 
+import ast
 import dataclasses
-import itertools
 import re
 import time
 
@@ -85,6 +85,7 @@ def test_prefetching_the_next_epoch_comes_with_the_workers_that_it_needs():
     [
         ("short epochs", {"prefetches_next_epoch": True}, "prefetch_next_epoch"),
         ("short epochs", {"has_set_epoch": True}, "prefetch_next_epoch"),
+        ("short epochs", {"has_stock_sampler": False}, "prefetch_next_epoch"),
         ("cold workers", {"has_set_epoch": True}, "persistent_workers"),
         ("big batches", {"can_split": False}, "seeding"),
         ("slow samples", {"is_seeded": True}, "seeding"),
@@ -130,11 +131,36 @@ class Remote:
 
 class RemoteStream(IterableDataset):
     def __iter__(self):
-        return map(Remote().__getitem__, itertools.islice(itertools.count(), 16))
+        return map(Remote().__getitem__, range(16))
 
 
-@pytest.mark.parametrize(("dataset", "change"), [(Remote, "concurrency="), (RemoteStream, "num_workers=")])
-def test_real_samples_that_wait_are_recognised(dataset, change):
-    loader = DataLoader(dataset(), 4)
-    assert len(list(loader)) == 4
-    assert change in advise(loader._runtime.stats, True, Machine(2))[0]
+class RemoteBatches(Remote):
+    def __getitems__(self, indices):
+        return [self[index] for index in indices]
+
+
+class RemoteWithState(Remote):
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, state):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("dataset", "batch_size", "change"),
+    [
+        (Remote, 4, "concurrency="),
+        (Remote, None, "num_workers="),
+        (RemoteStream, 4, "num_workers="),
+        (RemoteBatches, 4, "num_workers="),
+        (RemoteWithState, 4, "num_workers="),
+    ],
+)
+def test_advice_on_real_samples_that_wait_can_be_followed(dataset, batch_size, change):
+    loader = DataLoader(dataset(), batch_size)
+    assert len(list(loader)) == 16 // (batch_size or 1)
+    advice = advise(loader._runtime.stats, True, Machine(2))
+    assert change in advice[0]
+    for name, value in re.findall(r'(\w+)=(\d+|True|"\w+")', " ".join(advice)):
+        assert getattr(DataLoader(dataset(), batch_size, **{name: ast.literal_eval(value)}), name)

@@ -96,7 +96,7 @@ class EpochIterator(BaseIterator):
             self._begin()
         else:
             self._state = State.RESUMING
-        self._runtime.note_iter(self._config, time.perf_counter() - began)
+        self._runtime.note_iter(self._config, self._order.is_stock(), time.perf_counter() - began)
 
     def _begin(self) -> None:
         runtime, config, executor = self._runtime, self._config, self._executor

@@ -115,8 +115,8 @@ class Runtime:
             self._said_once.update([warning] if type(warning) is Once else [])
             messages.warn(warning)
 
-    def note_iter(self, config: Config, seconds: float) -> None:
-        self.stats.note_iter(config, seconds)
+    def note_iter(self, config: Config, has_stock_sampler: bool, seconds: float) -> None:
+        self.stats.note_iter(config, has_stock_sampler, seconds)
         if any(self._pools.values()):
             watcher.watch(self)
 

@@ -90,7 +90,9 @@ class _Case:
 
 def _in_flight(case: _Case) -> Iterator[Advice]:
     setup = case.setup
-    if not (case.do_samples_wait and case.can_seed and case.figures["slowest_samples"]):
+    # Samples are timed only if they are loaded one at a time, and not by __getitems__.
+    wants_several = case.figures["slowest_samples"] and (setup.workers or setup.is_batched)
+    if not (case.do_samples_wait and case.can_seed and wants_several):
         return
     enough = _HEADROOM * (case.work_s / case.lanes / case.step_s if setup.workers else _MOST_LANES)
     times = min(enough, 1 / case.computing)  # threads share one core
@@ -136,7 +138,7 @@ def _starts(case: _Case) -> Iterator[Advice]:
     later_s = case.start_s * (1 - 1 / case.epochs)
     loading_s = min(case.work_s / case.batches * (case.epochs - 1), later_s)  # of the first batches
     why = f"{case.start_s / (case.wait_s or 1):.0%} of the waiting is at the starts of epochs"
-    can_prefetch = case.can_seed and not setup.prefetches_next_epoch
+    can_prefetch = case.can_seed and setup.has_stock_sampler and not setup.prefetches_next_epoch
     if not setup.is_persistent and (loading_s < _LARGE_SHARE * later_s or not can_prefetch):
         yield Advice(min(later_s - loading_s, case.slack_s), f"Set persistent_workers=True. {why}.")
     elif can_prefetch:

@@ -51,9 +51,10 @@ class Setup:
     is_ours: bool = False  # the dataset
     keeps_state: bool = False
     has_set_epoch: bool = False
+    has_stock_sampler: bool = True  # whose next epoch can be guessed
 
     @classmethod
-    def of(cls, config: Config) -> "Setup":
+    def of(cls, config: Config, has_stock_sampler: bool) -> "Setup":
         kind, recipe = type(config.dataset), config.recipe
         return cls(
             workers=int(config.workers),
@@ -69,6 +70,7 @@ class Setup:
             is_ours=kind.__module__.partition(".")[0] == "slabloader",
             keeps_state=hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict"),
             has_set_epoch=hasattr(kind, "set_epoch"),
+            has_stock_sampler=has_stock_sampler,
         )
 
 
@@ -85,8 +87,8 @@ class Stats:
         self._collate_fn: tuple[str | None, int] = None, 0  # and the batches that came before it
         self._fallbacks: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
 
-    def note_iter(self, config: Config, seconds: float) -> None:
-        self.setup = Setup.of(config)
+    def note_iter(self, config: Config, has_stock_sampler: bool, seconds: float) -> None:
+        self.setup = Setup.of(config, has_stock_sampler)
         self.epochs += 1
         self.iter_s += seconds
         self._fallbacks, self._collate_fn = self._all_fallbacks(), (config.recipe.bypass, self.batches)
