@@ -108,10 +108,11 @@ class EpochIterator(BaseIterator):
             epoch = begin_epoch(config, self._order, self._carryover)
             epoch.dataset_lacks_state = runtime.epoch is not None and runtime.epoch.dataset_lacks_state
         epoch.executor = weakref.ref(executor)
+        follows_a_whole_one = runtime.epoch is not None and runtime.epoch.finished
         runtime.note_start(epoch)
         self._state, self._epoch, runtime.saved = State.BROKEN, epoch, None
         runtime.reclaim()
-        runtime.checks.begin(config)
+        runtime.checks.begin(config, epoch.dataset_lacks_state, follows_a_whole_one)
         executor.begin(epoch)
         if executor.takes_tasks_ahead:
             self._scheduler = (RoundRobin if config.seeding == "torch" else SharedQueue)(epoch, executor)

@@ -4,9 +4,10 @@ Neither may change a batch or a random draw. What either raises ends that check,
 """
 
 import os
-from typing import Any
+from typing import Any, NamedTuple
 
 from slabloader.loader.config import Config
+from slabloader.loader.sampling.randomness import Generators
 
 TO_TURN_OFF = "(SLABLOADER_CHECKS=0 turns this check off.)"
 _OFF = ("0", "false", "off", "no", "n", "f", "none", "disable", "disabled")
@@ -21,20 +22,33 @@ def roots_of(config: Config) -> dict[str, Any]:
     return {"dataset": config.dataset, "collate": config.recipe.fn, "transform": config.batch_transform}
 
 
-class Probe:
-    """It is made before worker_init_fn runs. `generators` are those that the user's objects hold then."""
+class Loaded(NamedTuple):
+    """A batch that a worker has just loaded."""
 
-    def __init__(self, config: Config, generators: dict[str, Any]) -> None:
-        self._config = config
+    batches: int  # of this epoch in this process, with this one
+    samples: int  # 0 if it failed, or its stream has ended
+    indices: Any
+
+
+class Beginning(NamedTuple):
+    """How an epoch begins."""
+
+    is_resumed: bool
+    follows_a_whole_one: bool  # and not a mere look at the data
+
+
+class Probe:
+    """It is made before worker_init_fn runs. `generators` go on following what the user's objects hold."""
+
+    def __init__(self, config: Config, generators: Generators) -> None:
+        self._config, self._generators = config, generators
 
     def begin(self, epoch: int, is_taken_over: bool) -> None:
         """`epoch` counts this process's own. One that `is_taken_over` was begun by another process."""
+        self._epoch, self._is_taken_over = epoch, is_taken_over
 
-    def look(self, batches: int, samples: int) -> Any:
-        """Evidence in plain values, or None. It is asked after some of an epoch's `batches`, and the first.
-
-        `samples` were in the last one.
-        """
+    def look(self, loaded: Loaded) -> Any:
+        """Evidence in plain values, or None. It is asked after an epoch's first batches, and a few more."""
 
 
 class Check:
@@ -42,7 +56,7 @@ class Check:
 
     probe: type[Probe]
 
-    def begin(self, config: Config) -> str | None:
+    def begin(self, config: Config, beginning: Beginning) -> str | None:
         """At each iter(), before any worker is started."""
         self._config = config
         return None

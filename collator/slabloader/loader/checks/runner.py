@@ -1,40 +1,55 @@
 """Runs the checks: Probes in a worker, and Checks in the trainer. Evidence travels with a batch."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from slabloader import messages
 from slabloader.errors import is_from_a_handler
-from slabloader.loader.checks.base import TO_TURN_OFF, Check, Probe, are_on
+from slabloader.loader.checks.affinity import OneCore
+from slabloader.loader.checks.base import TO_TURN_OFF, Beginning, Check, Loaded, Probe, are_on
+from slabloader.loader.checks.epochs import StaleEpoch
+from slabloader.loader.checks.files import SharedOffset
+from slabloader.loader.checks.generators import RepeatedGenerator, UnreachedGenerator
+from slabloader.loader.checks.streams import UnshardedStream
 from slabloader.loader.checks.wrappers import BypassedWrapper
 from slabloader.loader.config import Config
+from slabloader.loader.sampling.randomness import Generators
 
 Evidence = tuple[int, int, Any]  # the check's position in _CHECKS, the worker, and what its probe saw
 
-_CHECKS: tuple[type[Check], ...] = (BypassedWrapper,)
+_CHECKS: tuple[type[Check], ...] = (
+    BypassedWrapper,
+    SharedOffset,
+    RepeatedGenerator,
+    UnreachedGenerator,
+    UnshardedStream,
+    StaleEpoch,
+    OneCore,
+)
 _FIRST_BATCHES = 4  # after these come batches 8 and 9, 16 and 17, and so on
 
 
 class Probes:
     """One worker's."""
 
-    def __init__(self, config: Config, worker: int, generators: Mapping[str, Any]) -> None:
+    def __init__(self, config: Config, worker: int, generators: Generators) -> None:
         self._worker, self._epochs, self._batches = worker, 0, 0
         self._probes: dict[int, Probe] = {}
         for at, check in enumerate(_CHECKS if are_on() else ()):
             with contextlib.suppress(Exception):
-                self._probes[at] = check.probe(config, dict(generators))
+                self._probes[at] = check.probe(config, generators)
 
     def begin(self, is_taken_over: bool) -> None:
         self._ask(lambda probe: probe.begin(self._epochs, is_taken_over))
         self._epochs, self._batches = self._epochs + 1, 0
 
-    def after_batch(self, samples: int) -> list[Evidence] | None:
+    def after_batch(self, samples: int, indices: Any) -> list[Evidence] | None:
         batches = self._batches = self._batches + 1
         if batches > _FIRST_BATCHES and (batches < 2 * _FIRST_BATCHES or (batches >> 1).bit_count() > 1):
             return None
-        return self._ask(lambda probe: probe.look(batches, samples))
+        loaded = Loaded(batches, samples, indices)
+        return self._ask(lambda probe: probe.look(loaded))
 
     def _ask(self, question: Callable[[Probe], Any]) -> list[Evidence]:
         answers = []
@@ -54,10 +69,10 @@ class Checks:
         self._checks = {at: check() for at, check in enumerate(_CHECKS)}
         self._are_on = False
 
-    def begin(self, config: Config) -> None:
+    def begin(self, config: Config, is_resumed: bool, follows_a_whole_one: bool) -> None:
         self._are_on = are_on()
         for at in list(self._checks):
-            self._run(at, Check.begin.__name__, config)
+            self._run(at, Check.begin.__name__, config, Beginning(is_resumed, follows_a_whole_one))
 
     def weigh(self, evidence: list[Evidence], batch: Any) -> None:
         """Empties the list, so that a call that was interrupted can be repeated."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.utils.data import StackDataset, Subset
 
-from slabloader.loader.checks.base import Check, Probe
+from slabloader.loader.checks.base import Beginning, Check, Loaded, Probe
 from slabloader.loader.config import Config
 
 _NO_WORK = ("LOAD_", "STORE_FAST", "CALL", "PRECALL", "PUSH_NULL", "RESUME", "RETURN_VALUE", "BINARY_SUBSCR")
@@ -63,7 +63,7 @@ class _Lookup(Probe):
 
     _has_looked = False
 
-    def look(self, batches: int, samples: int) -> str | None:
+    def look(self, loaded: Loaded) -> str | None:
         has_looked, self._has_looked = self._has_looked, True
         return None if has_looked else _warning(self._config)
 
@@ -71,7 +71,7 @@ class _Lookup(Probe):
 class BypassedWrapper(Check):
     probe = _Lookup
 
-    def begin(self, config: Config) -> str | None:
+    def begin(self, config: Config, beginning: Beginning) -> str | None:
         return None if config.workers else _warning(config)
 
     def weigh(self, worker: int, evidence: str, batch: Any) -> str:

@@ -95,7 +95,7 @@ class Worker:
         self._generators = self._fetcher.generators
         self._random = self._generators.snapshot()
         self._seeded = dict(self._random)
-        self._probes = Probes(config, index, self._generators.own)
+        self._probes = Probes(config, index, self._generators)
         self._cursor: Cursor | None = None  # as the trainer knows it
         self._is_seeded = config.seeding == "sample"  # then its generators are of no interest
         self._bad_start: failures.Frozen | None = None
@@ -149,7 +149,7 @@ class Worker:
             cursor = fetcher.cursor and self._changes_in(fetcher.cursor)
             if not self._is_seeded:
                 self._generators.note_batch()
-            if evidence := self._probes.after_batch(fetcher.samples):
+            if evidence := self._probes.after_batch(fetcher.samples, indices):
                 fetcher.found().evidence.extend(evidence)
         else:
             outcome, payload, cursor = Outcome.BAD_START, self._bad_start, None

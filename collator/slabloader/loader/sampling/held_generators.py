@@ -1,8 +1,13 @@
-"""Finds the random generators that a dataset, a transform or a collate function holds."""
+"""Finds the random generators, or other objects, that a dataset, a transform or a collate function holds.
+
+The search is bounded, except in `unreached_generators`, which says what the bounds have left out.
+"""
 
 import collections
 import functools
 import gc
+import itertools
+import math
 import sysconfig
 import types
 from collections.abc import Callable, Iterable, Iterator
@@ -18,6 +23,7 @@ from slabloader.loader.sampling.randomness import is_own_generator
 _MOST_OBJECTS = 5000  # the search runs as each worker starts, so it must end within milliseconds
 _MOST_ITEMS = 64  # a longer container is data, unless its first item holds a generator
 _MOST_ATTRIBUTES = 256
+_SIFTED_AT_ONCE = 4096
 _ENTRY_POINTS = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "forward")
 _LEAVES = (
     str,
@@ -33,7 +39,8 @@ _LEAVES = (
     type,
     types.ModuleType,
 )
-_CONTAINERS = (dict, collections.OrderedDict, list, tuple)
+_CONTAINERS = (dict, collections.OrderedDict, list, tuple, collections.deque)
+_PLAIN_ITERS = (list.__iter__, tuple.__iter__, collections.deque.__iter__)
 _LIBRARIES = tuple(
     {sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")} | {str(Path(__file__).parents[2])}
 )
@@ -46,6 +53,18 @@ def held_generators(roots: dict[str, Any]) -> dict[str, Any]:
         f"{path} ({type(value).__module__.partition('.')[0]} {type(value).__name__})": value
         for path, value in found.items()
     }
+
+
+def unreached_generators(roots: dict[str, Any]) -> list[str]:
+    """The paths to those that `held_generators` misses. Its time grows with the data that the roots hold."""
+    reached = {id(each) for each in held_generators(roots).values()}
+
+    def is_missed(value: Any) -> bool:
+        return is_own_generator(value) and id(value) not in reached
+
+    found = _search(list(roots.items()), {}, math.inf, _unnamed_attributes, is_missed)
+    named = found and _search(list(roots.items()), {}, math.inf, _attributes, is_missed)
+    return [path for path, _ in named] or [f"{path.partition('.')[0]}.*" for path, _ in found]
 
 
 def held(roots: dict[str, Any], is_wanted: Callable[[Any], bool]) -> list[Any]:
@@ -79,7 +98,7 @@ def _unnamed_attributes(value: Any) -> Iterable[tuple[Any, Any]]:
 
 
 def _search(
-    roots: list[tuple[str, Any]], seen: dict[int, Any], most: int, attributes: Any, is_wanted: Any
+    roots: list[tuple[str, Any]], seen: dict[int, Any], most: float, attributes: Any, is_wanted: Any
 ) -> list[tuple[str, Any]]:
     found, queue, is_a_glance = [], collections.deque(roots), most < _MOST_OBJECTS
     while queue and most:
@@ -93,7 +112,10 @@ def _search(
                 if is_own_generator(value):
                     continue
             items = _items(value)
-            if len(items) > _MOST_ITEMS:
+            if len(items) > _MOST_ITEMS and most == math.inf:
+                queue += [(f"{path}.*", part) for part in _sifted(items, seen)]
+                items = ()
+            elif len(items) > _MOST_ITEMS:
                 first = [next(iter(_numbered(items)))]
                 if is_a_glance or not _search(first, dict(seen), _MOST_ITEMS, attributes, is_wanted):
                     items = ()
@@ -105,6 +127,28 @@ def _search(
     return found
 
 
+def _sifted(items: Any, seen: dict[int, Any]) -> Iterator[Any]:
+    """What is worth a search, at any depth, in a long container. Of records, that is one of each class."""
+    values, records = iter(items.values() if isinstance(items, dict) else items), set[type](_CONTAINERS)
+    while level := list(itertools.islice(values, _SIFTED_AT_ONCE)):
+        passed = set()
+        while kinds := {kind for kind in set(map(type, level)) if not issubclass(kind, _LEAVES)}:
+            opened = []
+            for value in [each for each in level if type(each) in kinds]:
+                if (at := id(value)) in seen or at in passed:
+                    continue
+                passed.add(at)
+                if (kind := type(value)) not in records:
+                    yield value
+                    if kind.__module__ != "builtins" and not is_own_generator(value):
+                        records.add(kind)
+                elif kind not in _CONTAINERS or len(value) <= _MOST_ITEMS:
+                    opened.append(value)
+                elif isinstance(value, dict) or _may_hold_one(value[0]) or _may_hold_one(value[-1]):
+                    yield value  # any other is a row of numbers or words
+            level = gc.get_referents(*opened)
+
+
 def _brief(key: Any) -> Any:
     return key if isinstance(key, str | int) else type(key).__name__  # a repr may hold an address
 
@@ -114,7 +158,8 @@ def _numbered(items: Any) -> Any:
 
 
 def _items(value: Any) -> Any:
-    return value if type(value) in _CONTAINERS or issubclass(type(value), dict) else ()
+    kind = type(value)
+    return value if issubclass(kind, dict) or getattr(kind, "__iter__", None) in _PLAIN_ITERS else ()
 
 
 def _may_hold_one(value: Any) -> bool:
@@ -150,9 +195,13 @@ def _parts_of_function(function: Any) -> Iterator[tuple[Any, Any]]:
     yield from ((name, function.__globals__.get(name)) for name in _names_in(function.__code__))
 
 
+def is_library_code(code: types.CodeType) -> bool:
+    return code.co_filename.startswith(_LIBRARIES)
+
+
 def _names_in(code: types.CodeType) -> list[str]:
     """The globals and attributes that it mentions. A library's code is not followed: there is too much."""
-    if code.co_filename.startswith(_LIBRARIES):
+    if is_library_code(code):
         return []
     inner = [each for each in code.co_consts if isinstance(each, types.CodeType)]
     return [*code.co_names, *(name for each in inner for name in _names_in(each))]

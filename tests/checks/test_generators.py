@@ -1,0 +1,213 @@
+"""A held generator that repeats itself, the ways to hold one that are right, and one that is out of reach."""
+
+import collections
+import os
+import pathlib
+import random
+import signal
+import types
+
+import numpy as np
+import pytest
+import torch
+
+import slabloader
+from slabloader.loader.sampling.held_generators import held_generators, unreached_generators
+from tests.checks.helpers import Rows, Stream, in_each_worker
+
+KINDS = {
+    "default_rng": np.random.default_rng,
+    "RandomState": lambda seed: np.random.RandomState(seed % 2**32),
+    "Random": random.Random,
+    "torch": lambda seed: torch.Generator().manual_seed(seed),
+}
+every_kind = pytest.mark.parametrize("make", KINDS.values(), ids=KINDS)
+
+
+def draw(rng):
+    return torch.rand((), generator=rng).item() if isinstance(rng, torch.Generator) else rng.random()
+
+
+def unevenly(rows, index):
+    """So that no two workers are ever in the same state."""
+    return sum(draw(rows.rng) for _ in range(1 + index))
+
+
+def seeding_with(make, seed_of):
+    return in_each_worker(lambda rows, info: setattr(rows, "rng", make(seed_of(info))))
+
+
+@every_kind
+def test_one_that_is_copied_to_each_worker(warnings_of, make):
+    (warning,) = warnings_of(Rows(unevenly, rng=make(0)))
+    assert "dataset.rng (" in warning and "every worker" in warning and "worker_init_fn" in warning
+
+
+def test_one_that_each_worker_seeds_alike(warnings_of):
+    (warning,) = warnings_of(Rows(unevenly), worker_init_fn=seeding_with(random.Random, lambda info: 7))
+    assert "every worker" in warning
+
+
+def test_one_that_is_made_alike_on_first_use_and_drawn_from_heavily(warnings_of):
+    def noise(rows, index):
+        rows.rng = rows.rng or np.random.default_rng(0)
+        return rows.rng.random(50_000).sum()
+
+    (warning,) = warnings_of(Rows(noise, rng=None))
+    assert "every worker" in warning
+
+
+def test_one_that_a_streams_collate_fn_holds(warnings_of):
+    rng = random.Random(0)
+    stream = Stream(lambda _, worker, workers: range(worker, 40, workers))
+    (warning,) = warnings_of(stream, collate_fn=lambda items: (items, rng.random()))
+    assert "collate.rng (" in warning
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_one_that_starts_over_in_each_epoch(warnings_of, workers):
+    by_id = seeding_with(random.Random, lambda info: info.id) if workers > 1 else None
+    rows = Rows(unevenly, rng=random.Random(0))
+    (warning,) = warnings_of(rows, 4, workers, shuffle=True, worker_init_fn=by_id)
+    assert "every epoch" in warning
+
+
+@every_kind
+def test_seeded_in_each_worker(warnings_of, make):
+    by_seed = seeding_with(make, lambda info: info.seed)
+    assert warnings_of(Rows(unevenly, rng=make(0)), shuffle=True, worker_init_fn=by_seed) == []
+
+
+@every_kind
+def test_seeded_on_first_use(warnings_of, make):
+    def read(rows, index):
+        if rows.pid != os.getpid():
+            rows.pid, rows.rng = os.getpid(), make(torch.initial_seed())
+        return draw(rows.rng)
+
+    assert warnings_of(Rows(read, rng=make(0), pid=0), shuffle=True) == []
+
+
+@every_kind
+def test_seeded_for_each_clip_of_eight_frames(warnings_of, make):
+    def read(rows, index):
+        rows.rng = make(index // 8)
+        return draw(rows.rng)
+
+    assert warnings_of(Rows(read, rng=make(0))) == []
+
+
+def test_set_to_each_samples_own_place_in_one_sequence(warnings_of):
+    def read(rows, index):
+        rows.rng.bit_generator.state = rows.origin
+        rows.rng.bit_generator.advance(index + 1 << 64)
+        return rows.rng.random()
+
+    rng = np.random.default_rng(0)
+    assert warnings_of(Rows(read, rng=rng, origin=rng.bit_generator.state), shuffle=True) == []
+
+
+def test_used_once_for_an_order_that_all_workers_need(warnings_of):
+    def read(rows, index):
+        rows.order = rows.order or rows.rng.sample(range(32), 32)
+        return rows.order[index]
+
+    assert warnings_of(Rows(read, rng=random.Random(0), order=None), shuffle=True) == []
+
+
+def test_a_stream_whose_workers_must_draw_alike(warnings_of):
+    def mixed(stream, worker, workers):
+        return (item for at in range(40) if (item := at + stream.rng.random()) and at % workers == worker)
+
+    assert warnings_of(Stream(mixed, rng=random.Random(0))) == []
+
+
+@pytest.mark.parametrize("arguments", [{}, {"shuffle": True, "persistent_workers": True}])
+def test_an_evaluation_and_a_persistent_worker(warnings_of, arguments):
+    assert warnings_of(Rows(unevenly, rng=random.Random(0)), 4, 1, **arguments) == []
+
+
+def test_seeded_for_each_epoch_after_a_look_at_the_data(said):
+    rows = Rows(unevenly, rng=random.Random(0))
+    loader = slabloader.DataLoader(rows, 4, shuffle=True, num_workers=1)
+    assert len(list(zip(range(2), loader, strict=False))) == 2
+    for epoch in range(2):
+        rows.rng.seed(epoch)
+        assert len(list(loader)) == 8
+    assert said() == []
+
+
+class Lazy(list):
+    def __iter__(self):
+        raise NotImplementedError
+
+
+def test_generators_in_other_sequences_are_kept():
+    pair = collections.namedtuple("Pair", "rng other")(random.Random(), collections.deque([random.Random()]))
+    assert [name.partition(" ")[0] for name in held_generators({"d": pair})] == ["d.0", "d.1.0"]
+
+
+def records(count=100):
+    return [types.SimpleNamespace(path=pathlib.Path(str(at)), words=[at] * 70) for at in range(count)]
+
+
+@pytest.mark.parametrize(
+    "hide",
+    [
+        lambda rng: [*records(), types.SimpleNamespace(rng=rng)],
+        lambda rng: [*records(), lambda: rng],
+        lambda rng: {**dict.fromkeys(range(5000), (1, "a")), "last": ({"rng": rng},)},
+        lambda rng: [[[[at] for at in range(20)] for _ in range(20)] for _ in range(20)] + [[[[[rng]]]]],
+        lambda rng: Lazy([rng]),
+    ],
+    ids=[
+        "a late record",
+        "a late closure",
+        "a late key",
+        "behind 8,000 objects",
+        "a list with its own __iter__",
+    ],
+)
+@every_kind
+def test_the_unbounded_search_finds_just_what_the_bounded_one_misses(make, hide):
+    roots = {"dataset": Rows(None, near=make(0), far=hide(make(1)))}
+    assert [name.partition(" ")[0] for name in held_generators(roots)] == ["dataset.near"]
+    (path,) = unreached_generators(roots)
+    assert path.startswith(("dataset.far.", "dataset.*"))
+    assert unreached_generators({"dataset": Rows(None, near=make(0), far=hide(None))}) == []
+
+
+def far_rows(is_near_too):
+    rng = random.Random(0)
+    parts = [*records(), types.SimpleNamespace(rng=rng)]
+    return Rows(lambda rows, _: rows.parts[-1].rng.random(), parts=parts, rng=rng if is_near_too else None)
+
+
+@pytest.mark.parametrize("is_near_too", [False, True])
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_resume_is_exact_or_names_the_generator(said, workers, is_near_too):
+    loader, resumed = (slabloader.DataLoader(far_rows(is_near_too), 4, num_workers=workers) for _ in range(2))
+    iterator = iter(loader)
+    next(iterator)
+    resumed.load_state_dict(loader.state_dict())
+    rest = torch.cat(list(iterator))
+    assert said() == []
+    assert torch.equal(torch.cat(list(resumed)), rest) == is_near_too
+    assert ["dataset.parts.*" in each for each in said()] == [True] * (not is_near_too)
+
+
+def test_a_replacement_names_the_generator_that_it_could_not_restore(said):
+    rows = far_rows(False)
+    rows.length = 4000
+    iterator = iter(slabloader.DataLoader(rows, 4, num_workers=1, prefetch_factor=1))
+    next(iterator)
+    os.kill(iterator._workers[0].pid, signal.SIGKILL)
+    assert len(list(iterator)) == 999
+    (warning,) = said()
+    assert "dataset.parts.*" in warning
+
+
+def test_sample_seeding_seeds_a_generator_or_names_it(warnings_of):
+    assert warnings_of(far_rows(True), seeding="sample", shuffle=True) == []
+    (warning,) = warnings_of(far_rows(False), seeding="sample")
+    assert "dataset.parts.*" in warning and "slabloader.rng()" in warning

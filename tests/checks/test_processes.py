@@ -1,0 +1,64 @@
+"""What a worker inherits from the trainer's process: its cores, and its pools without their threads."""
+
+import concurrent.futures
+import os
+
+import pytest
+
+import slabloader
+from tests.checks.helpers import Rows
+from tests.leaks import wait_until
+
+
+@pytest.fixture
+def cores(monkeypatch):
+    """Those that this process had. It is now bound to the first."""
+    if len(before := sorted(os.sched_getaffinity(0))) < 2:
+        pytest.skip("needs two cores")
+    monkeypatch.setenv("OMP_PROC_BIND", "true")
+    monkeypatch.setenv("SLURM_CPUS_PER_TASK", str(len(before)))
+    os.sched_setaffinity(0, before[:1])
+    yield before
+    os.sched_setaffinity(0, before)
+
+
+def test_workers_that_inherit_one_core(warnings_of, cores):
+    (warning,) = warnings_of(range(16))
+    assert f"All 2 workers are confined to core {cores[0]}" in warning and "OMP_PROC_BIND='true'" in warning
+    assert os.sched_getaffinity(0) == {cores[0]}
+
+
+def test_workers_that_are_freed_or_spread_or_alone(warnings_of, cores):
+    assert warnings_of(range(16), worker_init_fn=lambda _: os.sched_setaffinity(0, cores)) == []
+    assert warnings_of(range(16), worker_init_fn=lambda at: os.sched_setaffinity(0, [cores[at]])) == []
+    assert warnings_of(range(16), 4, 1) == []
+
+
+def test_a_job_that_was_given_one_core(warnings_of, cores, monkeypatch):
+    monkeypatch.setenv("SLURM_CPUS_PER_TASK", "1")
+    assert warnings_of(range(16)) == []
+
+
+def through_the_pool(rows, index):
+    return rows.pool.submit(abs, index).result()
+
+
+def test_a_worker_that_waits_for_a_pool_from_before_the_fork(said):
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        rows = Rows(through_the_pool, pool=pool)
+        assert rows[3] == 3
+        with slabloader.DataLoader(rows, 4, num_workers=1, timeout=0.2) as loader:
+            iterator = iter(loader)
+
+            def has_warned():
+                with pytest.raises(RuntimeError, match="timed out"):
+                    next(iterator)
+                return said()
+
+            assert wait_until(has_warned, timeout=90)
+    assert "waits for dataset.pool" in said()[0] and "through_the_pool" in said()[0]
+
+
+def test_a_pool_that_starts_its_threads_in_the_worker(warnings_of):
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        assert warnings_of(Rows(through_the_pool, pool=pool)) == []
