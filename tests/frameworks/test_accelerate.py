@@ -6,7 +6,7 @@ import psutil
 import pytest
 import torch
 
-from slabloader import Collator, DataLoader
+from slabloader import Collator, DataLoader, install, report, uninstall
 from tests.frameworks.data import (
     OPTIONS,
     WORKER_OPTIONS,
@@ -264,3 +264,40 @@ def test_skipping_batches_of_a_loader_that_may_drop_some_is_reported(hf, caplog)
             hf.prepare(accelerator, DataLoader(Augmented(8), 2, on_error=policy)), 1
         )
         assert ("one batch is repeated" in caplog.text) == (policy == "skip")
+
+
+@pytest.fixture
+def uninstalls():
+    yield
+    uninstall()
+
+
+def test_under_install_skipping_is_reported_too(hf, caplog, uninstalls):
+    def check():
+        accelerator = hf.accelerator()
+        for policy in ("replace", "skip"):
+            install(on_error=policy)
+            prepared = accelerator.prepare(TorchLoader(Augmented(8), 2))
+            assert len(list(prepared)) == 4
+            assert "one batch is repeated" not in caplog.text
+            assert len(list(accelerator.skip_first_batches(prepared, 1))) == 3
+            assert ("one batch is repeated" in caplog.text) == (policy == "skip")
+
+    run_in_ranks(1, check)
+
+
+def test_under_install_a_prepared_drop_in_keeps_its_options_and_state(hf, uninstalls):
+    def check():
+        def prepared():
+            return hf.prepare(hf.accelerator(), make(DataLoader, num_workers=1, **WORKER_OPTIONS))
+
+        expected = listed(prepared())
+        install(on_error="skip")
+        iterator = iter(first := prepared())
+        found, state = [plain(next(iterator))], first.state_dict()
+        (resumed := prepared()).load_state_dict(state)
+        assert [*found, *listed(resumed)] == expected
+        assert options_of(resumed) == WORKER_OPTIONS
+        assert (report()[-1]["accelerated"], report()[-1]["batches"]) == (True, 6)
+
+    run_in_ranks(1, check)

@@ -43,7 +43,7 @@ def programs(monkeypatch, tmp_path):
 
 @pytest.fixture
 def compare(programs, monkeypatch, tmp_path):
-    def traces_of(name, warning, *command):
+    def traces_of(name, allowed, *command):
         (folder := tmp_path / name).mkdir()
         monkeypatch.setenv("TRACE", str(folder))
         ended = programs.start(*command, cwd=folder).finish(timeout=280)
@@ -51,15 +51,15 @@ def compare(programs, monkeypatch, tmp_path):
         traces = [json.loads(path.read_text()) for path in sorted(folder.glob("[0-9].json"))]
         for trace in traces:
             assert trace["network"] == []
-            assert [text for text in trace["warnings"] if not warning or warning not in text] == []
+            assert [text for text in trace["warnings"] if not any(part in text for part in allowed)] == []
         return [trace["scenarios"] for trace in traces]
 
-    def compare(script, *arguments, launcher=(), warning=None):
-        """`warning` is a part of the only ones that may be logged."""
+    def compare(script, *arguments, launcher=(), warnings=()):
+        """Any warning that is logged must hold one of `warnings`."""
         command, report = (sys.executable, *launcher, SCRIPTS / script, *arguments), tmp_path / "report.jsonl"
-        stock = traces_of("stock", None, *command)
+        stock = traces_of("stock", (), *command)
         ours = traces_of(
-            "ours", warning, sys.executable, "-m", "slabloader", "run", "--report", report, "--", *command
+            "ours", warnings, sys.executable, "-m", "slabloader", "run", "--report", report, "--", *command
         )
         for expected, found in zip(stock, ours, strict=True):
             assert list(found) == list(expected)

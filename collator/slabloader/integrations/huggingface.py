@@ -15,6 +15,7 @@ import torch.utils.data
 from accelerate.data_loader import DataLoaderAdapter, DataLoaderDispatcher, DataLoaderShard
 
 from slabloader import messages
+from slabloader.integrations.accelerate_notice import warn_of_repeats
 from slabloader.loader.dataloader import DataLoader
 from slabloader.loader.hooks import Checkpoint, runtime_of
 
@@ -237,11 +238,6 @@ def _follow_rebuilds() -> None:
             return
         construct(self, *args, **{**kwargs, "worker_init_fn": courier.template.worker_init_fn})
         _adopt(self, courier.template)
-        if courier.template.on_error == "skip":
-            messages.warn(
-                'skip_first_batches also counts the batches that on_error="skip" has dropped whole, so one '
-                "batch is "
-                'repeated for each of those. Use on_error="replace", or resume with the loader\'s state.'
-            )
+        warn_of_repeats(self.base_dataloader, courier.template.on_error)
 
     DataLoaderAdapter.__init__ = construct_and_keep

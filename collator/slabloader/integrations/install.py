@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from slabloader import messages
 from slabloader.integrations import registry
+from slabloader.integrations.accelerate_notice import warn_of_repeats
 from slabloader.integrations.eligibility import reason_for_no_slabs, reason_to_stay
 from slabloader.loader.dataloader import new_iterator
 from slabloader.loader.hooks import Options, Stats, runtime_of
@@ -78,6 +79,7 @@ def _choosing(theirs: Callable[[Any], Any]) -> Callable[[Any], Any]:
         registry.note_iteration(loader, runtime_of(loader))
         if not loader.num_workers:  # one option for all loaders is no mistake about this one
             options = dataclasses.replace(options, sample_timeout=None)
+        warn_of_repeats(loader, options.on_error)
         return new_iterator(loader, options)
 
     return get_iterator

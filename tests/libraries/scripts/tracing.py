@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
+import psutil
 import torch
 
 DATA = Path(os.environ["DATA"])  # both runs of a script read the same files
@@ -69,11 +70,20 @@ def _is_in_a_slab(batch):
     return any(int(start, 16) <= at < int(end, 16) for at in addresses for start, end in spans)
 
 
+def _kill_supervised_workers():
+    """They are grandchildren and torch's are not, so a run with deaths is compared with one without."""
+    for supervisor in psutil.Process().children():
+        for worker in supervisor.children():
+            worker.kill()
+
+
 class Scenario:
-    def __init__(self):
-        self.batches, self.in_slabs, self.results = [], 0, {}
+    def __init__(self, kills):
+        self.batches, self.in_slabs, self.results, self.kills = [], 0, {}, kills
 
     def note(self, batch):
+        if self.kills and len(self.batches) == 1:
+            _kill_supervised_workers()
         self.batches.append(describe(batch))
         self.in_slabs += _is_in_a_slab(batch)
         return batch
@@ -100,10 +110,11 @@ class Scenario:
 
 @contextlib.contextmanager
 def scenario(name):
+    """One whose name ends in "killed" loses its workers at its second batch."""
     random.seed(0)
     np.random.seed(0)
     torch.manual_seed(0)
-    yield (seen := Scenario())
+    yield (seen := Scenario(kills=name.endswith("killed")))
     seen.keep("next draws", [random.random(), np.random.rand(), torch.rand(1)])
     _results["scenarios"][name] = vars(seen)
     rank = os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0"))

@@ -68,7 +68,7 @@ with scenario("accelerate") as seen:
 table = datasets.Dataset.from_dict(dict(tokenizer(sentences(0))))
 pretrain("Trainer", table, save_strategy="steps", save_steps=4)
 pretrain("Trainer resumed", table, "output/checkpoint-4")
-pretrain("Trainer, persistent", table, dataloader_persistent_workers=True)
+pretrain("Trainer, persistent, killed", table, dataloader_persistent_workers=True)
 undispatched = {"dispatch_batches": False}  # the dispatcher would copy each batch
 stream = table.to_iterable_dataset(num_shards=3).shuffle(seed=0, buffer_size=16)
 pretrain("Trainer, stream", stream, max_steps=6, accelerator_config=undispatched)

@@ -62,7 +62,7 @@ if sys.argv[1:] == ["ddp"]:
 else:
     train("workers", {"num_workers": 2})
     train("resumed", {"num_workers": 2}, "last.ckpt", max_epochs=3)
-    train("persistent", {"num_workers": 2, "persistent_workers": True}, limit_train_batches=5)
+    train("persistent, killed", {"num_workers": 2, "persistent_workers": True}, limit_train_batches=5)
     assert psutil.Process().children() == []
     with scenario("Fabric") as seen:
         fabric = lightning.Fabric(accelerator="cpu")

@@ -39,6 +39,7 @@ def train(name, kind, dataset, **options):
 
 train("DataLoader", data.DataLoader, patches())
 train("persistent", data.DataLoader, patches(), persistent_workers=True)
+train("persistent, killed", data.DataLoader, patches(), persistent_workers=True)
 train("no workers", data.DataLoader, patches(), num_workers=0, collate_fn=data.pad_list_data_collate)
 train("ThreadDataLoader", data.ThreadDataLoader, patches(), repeats=2)
 train("default collate", torch.utils.data.DataLoader, plain())

@@ -34,6 +34,7 @@ def train(name, **options):
 train("prefetcher")
 train("no prefetcher", use_prefetcher=False, persistent_workers=False)
 train("multi-epoch", use_multi_epochs_loader=True)
+train("multi-epoch, killed", use_multi_epochs_loader=True)
 train("mixup", collate_fn=FastCollateMixup(mixup_alpha=0.8, cutmix_alpha=1.0, num_classes=4))
 train("scheduled sizes", input_size_choices=[64, 96], batch_size_choices=[8, 4])
 train("validation", is_training=False)

@@ -32,4 +32,4 @@ def train(name, loader):
 train("batched by the loader", wds.WebLoader(samples(), batch_size=4, num_workers=2))
 train("batched by the pipeline", wds.WebLoader(samples().batched(4), batch_size=None, num_workers=2))
 endless = wds.WebLoader(samples().batched(4), batch_size=None, num_workers=2, persistent_workers=True)
-train("with_epoch", endless.with_epoch(5))
+train("with_epoch, killed", endless.with_epoch(5))
