@@ -9,7 +9,7 @@ import time
 import warnings
 from pathlib import Path
 
-from tools.benchmark import chart, collate_calls, epochs, lifecycle, never_slower, scaling, states
+from tools.benchmark import chart, collate_calls, epochs, lifecycle, never_slower, scaling, sharing, states, utilisation
 from tools.benchmark.contenders import CONTENDERS
 from tools.benchmark.isolation import TrialFailed
 from tools.benchmark.report import Options, machine
@@ -18,6 +18,9 @@ from tools.benchmark.workloads import WORKLOADS
 FORMAT = 1
 SUITES = {
     "epochs": epochs.run,
+    "utilisation": utilisation.run,
+    "first-batch": sharing.first_batch,
+    "auto": sharing.auto,
     "collate": collate_calls.run,
     "never-slower": never_slower.run,
     "scaling": scaling.run,
@@ -46,7 +49,7 @@ def parse(argv):
         return int(text)
 
     add_list("--suites", SUITES)
-    add_list("--workloads", [*WORKLOADS, *never_slower.WORKLOADS])
+    add_list("--workloads", [*WORKLOADS, *never_slower.WORKLOADS, *utilisation.JOBS])
     add_list("--contenders", CONTENDERS)
     parser.add_argument("--rounds", type=positive, default=3, help="fresh processes for each figure (3)")
     parser.add_argument("--workers", type=positive, default=2, help="the setting that is tried beside 0 (2)")
@@ -64,7 +67,7 @@ def main(argv=None):
         return
     options = Options(**{field.name: getattr(arguments, field.name) for field in dataclasses.fields(Options)})
     # Naming workloads leaves out the suites that have none.
-    suites = arguments.suites or (["epochs", "never-slower"] if options.workloads else SUITES)
+    suites = arguments.suites or (["epochs", "utilisation", "never-slower"] if options.workloads else SUITES)
     arguments.out.mkdir(parents=True, exist_ok=True)
     warnings.filterwarnings("ignore", "This DataLoader will create")
     logging.getLogger("slabloader").addHandler(logging.NullHandler())  # fallbacks here are on purpose
