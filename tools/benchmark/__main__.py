@@ -9,7 +9,17 @@ import time
 import warnings
 from pathlib import Path
 
-from tools.benchmark import chart, collate_calls, epochs, lifecycle, never_slower, scaling, sharing, states, utilisation
+from tools.benchmark import (
+    chart,
+    collate_calls,
+    epochs,
+    lifecycle,
+    never_slower,
+    scaling,
+    sharing,
+    states,
+    utilisation,
+)
 from tools.benchmark.contenders import CONTENDERS
 from tools.benchmark.isolation import TrialFailed
 from tools.benchmark.report import Options, machine

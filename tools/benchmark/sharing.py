@@ -1,4 +1,4 @@
-"""What follows when any worker may load any rows: an early first batch, flat memory, and a count by itself."""
+"""When any worker may load any rows: an early first batch, flat memory, and a count that finds itself."""
 
 import functools
 import statistics
@@ -71,7 +71,10 @@ def _rate(workload, workers, _):
 def auto(options):
     """The sleeping workloads are told of more cores than there are, since they need none."""
     races = {
-        name: (functools.partial(_with_many_cores, utilisation.shrunk(utilisation.JOBS[name], options)), _MANY_CORES)
+        name: (
+            functools.partial(_with_many_cores, utilisation.shrunk(utilisation.JOBS[name], options)),
+            _MANY_CORES,
+        )
         for name in options.pick_workloads(utilisation.JOBS)
     }
     for name in options.pick_workloads(_AUTO_WORKLOADS):

@@ -113,7 +113,10 @@ _TORCH = functools.partial(loader_for, kind=torch.utils.data.DataLoader)
 LOADERS = {  # each with the contender that it belongs to
     "torch": ("torch", _TORCH),
     "torch, prefetch 8": ("torch", functools.partial(_TORCH, prefetch_factor=8)),
-    "torch, prefetch 8, out of order": ("torch", functools.partial(_TORCH, prefetch_factor=8, in_order=False)),
+    "torch, prefetch 8, out of order": (
+        "torch",
+        functools.partial(_TORCH, prefetch_factor=8, in_order=False),
+    ),
     "SPDL": ("spdl", functools.partial(spdl, order="input")),
     "SPDL, out of order": ("spdl", functools.partial(spdl, order="completion")),
     "Grain": ("grain", grain),
@@ -158,7 +161,9 @@ def shrunk(job, options):
 
 
 def percent(shares):
-    low, middle, high = (f"{100 * each:.0f}" for each in (min(shares), statistics.median(shares), max(shares)))
+    low, middle, high = (
+        f"{100 * each:.0f}" for each in (min(shares), statistics.median(shares), max(shares))
+    )
     return f"{middle}% ({low}-{high})" if len(shares) > 1 else f"{middle}%"
 
 
