@@ -1,13 +1,16 @@
-"""Injects random faults into a running loader, and checks every byte against torch's undisturbed one.
+"""Injects random faults into a running loader, and checks every byte against an undisturbed one.
 
     python -m tools.soak --faults 10000 --seed 0
 
 This process injects. Its child trains in rounds, each with a loader of another shape: it abandons some
 epochs, and holds some batches to check them again much later. The seed fixes the rounds and the
 sequence of faults, but not the instants at which they land.
+
+The undisturbed loader is torch's. Under sample seeding it is ours without workers, which splits no batch.
 """
 
 import argparse
+import asyncio
 import collections
 import contextlib
 import ctypes
@@ -33,6 +36,7 @@ import slabloader
 
 FORK = multiprocessing.get_context("fork")
 HANG_S = 60
+BATCHES = 40  # and a short one
 SAMPLE_TIMEOUT_S = 0.25
 FAULTS = {  # and how often each is chosen
     "kill a worker": 40,
@@ -43,6 +47,13 @@ FAULTS = {  # and how often each is chosen
     "stop and continue the trainer": 5,
     "Ctrl-C": 15,
     "signal every process": 15,
+}
+MODES = {  # and how often each is chosen
+    "stream": 3,
+    "fixed prefetch": 3,
+    "deepening": 2,
+    "sample seeding": 4,
+    "concurrency": 2,
 }
 JOB_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
@@ -59,14 +70,38 @@ def sample(index: int, width: int) -> dict[str, Any]:
 
 
 class Samples(torch.utils.data.Dataset[Any]):
-    def __init__(self, size: int, width: int) -> None:
-        self.size, self.width = size, width
+    """Only samples that take time are shared out, and only uneven ones deepen the prefetch."""
+
+    def __init__(self, size: int, width: int, batch_s: float = 0) -> None:
+        self.size, self.width, self.sample_s = size, width, batch_s * BATCHES / size
 
     def __len__(self) -> int:
         return self.size
 
+    def pause(self, index: int) -> float:
+        """None where no worker runs, which saves the oracle's time."""
+        return self.sample_s * (8 if index % 50 == 0 else 1) * bool(torch.utils.data.get_worker_info())
+
     def __getitem__(self, index: int) -> Any:
+        if self.sample_s:
+            time.sleep(self.pause(index))
         return sample(index, self.width)
+
+
+class Waiting(Samples):
+    def drawn(self, index: int) -> dict[str, Any]:
+        image, noise = (slabloader.rng().random(width, np.float32) for width in (self.width, 3))
+        return {"index": index, "image": image, "noise": noise, "name": f"sample {index}"}
+
+    def __getitem__(self, index: int) -> Any:
+        time.sleep(self.pause(index))
+        return self.drawn(index)
+
+
+class Awaiting(Waiting):
+    async def __getitem__(self, index: int) -> Any:
+        await asyncio.sleep(self.pause(index))
+        return self.drawn(index)
 
 
 class Stream(torch.utils.data.IterableDataset[Any]):
@@ -135,23 +170,36 @@ class Trainer:
                 raise KeyboardInterrupt
             frame = frame.f_back
 
-    def round(self) -> None:
+    def setting(self, takes: list[int | None]) -> tuple[Any, dict[str, Any], dict[str, Any]]:
+        """A dataset, the options of both loaders, and those of the disturbed one alone."""
         choose = self.choices
-        is_stream, batch_size = choose.random() < 0.3, choose.choice([2, 8, 32])
-        dataset = (Stream if is_stream else Samples)(40 * batch_size + 1, choose.choice([10, 3000, 20_000]))
-        takes = [choose.choice([None, None, choose.randrange(1, 30)]) for _ in range(4)]
-        seed = choose.getrandbits(32)
-        options: dict[str, Any] = {
-            "batch_size": batch_size,
-            "shuffle": not is_stream,
+        (mode,), batch_size = choose.choices(list(MODES), list(MODES.values())), choose.choice([2, 8, 32])
+        shape = BATCHES * batch_size + 1, choose.choice([10, 3000, 20_000])
+        both = {"batch_size": batch_size, "shuffle": mode != "stream"}
+        workers: dict[str, Any] = {
             "num_workers": choose.randint(1, 3),
             "prefetch_factor": choose.randint(1, 3),
             # How far torch's persistent workers get in an abandoned stream depends on timing.
-            "persistent_workers": choose.random() < 0.6 and not (is_stream and any(takes)),
+            "persistent_workers": choose.random() < 0.6 and not (mode == "stream" and any(takes)),
         }
-        oracle = torch.utils.data.DataLoader(
-            dataset, generator=torch.Generator().manual_seed(seed), **options
-        )
+        if mode in ("stream", "fixed prefetch"):
+            return (Stream if mode == "stream" else Samples)(*shape), both | workers, {}
+        workers |= {"num_workers": choose.randint(2, 4), "prefetch_factor": None}
+        if mode == "deepening":
+            return Samples(*shape, 0.005), both | workers, {}
+        workers["prefetch_next_epoch"] = workers["persistent_workers"] and choose.random() < 0.7
+        workers["num_workers"] = choose.choice([workers["num_workers"], workers["num_workers"], "auto"])
+        both["seeding"] = "sample"
+        if mode == "concurrency":
+            return choose.choice([Waiting, Awaiting])(*shape, 0.05), both, workers | {"concurrency": 4}
+        return Samples(*shape, choose.choice([0, 0.03, 0.03])), both, workers
+
+    def round(self) -> None:
+        takes = [self.choices.choice([None, None, self.choices.randrange(1, 30)]) for _ in range(4)]
+        seed, (dataset, both, own) = self.choices.getrandbits(32), self.setting(takes)
+        options = both | own
+        kind = slabloader.DataLoader if own else torch.utils.data.DataLoader
+        oracle = kind(dataset, generator=torch.Generator().manual_seed(seed), **both)
         expected = [[digest(batch) for batch in self.epoch(oracle, take)] for take in takes]
         del oracle
         loader = self.loader = slabloader.DataLoader(

@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
+import slabloader
+
 
 def augmented(index, width=3):
     """Draws from all three generators, and leaves a Gaussian cached in two."""
@@ -269,3 +271,9 @@ class Calls:
 
     def __getitem__(self, index):
         return self.function(index)
+
+
+class OwnDraws(Augmented):
+    def __getitem__(self, index):
+        time.sleep(0.001 * (index % 3))  # so that concurrent samples end out of order
+        return index, slabloader.rng().random(self.width), slabloader.rng().integers(1 << 40)

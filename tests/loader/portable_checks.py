@@ -48,6 +48,9 @@ def main():
         stream.load_state_dict(state)
         assert_equal(list(stream), rest)
 
+        by_sample = {"dataset": datasets.Augmented(), "batch_size": 4, "shuffle": True, "seeding": "sample"}
+        assert_equal(run(DataLoader, **by_sample, **mode), run(DataLoader, **by_sample))
+
         buffer = torch.zeros(1)
         assert torch.cat(list(DataLoader(datasets.Calls(buffer.fill_), 4, **mode))).flatten().tolist() == [
             *range(8)
@@ -57,6 +60,11 @@ def main():
             bad = datasets.Troubled(datasets.Trouble(folder, [7], datasets.fail, times=9))
             loader = DataLoader(bad, 4, on_error="skip", **mode)
             assert [len(indices_of(batches)) for batches in epochs(loader)] == [39, 39]
+
+    ahead = {"num_workers": "auto", "persistent_workers": True, "prefetch_next_epoch": True}
+    assert_equal(run(DataLoader, **by_sample, **ahead), run(DataLoader, **by_sample))
+    in_flight = {**by_sample, "dataset": datasets.OwnDraws(width=3)}
+    assert_equal(run(DataLoader, **in_flight, num_workers=2, concurrency=3), run(DataLoader, **in_flight))
 
     def second_iter(loader_type):
         seed_all()

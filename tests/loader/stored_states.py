@@ -24,6 +24,11 @@ LOADERS = {
     "replayed": (lambda: DataLoader(Stream(), 4, num_workers=1), 2, 1),
     "generators": (lambda: DataLoader(zoo.HoldsGenerators(), 4, num_workers=1), 2, 2),
     "dataset": (lambda: DataLoader(zoo.CountsItsLoads(), 4, num_workers=1), 2, 2),
+    "sample": (
+        lambda: DataLoader(zoo.HoldsGenerators(), 4, True, generator=seeded(), seeding="sample"),
+        13,
+        2,
+    ),
     "ranks": (
         lambda: DataLoader(range(40), 4, sampler=DistributedSampler(range(40), 2, 1), num_workers=1),
         2,

@@ -2,12 +2,9 @@
 
 import multiprocessing
 import os
-import time
 
-import slabloader
 from slabloader import DataLoader
 from slabloader.loader.execution.process import parts
-from tests.loader.datasets import Augmented
 from tests.loader.helpers import seeded
 
 WIDE = 20_000  # so that batches lie in slabs
@@ -41,9 +38,3 @@ class Loads:
 
     def total(self):
         return sum(self.counts)
-
-
-class OwnDraws(Augmented):
-    def __getitem__(self, index):
-        time.sleep(0.001 * (index % 3))  # so that concurrent samples end out of order
-        return index, slabloader.rng().random(self.width), slabloader.rng().integers(1 << 40)

@@ -15,9 +15,9 @@ import slabloader
 from slabloader import DataLoader, WorkerError
 from tests.collate.helpers import assert_same
 from tests.loader import datasets
-from tests.loader.datasets import Augmented, Trouble
+from tests.loader.datasets import Augmented, OwnDraws, Trouble
 from tests.loader.helpers import epochs, indices_of, logged, seeded
-from tests.sharing.helpers import FORK, OwnDraws, by_sample
+from tests.sharing.helpers import FORK, by_sample
 
 
 class Server(http.server.ThreadingHTTPServer):

@@ -14,9 +14,18 @@ from slabloader import DataLoader
 from slabloader.loader.sampling.seeds import plain_twister_words, twister_words
 from tests.collate.helpers import assert_same
 from tests.loader import zoo
-from tests.loader.datasets import Augmented, Calls, Finished, StatefulSampler, Stream, Together, unchanged
+from tests.loader.datasets import (
+    Augmented,
+    Calls,
+    Finished,
+    OwnDraws,
+    StatefulSampler,
+    Stream,
+    Together,
+    unchanged,
+)
 from tests.loader.helpers import epochs, indices_of, logged, next_draws, seed_all, seeded
-from tests.sharing.helpers import OwnDraws, always_split, by_sample
+from tests.sharing.helpers import always_split, by_sample
 
 WAYS = {
     "one": {"num_workers": 1},

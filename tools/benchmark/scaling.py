@@ -2,6 +2,7 @@
 
 import numpy as np
 
+import slabloader
 from tools.benchmark.contenders import drop_in, setting, stock_torch
 from tools.benchmark.race import Entry, race
 from tools.benchmark.report import section, spread, table, times
@@ -20,10 +21,18 @@ class Wide(Listed):
         return dict.fromkeys(self.keys, self.samples[index])
 
 
+def seeded_by_sample(workload, workers, persistent):
+    options = {"num_workers": workers, "persistent_workers": persistent, "seeding": "sample"}
+    return slabloader.DataLoader(workload.dataset, workload.batch_size, shuffle=True, **options)
+
+
+_NAMES = {stock_torch: "stock torch", drop_in: "drop-in", seeded_by_sample: "drop-in, sample seeding"}
+
+
 def run(options):
     def entry(name, count=20_000, batch=100, fields=4, workers=options.workers, loader=drop_in):
         workload = Workload(name, Wide(options.size(count), fields), batch)
-        contender = "persistent" if loader is drop_in else "torch"
+        contender = "torch" if loader is stock_torch else "persistent"
         return Entry(name, workload, contender, setting(loader, workers, True))
 
     grown = [
@@ -34,8 +43,8 @@ def run(options):
         (entry("10x the workers", workers=10 * options.workers), 1),
     ]
     crowded = [
-        entry(f"{count} tiny batches", count=4 * count, batch=4, fields=2, workers=workers, loader=loader)
-        for loader, count in ((stock_torch, 500), (drop_in, 10_000))
+        entry(_NAMES[loader], count=4 * count, batch=4, fields=2, workers=workers, loader=loader)
+        for loader, count in ((stock_torch, 500), (drop_in, 10_000), (seeded_by_sample, 10_000))
         for workers in (options.workers, _MANY_WORKERS)
     ]
     entries = [each for each, _ in grown] + crowded
@@ -51,8 +60,7 @@ def run(options):
         batches = -(-len(each.workload.dataset) // each.workload.batch_size)
         cpu = each.median("cpu_s") / batches
         rates = f"{1 / cpu:,.0f}", f"{batches / each.median():,.0f}"
-        loader = "stock torch" if each.contender == "torch" else "drop-in"
-        costs.append([loader, each.setting.label, f"{batches:,}", f"{cpu * 1e6:,.1f}", *rates])
+        costs.append([each.name, each.setting.label, f"{batches:,}", f"{cpu * 1e6:,.1f}", *rates])
     header = "loader", "setting", "batches", "trainer CPU µs a batch", "batches/s it allows", "measured"
     pages = (
         section("Scaling", table(("the drop-in", "setting", "epoch ms (range)", "work", "time"), growth)),

@@ -16,6 +16,7 @@ from accelerate.data_loader import DataLoaderAdapter, DataLoaderDispatcher, Data
 
 from slabloader import messages
 from slabloader.integrations.accelerate_notice import warn_of_repeats
+from slabloader.loader.config import choose_seeding
 from slabloader.loader.dataloader import DataLoader
 from slabloader.loader.hooks import Checkpoint, runtime_of
 
@@ -97,7 +98,8 @@ def _template(options: Mapping[str, Any]) -> DataLoader[Any]:
             f"loader_options takes {', '.join(_OPTIONS)}, but got {unknown[0]!r}. Torch's own arguments are "
             "the dataloader_* fields of TrainingArguments."
         )
-    return DataLoader(torch.utils.data.Dataset(), **options)
+    # _adopt replaces torch's arguments. These allow every option until then.
+    return DataLoader(torch.utils.data.Dataset(), num_workers=1, persistent_workers=True, **options)
 
 
 def _keep(prepared: Any, template: DataLoader[Any]) -> Any:
@@ -118,6 +120,7 @@ def _keep(prepared: Any, template: DataLoader[Any]) -> Any:
 def _adopt(prepared: Any, template: DataLoader[Any]) -> None:
     base = copy.copy(template)
     vars(base).update(vars(prepared.base_dataloader))
+    choose_seeding(base, base)
     prepared.base_dataloader = base
     vars(object)["__class__"].__set__(prepared, _KINDS[type(prepared)])  # __class__ is a property there
 
