@@ -5,7 +5,8 @@ from pathlib import Path
 
 
 def test_the_benchmark_runs(tmp_path):
-    options = "--suites epochs,collate,teardown --workloads records --contenders torch-numpy,drop-in,limit"
+    options = "--suites epochs,utilisation,first-batch,collate,teardown --workloads records,volumes "
+    options += "--contenders torch-numpy,drop-in,limit"
     result = subprocess.run(
         [
             sys.executable,
@@ -23,5 +24,8 @@ def test_the_benchmark_runs(tmp_path):
     )
     assert result.returncode == 0, result.stderr
     assert "| drop-in, default arguments |" in result.stdout and "### The collate call" in result.stdout
-    best = json.loads((tmp_path / "results.json").read_text())["suites"]["epochs"]["best"]["records"]
+    suites = json.loads((tmp_path / "results.json").read_text())["suites"]
+    assert 0 < suites["utilisation"]["volumes"]["drop-in, sample seeding"][0] <= 1
+    assert "### The first batch of 50 samples" in result.stdout
+    best = suites["epochs"]["best"]["records"]
     assert set(best) == {"torch-numpy", "drop-in", "limit"} and best["drop-in"]["epoch_s"] > 0

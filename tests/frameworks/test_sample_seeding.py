@@ -36,7 +36,7 @@ def test_accelerates_ranks_agree_on_the_order_and_draw_apart(hf):
         with hf.prepare(accelerator, loader) as prepared:
             return [[accelerator.gather(batch) for batch in prepared] for _ in range(2)]
 
-    for configuration in ({}, {"use_seedable_sampler": True}, {"split_batches": True}):
+    for configuration in ({}, {"use_seedable_sampler": True, "data_seed": 3}, {"split_batches": True}):
         for seeded in (False, True):
             epochs = run(configuration, seeded)
             first, second = (torch.cat([batch["index"] for batch in each]).tolist() for each in epochs)

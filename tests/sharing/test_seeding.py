@@ -103,6 +103,16 @@ def test_no_two_draws_are_alike():
     assert (torch.corrcoef(found.T) - torch.eye(4)).abs().max() < 0.12
 
 
+def test_the_numbers_are_those_that_stored_states_rely_on():
+    def draws(index):
+        of_torch, own = int(torch.randint(1 << 20, ())), int(slabloader.rng().integers(1 << 20))
+        return index, random.getrandbits(20), np.random.randint(1 << 20), of_torch, own
+
+    loader = by_sample(Calls(draws, 8), None)
+    assert next(iter(loader)) == [4, 579733, 575110, 209459, 511115]
+    assert next(iter(loader)) == [3, 139560, 520155, 466117, 214858]
+
+
 def test_each_epoch_has_its_own_order_of_all_samples():
     first, second = map(indices_of, epochs(by_sample(Augmented(), num_workers=2)))
     assert first != second and sorted(first) == sorted(second) == list(range(40))

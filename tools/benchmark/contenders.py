@@ -19,6 +19,7 @@ class Setting:
     open: Callable  # takes the workload
     has_workers: bool
     runs_ahead: bool = False  # prepares the next epoch during this one
+    seeding: str = "torch"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,9 +68,16 @@ def drop_in(workload, workers, persistent):
     return _loader(slabloader.DataLoader, dataset, workload, workers, persistent, collate)
 
 
+def seeded_by_sample(workload, workers, persistent):
+    loader = drop_in(workload, workers, persistent)
+    loader.seeding = "sample"
+    return loader
+
+
 def setting(function, workers, persistent):
     label = f"{workers} workers{', persistent' if workers and persistent else ''}"
-    return Setting(label, functools.partial(function, workers=workers, persistent=persistent), workers > 0)
+    opener = functools.partial(function, workers=workers, persistent=persistent)
+    return Setting(label, opener, workers > 0, seeding="sample" if function is seeded_by_sample else "torch")
 
 
 def _with_and_without(function, persistent):

@@ -49,9 +49,10 @@ def race(entries, rounds, drop_slow_settings=False):
             if entry.failure or entry.dropped:
                 continue
             kind = CONTENDERS[entry.contender].kind
-            key = (entry.name, kind == "peer") if number == 0 and kind != "limit" else None
+            order = "peer" if kind == "peer" else entry.setting.seeding
+            key = (entry.name, order) if number == 0 and kind != "limit" else None
             if key and key not in expected:
-                expected[key] = in_fresh_process(expected_batches, entry.workload, kind == "peer")
+                expected[key] = in_fresh_process(expected_batches, entry.workload, order)
             start = time.monotonic()
             _add_trial(entry, expected.get(key))
             outcome = "failed" if entry.failure else f"{ms(entry.values()[-1])} ms"

@@ -2,14 +2,14 @@
 
 import numpy as np
 
-import slabloader
-from tools.benchmark.contenders import drop_in, setting, stock_torch
+from tools.benchmark.contenders import drop_in, seeded_by_sample, setting, stock_torch
 from tools.benchmark.race import Entry, race
 from tools.benchmark.report import section, spread, table, times
 from tools.benchmark.samples import Listed
 from tools.benchmark.workloads import Workload
 
 _MANY_WORKERS = 64
+_NAMES = {stock_torch: "stock torch", drop_in: "drop-in", seeded_by_sample: "drop-in, sample seeding"}
 
 
 class Wide(Listed):
@@ -19,14 +19,6 @@ class Wide(Listed):
 
     def __getitem__(self, index):
         return dict.fromkeys(self.keys, self.samples[index])
-
-
-def seeded_by_sample(workload, workers, persistent):
-    options = {"num_workers": workers, "persistent_workers": persistent, "seeding": "sample"}
-    return slabloader.DataLoader(workload.dataset, workload.batch_size, shuffle=True, **options)
-
-
-_NAMES = {stock_torch: "stock torch", drop_in: "drop-in", seeded_by_sample: "drop-in, sample seeding"}
 
 
 def run(options):

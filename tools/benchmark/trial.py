@@ -8,6 +8,7 @@ from collections.abc import Mapping
 
 import torch
 
+from slabloader import DataLoader
 from slabloader.cli.fingerprint import fingerprint, first_difference
 from slabloader.system.cpus import family_memory
 from tools.benchmark.peers import Order
@@ -64,12 +65,15 @@ def plain(batch):
     return [plain(part) for part in batch] if isinstance(batch, list | tuple) else batch
 
 
-def expected_batches(workload, for_peers):
-    """From stock torch without workers, in its own order or in that which the peers get."""
+def expected_batches(workload, whose):
+    """From stock torch without workers, in the order of "torch", of a "peer" or of "sample" seeding."""
     order = {"batch_size": workload.batch_size, "shuffle": True}
-    if for_peers:
-        order = {"batch_sampler": [indices.tolist() for indices in Order(workload)]}
     torch.manual_seed(0)
+    if whose != "torch":
+        indices = range(len(workload.dataset))
+        batches = Order(workload) if whose == "peer" else DataLoader(indices, seeding="sample", **order)
+        order = {"batch_sampler": [batch.tolist() for batch in batches]}
+        torch.manual_seed(0)
     loader = torch.utils.data.DataLoader(workload.dataset, collate_fn=workload.collate, **order)
     return [fingerprint(plain(batch)) for batch in loader]
 
