@@ -3,6 +3,7 @@
 import copy
 import itertools
 import pickle
+import random
 import time
 
 import pytest
@@ -43,8 +44,20 @@ def test_it_stays_within_its_share_of_the_cores():
 
 
 def test_workers_that_bring_nothing_are_seldom_tried_again():
-    counts = counts_for(12, useful=4)
-    assert counts.count(4) > 0.98 * len(counts)
+    counts = counts_for(12, useful=8)
+    assert counts.count(8) > 0.98 * len(counts)
+
+
+def test_uneven_samples_are_not_taken_for_workers_that_hinder_one_another():
+    for seed in range(100):
+        scaler, running, costs = Autoscaler(64), 2, random.Random(seed)
+        for _ in range(5):
+            for _ in range(4 * running):
+                scaler.note_job(1, costs.expovariate(20))
+            scaler.note_starving(0.02)
+            assert scaler.is_due(0.2)
+            running = scaler.decide(running)
+        assert running == 16
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 """num_workers="auto": how many workers to run, going by the trainer's waiting and by what they get done.
 
-It doubles while the trainer waits for jobs that no worker has begun, goes back if that made them no faster
+It grows while the trainer waits for jobs that no worker has begun, goes back if that made them no faster
 together, and sheds workers that stand idle. It reads no clock, and starts and ends nothing.
 """
 
@@ -11,6 +11,7 @@ _STARVED = 0.02  # the share of its time that the trainer may wait for lack of a
 _LEAST_GAIN = 0.1  # of what the added workers would bring if they did not hinder the others
 _HEADROOM = 1.3  # workers kept, for each that is busy on average
 _LONGEST_HOLD_S = 300.0
+_LONGEST_STEP = 4  # times the count. The first wait of all would otherwise ask for every core.
 
 
 def first_count(ceiling: int) -> int:
@@ -21,22 +22,21 @@ def first_count(ceiling: int) -> int:
 class Autoscaler:
     def __init__(self, ceiling: int) -> None:
         self._ceiling, self._clock = ceiling, 0.0
-        self._before: tuple[int, float] | None = None  # the count and the samples a second, before it grew
+        self._before: tuple[int, float] | None = None  # the count and its least capacity, before it grew
         # A step that was undone is not tried again for a while, and for longer each time.
         self._grows_at, self._hold_s = 0.0, 1.0
-        self._quiet_s, self._has_shrunk = 1.0, False
+        self._quiet_s, self._has_shrunk, self._has_grown = 1.0, False, False
         self.start_over()
 
     def start_over(self) -> None:
-        self._elapsed_s = self._starved_s = self._busy_s = 0.0
+        self._elapsed_s = self._starved_s = self._busy_s = self._squares = 0.0
         self._jobs = self._samples = 0
 
     def note_job(self, samples: int, busy_s: float) -> None:
-        self._jobs, self._samples, self._busy_s = (
-            self._jobs + 1,
-            self._samples + samples,
-            self._busy_s + busy_s,
-        )
+        self._jobs += 1
+        self._samples += samples
+        self._busy_s += busy_s
+        self._squares += busy_s**2 / samples
 
     def note_starving(self, seconds: float) -> None:
         self._starved_s += seconds
@@ -49,26 +49,42 @@ class Autoscaler:
     def decide(self, running: int) -> int:
         """The count to run from now on."""
         is_starved = self._starved_s > _STARVED * self._elapsed_s
-        if self._before is not None and self._jobs < 2 * running:
+        if self._has_grown:  # the wait for new workers to start and catch up says nothing of their number
+            if self._jobs >= running:
+                self._has_grown = False
+                self.start_over()
+            return running
+        if self._before is not None and self._jobs < running:
             return running
         if not is_starved and self._elapsed_s < self._quiet_s:
             return running
         count = self._grown(running) if is_starved else self._shrunk(running)
+        self._has_grown = count > running
         self.start_over()
         return count
 
+    def _capacity(self, running: int) -> tuple[float, float]:
+        """The least and the most samples a second, within two standard errors: samples may be uneven."""
+        if self._jobs < 2 or not self._busy_s:
+            return 0.0, math.inf
+        mean = self._busy_s / self._samples
+        error = 2 * math.sqrt(max(self._squares / self._samples - mean**2, 0) / (self._jobs - 1))
+        return running / (mean + error), running / (mean - error) if error < mean else math.inf
+
     def _grown(self, running: int) -> int:
-        capacity = running * self._samples / self._busy_s if self._busy_s else 0.0
+        least, most = self._capacity(running)
         before, self._before = self._before, None
-        if before is not None and capacity < before[1] * (1 + _LEAST_GAIN * (running / before[0] - 1)):
+        if before is not None and most < before[1] * (1 + _LEAST_GAIN * (running / before[0] - 1)):
             self._grows_at, self._hold_s = self._clock + self._hold_s, min(4 * self._hold_s, _LONGEST_HOLD_S)
             return min(before[0], running)
         if running >= self._ceiling or self._clock < self._grows_at:
             return running
         if self._has_shrunk:
             self._has_shrunk, self._quiet_s = False, min(4 * self._quiet_s, _LONGEST_HOLD_S)
-        self._before = (running, capacity) if self._jobs >= running else None
-        return min(2 * running, self._ceiling)
+        self._before = (running, least) if self._jobs >= running else None
+        fed_s = self._elapsed_s - self._starved_s
+        needed = math.ceil(_HEADROOM * running * self._elapsed_s / fed_s) if fed_s > 0 else self._ceiling
+        return min(max(needed, 2 * running), _LONGEST_STEP * running, self._ceiling)
 
     def _shrunk(self, running: int) -> int:
         self._before = None
