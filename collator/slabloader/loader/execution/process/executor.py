@@ -181,16 +181,19 @@ class ProcessExecutor(Executor):
             if time.perf_counter() - since >= GLANCE_S and self._deepen():
                 return
             longest = GLANCE_S if self._window.can_deepen or not self.lead else longest
-        self._wait(self._workers if self._watches_all else [self._workers[task.worker]], since, longest)
+        watches_all = self._watches_all or (self._may_deepen and self._is_stateless is None)  # any may tell
+        self._wait(self._workers if watches_all else [self._workers[task.worker]], since, longest)
 
     def _deepen(self) -> bool:
-        """If a worker has run out of tasks while the trainer waits for another."""
-        depth = self._config.prefetch_factor * self._config.workers
-        if len(self._tasks) < depth + self.lead or not any(map(_has_run_out, self._workers)):
+        """For a trainer that waits. Large batches go deeper only if a worker has run out of tasks."""
+        depth, window = self._config.prefetch_factor * self._config.workers, self._window
+        if len(self._tasks) < depth + self.lead:
             return False
-        if self._window.can_deepen and self._window.size <= depth + self.lead:
-            self._window.deepen(self._config.workers)
-        before, self.lead = self.lead, max(self._window.size - depth, 0)
+        if not self.lead:
+            window.allow_small()
+        if window.can_deepen and window.size <= depth + self.lead and any(map(_has_run_out, self._workers)):
+            window.deepen(self._config.workers)
+        before, self.lead = self.lead, max(window.size - depth, 0)
         self._watches_all |= self.lead > 0  # or their replies would fill the sockets
         return self.lead > before
 
@@ -217,7 +220,7 @@ class ProcessExecutor(Executor):
                 poller.register(worker.channel.fd, select.POLLIN | writes)
         ready = [fd for fd, _ in poller.poll(1000 * seconds)]
         self._has_events |= self._events_fd in ready
-        if self._watches_all and (talking := [watched[fd] for fd in ready if fd in watched]):
+        if workers is self._workers and (talking := [watched[fd] for fd in ready if fd in watched]):
             self._talking, self._heard = talking, time.perf_counter()
 
     def _judge(self) -> None:

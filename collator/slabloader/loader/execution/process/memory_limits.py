@@ -17,7 +17,7 @@ from slabwatch.workers import private_memory
 
 _SHARE_OF_FREE_MEMORY = 4  # a quarter: other ranks and other loaders want theirs
 _ALWAYS_FITS = 64 << 20  # below this, reading the memory limits would be the larger cost
-
+_FREE_BYTES = 32 << 20  # small batches get their lead before the next slow sample, and not after it
 _SHARE_FOR_WORKERS = 2  # half: what the trainer itself will yet need is not known
 
 
@@ -25,21 +25,20 @@ class Window:
     """In the trainer: how many batches may be in preparation, going by the size of the latest ones.
 
     That is as many as are wanted, and more once the trainer has waited for lack of them, up to `most`.
-    With `free_bytes`, batches that fit into so little are not counted.
+    After allow_small(), it is also as many as fit into a little memory.
     """
 
-    def __init__(self, config: Config, pool: Pool, wanted: int, most: int, free_bytes: int = 0) -> None:
-        self._budget, self._pool, self._most, self._free_bytes = (
-            config.prefetch_memory,
-            pool,
-            most,
-            free_bytes,
-        )
+    def __init__(self, config: Config, pool: Pool, wanted: int, most: int) -> None:
+        self._budget, self._pool, self._most, self._free_bytes = config.prefetch_memory, pool, most, 0
         self._is_given, self._batch_bytes, self._earned = self._budget is not None, 0.0, 0
         self.want(wanted)
 
     def want(self, batches: int) -> None:
         self._wanted = batches
+        self._resize()
+
+    def allow_small(self) -> None:
+        self._free_bytes = _FREE_BYTES
         self._resize()
 
     def deepen(self, by: int) -> None:

@@ -36,7 +36,6 @@ from slabloader.system.native import gate
 from slabwatch.workers import Exited, Stalled, WorkerGroup
 
 _SHARED_BATCHES = 3  # one that is due, one that is being filled, and one for those who finish early
-_FREE_BYTES = 32 << 20  # small batches get their lead before the first slow sample, and not after it
 _NUMBER_BITS = 40  # of a priority, below those of the epoch
 
 _CANNOT_GUESS = (
@@ -55,7 +54,8 @@ class QueueExecutor(ProcessExecutor):
         self._splits, self._depth = can_fill_in_parts(config), queue_depth(config)
         self._splitter = learned.splitter = learned.splitter or Splitter()
         self._autoscaler = Autoscaler(config.workers) if config.scales_workers else None
-        self._window = Window(config, self._pool, 1, self._depth, _FREE_BYTES)
+        self._window = Window(config, self._pool, 1, self._depth)
+        self._window.allow_small()
         self._waiting: collections.deque[QueuedTask] = collections.deque()  # this epoch's, not posted yet
         self._guesses: list[QueuedTask] | None = None  # for the next epoch, once they have been made
         self._guessed: list[QueuedTask] = []  # for this one, until its first submit()
