@@ -147,6 +147,27 @@ def test_generators_in_other_sequences_are_kept():
     assert [name.partition(" ")[0] for name in held_generators({"d": pair})] == ["d.0", "d.1.0"]
 
 
+class Shadowing:
+    rng = random.Random()
+
+    def __init__(self):
+        self.rng = random.Random()
+
+
+@pytest.mark.parametrize(
+    "holder",
+    [
+        Shadowing(),
+        {(0, 0): random.Random(), (0, 1): random.Random()},
+        {1: random.Random(), "1": random.Random()},
+    ],
+    ids=["an attribute that hides its class's", "tuple keys", "keys that print alike"],
+)
+def test_two_generators_with_one_path_are_both_kept(holder):
+    assert len(held_generators({"dataset": holder})) == 2
+    assert unreached_generators({"dataset": holder}) == []
+
+
 def records(count=100):
     return [types.SimpleNamespace(path=pathlib.Path(str(at)), words=[at] * 70) for at in range(count)]
 

@@ -78,7 +78,12 @@ def held_by_path(roots: dict[str, Any], is_wanted: Callable[[Any], bool]) -> dic
 
     To read an object's __dict__ slows all later access to its attributes, by a tenth of a quick sample.
     """
-    return dict(_search(list(roots.items()), {}, _MOST_OBJECTS, _attributes, is_wanted))
+    found, uses = {}, collections.Counter[str]()
+    for path, value in _search(list(roots.items()), {}, _MOST_OBJECTS, _attributes, is_wanted):
+        # Paths repeat where an attribute hides one of its class, and under keys that have no brief name.
+        uses[path] += 1
+        found[path if uses[path] == 1 else f"{path}#{uses[path]}"] = value
+    return found
 
 
 def _attributes(value: Any) -> Iterable[tuple[Any, Any]]:
