@@ -32,10 +32,10 @@ test-frameworks: $(VENV)/.frameworks build/.in-place
 	$(PY) -m pytest -n 2 tests/frameworks $(PYTEST_ARGS)
 
 # torchvision needs a later torch, so this has an environment of its own. The compiled modules serve both.
-test-libraries:
+test-libraries: build/.in-place
 	@$(MAKE) --no-print-directory VENV="$(LIBRARIES_VENV)" libraries
 
-libraries: $(VENV)/.libraries build/.in-place
+libraries: $(VENV)/.libraries
 	$(PY) -m pytest -n 2 --maxschedchunk 1 tests/libraries $(PYTEST_ARGS)
 
 develop:
