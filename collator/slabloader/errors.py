@@ -42,7 +42,7 @@ def annotate(error: _Error, text: str) -> _Error:
     with contextlib.suppress(AttributeError, TypeError):  # it may be frozen
         _add_to_message(error, text)
     if text not in message_of(error):
-        error.__dict__["__notes__"] = [*getattr(error, "__notes__", ()), text]
+        error.__dict__["__notes__"] = [*vars(error).get("__notes__", ()), text]
     return error
 
 

@@ -7,6 +7,8 @@ import json
 import pickle
 import subprocess
 import threading
+import traceback
+import urllib.error
 
 import numpy as np
 import psutil
@@ -210,3 +212,19 @@ def test_an_error_that_names_its_sample_can_still_be_pickled_and_copied(workers)
         assert f"sample {index}" in "".join([str(caught.value), *getattr(caught.value, "__notes__", ())])
         for clone in (pickle.loads(pickle.dumps(caught.value)), copy.copy(caught.value)):
             assert (type(clone), len(clone.args)) == (type(original), len(caught.value.args))
+
+
+@with_and_without_workers
+def test_an_error_whose_getattr_needs_an_open_file(workers):
+    def load(index):
+        if index == 3:
+            with open(__file__) as body:
+                raise urllib.error.HTTPError("http://localhost/3", 404, "Not Found", None, body)
+        return index
+
+    with pytest.raises(urllib.error.HTTPError) as caught:
+        list(DataLoader(Calls(load), 2, num_workers=workers))
+    assert caught.value.code == 404 and "sample 3" in "".join(traceback.format_exception(caught.value))
+    del caught
+    skipping = DataLoader(Calls(load), 8, num_workers=workers, on_error="skip", max_bad_fraction=0.5)
+    assert next(iter(skipping)).tolist() == [0, 1, 2, 4, 5, 6, 7]

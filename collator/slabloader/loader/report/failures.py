@@ -55,7 +55,7 @@ def name_sample(config: Config, index: Any, description: str | None) -> str:
 
 
 def name_batch(config: Config, indices: Any) -> str:
-    if indices is None:
+    if config.is_stream:
         return "a batch of the stream"
     if not config.batched:
         return name_sample(config, indices, None)
@@ -117,7 +117,8 @@ class _InParts:
 
 def _forms(error: Exception, message: str) -> Any:
     yield error
-    attributes = {name: value for name, value in vars(error).items() if _picklable(value)}
+    # None and not missing, since a __getattr__ may count on it, as that of urllib's HTTPError does.
+    attributes = {name: value if _picklable(value) else None for name, value in vars(error).items()}
     yield _InParts(type(error), error.args, attributes)
     for kind in type(error).__mro__:
         if issubclass(kind, Exception):
