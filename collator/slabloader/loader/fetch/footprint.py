@@ -7,7 +7,10 @@ trainer could change meanwhile. A worker can only watch for either, so it goes o
 import gc
 import io
 import mmap
+import random
 import time
+import types
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,13 +19,23 @@ import torch
 
 from slabloader.loader.checks.base import roots_of
 from slabloader.loader.config import Config
-from slabloader.loader.sampling.held_generators import held
+from slabloader.loader.sampling.held_generators import held, is_library_code
 from slabloader.loader.sampling.randomness import is_own_generator
 from slabloader.loader.sampling.stateful import is_stateful
+from slabloader.system.mappings import has_used_shared_memory
+from slabloader.torch_internals import has_manager_proxies
 
 _LEAST_BUSY_S = 0.002  # of loading before the first looks, since quicker batches leave nothing to gain
 _PAUSE = 200  # times the length of a look, between later ones
-_MOST_OBJECTS, _MOST_ITEMS, _SMALL_ARRAY = 2000, 256, 1024
+_MOST_OBJECTS = 2000
+_SHARING = (
+    "_ctypes",
+    *(f"multiprocessing.{name}" for name in ("shared", "synchronize", "queues", "connection")),
+)
+_GENERATORS = random.Random, np.random.RandomState, np.random.Generator
+# The items of a container and the bytes of an array that are compared. State outlasts a `break` only in
+# persistent workers, which also start only once, so they look closer.
+_GLANCE, _CLOSE_LOOK = (256, 1 << 10), (4096, 1 << 20)
 
 
 def may_deepen(config: Config) -> bool:
@@ -36,6 +49,7 @@ class Footprint:
 
     def __init__(self, config: Config) -> None:
         self._roots, self._busy_s, self._due_s = roots_of(config), 0.0, _LEAST_BUSY_S
+        self._most_items, self._most_bytes = _CLOSE_LOOK if config.persistent else _GLANCE
         self._last: list[Any] | None = None
         self.is_stateless: bool | None = None
 
@@ -55,20 +69,28 @@ class Footprint:
         self._last, self._busy_s = marks, 0.0
 
     def _marks(self) -> list[Any] | None:
+        if has_manager_proxies() or has_used_shared_memory():
+            return None
         holders = held(self._roots, lambda value: True)
-        parts = [part for holder in holders if not is_own_generator(holder) for part in _parts(holder)]
+        parts = [part for each in holders if not is_own_generator(each) for part in self._parts(each)]
+        kinds = {base for each in holders for base in type(each).__mro__ if _is_the_programs(base)}
+        parts += [value for kind in sorted(kinds, key=id) for value in vars(kind).values()]
         if len(holders) > _MOST_OBJECTS or any(map(_may_change_unseen, parts)):
             return None
-        return list(map(_mark, parts))
+        return [_mark(part, self._most_bytes) for part in parts]
+
+    def _parts(self, holder: Any) -> Iterator[Any]:
+        yield holder
+        if not (type(holder) in (list, tuple, dict) and len(holder) > self._most_items):
+            for part in gc.get_referents(holder):
+                yield part
+                if type(part) is dict and len(part) <= self._most_items:
+                    yield from part.values()
 
 
-def _parts(holder: Any) -> Iterator[Any]:
-    yield holder
-    if not (type(holder) in (list, tuple, dict) and len(holder) > _MOST_ITEMS):
-        for part in gc.get_referents(holder):
-            yield part
-            if type(part) is dict and len(part) <= _MOST_ITEMS:
-                yield from part.values()
+def _is_the_programs(kind: type) -> bool:
+    functions = (each for each in vars(kind).values() if type(each) is types.FunctionType)
+    return (function := next(functions, None)) is not None and not is_library_code(function.__code__)
 
 
 def _may_change_unseen(value: Any) -> bool:
@@ -85,18 +107,19 @@ def _may_change_unseen(value: Any) -> bool:
             isinstance(value.base, torch.Tensor) and _may_change_unseen(value.base)
         )
     is_iterator = hasattr(kind, "__next__") and not issubclass(kind, io.IOBase)
-    is_shared = any(base.__module__.startswith(("multiprocessing.", "_ctypes")) for base in kind.__mro__)
-    return is_iterator or is_shared
+    is_shared = any(base.__module__.startswith(_SHARING) for base in kind.__mro__)
+    is_odd_generator = kind not in _GENERATORS and issubclass(kind, _GENERATORS)  # which is not rewound
+    return is_iterator or is_shared or is_odd_generator
 
 
-def _mark(value: Any) -> Any:
+def _mark(value: Any, most_bytes: int) -> Any:
     kind = type(value)
     if kind in (int, bool, str):
         return value
     if kind is float or issubclass(kind, np.generic):
         return repr(value)
-    if kind is np.ndarray and value.nbytes <= _SMALL_ARRAY:
-        return value.tobytes()
+    if kind is np.ndarray and value.nbytes <= most_bytes:
+        return zlib.crc32(value.tobytes())
     if issubclass(kind, torch.Tensor):
         return id(value), value.is_inference() or value._version
     return id(value), len(value) if issubclass(kind, list | dict | set) else None

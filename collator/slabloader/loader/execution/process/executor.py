@@ -158,7 +158,7 @@ class ProcessExecutor(Executor):
         for task in reversed(tasks):
             if task.serial:
                 worker, task.abandoned, task.is_cancelled = self._workers[task.worker], True, True
-                worker.state = task.before or worker.state
+                worker.state, worker.taken_back = task.before or worker.state, task
                 first = worker.heartbeat[heartbeat.CANCELLED] or task.serial
                 worker.heartbeat[heartbeat.CANCELLED] = min(first, task.serial)
                 self._rewinding.add(worker.index)
@@ -168,7 +168,9 @@ class ProcessExecutor(Executor):
         if worker.index in self._rewinding and not worker.tasks:
             self._rewinding.remove(worker.index)
             worker.heartbeat[heartbeat.CANCELLED] = 0
-            self._send(worker, pickle.dumps(Rewind(worker.state.random)))
+            task, worker.taken_back = worker.taken_back, None
+            loaded = (task.number, task.indices) if task and task.outcome is _BATCH else None
+            self._send(worker, pickle.dumps(Rewind(worker.state.random, loaded)))
         return worker.index not in self._rewinding
 
     def _send(self, worker: WorkerHandle, frame: bytes) -> None:
@@ -271,6 +273,7 @@ class ProcessExecutor(Executor):
             worker.state = task.state
         if response.is_stateless is not None and self._is_stateless is not False:
             self._is_stateless = response.is_stateless
+            self.lead *= self._is_stateless
         task.outcome, task.samples = OUTCOMES[reply.outcome], reply.samples
         worker.retiring = worker.retiring or response.retiring
         worker.blameless_deaths, self._wait_was_broken = 0, False

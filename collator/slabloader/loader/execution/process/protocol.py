@@ -58,6 +58,7 @@ class Rewind(NamedTuple):
     """Puts a worker's generators back to where they were before some tasks that were taken back."""
 
     random: Snapshot
+    loaded: tuple[int, Indices] | None  # the first of those tasks, if it gave a batch
 
 
 def encode_indices(indices: Any, batched: bool) -> Indices:
@@ -135,6 +136,7 @@ class WorkerHandle:
         self.state = state  # after its last reply
         self.tasks: collections.deque[WorkerTask] = collections.deque()  # sent, and not yet answered
         self.is_running = channel.fd >= 0  # or about to be replaced
+        self.taken_back: WorkerTask | None = None  # the first, until it has been rewound
         self.retiring: str | None = None
         self.is_dismissed = False  # it was asked to end, and is not replaced then
         self.exited: Exited | None = None  # until it is replaced
