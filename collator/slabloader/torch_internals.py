@@ -10,7 +10,7 @@ import sys
 import threading
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -22,6 +22,7 @@ from torch.utils.data._utils import fetch as _fetch
 from torch.utils.data._utils import pin_memory as _pin_memory
 from torch.utils.data._utils import worker as _worker
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 ForkingPickler = multiprocessing.reduction.ForkingPickler
 BaseIterator = _dataloader._BaseDataLoaderIter
 SingleProcessIterator = _dataloader._SingleProcessDataLoaderIter
@@ -129,6 +130,11 @@ def map_shared_storage(fd: int, nbytes: int) -> torch.UntypedStorage:
 reduce_named_storage: Callable[[torch.UntypedStorage], Any] = _reductions.reduce_storage
 
 
+def has_manager_proxies() -> bool:
+    managers = sys.modules.get("multiprocessing.managers")
+    return managers is not None and bool(managers.BaseProxy._address_to_local)
+
+
 def is_spawning() -> bool:
     """Whether the pickle in progress starts a process, and so may carry descriptors."""
     return multiprocessing.context.get_spawning_popen() is not None
@@ -207,6 +213,7 @@ GET_ITERATOR, NEXT_DATA, NEXT_INDEX = "_get_iterator", "_next_data", "_next_inde
 ITERATOR_STATE = frozenset(
     {"_dataset_fetcher", "_sampler_iter", "_try_put_index", "_index_queues", "_data_queue", "_task_info"}
     | {"_worker_result_queue", "_tasks_outstanding", "_send_idx", "_rcvd_idx", "_workers_status"}
+    | {"_workers_done_event", "_worker_queue_idx_cycle"}
 )
 # Whoever uses one of these steers torch's iterator from inside, which ours cannot follow.
 ITERATOR_PARTS = ITERATOR_STATE | {NEXT_DATA, NEXT_INDEX, "_get_data", "_process_data"}
@@ -219,8 +226,11 @@ class StockLoader(DataLoader[Any]):
 
 def replaced_loader_code() -> str | None:
     """The name of a function that torch's iterators call and ours do not, if a program has replaced it."""
+    for kind in (SingleProcessIterator, MultiProcessIterator):
+        if getattr(_dataloader, kind.__name__) is not kind:
+            return kind.__name__
     parts: list[tuple[Any, str]] = [
-        (_dataloader._SingleProcessDataLoaderIter, "__init__ _next_data _next_index"),
+        (_dataloader._SingleProcessDataLoaderIter, "__init__ __next__ _next_data _next_index"),
         (_dataloader._MultiProcessingDataLoaderIter, "__init__ __next__ _next_data _process_data _reset"),
         (_dataloader._DatasetKind, "create_fetcher"),
         (_fetch._MapDatasetFetcher, "fetch"),
@@ -237,6 +247,16 @@ def replaced_loader_code() -> str | None:
 def is_torchs_own(function: Any) -> bool:
     """By its code, since functools.wraps copies the names."""
     return str(getattr(getattr(function, "__code__", None), "co_filename", "")).startswith(_TORCH_FOLDER)
+
+
+def not_compiled(function: _Function) -> _Function:
+    """Has torch.compile leave it, and all that it calls, to Python. torch.compiler.disable takes seconds."""
+    frames: Any = torch._C._dynamo.eval_frame
+    vars(function)["_torchdynamo_disable"] = True
+    if hasattr(frames, "_FrameExecStrategy"):  # since torch 2.7
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 def has_torch_modes() -> bool:

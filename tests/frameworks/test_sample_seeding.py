@@ -59,3 +59,25 @@ def test_the_trainer_takes_the_options(hf, tmp_path):
     assert seen(ahead, dataloader_num_workers=2, dataloader_persistent_workers=True) == expected
     with pytest.raises(ValueError, match="Set persistent_workers=True"):
         seen(ahead)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_trainer_resumes_with_the_same_augmentations(hf, tmp_path, ranks):
+    def seen(workers, checkpoint=None):
+        settings = {"save_strategy": "no" if checkpoint else "steps", "save_steps": 1}
+        trainer = hf.trainer(
+            hf.SlabTrainer,
+            tmp_path,
+            hf.Sentences(6 * ranks),
+            settings=settings | {"dataloader_num_workers": workers},
+            loader_options={"seeding": "sample"},
+        )
+        trainer.train(resume_from_checkpoint=checkpoint and str(tmp_path / f"checkpoint-{checkpoint}"))
+        return trainer.seen
+
+    def check():
+        unbroken = seen(0)
+        for step in (1, 3, 5):
+            assert seen(1, step) == unbroken[step:]
+
+    run_in_ranks(ranks, check)

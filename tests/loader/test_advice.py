@@ -6,7 +6,7 @@ import re
 import time
 
 import pytest
-from torch.utils.data import IterableDataset
+from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
 from slabloader import DataLoader
 from slabloader.loader.report.advice import Machine, advise
@@ -164,3 +164,14 @@ def test_advice_on_real_samples_that_wait_can_be_followed(dataset, batch_size, c
     assert change in advice[0]
     for name, value in re.findall(r'(\w+)=(\d+|True|"\w+")', " ".join(advice)):
         assert getattr(DataLoader(dataset(), batch_size, **{name: ast.literal_eval(value)}), name)
+
+
+def test_set_epoch_is_seen_inside_a_split():
+    class Told(list):
+        def set_epoch(self, epoch):
+            pass
+
+    for dataset, has_it in ((Told([0]), True), ([0], False)):
+        loader = DataLoader(ConcatDataset([[0], Subset(dataset, [0])]))
+        list(loader)
+        assert loader._runtime.stats.setup.has_set_epoch == has_it

@@ -129,3 +129,14 @@ def test_training_and_validation_pay_once_however_long_their_epochs():
     for _ in range(6):
         idle.sweep(watched, next(clock))
     assert [each.stats()["pool_bytes"] for each in loaders.values()] == [0, 0, 0]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_only_the_latest_loaders_keep_their_slabs(workers, monkeypatch):
+    monkeypatch.setattr("slabloader.loader.runtime._MOST_WITH_POOLS", 2)
+    running, *loaders = [DataLoader(ROWS[:4], 2, num_workers=workers) for _ in range(5)]
+    iterator = iter(running)
+    held = [list(loader) for loader in loaders]
+    assert [loader.stats()["pool_bytes"] > 0 for loader in loaders] == [False, False, True, True]
+    for batches in (*held, list(iterator), list(loaders[0])):
+        assert torch.equal(torch.cat(batches), torch.from_numpy(np.stack(ROWS[:4])))

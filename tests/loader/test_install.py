@@ -186,3 +186,22 @@ def test_the_closing_report_is_short_and_keeps_names_as_text():
         list(type(f"\x1b[2J{number}", (DataLoader,), {})(range(2)))
     text = closing_report(registry.records())
     assert text.count("ran on slabs") == 10 and "3 more" in text and "\x1b" not in text
+
+
+class Negating(_SingleProcessDataLoaderIter):
+    def __next__(self):
+        return -super().__next__()
+
+
+def test_an_iterator_class_that_the_program_has_swapped_in_is_used(monkeypatch):
+    monkeypatch.setattr(torch.utils.data.dataloader, "_SingleProcessDataLoaderIter", Negating)
+    assert [batch.tolist() for batch in DataLoader(range(4), 2)] == [[0, -1], [-2, -3]]
+    assert "replaced torch's _SingleProcessDataLoaderIter" in slabloader.report()[-1]["reason"]
+
+
+@pytest.mark.parametrize("kind", [DataLoader, OwnIterator])
+def test_the_step_after_the_last_batch_is_part_of_the_loop(kind):
+    for _ in kind(range(2), 2):
+        time.sleep(0.05)
+    (record,) = slabloader.report()
+    assert record["loop_s"] >= record["wait_s"] + 0.05

@@ -117,3 +117,24 @@ def test_next_index_with_workers_drops_the_next_batch_and_says_so(caplog):
     assert [iterator._next_index(), iterator._next_index()] == [[0, 1], [2, 3]]
     assert [batch.tolist() for batch in iterator] == [[4, 5], [6, 7]]
     assert ["_next_index()" in message for message in logged(caplog)] == [True]
+
+
+@both_loaders
+@with_and_without_workers
+def test_next_is_there_only_if_the_program_has_put_it_back(loader_type, workers, monkeypatch):
+    iterator = iter(loader_type(range(4), 4, num_workers=workers))
+    assert not hasattr(iterator, "next")
+    base = torch.utils.data.dataloader._BaseDataLoaderIter
+    monkeypatch.setattr(base, "next", base.__next__, raising=False)
+    assert iterator.next().tolist() == [0, 1, 2, 3]
+    assert (iterator._collate_fn, iterator._dataset_kind) == (torch.utils.data.default_collate, 0)
+
+
+def test_reset_starts_over_without_workers():
+    def run(loader_type):
+        iterator = iter(loader := loader_type(range(8), 2, shuffle=True, generator=seeded()))
+        next(iterator)
+        iterator._reset(loader)
+        return torch.cat(list(iterator)).tolist()
+
+    assert run(slabloader.DataLoader) == run(TorchLoader)

@@ -8,6 +8,7 @@ import random
 import threading
 import time
 
+import numpy as np
 import pytest
 import torch
 
@@ -173,3 +174,13 @@ def test_draws_from_a_shared_generator_are_said_once(workers, caplog):
     epochs(by_sample(datasets.Calls(lambda _: random.random(), 16), num_workers=workers, concurrency=2))
     (warning,) = logged(caplog)
     assert "global generator of python" in warning and "slabloader.rng()" in warning
+
+
+def test_a_spare_that_waits_for_its_turn_is_not_a_stuck_sample():
+    def load(index):
+        time.sleep(0.05)
+        return 1 // (index != 0)
+
+    options = {"concurrency": np.int64(2), "on_error": "replace", "sample_timeout": 1}
+    loader = by_sample(datasets.Calls(load, 64), 64, shuffle=False, num_workers=1, **options)
+    assert [len(batch) for batch in loader] == [64] and loader.stats()["restarts"] == 0

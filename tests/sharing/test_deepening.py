@@ -1,18 +1,22 @@
 """Under torch's seeding the prefetch deepens while the trainer waits, where that can change nothing."""
 
 import itertools
+import random
 import time
+import types
 
+import numpy as np
 import pytest
 import torch
+from torch.utils.data import SubsetRandomSampler
 
 from slabloader import DataLoader
 from tests.collate.helpers import assert_same
 from tests.leaks import wait_until
 from tests.loader import datasets
 from tests.loader.datasets import Augmented
-from tests.loader.helpers import TorchLoader, every_mode, next_draws, seed_all
-from tests.sharing.helpers import by_sample
+from tests.loader.helpers import TorchLoader, every_mode, logged, next_draws, seed_all, seeded
+from tests.sharing.helpers import FORK, by_sample
 
 HELD = 24  # the first sample of batch 12, which is worker 0's
 
@@ -35,7 +39,7 @@ class Uneven(Augmented):
         return super().__getitem__(index)
 
 
-def test_a_free_worker_runs_past_torchs_depth(tmp_path):
+def test_a_free_worker_runs_past_torchs_depth(tmp_path, caplog):
     def run(kind, dataset):
         seed_all()
         loader = kind(dataset, 2, num_workers=2, persistent_workers=True)
@@ -43,6 +47,24 @@ def test_a_free_worker_runs_past_torchs_depth(tmp_path):
         return list(itertools.islice(loader, 13)), list(loader), next_draws()
 
     assert_same(run(DataLoader, Uneven(tmp_path, waits_for=50)), run(TorchLoader, Augmented(80)))
+    assert logged(caplog) == []
+
+
+ELSEWHERE = types.ModuleType("elsewhere")  # which no search of the dataset opens
+
+
+def test_state_that_was_missed_is_reported_when_it_matters(tmp_path, caplog):
+    class Secretive(Uneven):
+        def __getitem__(self, index):
+            super().__getitem__(index)
+            return next(ELSEWHERE.counter)
+
+    ELSEWHERE.counter = itertools.count()
+    with DataLoader(Secretive(tmp_path, waits_for=50), 2, num_workers=2, persistent_workers=True) as loader:
+        list(itertools.islice(loader, 13))
+        assert len(list(loader)) == 40
+    (warning,) = logged(caplog)
+    assert "later batches now differ from torch's" in warning
 
 
 class Counting(Uneven):
@@ -59,16 +81,55 @@ class Steered(Uneven):
         self.scale = torch.ones(1).share_memory_()
 
 
+class SteeredFromElsewhere(Uneven):
+    def __init__(self, folder):
+        super().__init__(folder)
+        ELSEWHERE.scale = FORK.RawValue("i", 1)
+
+    def __getitem__(self, index):
+        return super().__getitem__(index), ELSEWHERE.scale.value
+
+
+class CountingInItsClass(Uneven):
+    calls = 0
+
+    def __getitem__(self, index):
+        CountingInItsClass.calls += 1
+        return super().__getitem__(index)
+
+
+class Scribbling(Uneven):
+    def __init__(self, folder):
+        super().__init__(folder)
+        self.rows = np.zeros((80, 100))
+
+    def __getitem__(self, index):
+        self.rows[index] += 1
+        return super().__getitem__(index)
+
+
+class OddlyRandom(Uneven):
+    def __init__(self, folder):
+        super().__init__(folder)
+        self.generator = type("Own", (random.Random,), {})()
+
+
 @pytest.mark.parametrize(
     ("kind", "options"),
-    [(Uneven, {"prefetch_factor": 2}), (Counting, {}), (Steered, {}), (Uneven, {"sampler": "own"})],
-    ids=["prefetch_factor", "a dataset with state", "shared memory", "a sampler that can be steered"],
+    [
+        *[(Uneven, {"prefetch_factor": 2}), (Uneven, {"sampler": "own"})],
+        *[(kind, {}) for kind in (Counting, CountingInItsClass, OddlyRandom, Steered, SteeredFromElsewhere)],
+        (Scribbling, {"persistent_workers": True}),
+    ],
 )
 def test_otherwise_it_stays_at_torchs_depth(kind, options, tmp_path):
     options = {"sampler": (index for index in range(80))} if "sampler" in options else options
-    with DataLoader(kind(tmp_path), 2, num_workers=2, **options) as loader:
-        assert len(list(itertools.islice(loader, 13))) == 13
-        assert max(filter(datasets.Tries(tmp_path).count, range(80))) < 2 * (13 + 4)
+    try:
+        with DataLoader(kind(tmp_path), 2, num_workers=2, **options) as loader:
+            assert len(list(itertools.islice(loader, 13))) == 13
+            assert max(filter(datasets.Tries(tmp_path).count, range(80))) < 2 * (13 + 4)
+    finally:
+        ELSEWHERE.scale = None
 
 
 @every_mode
@@ -95,3 +156,28 @@ def test_a_state_from_after_such_a_change():
         (resumed := make(Augmented())).batch_sampler.batch_size = 7
         resumed.load_state_dict(loader.state_dict())
         assert_same([len(batch[0]) for batch in resumed], [len(batch[0]) for batch in iterator])
+
+
+@every_mode
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_a_streams_batch_size_that_changes_in_mid_epoch(mode, drop_last):
+    def run(kind):
+        seed_all()
+        loader, found = kind(datasets.Stream(40), 2, drop_last=drop_last, **mode), []
+        for batch in itertools.chain(loader, loader):
+            found.append(batch)
+            loader.batch_sampler.batch_size = 5
+        return found
+
+    assert_same(run(DataLoader), run(TorchLoader))
+
+
+def test_a_subset_samplers_list_that_changes_in_mid_epoch():
+    def run(kind):
+        indices, found = list(range(12)), []
+        for batch in kind(range(100), 2, sampler=SubsetRandomSampler(indices, seeded())):
+            found.append(batch.tolist())
+            indices[:] = [index + 1 for index in indices]
+        return found
+
+    assert run(DataLoader) == run(TorchLoader)

@@ -2,12 +2,13 @@
 
 import itertools
 import json
+import math
 import random
 
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DistributedSampler, WeightedRandomSampler
+from torch.utils.data import DistributedSampler, RandomSampler, WeightedRandomSampler
 
 import slabloader
 from slabloader import DataLoader
@@ -134,15 +135,66 @@ def test_the_trainer_and_the_loader_leave_each_others_draws_alone(workers):
     assert_same(run(False)[1], expected)
 
 
-def test_a_generator_that_is_made_on_first_use_is_seeded_too():
-    class Lazy(Augmented):
+def test_a_generator_that_is_made_on_first_use_is_seeded_too(caplog):
+    class Lazy(torch.utils.data.Dataset):
         generator = None
 
+        def __len__(self):
+            return 24
+
         def __getitem__(self, index):
-            self.generator = self.generator or np.random.default_rng()
+            self.generator = self.generator or np.random.default_rng(0)
             return self.generator.random()
 
-    assert_same(epochs(by_sample(Lazy(), num_workers=2)), epochs(by_sample(Lazy())))
+    def run(workers):
+        return epochs(by_sample(Lazy() + Lazy() + Lazy(), shuffle=False, num_workers=workers))
+
+    assert_same(run(2), alone := run(0))
+    assert torch.cat([*alone[0], *alone[1]]).unique().numel() == 144 and logged(caplog) == []
+
+
+def test_one_that_is_found_too_late_is_reported(caplog):
+    made = [None] * 5  # in a container, which is not watched
+    dataset = Calls(lambda index: index == 3 and made.append(random.Random()) is None, 5)
+    loader = by_sample(dataset, 1, shuffle=False)
+    iterator = iter(loader)
+    next(iterator)
+    generators = iterator._executor._fetcher.generators
+    generators._next_search = math.inf
+    next(iterator), next(iterator), next(iterator)
+    generators._next_search = 0
+    next(iterator)
+    (warning,) = logged(caplog)
+    assert "made.5 (random Random) was made in mid-epoch" in warning
+
+
+def test_what_a_held_generator_spawns_is_seeded_too():
+    generator = np.random.default_rng(0)
+    dataset = Calls(lambda index: generator.spawn(1)[0].random(), 16)
+    assert_same(epochs(by_sample(dataset, num_workers=2)), epochs(by_sample(dataset)))
+
+
+def test_ranks_that_agree_through_the_global_generator_still_do():
+    class Sharded(torch.utils.data.Sampler):
+        def __iter__(self):
+            return iter(torch.randperm(40).tolist()[rank::2])
+
+    found = []
+    for rank in range(2):
+        seed_all()
+        found += by_sample(range(40), sampler=Sharded(), generator=torch.Generator().manual_seed(rank))
+    assert sorted(torch.cat(found).tolist()) == list(range(40))
+
+
+@pytest.mark.parametrize("taken", [0, 4])
+def test_a_samplers_own_generator_does_not_show_how_far_the_prefetch_went(taken):
+    def after_a_break(workers, seed=0):
+        sampler = RandomSampler(range(400), True, generator=torch.Generator().manual_seed(seed))
+        loader = by_sample(range(400), sampler=sampler, num_workers=workers)
+        list(itertools.islice(loader, taken))
+        return torch.cat(list(loader)).tolist()
+
+    assert after_a_break(2) == after_a_break(0) != after_a_break(0, seed=1)
 
 
 def test_rng_follows_torchs_generator_under_its_seeding():

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch.utils.data
-from accelerate.data_loader import DataLoaderAdapter, DataLoaderDispatcher, DataLoaderShard
+from accelerate.data_loader import DataLoaderAdapter, DataLoaderDispatcher, DataLoaderShard, SkipBatchSampler
 
 from slabloader import messages
 from slabloader.integrations.accelerate_notice import warn_of_repeats
@@ -25,6 +25,9 @@ _OPTIONS = [
     for name in inspect.signature(DataLoader.__init__).parameters
     if name not in inspect.signature(torch.utils.data.DataLoader.__init__).parameters
 ]
+
+# The Trainer saves no loader's state, so sample seeding must follow from what it does restore.
+_TRAINER_SEED = "_trainer_seed"
 
 _OWN_STATE_ONLY = (
     "accelerate shards a loader and counts its epochs, so call both state_dict() and load_state_dict() on "
@@ -80,7 +83,11 @@ class TrainerMixin:
         super().__init__(*args, **kwargs)
 
     def get_train_dataloader(self, *args: Any, **kwargs: Any) -> Any:
-        return self._with_drop_in(super().get_train_dataloader(*args, **kwargs))  # type: ignore[misc]
+        prepared = self._with_drop_in(super().get_train_dataloader(*args, **kwargs))  # type: ignore[misc]
+        if isinstance(prepared, _Kept) and choose_seeding(base := prepared.base_dataloader, base) == "sample":
+            given = self.args  # type: ignore[attr-defined]
+            vars(base)[_TRAINER_SEED] = given.seed if given.data_seed is None else given.data_seed
+        return prepared
 
     def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> Any:
         return self._with_drop_in(super().get_eval_dataloader(*args, **kwargs))  # type: ignore[misc]
@@ -136,6 +143,15 @@ def _batches_held(prepared: Any) -> int:
     return int(prepared.state.num_processes) if one_for_each else 1
 
 
+def _samples_skipped(batches: Any) -> int:
+    """Of this rank's, by skip_first_batches."""
+    if not isinstance(batches, SkipBatchSampler):
+        return 0
+    inner = batches.batch_sampler
+    parts = inner.num_processes if getattr(inner, "split_batches", False) else 1
+    return int(batches.skip_batches * (getattr(inner, "batch_size", None) or 1) // parts)
+
+
 class _Kept:
     """What changes in accelerate's wrapper, which always holds the next batch, to know the last one."""
 
@@ -152,6 +168,8 @@ class _Kept:
             return self._rest_of_spent_epoch()
         self._spent_epoch = None
         runtime_of(self.base_dataloader).expect_read_ahead()
+        if (seed := vars(base := self.base_dataloader).get(_TRAINER_SEED)) is not None:
+            runtime_of(base).set_origin(seed, self.iteration, _samples_skipped(base.batch_sampler))
         self._running_epoch = self.iteration
         return super().__iter__()  # type: ignore[misc, no-any-return]
 

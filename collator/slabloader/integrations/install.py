@@ -18,7 +18,14 @@ from slabloader.integrations.accelerate_notice import warn_of_repeats
 from slabloader.integrations.eligibility import reason_for_no_slabs, reason_to_stay
 from slabloader.loader.dataloader import new_iterator
 from slabloader.loader.hooks import Options, Stats, runtime_of
-from slabloader.torch_internals import GET_ITERATOR, NEXT_DATA, BaseIterator, StockLoader, is_torchs_own
+from slabloader.torch_internals import (
+    GET_ITERATOR,
+    NEXT_DATA,
+    BaseIterator,
+    StockLoader,
+    is_torchs_own,
+    not_compiled,
+)
 
 DEFAULTS: dict[str, Any] = {}  # the options of `slabloader run`, which a script's own install() keeps
 _options: Options | None = None  # while installed
@@ -100,6 +107,7 @@ _warned: set[str] = set()
 
 
 def _noting_own_iterators(theirs: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    @not_compiled
     @functools.wraps(theirs)
     def __iter__(loader: Any) -> Any:
         iterator = theirs(loader)
@@ -135,6 +143,7 @@ class _Stopwatch:
     def __call__(self) -> Any:
         iterator, stats, began = self._iterator(), self._stats, time.perf_counter()
         last, self._delivered_at = self._delivered_at or began, 0.0  # which stays if the epoch ends here
+        stats.loop_s += began - last
         batch = getattr(type(iterator), NEXT_DATA)(iterator)
         self._delivered_at = now = time.perf_counter()
         if last == began:
@@ -142,5 +151,5 @@ class _Stopwatch:
             stats.first_batch_s += now - began
         stats.batches += 1
         stats.wait_s += now - began
-        stats.loop_s += now - last
+        stats.loop_s += now - began
         return batch

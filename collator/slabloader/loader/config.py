@@ -156,7 +156,7 @@ def choose_seeding(loader: Any, own: Any) -> str:
     """Refuses what cannot work together. `own` has the arguments that torch's loader lacks."""
     dataset, is_auto = loader.dataset, isinstance(loader.num_workers, AutoWorkers) and own is loader
     needs = ["prefetch_next_epoch=True"] * bool(own.prefetch_next_epoch)
-    needs += [f"concurrency={own.concurrency}"] * (own.concurrency > 1)
+    needs += [f"concurrency={own.concurrency}"] * bool(own.concurrency > 1)
     if own.seeding != "sample" and not needs and not is_auto:
         return "torch"
     asked = needs[0] if needs else 'seeding="sample"' if own.seeding == "sample" else None

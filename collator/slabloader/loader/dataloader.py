@@ -22,7 +22,7 @@ from slabloader.loader.report.bad_samples import BadSample
 from slabloader.loader.runtime import Runtime, runtime_of
 from slabloader.loader.torch_names import iterator_class
 from slabloader.system.native import NATIVE, warn_portable
-from slabloader.torch_internals import BaseIterator
+from slabloader.torch_internals import BaseIterator, not_compiled
 
 _T_co = TypeVar("_T_co", covariant=True)
 _Self = TypeVar("_Self", bound="DataLoader[Any]")
@@ -143,6 +143,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         """A copy has the arguments alone."""
         return {**vars(self), "_own_runtime": None, "_iterator": None}
 
+    @not_compiled
     def __iter__(self) -> BaseIterator:
         runtime = self._runtime
         for each in hooks.REGISTERED:

@@ -20,7 +20,7 @@ from slabloader.loader.sampling.order import Order
 from slabloader.loader.state.resume import resume_epoch
 from slabloader.slabs import cuda
 from slabloader.system.native import gate
-from slabloader.torch_internals import BaseIterator, profiler_is_on, promised_length
+from slabloader.torch_internals import BaseIterator, not_compiled, profiler_is_on, promised_length
 from slabwatch.beats import batch_delivered
 
 _STOPPED_BY_DATASET = "The dataset raised StopIteration, which ends the loop as it does with torch's loader: "
@@ -73,6 +73,7 @@ class EpochIterator(BaseIterator):
             )
         self._open(loader)
 
+    @not_compiled
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
         """Torch's __iter__ calls this for each later epoch of persistent workers."""
         state, last = self._state, self._runtime.epoch
@@ -105,7 +106,7 @@ class EpochIterator(BaseIterator):
             epoch = resume_epoch(config, self._order, runtime.saved)
             epoch.dataset_lacks_state = True
         else:
-            epoch = begin_epoch(config, self._order, self._carryover)
+            epoch = begin_epoch(config, self._order, runtime.origin or self._carryover)
             epoch.dataset_lacks_state = runtime.epoch is not None and runtime.epoch.dataset_lacks_state
         epoch.executor = weakref.ref(executor)
         follows_a_whole_one = runtime.epoch is not None and runtime.epoch.finished
@@ -123,6 +124,7 @@ class EpochIterator(BaseIterator):
             self._scheduler = OnDemand(epoch)
         self._state = _RUNNING
 
+    @not_compiled
     def __next__(self, is_observed: bool = False) -> Any:
         """A signal handler may raise, save or call next() at any call in here. The last lines commit."""
         if (self._promised_length is not None or profiler_is_on()) and not is_observed:
@@ -189,7 +191,7 @@ class EpochIterator(BaseIterator):
         if epoch.progress is not before or self._ready is not None or self._state is not _RUNNING:
             return None  # a signal handler has called next()
         if task is None:
-            self._finish_or_raise()
+            self._finish_or_raise(began)
             return None
         is_busy = not executor.is_interruptible
         if is_busy:
@@ -268,12 +270,13 @@ class EpochIterator(BaseIterator):
             raise RuntimeError(_INTERRUPTED.format("the loader's own bookkeeping or the dataset's stream"))
         self._begin()
 
-    def _finish_or_raise(self) -> None:
+    def _finish_or_raise(self, began: float) -> None:
         """For a scheduler that has no task left."""
         if self._executor.is_closed:
             return
         if not (self._epoch.source.exhausted or self._config.is_stream):
             raise RuntimeError(_INTERRUPTED.format("the sampler"))
+        self._stats.loop_s += began - (self._delivered_at or began)  # the last batch's training step
         self._finish(check=True)
 
     def _finish(self, check: bool) -> None:

@@ -11,7 +11,7 @@ from slabloader.loader.report.bad_samples import BadSampleLog, BadSampleRecord, 
 from slabloader.loader.sampling.index_sources import IndexSource
 from slabloader.loader.sampling.order import Order
 from slabloader.loader.sampling.randomness import Snapshot, differing
-from slabloader.loader.sampling.seeds import derive
+from slabloader.loader.sampling.seeds import Seeds, derive
 
 _new = tuple.__new__  # a third of the cost of calling a named tuple
 
@@ -132,7 +132,7 @@ class EpochStart:
     before_iter: Snapshot  # the generators that iter(sampler) used, as they were
     after_cut_short: bool  # see Epoch.is_cut_short
     offset: int = 0  # see Shard
-    seeds: tuple[int, int, int] | None = None  # the loader's own, under sample seeding
+    seeds: Seeds | None = None  # the loader's own, under sample seeding
 
 
 class Failure(NamedTuple):
@@ -230,7 +230,8 @@ class Carryover(NamedTuple):
     base_seed: int | None = None  # kept by persistent workers
     workers: tuple[WorkerState, ...] = ()
     cut_short: bool = False
-    seeds: tuple[int, int, int] | None = None
+    seeds: Seeds | None = None
+    samples_before: int = 0  # that the sampler leaves out of this epoch, under sample seeding
 
 
 def begin_epoch(config: Config, order: Order, carryover: Carryover) -> Epoch:
@@ -238,6 +239,7 @@ def begin_epoch(config: Config, order: Order, carryover: Carryover) -> Epoch:
     if config.seeding == "sample":
         return _begin_seeded(config, order, carryover)
     base_seed, datapipe_seed = carryover.base_seed, None
+    opens_last = config.workers or base_seed is not None
     if base_seed is None:
         datapipe_seed = order.draw_datapipe_seed()
         if config.workers:  # torch calls iter(sampler) now, and again once its workers are there
@@ -245,7 +247,7 @@ def begin_epoch(config: Config, order: Order, carryover: Carryover) -> Epoch:
         else:
             source, before_iter = _open(order)
         base_seed = order.draw_base_seed()
-    if config.workers:
+    if opens_last:
         source, before_iter = _open(order)
         later_seed = order.draw_datapipe_seed()
         datapipe_seed = later_seed if datapipe_seed is None else datapipe_seed
@@ -261,6 +263,7 @@ def _begin_seeded(config: Config, order: Order, carryover: Carryover) -> Epoch:
     seeds, number = carryover.seeds or order.draw_seeds(), carryover.number
     order.seed_epoch(seeds, number)
     source, before_iter = _open(order)
+    source.anchor(0, carryover.samples_before)
     base_seed = derive(seeds[0], "workers", number) >> 1
     start = EpochStart(number, base_seed, None, order.epoch(), before_iter, carryover.cut_short, seeds=seeds)
     return Epoch(config, order, start, source, Progress(0, (), 0, 0, 0, (START,)))

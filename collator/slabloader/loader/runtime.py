@@ -12,14 +12,18 @@ from slabloader.loader.execution.backend import SeededExecutor, WorkersExecutor
 from slabloader.loader.execution.executor import Executor, Learned
 from slabloader.loader.execution.inline import InlineExecutor, SeededInlineExecutor
 from slabloader.loader.idle import watcher
-from slabloader.loader.progress import Epoch, Once
+from slabloader.loader.progress import Carryover, Epoch, Once
 from slabloader.loader.report.stats import Stats
 from slabloader.loader.sampling.order import Order
+from slabloader.loader.sampling.seeds import derive
 from slabloader.loader.state.load import Saved, load
 from slabloader.loader.state.read_ahead import Checkpoint, ReadAhead
 from slabloader.loader.state.save import save
 from slabloader.slabs.backend import Pool, new_pool
 from slabloader.slabs.pinning import can_pin, pinner
+
+_MOST_WITH_POOLS = 16  # loaders between their epochs
+_recent: list["weakref.ref[Runtime]"] = []
 
 
 class Runtime:
@@ -33,6 +37,7 @@ class Runtime:
         # Weakly, the one that was running when that began.
         self._outer: Callable[[], Epoch | None] = lambda: None
         self.saved: Saved | None = None  # loaded, and not yet applied
+        self.origin: Carryover | None = None  # under sample seeding, from a framework that resumes by itself
         self.read_ahead: ReadAhead | None = None  # under a framework that takes batches early
         self.pins, self._learned, self._said_once = False, Learned(), set[str]()
         self._pools: dict[bool, Pool | None] = {}
@@ -45,9 +50,10 @@ class Runtime:
     def new_executor(self, config: Config) -> Executor:
         self.pins = config.pin_memory and can_pin()
         shared = self.pins or config.workers > 0
-        if shared not in self._pools:
-            self._pools[shared] = new_pool(shared)
-        if (pool := self._pools[shared]) is not None:
+        _note_use(self)
+        if shared not in (pools := self._pools):
+            pools[shared] = new_pool(shared)
+        if (pool := pools[shared]) is not None:
             pool.pinner = pinner if self.pins else None
         kind: type[Executor] = WorkersExecutor if config.workers else InlineExecutor
         if config.seeding == "sample":
@@ -127,6 +133,11 @@ class Runtime:
         for pool in filter(None, list(self._pools.values())):
             pool.trim()
 
+    def let_go_of_pools(self) -> None:
+        """Unless an iterator uses them. A pool ends with the last of its batches."""
+        if not self._live_executors():
+            self._pools = {}
+
     def pool_bytes(self) -> int:
         return sum(pool.total_bytes for pool in self._pools.values() if pool is not None)
 
@@ -162,6 +173,10 @@ class Runtime:
         if self.saved is None:
             self.epoch = None
 
+    def set_origin(self, seed: int, epoch: int, samples_before: int) -> None:
+        """Under sample seeding, iter() draws no seed from now on, and does not count its calls."""
+        self.origin = Carryover(epoch, seeds=(derive(seed),) * 4, samples_before=samples_before)
+
     def expect_read_ahead(self) -> None:
         """From the next iter() on, a Checkpoint can leave out batches that were delivered."""
         self.read_ahead = self.read_ahead or ReadAhead()
@@ -170,6 +185,15 @@ class Runtime:
         """Has persistent workers run out an epoch that is cut short, so that a state shows their draws."""
         if (epoch := self.epoch) is not None and epoch.config.persistent and (executor := epoch.executor()):
             epoch.progress = epoch.progress._replace(workers=executor.end_epoch() or epoch.progress.workers)
+
+
+def _note_use(runtime: Runtime) -> None:
+    """A program may have a loader for each of many clients, and each pool has slabs and a descriptor."""
+    others = [each for each in _recent if each() not in (None, runtime)]
+    _recent[:] = [weakref.ref(runtime), *others[: _MOST_WITH_POOLS - 1]]
+    for each in others[_MOST_WITH_POOLS - 1 :]:
+        if (oldest := each()) is not None:
+            oldest.let_go_of_pools()
 
 
 def runtime_of(loader: Any) -> Runtime:

@@ -11,7 +11,12 @@ from typing import Any, NoReturn
 from slabloader import messages
 from slabloader.loader.config import Config
 from slabloader.loader.iterator import EpochIterator, State
-from slabloader.torch_internals import ITERATOR_STATE, MultiProcessIterator, SingleProcessIterator
+from slabloader.torch_internals import (
+    ITERATOR_STATE,
+    BaseIterator,
+    MultiProcessIterator,
+    SingleProcessIterator,
+)
 
 _SKIPS_BY_LOADING = (
     "_next_index() was called on an iterator that has workers. It loads the next batch and drops it. Torch's "
@@ -47,6 +52,19 @@ class _Common(EpochIterator):
     _index_sampler = _alias("_order.sampler")
     _base_seed = _alias("_epoch.start.base_seed")
     _pin_memory = _alias("_pins")
+    _rank = _alias("_config.rank")
+    _world_size = _alias("_config.world_size")
+
+    @property
+    def next(self) -> Any:
+        """Where a program has given torch's class this old name back."""
+        if not hasattr(BaseIterator, "next"):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute 'next'")
+        return self.__next__
+
+    def __init__(self, loader: Any, *arguments: Any) -> None:
+        self._collate_fn, self._dataset_kind = loader.collate_fn, loader._dataset_kind
+        super().__init__(loader, *arguments)
 
     def _next_data(self) -> Any:
         return next(self)
@@ -79,6 +97,7 @@ class SingleProcessEpochIterator(_Common, SingleProcessIterator):
 class MultiProcessEpochIterator(_Common, MultiProcessIterator):
     _prefetch_factor = _alias("_config.prefetch_factor")
     _in_order = _alias("_config.in_order")
+    _worker_init_fn = _alias("_config.worker_init_fn")
     _has_skipped = False
 
     # PyG calls this. The workers end by themselves when the iterator goes, and a finalizer that ran Python

@@ -33,7 +33,8 @@ class OnDemand:
         progress, source = self._epoch.progress, self._source
         if self._is_stream:
             ended = progress.workers[0].cursor.ended and all(each.cursor.ended for each in progress.workers)
-            return None if ended else Task(progress.undelivered(0), None)
+            source.reach((number := progress.undelivered(0)) + 1)
+            return None if ended else Task(number, source.get(number))
         number = progress.gaps[0] if progress.gaps else progress.frontier
         source.reach(number + 1)
         return Task(number, source.get(number)) if number < source.drawn else None

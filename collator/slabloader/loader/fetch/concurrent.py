@@ -212,8 +212,10 @@ class ConcurrentSource:
             if flight.is_over:
                 break
             with contextlib.suppress(queue.Empty):
+                was_queued = flight.thread is None and flight.awaited is None
                 landed.get(timeout=_TICK_S)
                 self._in_flight -= 1
+                self._heartbeat[heartbeat.PROGRESS] += was_queued  # as a spare is, behind a whole batch
             if self._heartbeat[heartbeat.STOP]:
                 raise heartbeat.Stopped
             if (

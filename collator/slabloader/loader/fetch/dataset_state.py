@@ -27,7 +27,7 @@ class DatasetGenerators(Generators):
 
     def __init__(self, config: Config) -> None:
         super().__init__()
-        self._roots = {
+        self.roots = {
             "dataset": config.dataset,
             "collate": config.recipe.fn,
             "transform": config.batch_transform,
@@ -36,7 +36,7 @@ class DatasetGenerators(Generators):
 
     def search(self) -> None:
         began = time.perf_counter()
-        self.hold(held_generators(self._roots))
+        self.hold(held_generators(self.roots))
         self._next_search = began + _SEARCH_PAUSE * (time.perf_counter() - began)
 
     def begin_epoch(self) -> None:

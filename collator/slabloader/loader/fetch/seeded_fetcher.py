@@ -10,7 +10,16 @@ from slabloader.datasets.protocols import reads_batches
 from slabloader.loader.config import Config
 from slabloader.loader.fetch.fetcher import FatalSamples, RetryPlan
 from slabloader.loader.fetch.map_fetcher import MapFetcher, spares_in_turn
+from slabloader.loader.progress import Once
+from slabloader.loader.sampling.held_generators import AttributeWatch
 from slabloader.loader.sampling.seeds import Seeder, current_sample, derive
+
+_MOST_WATCHES = 32  # that bring no generator, as in a dataset that fills a cache
+_MADE_LATE = (
+    "The random generator {} was made in mid-epoch, so a few batches may have drawn from it before sample "
+    "seeding found it. Their numbers depend on the workers, and may repeat. Make it in __init__, or use "
+    "slabloader.rng()."
+)
 
 
 def can_fill_in_parts(config: Config) -> bool:
@@ -31,6 +40,9 @@ class SeededFetcher(MapFetcher):
         )  # no cycle
         self._seeders: dict[str, Seeder] = {}
         self._key, self._is_new = -1, True
+        self._is_unsearched = self._has_reported_late = False  # the first: since the batch before this
+        self._watch: AttributeWatch | None = None
+        self._watches_left = _MOST_WATCHES
         self._replaced_row: int | None = None  # the one for which a spare is being read
 
     def fetch(self, number: int, indices: Any, retry: RetryPlan | None = None) -> Any:
@@ -40,16 +52,32 @@ class SeededFetcher(MapFetcher):
             self.generators.search()
         held, diagnostics = self.generators.own, self.diagnostics
         batch = self._fetch_seeded(number, indices, retry)
-        self.generators.note_batch()
+        is_seen_at_once = self._look_for_generators()
         now, is_new, self._is_new = self.generators.own, self._is_new, False
+        may_be_late, self._is_unsearched = self._is_unsearched and not is_seen_at_once, now is held
         if now is not held and any(now[name] is not held.get(name) for name in now):
             self._seeders = {}
             # Many make their generator on first use in a process, and this batch got it unseeded.
             if is_new or now.keys() - held.keys():
-                self.diagnostics = diagnostics
-                batch = None
+                self.diagnostics, batch = diagnostics, None
+                if may_be_late and not self._has_reported_late:
+                    self._has_reported_late = True
+                    self.found().warnings.append(Once(_MADE_LATE.format(min(now.keys() - held.keys()))))
                 return self._fetch_seeded(number, indices, retry)
         return batch
+
+    def _look_for_generators(self) -> bool:
+        """True if it has searched because this batch changed an attribute."""
+        generators, watch = self.generators, self._watch
+        before = generators.own
+        if has_changed := watch is not None and watch.has_changed():
+            generators.search()
+            self._watches_left -= generators.own.keys() == before.keys()
+        else:
+            generators.note_batch()
+        if generators.own is not before:
+            self._watch = AttributeWatch(generators.roots) if self._watches_left > 0 else None
+        return has_changed
 
     def _fetch_seeded(self, number: int, indices: Any, retry: RetryPlan | None) -> Any:
         if self.place.key != self._key:

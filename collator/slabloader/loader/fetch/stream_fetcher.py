@@ -74,7 +74,7 @@ class StreamFetcher(Fetcher):
             # The training step may have drawn since.
             self.cursor = self.cursor._replace(latest=latest._replace(random=self._drawn()))
         try:
-            return self._read_batch(self._config.batch_size or 1)
+            return self._read_batch(indices or self._config.batch_size or 1)
         finally:
             self._cut_short = not self.cursor.ended
             self._keep_up_the_snapshots()

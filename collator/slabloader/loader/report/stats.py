@@ -7,6 +7,7 @@ from typing import Any
 
 from slabloader.collate.recipe import WHOLE_BATCH, report_fallback
 from slabloader.loader.config import Config
+from slabloader.loader.sampling.stateful import attribute
 
 _KEPT = 10
 
@@ -69,9 +70,18 @@ class Setup:
             is_stream=config.is_stream,
             is_ours=kind.__module__.partition(".")[0] == "slabloader",
             keeps_state=hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict"),
-            has_set_epoch=hasattr(kind, "set_epoch"),
+            has_set_epoch=_has_set_epoch(config.dataset),
             has_stock_sampler=has_stock_sampler,
         )
+
+
+def _has_set_epoch(dataset: Any, depth: int = 4) -> bool:
+    """Also inside a Subset, a ConcatDataset or a wrapper that is built like them."""
+    if hasattr(type(dataset), "set_epoch"):
+        return True
+    parts = attribute(dataset, "datasets")
+    parts = parts[:_KEPT] if type(parts) in (list, tuple) else [attribute(dataset, "dataset")]
+    return depth > 0 and any(_has_set_epoch(part, depth - 1) for part in parts if part is not None)
 
 
 class Stats:
@@ -79,7 +89,7 @@ class Stats:
         self.setup: Setup | None = None  # at the latest iter()
         self.batches = self.samples = self.restarts = self.bad_samples = 0
         self.wait_s = self.busy_s = self.fetch_s = 0.0
-        self.loop_s = 0.0  # from each epoch's first next() to its latest batch
+        self.loop_s = 0.0  # from each epoch's first next() to its latest
         self.epochs = 0
         self.iter_s = self.first_batch_s = 0.0  # in iter(), and the part of wait_s before first batches
         self.cpu_s = self.clock_s = 0.0  # of the batches for which both were read

@@ -86,6 +86,36 @@ def held_by_path(roots: dict[str, Any], is_wanted: Callable[[Any], bool]) -> dic
     return found
 
 
+class AttributeWatch:
+    """Tells within microseconds that an attribute has been added or has got another type.
+
+    So a generator that is made on first use is found after that very batch. Containers are not watched.
+    """
+
+    def __init__(self, roots: dict[str, Any]) -> None:
+        holders = held(roots, _has_attributes)
+        tables = (each for each in gc.get_referents(*holders) if type(each) is dict)
+        self._watched = [
+            *holders,
+            *{id(each): each for each in tables if len(each) <= _MOST_ATTRIBUTES}.values(),
+        ]
+        self._types = self._read()
+        if len(self._types) > _MOST_OBJECTS:
+            self._watched, self._types = [], []
+
+    def _read(self) -> list[type]:
+        return list(map(type, gc.get_referents(*self._watched)))
+
+    def has_changed(self) -> bool:
+        return self._read() != self._types
+
+
+def _has_attributes(value: Any) -> bool:
+    if type(value) is types.FunctionType:
+        return not is_library_code(value.__code__)
+    return bool(type(value).__dictoffset__) and not _items(value)
+
+
 def _attributes(value: Any) -> Iterable[tuple[Any, Any]]:
     return list(object.__getattribute__(value, "__dict__").items())
 

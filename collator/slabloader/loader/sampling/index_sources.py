@@ -46,8 +46,6 @@ _STOCK_ITER = {
 
 
 class IndexSource:
-    """As it stands, the source of a stream: endless, and with no indices."""
-
     state: SamplerState | None = None
     is_drawing = False  # stays set if an interrupt lands in the sampler, which ends a generator
 
@@ -82,6 +80,34 @@ class IndexSource:
         """Takes over those that a saved loader had found in its first `drawn` batches."""
 
 
+class StreamSource(IndexSource):
+    """Endless, and with no indices. get() gives a batch's size, if that is not the loader's `batch_size`."""
+
+    def __init__(self, sampler: Any, usual: int | None) -> None:
+        super().__init__()
+        self._batches = sampler if type(sampler) is BatchSampler else None
+        self._size, self._changes = usual, list[tuple[int, int]]()
+
+    def reach(self, count: int) -> None:
+        if count > self.asked:
+            batches = self._batches
+            # With drop_last, torch reads the size only once.
+            if (
+                batches is not None
+                and batches.batch_size != self._size
+                and not (self.asked and batches.drop_last)
+            ):
+                self._changes.append((self.asked, int(batches.batch_size)))
+                self._size = batches.batch_size
+            self.asked = count
+
+    def get(self, number: int) -> int | None:
+        for first, size in reversed(self._changes):
+            if first <= number:
+                return size
+        return None
+
+
 class ArraySource(IndexSource):
     """Torch's BatchSampler over one of its own samplers, with no Python object for an index."""
 
@@ -100,9 +126,8 @@ class ArraySource(IndexSource):
         sampler: Any = batches.sampler
         if type(sampler) is RandomSampler:
             return not sampler.replacement and 0 < sampler.num_samples == len(sampler.data_source)
-        if type(sampler) is SubsetRandomSampler:
-            return type(sampler.indices) in (list, range) and set(map(type, sampler.indices)) == {int}
-        return type(sampler) is not BatchSampler
+        # SubsetRandomSampler reads its list as it goes, and a program may change that meanwhile.
+        return type(sampler) not in (BatchSampler, SubsetRandomSampler)
 
     def reach(self, count: int) -> None:
         if count <= self.asked:
@@ -173,9 +198,6 @@ def _all_indices(sampler: Any) -> memoryview | range:
         if generator is None:
             generator = torch.Generator().manual_seed(int(torch.empty((), dtype=torch.int64).random_()))
         indices = randperm(len(sampler.data_source), generator)
-    elif kind is SubsetRandomSampler:
-        order = randperm(len(sampler.indices), sampler.generator)
-        indices = np.array(sampler.indices, np.int64)[order]
     elif kind is WeightedRandomSampler:
         weights, count = sampler.weights, sampler.num_samples
         drawn = torch.multinomial(weights, count, sampler.replacement, generator=sampler.generator)

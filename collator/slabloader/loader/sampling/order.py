@@ -9,10 +9,16 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader
 
 from slabloader.loader.config import Config
-from slabloader.loader.sampling.index_sources import ArraySource, IndexSource, SamplerSource, is_stock
+from slabloader.loader.sampling.index_sources import (
+    ArraySource,
+    IndexSource,
+    SamplerSource,
+    StreamSource,
+    is_stock,
+)
 from slabloader.loader.sampling.randomness import Generators, is_own_generator
 from slabloader.loader.sampling.sampler_state import SamplerState
-from slabloader.loader.sampling.seeds import SamplerGenerators, derive, draw_loader_seeds
+from slabloader.loader.sampling.seeds import SamplerGenerators, Seeds, derive, draw_loader_seeds
 from slabloader.loader.sampling.shards import shard_of
 from slabloader.loader.sampling.stateful import attribute, epoch_of
 from slabloader.torch_internals import index_sampler, share_datapipe_seed
@@ -56,7 +62,9 @@ class Order:
         for name, generator in found.items():
             if generator not in own.values():
                 own[name] = generator
-        self.generators = SamplerGenerators(own) if config.seeding == "sample" else Generators(own)
+        self.generators = (
+            SamplerGenerators(own, self.is_stock()) if config.seeding == "sample" else Generators(own)
+        )
         self.shuffling = [name for name, generator in own.items() if generator in found.values()]
         # Only a sampler can say how much of the dataset is this rank's.
         self.knows_length = not config.is_stream and (
@@ -70,10 +78,11 @@ class Order:
     def draw_base_seed(self) -> int:
         return int(torch.empty((), dtype=torch.int64).random_(generator=self.generator))
 
-    def draw_seeds(self) -> tuple[int, int, int]:
-        return draw_loader_seeds(self.generator, not self.is_stock())
+    def draw_seeds(self) -> Seeds:
+        own = (each for each in self.generators.own.values() if each is not self.generator)
+        return draw_loader_seeds(self.generator, next(own, None), self.is_stock())
 
-    def seed_epoch(self, seeds: tuple[int, int, int] | None, number: int) -> None:
+    def seed_epoch(self, seeds: Seeds | None, number: int) -> None:
         if seeds is not None and isinstance(self.generators, SamplerGenerators):
             self.generators.seed_epoch(seeds, number)
 
@@ -85,13 +94,13 @@ class Order:
     def is_stock(self) -> bool:
         return all(map(is_stock, self._layers))
 
-    def guess(self, seeds: tuple[int, int, int], number: int, epoch: int | None, count: int) -> IndexSource:
+    def guess(self, seeds: Seeds, number: int, epoch: int | None, count: int) -> IndexSource:
         """The first batches of a coming epoch, from copies of stock samplers. It changes nothing."""
         twin = copy.copy(self)
         twin._told_the_epoch = twin._layers = [copy.copy(layer) for layer in self._layers]
         for outer, inner in itertools.pairwise(twin._layers):
             outer.sampler = inner
-        twin.sampler, twin.generators = twin._layers[0], SamplerGenerators(self.generators.own)
+        twin.sampler, twin.generators = twin._layers[0], SamplerGenerators(self.generators.own, True)
         before = twin.generators.snapshot()
         try:
             twin.set_epoch(epoch)
@@ -108,7 +117,7 @@ class Order:
     def open(self) -> IndexSource:
         """Calls iter() on the sampler."""
         if self._config.is_stream:
-            return IndexSource()
+            return StreamSource(self.sampler, self._config.batch_size)
         state = self.state()
         if self._config.batched and not state.is_kept and ArraySource.can_stand_for(self.sampler):
             return ArraySource(self.sampler, self.generators, self._config.seeding == "torch")

@@ -17,6 +17,7 @@ from slabloader.system.native import NATIVE
 from slabloader.torch_internals import numpy_bit_generator
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+Seeds = tuple[int, ...]  # see draw_loader_seeds
 _WORDS = 312  # of 64 bits, in a Mersenne Twister
 _PRIVATE = "private "
 
@@ -51,7 +52,8 @@ def _seeder(generator: Any, key: int) -> Callable[[int], object]:
 
     def seed_bits(position: int) -> None:
         if isinstance(generator, np.random.Generator):
-            generator.bit_generator.state = type(generator.bit_generator)([key, position]).state
+            bits = generator.bit_generator
+            type(bits).__init__(bits, [key, position])  # to set its state would leave spawn() as it was
         else:
             generator.set_state(type(numpy_bit_generator(generator))([key, position]).state)
 
@@ -100,34 +102,37 @@ class Seeder:
         current_sample.set(Sample(self._key, position))
 
 
-def draw_loader_seeds(generator: torch.Generator | None, for_any_sampler: bool) -> tuple[int, int, int]:
-    """The loader's seed, and one each for what a sampler draws from Python and from NumPy.
+def draw_loader_seeds(generator: torch.Generator | None, of_sampler: Any, is_stock: bool) -> Seeds:
+    """The loader's seed, and one each for what a sampler draws from Python, from NumPy and from torch.
 
-    Those follow their own libraries, since ranks may agree on an order by seeding just that one alike.
+    Those follow the generators that it would draw from, since ranks may agree on an order by seeding just
+    one of them alike. `of_sampler` is a stock sampler's own.
     """
     seed = draw_seed(generator)
-    if not for_any_sampler:
-        return seed, seed, seed
-    return seed, random.getrandbits(63), int(np.random.randint(1 << 62, dtype=np.int64))
+    if is_stock:
+        return seed, seed, seed, seed if of_sampler is None else draw_seed(of_sampler)
+    of_numpy = int(np.random.randint(1 << 62, dtype=np.int64))
+    return seed, random.getrandbits(63), of_numpy, seed if generator is None else draw_seed(None)
 
 
 class SamplerGenerators(Generators):
-    """After seed_epoch(), the sampler draws from private states of the global generators and the loader's.
+    """After seed_epoch(), the sampler draws from private states of the generators that others can reach.
 
-    So neither the training step nor the depth of the prefetch can change an order.
+    Those are the global ones, the loader's and a stock sampler's. So neither the training step nor the depth
+    of the prefetch can change an order.
     """
 
-    def __init__(self, own: Mapping[str, Any]) -> None:
+    def __init__(self, own: Mapping[str, Any], is_stock: bool) -> None:
         super().__init__(own)
-        self._shared = Generators({name: own[name] for name in own if name == "generator"})
+        self._shared = Generators({name: own[name] for name in own if is_stock or name == "generator"})
         self._private: Snapshot = {}
         self._is_inside = False
 
-    def seed_epoch(self, seeds: tuple[int, int, int], number: int) -> None:
+    def seed_epoch(self, seeds: Seeds, number: int) -> None:
         def seed() -> None:
-            of_library = {"python": seeds[1], "numpy": seeds[2]}
+            by_name = {"generator": seeds[0], "python": seeds[1], "numpy": seeds[2]}
             for name, generator in (GLOBAL | dict(self._shared.own)).items():
-                _seeder(generator, derive(of_library.get(name, seeds[0]), "order", name))(number)
+                _seeder(generator, derive(by_name.get(name, seeds[3]), "order", name))(number)
 
         self.isolated(seed)()
 

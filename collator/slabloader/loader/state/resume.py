@@ -17,6 +17,7 @@ from slabloader.loader.progress import (
 )
 from slabloader.loader.sampling.order import Order, length_of
 from slabloader.loader.sampling.randomness import GLOBALS, Snapshot, differing
+from slabloader.loader.sampling.seeds import Seeds
 from slabloader.loader.sampling.shards import WholeOrder
 from slabloader.loader.state.format import decode_random, decode_worker, is_in_mid_epoch
 from slabloader.loader.state.load import Saved
@@ -57,9 +58,8 @@ def _has_moved_on(order: Order, saved: Saved) -> bool:
     return now != saved.sampler_epoch_at_load or record["position"] == length_of(order.sampler)
 
 
-def _seeds(saved: Saved) -> tuple[int, int, int] | None:
-    seed, python, numpy = (saved.own["epoch"] or {}).get("seeds") or (None, 0, 0)
-    return None if seed is None else (seed, python, numpy)
+def _seeds(saved: Saved) -> Seeds | None:
+    return tuple((saved.own["epoch"] or {}).get("seeds", ())) or None
 
 
 def _inherit(config: Config, saved: Saved, goes_on: bool) -> tuple[int, tuple[WorkerState, ...]]:
