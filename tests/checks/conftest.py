@@ -1,6 +1,7 @@
 import pytest
 
 import slabloader
+from slabloader.loader.checks import base
 from slabloader.loader.checks.base import TO_TURN_OFF
 from tests.loader.helpers import logged
 
@@ -9,6 +10,7 @@ from tests.loader.helpers import logged
 def said(caplog, monkeypatch):
     """Gives the checks' warnings so far."""
     monkeypatch.delenv("SLABLOADER_CHECKS", raising=False)
+    monkeypatch.setattr(base, "_DONE", set())
     return lambda: [text for text in logged(caplog) if TO_TURN_OFF in text]
 
 

@@ -1,8 +1,10 @@
 """set_epoch under persistent workers: where it is lost, and where it arrives or need not."""
 
 import multiprocessing
+import random
 import types
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import DistributedSampler, Subset
@@ -38,6 +40,44 @@ class Reordered(Phased):
         return self.order[index]
 
 
+class Strength:
+    __slots__ = ("level",)
+
+    def __init__(self):
+        self.level = 0
+
+    def raise_to(self, level):
+        self.level = level
+
+
+class InTransforms(Phased):
+    def __init__(self):
+        self.transforms = [Strength(), Strength()]
+
+    def set_epoch(self, epoch):
+        for each in self.transforms:
+            each.raise_to(epoch)
+
+    def __getitem__(rows, index):
+        return rows.transforms[1].level
+
+
+class Shuffled(Reordered):
+    def __init__(self, order):
+        self.order = order
+
+    def set_epoch(self, epoch):
+        random.Random(epoch).shuffle(self.order)
+
+
+class Reseeded(Phased):
+    def set_epoch(self, epoch):
+        self.rng = np.random.default_rng(epoch)
+
+    def __getitem__(self, index):
+        return self.rng.random()
+
+
 class Wrapped(Subset):
     def set_epoch(self, epoch):
         self.dataset.set_epoch(epoch)
@@ -59,12 +99,20 @@ def sampled():
         (Phased, "dataset.epoch"),
         (Reordered, "dataset.order"),
         (lambda: Wrapped(Phased(), range(8)), "dataset.dataset.epoch"),
+        (InTransforms, "dataset.transforms.1.level"),
+        (lambda: Shuffled(list(range(8))), "dataset.order"),
+        (lambda: Shuffled(np.arange(8)), "dataset.order"),
+        (Reseeded, "dataset.rng"),
         (sampled, "dataset.sampler.epoch"),
     ],
 )
 def test_a_change_that_the_workers_miss(warnings_of, make, path):
-    (warning,) = warnings_of(make(), epochs=3, persistent_workers=True)
+    (warning,) = warnings_of(make(), 4, 1, epochs=3, persistent_workers=True)
     assert f": {path} has changed" in warning and "multiprocessing.Value" in warning
+
+
+def test_with_a_sampler_of_the_users_own(warnings_of):
+    assert len(warnings_of(Phased(), 4, 1, sampler=list(np.arange(8)), persistent_workers=True)) == 1
 
 
 @pytest.mark.parametrize("is_ahead", [False, True])
@@ -111,6 +159,27 @@ class WithEachIndex(Phased):
         return self.strength
 
 
+class SwitchedOff(InTransforms):
+    def __getitem__(self, index):
+        return self.transforms[0].level if index < 0 else len(self.transforms)
+
+
+class OnlyInItsState(Phased):
+    def __getitem__(self, index):
+        return index
+
+    def state_dict(self):
+        return {"epoch": self.epoch}
+
+    def load_state_dict(self, state):
+        self.epoch = state["epoch"]
+
+
+class AsADefault(WithEachIndex):
+    def __getitem__(self, index):
+        return (*index, self.epoch)[1]
+
+
 class CountsItself(Stream):
     epoch = 0
 
@@ -122,7 +191,9 @@ class CountsItself(Stream):
         return super().__iter__()
 
 
-@pytest.mark.parametrize("kind", [InAValue, InATensor, ForItsOwnOrder, WithEachIndex])
+@pytest.mark.parametrize(
+    "kind", [InAValue, InATensor, ForItsOwnOrder, WithEachIndex, SwitchedOff, OnlyInItsState, AsADefault]
+)
 def test_an_epoch_that_arrives_or_is_not_needed(warnings_of, kind):
     dataset = kind()
     sampler = dataset if hasattr(kind, "__iter__") else None

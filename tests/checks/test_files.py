@@ -6,6 +6,7 @@ import itertools
 import mmap
 import multiprocessing
 import os
+import threading
 import zipfile
 
 import numpy as np
@@ -111,6 +112,16 @@ def in_turn(rows, index):
 def test_right_ways_to_use_an_inherited_file(warnings_of, path, read):
     with open(path, "r+b", 0) as file:
         assert warnings_of(Rows(read, file=file, pid=os.getpid(), lock=multiprocessing.Lock())) == []
+
+
+def test_under_a_managers_lock(warnings_of, path):
+    with open(path, "rb", 0) as file, multiprocessing.get_context("fork").Manager() as manager:
+        assert warnings_of(Rows(under_a_lock, file=file, lock=manager.Lock()), epochs=1) == []
+
+
+def test_a_threads_lock_keeps_no_worker_out(warnings_of, path):
+    with open(path, "rb", 0) as file:
+        assert len(warnings_of(Rows(under_a_lock, file=file, lock=threading.Lock()), epochs=1)) == 1
 
 
 def reopen(rows, info):

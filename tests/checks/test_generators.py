@@ -57,6 +57,29 @@ def test_one_that_is_made_alike_on_first_use_and_drawn_from_heavily(warnings_of)
     assert "every worker" in warning
 
 
+@pytest.mark.parametrize("growth", [0, 1])
+def test_noise_for_images_of_a_real_size(warnings_of, growth):
+    def noise(rows, index):
+        return rows.rng.normal(size=(3, 224, 224 + growth * index)).sum()
+
+    (warning,) = warnings_of(Rows(noise, rng=np.random.RandomState(0), length=16), epochs=1)
+    assert "every worker" in warning
+
+
+def test_one_batch_for_each_worker(warnings_of):
+    (warning,) = warnings_of(Rows(lambda rows, _: rows.rng.random(), rng=random.Random(0)), 16, epochs=1)
+    assert "every worker" in warning
+
+
+@pytest.mark.parametrize("batch_size", [None, 4])
+def test_one_by_which_a_stream_augments_its_share(warnings_of, batch_size):
+    def augmented(stream, worker, workers):
+        return ({"id": at, "noise": stream.rng.random(3)} for at in range(worker, 24, workers))
+
+    (warning,) = warnings_of(Stream(augmented, rng=np.random.default_rng(0)), batch_size, epochs=1)
+    assert "dataset.rng (" in warning
+
+
 def test_one_that_a_streams_collate_fn_holds(warnings_of):
     rng = random.Random(0)
     stream = Stream(lambda _, worker, workers: range(worker, 40, workers))
@@ -97,22 +120,37 @@ def test_seeded_for_each_clip_of_eight_frames(warnings_of, make):
     assert warnings_of(Rows(read, rng=make(0))) == []
 
 
-def test_set_to_each_samples_own_place_in_one_sequence(warnings_of):
+@pytest.mark.parametrize("stride", [1000, 1 << 64])
+def test_set_to_each_samples_own_place_in_one_sequence(warnings_of, stride):
     def read(rows, index):
         rows.rng.bit_generator.state = rows.origin
-        rows.rng.bit_generator.advance(index + 1 << 64)
+        rows.rng.bit_generator.advance((index + 1) * stride)
         return rows.rng.random()
 
     rng = np.random.default_rng(0)
     assert warnings_of(Rows(read, rng=rng, origin=rng.bit_generator.state), shuffle=True) == []
 
 
-def test_used_once_for_an_order_that_all_workers_need(warnings_of):
+class Skipper:
+    def __init__(self):
+        self.rng = np.random.RandomState(0)
+
+    def at(self, index):
+        self.rng.seed(0)
+        return self.rng.rand(index + 1)[-1]
+
+
+def test_seeded_alike_and_then_skipped_ahead_by_a_helper(warnings_of):
+    assert warnings_of(Rows(lambda rows, index: rows.helper.at(index), helper=Skipper()), epochs=1) == []
+
+
+@pytest.mark.parametrize("batch_size", [4, 16])
+def test_used_once_for_an_order_that_all_workers_need(warnings_of, batch_size):
     def read(rows, index):
         rows.order = rows.order or rows.rng.sample(range(32), 32)
         return rows.order[index]
 
-    assert warnings_of(Rows(read, rng=random.Random(0), order=None), shuffle=True) == []
+    assert warnings_of(Rows(read, rng=random.Random(0), order=None), batch_size, shuffle=True) == []
 
 
 def test_a_stream_whose_workers_must_draw_alike(warnings_of):
@@ -122,9 +160,26 @@ def test_a_stream_whose_workers_must_draw_alike(warnings_of):
     assert warnings_of(Stream(mixed, rng=random.Random(0))) == []
 
 
+def test_a_stream_whose_workers_choose_each_source_together(warnings_of):
+    def mixed(stream, worker, workers):
+        for step in range(20):
+            source = stream.rng.randrange(1000)
+            yield source, step / 20, 0.5, source + step * workers + worker
+
+    assert warnings_of(Stream(mixed, rng=random.Random(0)), epochs=1) == []
+
+
 @pytest.mark.parametrize("arguments", [{}, {"shuffle": True, "persistent_workers": True}])
 def test_an_evaluation_and_a_persistent_worker(warnings_of, arguments):
     assert warnings_of(Rows(unevenly, rng=random.Random(0)), 4, 1, **arguments) == []
+
+
+def test_made_on_first_use_from_a_fixed_seed_and_the_workers_id(warnings_of):
+    def read(rows, index):
+        rows.rng = rows.rng or torch.Generator().manual_seed(7 + torch.utils.data.get_worker_info().id)
+        return draw(rows.rng)
+
+    assert warnings_of(Rows(read, rng=None), shuffle=True) == []
 
 
 def test_seeded_for_each_epoch_after_a_look_at_the_data(said):

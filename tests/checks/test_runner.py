@@ -50,3 +50,11 @@ def test_a_warning_changes_no_batch_and_no_draw(said):
 
     assert torch.equal(run(slabloader.DataLoader), run(StockLoader))
     assert len(said()) == 1
+
+
+def test_a_loader_that_is_made_anew_for_each_epoch_warns_once(warnings_of):
+    class Other(Rows):
+        pass
+
+    assert [len(warnings_of(noisy(), epochs=1)) for _ in range(2)] == [1, 1]
+    assert len(warnings_of(Other(**vars(noisy())), epochs=1)) == 2

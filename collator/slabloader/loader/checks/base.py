@@ -11,6 +11,7 @@ from slabloader.loader.sampling.randomness import Generators
 
 TO_TURN_OFF = "(SLABLOADER_CHECKS=0 turns this check off.)"
 _OFF = ("0", "false", "off", "no", "n", "f", "none", "disable", "disabled")
+_DONE: set[tuple[str, str, str]] = set()
 
 
 def are_on() -> bool:
@@ -22,12 +23,25 @@ def roots_of(config: Config) -> dict[str, Any]:
     return {"dataset": config.dataset, "collate": config.recipe.fn, "transform": config.batch_transform}
 
 
+def is_first_time(config: Config, what: str) -> bool:
+    """In this process, for this class of dataset. Many programs make a new loader for each epoch."""
+    kind = type(config.dataset)
+    key = kind.__module__, kind.__qualname__, what
+    is_new = key not in _DONE
+    _DONE.add(key)
+    return is_new
+
+
+def is_ours(frame: Any) -> bool:
+    return bool(frame.f_globals.get("__name__", "").startswith("slabloader.loader."))
+
+
 class Loaded(NamedTuple):
     """A batch that a worker has just loaded."""
 
     batches: int  # of this epoch in this process, with this one
     samples: int  # 0 if it failed, or its stream has ended
-    indices: Any
+    indices: Any  # from a process's pipe, they are still bytes of int64, or a tuple that begins with a pickle
 
 
 class Beginning(NamedTuple):
@@ -48,7 +62,7 @@ class Probe:
         self._epoch, self._is_taken_over = epoch, is_taken_over
 
     def look(self, loaded: Loaded) -> Any:
-        """Evidence in plain values, or None. It is asked after an epoch's first batches, and a few more."""
+        """Evidence in plain values, or None. It is asked after the first batches, a few more and the end."""
 
 
 class Check:

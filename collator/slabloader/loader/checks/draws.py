@@ -9,7 +9,27 @@ import torch
 from slabloader.loader.sampling.randomness import Generators
 from slabloader.torch_internals import numpy_bit_generator
 
-_WORDS = (1 << 10, 1 << 14, 1 << 17)  # drawn in turn. Together they take under a millisecond.
+Kind = tuple[str, str]  # its class, and that of its bit generator, so that another process can make one
+
+FEW_WORDS = 1 << 17  # which take under a millisecond
+_FIRST_WORDS, _WORDS_AT_ONCE = 1 << 10, 1 << 16
+
+
+def kind_of(generator: Any) -> Kind:
+    if isinstance(generator, np.random.Generator):
+        return "Generator", type(generator.bit_generator).__name__
+    if isinstance(generator, np.random.RandomState):
+        return "RandomState", type(numpy_bit_generator(generator)).__name__
+    return "torch" if isinstance(generator, torch.Generator) else "python", "MT19937"
+
+
+def seed_of(generator: Any) -> Any:
+    """What draws leave as it is. For a generator that forgets its seed, its state."""
+    if isinstance(generator, torch.Generator):
+        return generator.initial_seed()
+    if kind_of(generator) == ("Generator", "PCG64"):
+        return generator.bit_generator.state["state"]["inc"]
+    return Generators({"own": generator}).snapshot()["own"]
 
 
 def _set_to(state: bytes, spare: Any) -> Any:
@@ -17,35 +37,35 @@ def _set_to(state: bytes, spare: Any) -> Any:
     return spare
 
 
-def _bits_at(generator: Any, state: bytes) -> Any:
-    """A new one of NumPy's bit generators, which gives the words that `generator` gave from `state` on."""
-    if isinstance(generator, np.random.Generator):
-        return _set_to(state, np.random.Generator(type(generator.bit_generator)(0))).bit_generator
-    if isinstance(generator, np.random.RandomState):
-        spare = np.random.RandomState(type(numpy_bit_generator(generator))(0))
-        return numpy_bit_generator(_set_to(state, spare))
-    *key, position = _set_to(state, random.Random(0)).getstate()[1]
-    bits = np.random.MT19937(0)
-    bits.state = {"bit_generator": "MT19937", "state": {"key": np.array(key, np.uint32), "pos": position}}
+def _bits_at(kind: Kind, state: bytes) -> Any:
+    """A new one of NumPy's bit generators, which gives the words that such a one gave from `state` on."""
+    bits = getattr(np.random, kind[1])(0)
+    if kind[0] == "python":
+        *key, position = _set_to(state, random.Random(0)).getstate()[1]
+        bits.state = {"bit_generator": "MT19937", "state": {"key": np.array(key, np.uint32), "pos": position}}
+    else:
+        _set_to(state, getattr(np.random, kind[0])(bits))
     return bits
 
 
-def leads_to(generator: Any, before: bytes, after: bytes) -> bool:
-    """Whether draws alone led from one of its states to the other. False too if they were very many."""
-    if isinstance(generator, torch.Generator):
-        one, other = (_set_to(state, torch.Generator()).initial_seed() for state in (before, after))
-        return bool(one == other)
-    bits, (first, second) = _bits_at(generator, before), _bits_at(generator, after).random_raw(2)
-    words = bits.random_raw(1)
-    for count in _WORDS:
+def leads_to(kind: Kind, before: bytes, after: bytes, most_words: int) -> bool:
+    """Whether draws alone led from one state to the other. False too if they were more than that."""
+    if kind[0] == "torch":
+        return len({seed_of(_set_to(state, torch.Generator())) for state in (before, after)}) == 1
+    if kind[1] == "PCG64" and not is_same_sequence(kind, before, after):
+        return False
+    bits, (first, second) = _bits_at(kind, before), _bits_at(kind, after).random_raw(2)
+    words, count = bits.random_raw(1), _FIRST_WORDS
+    while most_words > 0:
         words = np.append(words[-1:], bits.random_raw(count))
-        if ((words[:-1] == first) & (words[1:] == second)).any():
+        if (words[1:][words[:-1] == first] == second).any():
             return True
+        most_words, count = most_words - count, min(8 * count, _WORDS_AT_ONCE)
     return False
 
 
-def is_same_sequence(generator: Any, one: bytes, other: bytes) -> bool:
+def is_same_sequence(kind: Kind, one: bytes, other: bytes) -> bool:
     """Whether two states of NumPy's default generator lie on one sequence, however far apart."""
-    if type(getattr(generator, "bit_generator", None)) is not np.random.PCG64:
-        return False
-    return len({_bits_at(generator, state).state["state"]["inc"] for state in (one, other)}) == 1
+    return (
+        kind[1] == "PCG64" and len({_bits_at(kind, each).state["state"]["inc"] for each in (one, other)}) == 1
+    )

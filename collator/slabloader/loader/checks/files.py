@@ -16,7 +16,7 @@ import weakref
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from slabloader.loader.checks.base import Beginning, Check, Loaded, Probe, roots_of
+from slabloader.loader.checks.base import Beginning, Check, Loaded, Probe, is_ours, roots_of
 from slabloader.loader.config import Config
 from slabloader.loader.sampling.held_generators import held, held_by_path, is_library_code
 from slabloader.loader.sampling.randomness import Generators
@@ -24,6 +24,7 @@ from slabloader.loader.sampling.randomness import Generators
 # Not read(): without a buffer or a seek, workers may mean to take a file's records in turn.
 _WATCHED = ("seek", "readinto", "readall")
 _NO_DATA = ("/memfd:", "/dev/shm/torch_", "/dev/null", "/dev/nvidia", "/dev/pts/", "/proc/", "/sys/")
+_WITHIN_A_PROCESS = ("_thread", "threading", "logging", "asyncio")  # modules whose locks keep no worker out
 _MOST_DESCRIPTORS = 256  # with more, a search of the dataset is quicker than a look at each
 
 
@@ -51,11 +52,17 @@ def _is_file(value: Any) -> bool:
 
 
 def _is_file_or_lock(value: Any) -> bool:
-    return _is_file(value) or issubclass(type(value), multiprocessing.synchronize.SemLock)
+    kind = type(value)
+    if issubclass(kind, multiprocessing.synchronize.SemLock) or _is_file(value):
+        return True
+    is_local = any(base.__module__.partition(".")[0] in _WITHIN_A_PROCESS for base in kind.__mro__)
+    return hasattr(kind, "acquire") and hasattr(kind, "release") and not is_local
 
 
-def _holds_a_lock(locks: list[Any]) -> bool:
-    """One of multiprocessing's, or one on any file."""
+def _may_hold_a_lock(locks: list[Any]) -> bool:
+    """One of these, or one on any file. One that lives elsewhere, as a Manager's does, cannot be asked."""
+    if any(not isinstance(each, multiprocessing.synchronize.SemLock) for each in locks):
+        return True
     if any(lock._semlock._is_mine() for lock in locks):
         return True
     try:
@@ -67,13 +74,9 @@ def _holds_a_lock(locks: list[Any]) -> bool:
 def _callers_line() -> str:
     """The nearest in the user's own code, or else the nearest. Beyond the loader lie the trainer's frames."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(2)))
-    inside = list(itertools.takewhile(lambda frame: not _is_ours(frame), frames)) or [sys._getframe(2)]
+    inside = list(itertools.takewhile(lambda frame: not is_ours(frame), frames)) or [sys._getframe(2)]
     frame = next((each for each in inside if not is_library_code(each.f_code)), inside[0])
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
-
-
-def _is_ours(frame: Any) -> bool:
-    return bool(frame.f_globals.get("__name__", "").startswith("slabloader.loader."))
 
 
 class _Uses(Probe):
@@ -92,7 +95,7 @@ class _Uses(Probe):
         if name != "seek" or (arguments and arguments[0] and arguments[1:] in ((), (os.SEEK_SET,))):
             for each in _WATCHED:
                 vars(file).pop(each, None)
-            if not _holds_a_lock(self._locks):
+            if not _may_hold_a_lock(self._locks):
                 self._uses.append(_Use(id(file), offset, _callers_line()))
         return getattr(io.FileIO, name)(file, *arguments)
 

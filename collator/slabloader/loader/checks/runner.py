@@ -7,7 +7,7 @@ from typing import Any
 from slabloader import messages
 from slabloader.errors import is_from_a_handler
 from slabloader.loader.checks.affinity import OneCore
-from slabloader.loader.checks.base import TO_TURN_OFF, Beginning, Check, Loaded, Probe, are_on
+from slabloader.loader.checks.base import TO_TURN_OFF, Beginning, Check, Loaded, Probe, are_on, is_first_time
 from slabloader.loader.checks.epochs import StaleEpoch
 from slabloader.loader.checks.files import SharedOffset
 from slabloader.loader.checks.generators import RepeatedGenerator, UnreachedGenerator
@@ -35,6 +35,7 @@ class Probes:
 
     def __init__(self, config: Config, worker: int, generators: Generators) -> None:
         self._worker, self._epochs, self._batches = worker, 0, 0
+        self._has_run_dry = False
         self._probes: dict[int, Probe] = {}
         for at, check in enumerate(_CHECKS if are_on() else ()):
             with contextlib.suppress(Exception):
@@ -42,11 +43,13 @@ class Probes:
 
     def begin(self, is_taken_over: bool) -> None:
         self._ask(lambda probe: probe.begin(self._epochs, is_taken_over))
-        self._epochs, self._batches = self._epochs + 1, 0
+        self._epochs, self._batches, self._has_run_dry = self._epochs + 1, 0, False
 
     def after_batch(self, samples: int, indices: Any) -> list[Evidence] | None:
         batches = self._batches = self._batches + 1
-        if batches > _FIRST_BATCHES and (batches < 2 * _FIRST_BATCHES or (batches >> 1).bit_count() > 1):
+        if not samples and not self._has_run_dry:
+            self._has_run_dry = True
+        elif batches > _FIRST_BATCHES and (batches < 2 * _FIRST_BATCHES or (batches >> 1).bit_count() > 1):
             return None
         loaded = Loaded(batches, samples, indices)
         return self._ask(lambda probe: probe.look(loaded))
@@ -63,14 +66,14 @@ class Probes:
 
 
 class Checks:
-    """One loader's. Each warns once."""
+    """One loader's. Each warns once, and not of what another loader's has said about such a dataset."""
 
     def __init__(self) -> None:
         self._checks = {at: check() for at, check in enumerate(_CHECKS)}
         self._are_on = False
 
     def begin(self, config: Config, is_resumed: bool, follows_a_whole_one: bool) -> None:
-        self._are_on = are_on()
+        self._are_on, self._config = are_on(), config
         for at in list(self._checks):
             self._run(at, Check.begin.__name__, config, Beginning(is_resumed, follows_a_whole_one))
 
@@ -86,7 +89,8 @@ class Checks:
         try:
             if (warning := getattr(self._checks[at], method)(*arguments)) is not None:
                 del self._checks[at]
-                messages.warn(f"{warning} {TO_TURN_OFF}")
+                if is_first_time(self._config, warning):
+                    messages.warn(f"{warning} {TO_TURN_OFF}")
         except Exception as error:
             if is_from_a_handler(error):
                 raise
