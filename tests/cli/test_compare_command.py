@@ -64,6 +64,11 @@ def test_a_signal_ends_the_command_too(programs, signum):
         (["--"], 2, "nothing to run"),
         ([], 2, "nothing to run"),
         (["python", "--", "train.py"], 2, "must come after --"),
+        (["python", "a.py"], 2, "slabloader compare -- python a.py"),
+        (["--rounds", "2", "a.py", "--epochs", "3"], 2, "slabloader compare --rounds 2 -- a.py --epochs 3"),
+        (["a.py"], 2, "slabloader compare -- a.py"),
+        (["a.py:make", "--epochs", "3"], 2, "takes no arguments"),
+        (["-m", "no_such_module"], 2, "ended with code 1 before it iterated"),
         (["--loader", "train", "--", "true"], 2, "expected a line"),
         (["--", "missing.py:make"], 2, "missing.py does not exist"),
     ],
@@ -108,6 +113,22 @@ def test_or_else_its_sampler_and_the_grad_mode_do(tmp_path, monkeypatch):
     shuffled = DataLoader(range(4), sampler=DistributedSampler(range(4), 2, 0))
     registry.record_of(shuffled)
     assert [is_taken(each, "make()", tmp_path) for each in (plain, shuffled)] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("line", "shuffled_line", "expected"),
+    [
+        ("mean = DataLoader(train_set)", "loader = DataLoader(train_set)", False),
+        ("train_loader = DataLoader(rows)", "other = DataLoader(rows)", True),
+        ("loader = DataLoader(train_stream)", "val_loader = DataLoader(rows)", True),
+    ],
+)
+def test_one_that_shuffles_is_waited_for(line, shuffled_line, expected, tmp_path, monkeypatch):
+    monkeypatch.setattr(registry, "_by_loader", {})
+    shuffled = DataLoader(range(4), shuffle=True)
+    (path := tmp_path / "shuffled.py").write_text(shuffled_line)
+    registry.record_of(shuffled).source = f"{path}:1"
+    assert is_taken(DataLoader(range(4)), line, tmp_path) == expected
 
 
 def test_a_loader_that_stays_on_torch_is_not_compared_with_itself(tmp_path):

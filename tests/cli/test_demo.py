@@ -63,7 +63,7 @@ def test_a_folder_without_data_is_refused_and_not_replaced(command):
     assert (result.code, result.out) == (2, "") and "found no IDX files" in result.err
 
 
-@pytest.mark.parametrize("words", [(), ("dmeo",), ("compare",), ("compare", "a.py:f", "--rounds", "0")])
+@pytest.mark.parametrize("words", [(), ("dmeo",), ("compare", "a.py:f", "--rounds", "0")])
 def test_wrong_usage(command, words):
     result = command(*words)
     assert result.code == 2 and result.err.startswith("usage: slabloader")

@@ -7,9 +7,11 @@ import sys
 
 import pytest
 
+from slabloader.cli import run
 from tests.supervisor.programs import SLABWATCH, await_job
 
 RUN = (sys.executable, "-m", "slabloader", "run")
+EARLIER = '{"version": 1, "pid": 1, "rank": 0, "loader": "DataLoader", "accelerated": true}\n'
 
 MIRROR = """
 import json
@@ -66,6 +68,72 @@ def test_what_cannot_be_run_is_explained(programs, words, code, message):
     assert ended.code == code and message in ended.err and "Traceback" not in ended.err
 
 
+@pytest.fixture
+def started(monkeypatch):
+    """The commands that `run` would have become."""
+    commands = []
+    monkeypatch.setattr(run, "become", lambda command, _: commands.append(command))
+    return commands
+
+
+@pytest.mark.parametrize(
+    ("words", "code", "message"),
+    [
+        ("train.sh foo", 2, "not an earlier report"),
+        ("train.sh true", 2, "not an earlier report"),
+        ("train.sh", 2, "not an earlier report"),
+        ("metrics.jsonl -- true", 2, "not an earlier report"),
+        ("mixed.jsonl -- true", 2, "not an earlier report"),
+        ("sh train.sh", 2, "give ./sh"),
+        ("- true", 2, "/dev/stdout"),
+        ("old.jsonl no-such-program", 127, "command not found"),
+        ("new.jsonl no-such-program", 127, "command not found"),
+        ("old.jsonl missing.py", 2, "does not exist"),
+        ("old.jsonl ./metrics.jsonl", 126, "not executable"),
+        ("old.jsonl ./train.sh", 127, "#! line"),
+    ],
+)
+def test_a_refused_report_touches_no_file(command, started, tmp_path, words, code, message):
+    files = {"train.sh": "#!/no/shell\n", "metrics.jsonl": '{"version": 1}\n', "old.jsonl": EARLIER}
+    files["mixed.jsonl"] = EARLIER + "my notes\n"
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    (tmp_path / "train.sh").chmod(0o755)
+    result = command("run", "--report", *words.split())
+    assert (result.code, started) == (code, []) and message in result.err
+    assert {each.name: each.read_text() for each in tmp_path.iterdir()} == files
+
+
+@pytest.mark.parametrize("before", [None, "", EARLIER * 2, EARLIER + EARLIER[:30]])
+def test_a_new_or_earlier_report_is_emptied(command, started, tmp_path, before):
+    if before is not None:
+        (tmp_path / "test").write_text(before)
+    assert command("run", "--report", "test", "--", "true").code == 0
+    assert started == [["true"]] and (tmp_path / "test").read_text() == ""
+
+
+@pytest.mark.parametrize("start", ["", "--quiet", "--on-error skip", "--on-error=skip", "--"])
+def test_a_module_is_run_by_this_python(command, started, start):
+    assert command("run", *start.split(), "-m", "pkg", "--quiet", "--", "-m").code == 0
+    assert started == [[sys.executable, "-m", "pkg", "--quiet", "--", "-m"]]
+
+
+@pytest.mark.parametrize(
+    "flags", ["-X dev -I", "-Xdev -E", "-uW ignore -S", "-RI", "-Im pkg", "--check-hash-based-pycs never -I"]
+)
+def test_a_flag_that_skips_the_start_up_file_is_found_among_others(command, started, flags):
+    assert "skips the start-up file" in command("run", "python", *flags.split(), "a.py").err
+
+
+@pytest.mark.parametrize("words", ["a.py -I", "-m pkg -I", "-mIS", "-c pass -S", "-W I -WIGNORE", "- -I"])
+def test_one_that_is_not_pythons_passes(command, started, words):
+    assert command("run", "python", *words.split()).code == 0 and started
+
+
+def test_pythons_options_are_shown_their_place(command, started):
+    assert "slabloader run -- python -u train.py" in command("run", "-u", "a.py").err
+
+
 FAMILY = """
 import multiprocessing, torch
 
@@ -101,7 +169,7 @@ def test_options_reach_every_process_beside_other_start_up_files(programs, monke
     (own := programs.folder / "own").mkdir()
     (own / "sitecustomize.py").write_text("OWNER = 'the user'")
     monkeypatch.setenv("PYTHONPATH", str(own), prepend=os.environ.get("PYTHONPATH") and os.pathsep)
-    (report := programs.folder / "all.jsonl").write_text("from an earlier run\n")
+    (report := programs.folder / "all.jsonl").write_text(EARLIER)
     options = ("--on-error", "skip", "--sample-timeout", "1s", "--report", report.name)
     program = programs.start(
         *SLABWATCH, "run", "--name", "train", "--", *RUN, *options, programs.python(FAMILY)[1]

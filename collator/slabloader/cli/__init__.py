@@ -6,6 +6,7 @@ Only the chosen one is imported, since `run` and `compare -- COMMAND` must not i
 import argparse
 import importlib
 import io
+import shlex
 import sys
 import traceback
 from collections.abc import Sequence
@@ -17,6 +18,8 @@ from slabwatch.cli import drop_unwritable_output
 from slabwatch.errors import CannotRun, printable
 
 _COMMANDS = ("run", "compare", "demo", "doctor")
+_WITH_A_VALUE = ("--on-error", "--sample-timeout", "--report", "--batches", "--rounds", "--loader")
+_WITH_NONE = ("--quiet", "-h", "--help")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -66,8 +69,31 @@ def _parse(words: list[str]) -> argparse.Namespace:
     for name in chosen or _COMMANDS:
         module = _module(name)
         module.describe(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
+    start = _end_of_options(words) if chosen in (["run"], ["compare"]) else len(words)
+    if words[start : start + 1] == ["-m"]:
+        words = [*words[:start], "--", *words[start:]]
     # argparse would not tell `compare train.py` from `compare -- train.py`.
     cut = words.index("--") if chosen == ["compare"] and "--" in words else len(words)
-    arguments = parser.parse_args(words[:cut])
+    arguments, unknown = parser.parse_known_args(words[:cut])
+    if unknown:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}{_what_to_type(words, start)}")
     arguments.after_dashes = words[cut + 1 :]
     return arguments
+
+
+def _end_of_options(words: list[str]) -> int:
+    at = 1
+    while at < len(words) and words[at].partition("=")[0] in (*_WITH_A_VALUE, *_WITH_NONE):
+        at += 2 if words[at] in _WITH_A_VALUE else 1
+    return at
+
+
+def _what_to_type(words: list[str], start: int) -> str:
+    """`compare train.py --batches 3` could mean either's option, so a command is not guessed at."""
+    if start >= len(words):
+        return ""
+    if words[start].startswith("-"):
+        return f". Python's own options go after it, as in: slabloader {words[0]} -- python -u train.py"
+    if ":" in words[start]:
+        return ". FILE.py:FUNCTION takes no arguments."
+    return f". A command goes after --: {shlex.join(['slabloader', *words[:start], '--', *words[start:]])}"

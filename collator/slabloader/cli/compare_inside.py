@@ -66,16 +66,30 @@ def _is_at(source: str, file: str, line: int) -> bool:
 
 
 def _is_for_training(loader: Loader, record: registry.Record) -> bool:
-    """Scripts and frameworks often evaluate before they train."""
-    path, _, number = record.source.rpartition(":")
-    text = re.sub(r"train\s*=\s*false", "test", linecache.getline(path, int(number)).lower())
-    if "train" in (text := text.partition("#")[0]) and not _EVALUATION.search(text):
+    """Scripts and frameworks often evaluate before they train, or take the training set's mean."""
+    variable, line = _uses_named_at(record.source)
+    if variable is not None or line is False:
+        return bool(variable)
+    if _shuffles(loader):
         return True
-    if _EVALUATION.search(text) and "train" not in text:
+    rivals = (each for each in registry.living_loaders() if _shuffles(each))
+    if any(False not in _uses_named_at(registry.record_of(each).source) for each in rivals):
         return False
-    return _shuffles(loader) or (
-        torch.is_grad_enabled() and not any(map(_shuffles, registry.living_loaders()))
-    )
+    return line or torch.is_grad_enabled()
+
+
+def _uses_named_at(source: str) -> tuple[bool | None, bool | None]:
+    """Whether a line's variable says training or evaluation, and whether the whole line does."""
+    path, _, number = source.rpartition(":")
+    line = linecache.getline(path, int(number)).lower().partition("#")[0]
+    line = re.sub(r"train\s*=\s*false", "test", line)
+    variable = re.match(r"[^=(]*=", line)
+    return _says_training(variable[0]) if variable else None, _says_training(line)
+
+
+def _says_training(text: str) -> bool | None:
+    says_training = "train" in text
+    return None if says_training == bool(_EVALUATION.search(text)) else says_training
 
 
 def _shuffles(loader: Loader) -> bool:

@@ -1,7 +1,6 @@
 """Turns this process into the user's command, with boot/sitecustomize.py ahead of every Python in it."""
 
 import errno
-import itertools
 import json
 import os
 import re
@@ -9,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from slabloader.cli.errors import BadInput
@@ -20,11 +20,13 @@ _PYTHON = re.compile(r"python[\d.]*t?")
 
 
 def command_of(words: list[str], subcommand: str) -> list[str]:
-    """SCRIPT.py is run by this Python, and anything else as a shell would run it."""
+    """SCRIPT.py and -m MODULE are run by this Python, and anything else as a shell would run it."""
     is_explicit = words[:1] == ["--"]
     command = words[is_explicit:]
-    if not command or not command[0]:
+    if command in ([], ["-m"]) or not command[0]:
         raise BadInput(f"there is nothing to run. For example: slabloader {subcommand} -- python train.py")
+    if command[0] == "-m":
+        return [sys.executable, *command]
     if command[0].endswith(".ipynb"):
         raise BadInput(f"{command[0]} is a notebook. Call slabloader.install() in its first cell.")
     is_program = is_explicit and os.sep in command[0] and os.access(command[0], os.X_OK)
@@ -33,13 +35,46 @@ def command_of(words: list[str], subcommand: str) -> list[str]:
         script = command[0] if os.path.exists(command[0]) else str(existing_path(command[0]))
         return [sys.executable, script, *command[1:]]
     if _PYTHON.fullmatch(os.path.basename(command[0])):
-        for flag in itertools.takewhile(lambda word: re.fullmatch(r"-[bBdEiIOPqsSuvx]+", word), command[1:]):
-            if set(flag) & set("EIS"):
+        for flag in _python_flags(command[1:]):
+            if flag in "EIS":
                 raise BadInput(
-                    f"python {flag} skips the start-up file by which slabloader reaches it. Leave that flag "
+                    f"python -{flag} skips the start-up file by which slabloader reaches it. Leave that flag "
                     "out, or call slabloader.install() in the script."
                 )
     return command
+
+
+def _python_flags(arguments: list[str]) -> Iterator[str]:
+    """The letters of those that Python takes for itself, and that have no value."""
+    words = iter(arguments)
+    for word in words:
+        if word == "--check-hash-based-pycs":
+            next(words, None)
+            continue
+        if not (match := re.fullmatch(r"-(?=[^-])([^cmWX]*)([cmWX]?)(.*)", word, re.DOTALL)):
+            return
+        flags, option, value = match.groups()
+        yield from flags
+        if option in ("c", "m"):
+            return
+        if option and not value:
+            next(words, None)
+
+
+def check_startable(program: str) -> None:
+    """Raises what `become` would, for a caller that has something to destroy first."""
+    if (path := shutil.which(program)) is None:
+        exists = os.path.exists(program) if os.sep in program else shutil.which(program, os.F_OK)
+        raise CannotRun(program, errno.EACCES if exists else errno.ENOENT)
+    if not os.path.isfile(path):
+        raise CannotRun(program, errno.EACCES)
+    try:
+        with open(path, "rb") as file:
+            interpreter = re.match(rb"#![ \t]*([^ \t\n\0]+)", file.read(256))
+    except OSError:  # a program need not be readable
+        return
+    if interpreter and not os.access(interpreter[1], os.X_OK):
+        raise CannotRun(program, errno.EACCES if os.path.exists(interpreter[1]) else errno.ENOENT)
 
 
 def environment(variable: str, settings: dict[str, Any]) -> dict[str, str]:

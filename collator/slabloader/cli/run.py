@@ -1,15 +1,15 @@
 """Run a training script or command, unchanged, with every torch DataLoader on slabs."""
 
 import argparse
-import os
 
-from slabloader.cli.errors import BadInput
-from slabloader.cli.launch import become, command_of, environment
+from slabloader.cli.launch import become, check_startable, command_of, environment
+from slabloader.cli.report_file import empty, report_path
 from slabwatch.units import parse_time
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [options] SCRIPT.py [ARGS...]\n       %(prog)s [options] -- COMMAND..."
+    forms = ("SCRIPT.py [ARGS...]", "-m MODULE [ARGS...]", "-- COMMAND...")
+    parser.usage = "\n       ".join(f"%(prog)s [options] {form}" for form in forms)
     parser.allow_abbrev = False
     add = parser.add_argument
     add(
@@ -27,27 +27,18 @@ def describe(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> None:
-    command = command_of(arguments.words, "run")
+    words, report = arguments.words, arguments.report
+    report = None if report is None else report_path(report, is_before_dashes=words[:1] == ["--"])
+    command = command_of(words, "run")
+    if report is not None:
+        check_startable(command[0])
+        empty(report)
     settings = {
         "options": {"on_error": arguments.on_error, "sample_timeout": arguments.sample_timeout},
-        "report": None if arguments.report is None else _emptied(arguments.report),
+        "report": report,
         "quiet": arguments.quiet,
     }
     become(command, environment("SLABLOADER_RUN", settings))
-
-
-def _emptied(text: str) -> str:
-    """Now, so that a path that cannot be written does not come to light after the training."""
-    if not text.strip() or text.endswith(".py"):
-        raise BadInput(f"--report needs a file to write, as in --report loaders.jsonl, but got {text!r}.")
-    path = os.path.abspath(os.path.expanduser(text))
-    try:
-        is_stream = path.startswith("/dev/") and not path.startswith("/dev/shm/")
-        if not is_stream and (os.path.isfile(path) or os.path.isdir(path) or not os.path.exists(path)):
-            open(path, "wb").close()
-    except OSError as error:
-        raise BadInput(f"--report {text!r} cannot be written: {error.strerror}.") from None
-    return path
 
 
 def _seconds(text: str) -> float:

@@ -5,6 +5,7 @@ import importlib.machinery
 import importlib.util
 import inspect
 import os
+import shlex
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -39,7 +40,10 @@ def loader_function(target: str) -> Callable[[], DataLoader[Any]]:
     file, colon, name = target.rpartition(":")
     name = trimmed(name).removesuffix("()")
     if not colon or not all(part.isidentifier() for part in name.split(".")):
-        raise BadInput(f"{target!r} names no function. Give FILE.py:FUNCTION, {_EXAMPLE}.")
+        raise BadInput(
+            f"{target!r} names no function. Give FILE.py:FUNCTION, {_EXAMPLE}. To run it as a command, "
+            f"type: slabloader compare -- {shlex.quote(target)}"
+        )
     path = _source_file(file.removesuffix(":"))  # pytest's "::" is a habit
     function: Any = (module := _import(path))
     for part in name.split("."):
