@@ -11,6 +11,7 @@ from pathlib import Path
 
 from tools.benchmark import (
     chart,
+    checks,
     collate_calls,
     epochs,
     lifecycle,
@@ -38,6 +39,7 @@ SUITES = {
     "teardown": lifecycle.teardown,
     "bad-samples": lifecycle.bad_samples,
     "states": states.run,
+    "checks": checks.run,
 }
 
 
