@@ -52,6 +52,7 @@ class Footprint:
         self._most_items, self._most_bytes = _CLOSE_LOOK if config.persistent else _GLANCE
         self._last: list[Any] | None = None
         self.is_stateless: bool | None = None
+        self.has_changed = False  # it was seen to, and is not merely hard to watch
 
     def note_batch(self, busy_s: float) -> None:
         """The first look comes after a batch, since many datasets open their files then."""
@@ -65,6 +66,7 @@ class Footprint:
             marks = None
         if marks is None or self._last is not None:
             self.is_stateless = marks is not None and marks == self._last
+            self.has_changed = marks is not None and not self.is_stateless
             self._due_s = _PAUSE * (time.process_time() - began)
         self._last, self._busy_s = marks, 0.0
 
