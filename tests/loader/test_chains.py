@@ -122,6 +122,7 @@ def test_kills_saves_and_loads(name, caplog):
             "was killed by SIGKILL",
             "from a loader with num_workers",
             "an iter() that took one batch",
+            "gives the same numbers in every worker",  # as the generators that the zoo holds do
         )
         assert [line for line in logged(caplog) if not any(text in line for text in harmless)] == [], story
 

@@ -20,5 +20,6 @@ def way(request):
 
 @pytest.fixture(params=[0, 2], ids=["alone", "workers"])
 def load(request, way):
-    """Makes a loader of each kind. Its workers persist, which spares the tests their start."""
-    return functools.partial(way, num_workers=request.param, persistent_workers=request.param > 0)
+    """Makes a loader of each kind. Its workers persist to spare their start, and its depth is fixed."""
+    options = {"persistent_workers": True, "prefetch_factor": 2} if request.param else {}
+    return functools.partial(way, num_workers=request.param, **options)

@@ -16,9 +16,8 @@ from accelerate.data_loader import DataLoaderAdapter, DataLoaderDispatcher, Data
 
 from slabloader import messages
 from slabloader.integrations.accelerate_notice import warn_of_repeats
-from slabloader.loader.config import choose_seeding
 from slabloader.loader.dataloader import DataLoader
-from slabloader.loader.hooks import Checkpoint, runtime_of
+from slabloader.loader.hooks import Checkpoint, choose_seeding, runtime_of
 
 _OPTIONS = [
     name

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from slabloader.loader.config import Config, Options, read_config
+from slabloader.loader.config import Config, Options, choose_seeding, read_config
 from slabloader.loader.fetch.stream_support import BEFORE_LOAD, RECOGNISERS, StreamSupport
 from slabloader.loader.report.advice import Machine, advise
 from slabloader.loader.report.stats import Stats
@@ -25,6 +25,7 @@ __all__ = [
     "Stats",
     "StreamSupport",
     "advise",
+    "choose_seeding",
     "is_in_mid_epoch",
     "is_stateful",
     "read_config",

@@ -3,11 +3,11 @@
 import collections
 import copy
 import dataclasses
+import inspect
 from typing import Any
 
 from slabloader.collate.recipe import WHOLE_BATCH, report_fallback
 from slabloader.loader.config import Config
-from slabloader.loader.sampling.stateful import attribute
 
 _KEPT = 10
 
@@ -79,8 +79,10 @@ def _has_set_epoch(dataset: Any, depth: int = 4) -> bool:
     """Also inside a Subset, a ConcatDataset or a wrapper that is built like them."""
     if hasattr(type(dataset), "set_epoch"):
         return True
-    parts = attribute(dataset, "datasets")
-    parts = parts[:_KEPT] if type(parts) in (list, tuple) else [attribute(dataset, "dataset")]
+    parts = inspect.getattr_static(dataset, "datasets", None)
+    parts = (
+        parts[:_KEPT] if type(parts) in (list, tuple) else [inspect.getattr_static(dataset, "dataset", None)]
+    )
     return depth > 0 and any(_has_set_epoch(part, depth - 1) for part in parts if part is not None)
 
 

@@ -48,6 +48,7 @@ GLANCE_S = 0.002  # how often a wait looks for a worker that could load further 
 # taken to be the reason, and the next epoch does not wait for it.
 PATIENCE_AFTER_BREAK_S = 1.0
 _DEEPEST = 16  # batches for each worker
+_WORTH_DEEPENING_S = 0.04  # in all, of waits that are longer than a glance
 
 
 _BATCH = Outcome.BATCH  # looking up a member of an enum is slow
@@ -105,6 +106,7 @@ class ProcessExecutor(Executor):
         self._stalls: list[tuple[Stalled, WorkerTask | None]] = []
         self._decisions: list[recovery.RecoveryDecision] = []
         self._heard = 0.0
+        self._long_waits = 0.0, 0.0, 0.0  # the sum of the earlier ones, and the start and length of the last
         self._is_stateless: bool | None = None
         self._rewinding: set[int] = set()
         self._is_sound = self._has_events = self._wait_was_broken = False
@@ -180,11 +182,20 @@ class ProcessExecutor(Executor):
     def wait(self, task: Task, since: float) -> None:
         longest = _LONGEST_WAIT_S
         if self._may_deepen and self._is_stateless:
-            if time.perf_counter() - since >= GLANCE_S and self._deepen():
+            if self._has_waited_enough(since) and self._deepen():
                 return
             longest = GLANCE_S if self._window.can_deepen or not self.lead else longest
         watches_all = self._watches_all or (self._may_deepen and self._is_stateless is None)  # any may tell
         self._wait(self._workers if watches_all else [self._workers[task.worker]], since, longest)
+
+    def _has_waited_enough(self, since: float) -> bool:
+        """A busy machine delays any worker now and then, which is no reason to use more memory."""
+        if (seconds := time.perf_counter() - since) < GLANCE_S:
+            return False
+        earlier_s, last_since, last_s = self._long_waits
+        earlier_s += 0 if since == last_since else last_s
+        self._long_waits = earlier_s, since, seconds
+        return earlier_s + seconds >= _WORTH_DEEPENING_S
 
     def _deepen(self) -> bool:
         """For a trainer that waits. Large batches go deeper only if a worker has run out of tasks."""
