@@ -165,8 +165,8 @@ def test_a_worker_gives_the_main_processs_results():
         result = outcome(collator, CASES[name])
         return type(result) if isinstance(result, Exception) else result
 
-    # The first does not pickle, and no gradient could flow back from the second, so a worker refuses it.
-    names = [name for name in CASES if "mappingproxy" not in name and "requires_grad" not in name]
+    refused = "mappingproxy", "requires_grad", "Parameter"  # no pickle, or no way back for a gradient
+    names = [name for name in CASES if not any(word in name for word in refused)]
     loader = DataLoader(names, batch_size=None, num_workers=1, collate_fn=collate_case, timeout=20)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

@@ -85,4 +85,5 @@ def test_after_a_kill_and_a_resume(library, tmp_path, caplog):
         resumed = make(DataLoader, workers)
         resumed.load_state_dict(loader.state_dict())
         assert_same([*head, *resumed], expected)
-    assert ["SIGKILL" in line for line in logged(caplog) if "collated by torch" not in line] == [True]
+    expected = "collated by torch", "gives the same numbers in every worker"  # as albumentations' seed does
+    assert ["SIGKILL" in line for line in logged(caplog) if not any(map(line.count, expected))] == [True]

@@ -162,20 +162,21 @@ def test_a_shared_tensor_stays_shared_from_a_new_interpreter():
 @pytest.mark.native
 def test_a_shared_tensor_outlasts_the_worker_that_sent_it():
     bank = new_bank()
-    pids = multiprocessing.SimpleQueue()
+    pids, sender = multiprocessing.Pipe(False)  # a queue has a lock, which the worker could die holding
 
     def row(index):
         if index == 1:
-            pids.put(os.getpid())
+            sender.send(os.getpid())
         return bank[index]
 
     iterator = iter(slabloader.DataLoader(Made(row, 4), None, num_workers=1))
-    worker = psutil.Process(pids.get())
+    worker = psutil.Process(pids.recv())
     worker.send_signal(signal.SIGKILL)
     assert wait_until(lambda: not worker.is_running())
     for each in iterator:
         each += 1
     pids.close()
+    sender.close()
     assert bank.all()
 
 
