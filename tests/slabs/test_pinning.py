@@ -1,5 +1,6 @@
 """The pinning logic against a simulated GPU. tools/gpu_check.py is its counterpart on hardware."""
 
+import collections
 import gc
 import os
 import signal
@@ -59,6 +60,17 @@ def test_a_slab_is_not_reused_under_a_late_copy(gpu, load, lag):
     assert bool(gpu.waits) == (lag > 8)
     assert all_right(gpu, 60)
     assert pool_bytes(loader) <= (IN_FLIGHT + 10) * BATCH_BYTES
+
+
+def test_registered_slabs_keep_their_fence_when_pin_memory_is_turned_off(gpu):
+    with drop_in(Ramp(30), num_workers=1, pin_memory=True) as loader:
+        collections.deque(loader, 0)
+        loader.pin_memory = False
+        for at, (rows, _) in enumerate(loader):
+            gpu.copy_later(rows)
+            gpu.run(at >= 6)
+        del rows
+    assert all_right(gpu, 30) and not gpu.registered
 
 
 def test_a_copy_that_is_queued_long_after_the_batch_came(gpu, load):

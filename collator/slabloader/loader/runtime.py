@@ -53,8 +53,8 @@ class Runtime:
         _note_use(self)
         if shared not in (pools := self._pools):
             pools[shared] = new_pool(shared)
-        if (pool := pools[shared]) is not None:
-            pool.pinner = pinner if self.pins else None
+        if (pool := pools[shared]) is not None and self.pins:
+            pool.pinner = pinner  # for good, since its slabs stay registered and so need their fence
         kind: type[Executor] = WorkersExecutor if config.workers else InlineExecutor
         if config.seeding == "sample":
             kind = SeededExecutor if config.workers else SeededInlineExecutor
@@ -154,7 +154,7 @@ class Runtime:
         pools, self._pools, self._learned = self._pools, {}, Learned()
         for pool in filter(None, pools.values()):
             pool.close()
-        if self.pins:
+        if any(pool is not None and pool.pinner for pool in pools.values()):
             pinner.collect(wait=True)
 
     def state_dict(self, loader: Any, caller: Checkpoint | None = None) -> dict[str, Any]:
