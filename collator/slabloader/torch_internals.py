@@ -253,7 +253,7 @@ def not_compiled(function: _Function) -> _Function:
     """Has torch.compile leave it, and all that it calls, to Python. torch.compiler.disable takes seconds."""
     frames: Any = torch._C._dynamo.eval_frame
     vars(function)["_torchdynamo_disable"] = True
-    if hasattr(frames, "_FrameExecStrategy"):  # since torch 2.7
+    if hasattr(frames, "_FrameExecStrategy"):  # private, so another torch may lack it
         skip = frames._FrameAction.SKIP
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function

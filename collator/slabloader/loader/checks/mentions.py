@@ -4,17 +4,9 @@ import dis
 import functools
 import inspect
 import types
-from collections.abc import Iterator
 from typing import Any
 
-from slabloader.loader.sampling.held_generators import held, is_library_code
-
-
-def _with_inner(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for each in code.co_consts:
-        if type(each) is types.CodeType:
-            yield from _with_inner(each)
+from slabloader.loader.sampling.held_generators import held, is_library_code, with_inner
 
 
 @functools.lru_cache(4096)
@@ -26,7 +18,7 @@ def codes_of(kind: type, name: str) -> list[types.CodeType]:
             member = member.__func__
         for function in (member.fget, member.fset) if type(member) is property else (member,):
             if type(function) is types.FunctionType:
-                codes += _with_inner(getattr(inspect.unwrap(function), "__code__", function.__code__))
+                codes += with_inner(getattr(inspect.unwrap(function), "__code__", function.__code__))
     return codes
 
 
@@ -39,7 +31,7 @@ def mentioned_by_workers(roots: dict[str, Any]) -> set[str]:
     """In the functions that the roots lead to, and in held objects' methods that the user's code names."""
     objects = held(roots, lambda _: True)
     functions = [each for each in objects if type(each) is types.FunctionType]
-    codes = [code for function in functions for code in _with_inner(function.__code__)]
+    codes = [code for function in functions for code in with_inner(function.__code__)]
     kinds, followed = set(map(type, objects)), set[str]()
     for code in codes:
         new = set() if is_library_code(code) else set(code.co_names) - followed

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from slabloader.errors import is_from_a_handler
+from slabloader.loader.checks.base import roots_of
 from slabloader.loader.config import Config
 from slabloader.loader.fetch.stream_support import BEFORE_LOAD, StreamSupport, support_for
 from slabloader.loader.report import failures
@@ -27,11 +28,7 @@ class DatasetGenerators(Generators):
 
     def __init__(self, config: Config) -> None:
         super().__init__()
-        self.roots = {
-            "dataset": config.dataset,
-            "collate": config.recipe.fn,
-            "transform": config.batch_transform,
-        }
+        self.roots = roots_of(config)
         self.search()
 
     def search(self) -> None:

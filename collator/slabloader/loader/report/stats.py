@@ -10,6 +10,7 @@ from slabloader.collate.recipe import WHOLE_BATCH, report_fallback
 from slabloader.loader.config import Config
 
 _KEPT = 10
+_MOST_PARTS = 10  # of a ConcatDataset, that each iter() looks into
 
 
 class Slowest:
@@ -81,7 +82,9 @@ def _has_set_epoch(dataset: Any, depth: int = 4) -> bool:
         return True
     parts = inspect.getattr_static(dataset, "datasets", None)
     parts = (
-        parts[:_KEPT] if type(parts) in (list, tuple) else [inspect.getattr_static(dataset, "dataset", None)]
+        parts[:_MOST_PARTS]
+        if type(parts) in (list, tuple)
+        else [inspect.getattr_static(dataset, "dataset", None)]
     )
     return depth > 0 and any(_has_set_epoch(part, depth - 1) for part in parts if part is not None)
 

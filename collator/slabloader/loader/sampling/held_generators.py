@@ -234,12 +234,17 @@ def is_library_code(code: types.CodeType) -> bool:
     return code.co_filename.startswith(_LIBRARIES)
 
 
+def with_inner(code: types.CodeType) -> Iterator[types.CodeType]:
+    """It, and the code of the functions inside it."""
+    yield code
+    for each in code.co_consts:
+        if type(each) is types.CodeType:
+            yield from with_inner(each)
+
+
 def _names_in(code: types.CodeType) -> list[str]:
     """The globals and attributes that it mentions. A library's code is not followed: there is too much."""
-    if is_library_code(code):
-        return []
-    inner = [each for each in code.co_consts if isinstance(each, types.CodeType)]
-    return [*code.co_names, *(name for each in inner for name in _names_in(each))]
+    return [] if is_library_code(code) else [name for each in with_inner(code) for name in each.co_names]
 
 
 @functools.lru_cache(256)

@@ -136,7 +136,7 @@ class ProcessWorker(Worker):
         fetcher.diagnostics, pool.wait_for_room = diagnostics, waiter
         self._heartbeat[heartbeat.ALLOWANCE] = 0
         if len(checksums) > 1:
-            self._footprint.is_stateless, self._may_deepen, self._is_unrepeatable = False, False, True
+            self._footprint.is_stateless, self._is_unrepeatable = False, True
 
     def _serve_one(self, request: Request) -> None:
         self._take_up(request.serial)
