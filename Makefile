@@ -10,7 +10,7 @@ PY := "$(BIN)/python"
 INSTALL := $(PY) -m pip install --quiet --no-compile
 SOURCES := $(shell find csrc -type f) setup.py
 SANITIZED := build/sanitized
-OWN_TARGETS := --ignore tests/frameworks --ignore tests/libraries
+OWN_TARGETS := --ignore tests/frameworks --ignore tests/libraries --ignore tests/platforms
 # The first job is mostly waiting for downloads, so there is room for a compiler beside it.
 TOGETHER := $(MAKE) --no-print-directory --jobs 3 --output-sync=target
 
