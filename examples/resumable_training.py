@@ -1,11 +1,13 @@
 """Data-parallel training that goes on exactly where it stopped. docs/long-jobs.md explains it.
 
-slabwatch run --restarts 5 --heartbeat-timeout 10m -- \\
+slabwatch run --restarts 5 --heartbeat-timeout auto -- \\
     torchrun --standalone --nproc-per-node 2 examples/resumable_training.py runs/demo
 """
 
 import argparse
 import os
+import signal
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,7 @@ from torch import nn
 from torch.utils.data import Dataset, DistributedSampler
 
 from slabloader import DataLoader
-from slabwatch import no_heartbeat
+from slabwatch import no_heartbeat, progress
 
 
 class NoisyPoints(Dataset[tuple[torch.Tensor, int]]):
@@ -48,11 +50,23 @@ def save_checkpoint(path: Path, shared: dict[str, Any], loader: DataLoader[Any])
     ranks = [None] * dist.get_world_size()
     dist.all_gather_object(ranks, own)
     if dist.get_rank() == 0:
-        with no_heartbeat():  # a slow disk is not a hang
+        with no_heartbeat(timeout="30m"):  # a slow disk is not a hang, but a dead one is
             save_atomically({**shared, "ranks": ranks}, path)
 
 
-def train(folder: Path, epochs: int, samples: int, save_every: int) -> None:
+def any_rank(wish: bool) -> bool:
+    """A signal reaches the ranks at different steps, and they have to save at the same one."""
+    votes = torch.tensor(int(wish))
+    dist.all_reduce(votes)
+    return bool(votes)
+
+
+def train(folder: Path, epochs: int, samples: int, save_every: int) -> bool:
+    """Returns whether the training is complete."""
+    signals: list[int] = []
+    for signum in (signal.SIGUSR1, signal.SIGTERM):
+        signal.signal(signum, lambda signum, frame: signals.append(signum))
+
     rank, path = dist.get_rank(), folder / "checkpoint.pt"
     torch.manual_seed(rank)
     dataset = NoisyPoints(samples)
@@ -81,13 +95,19 @@ def train(folder: Path, epochs: int, samples: int, save_every: int) -> None:
             loss.backward()
             optimizer.step()
             step += 1
-            if step % save_every == 0:
+            progress(step)
+            leaving = any_rank(bool(signals))
+            if leaving or step % save_every == 0:
                 shared = {"model": network.state_dict(), "optimizer": optimizer.state_dict(), "step": step}
                 save_checkpoint(path, shared, loader)
                 if rank == 0:
                     print(f"saved step {step}, loss {loss.item():.4f}", flush=True)
+            if leaving:
+                dist.barrier()  # no node ends before the checkpoint is on the disk
+                return False
     if rank == 0:
         save_atomically(network.state_dict(), folder / "weights.pt")
+    return True
 
 
 def main() -> None:
@@ -101,8 +121,9 @@ def main() -> None:
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
     dist.init_process_group("gloo")
-    train(**vars(arguments))
+    complete = train(**vars(arguments))
     dist.destroy_process_group()
+    sys.exit(0 if complete else os.EX_TEMPFAIL)
 
 
 if __name__ == "__main__":

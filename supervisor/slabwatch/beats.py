@@ -7,19 +7,28 @@ no row, and nothing of Linux is imported.
 from __future__ import annotations
 
 import contextlib
+import operator
 import os
 import sys
 from collections.abc import Iterator
 from time import monotonic_ns
+from typing import TYPE_CHECKING, SupportsIndex
 
 from slabwatch import heartbeat_table
-from slabwatch.heartbeat_table import BEAT_NS, SAMPLES, WAIT_NS
+from slabwatch.heartbeat_table import BEAT_NS, SAMPLES, STEPS, WAIT_NS
+from slabwatch.units import parse_time
+
+if TYPE_CHECKING:
+    from datetime import timedelta
+
+_LARGEST = 1 << 62  # well within a word of the table
 
 _row: memoryview | None = None
 _header: memoryview | None = None
 _beating: memoryview | None = None  # the row again, from the first beat on
 _silent = False  # known to have nobody to beat for
 _loader_worker = False
+_resume_by: list[int] = []  # the deadlines of the open no_heartbeat() blocks
 
 
 def heartbeat() -> None:
@@ -28,6 +37,22 @@ def heartbeat() -> None:
         _beating[BEAT_NS] = monotonic_ns()
     elif not _silent:
         _first_beat()
+
+
+def progress(step: SupportsIndex) -> None:
+    """A heartbeat that also says how far the job is. `step` counts from the start of the whole training.
+
+    A job that keeps failing without passing its furthest step is given up.
+    """
+    try:
+        number = operator.index(step)
+    except TypeError:
+        raise TypeError(f"step must be a whole number, not {type(step).__name__} {step!r}") from None
+    if not 0 <= number < _LARGEST:
+        raise ValueError(f"step must be 0 or more, and below 2**62, not {number}")
+    heartbeat()
+    if _beating is not None and _header is not None and number >= _header[STEPS]:
+        _header[STEPS] = number + 1
 
 
 def batch_delivered(samples: int, wait_s: float) -> None:
@@ -48,10 +73,18 @@ def worker_restarted(reason: str) -> None:
 
 
 @contextlib.contextmanager
-def no_heartbeat() -> Iterator[None]:
-    """Suspends the whole job's deadline, until the block ends or this process does."""
+def no_heartbeat(timeout: float | str | timedelta | None = None) -> Iterator[None]:
+    """Suspends the whole job's deadline, until the block ends or this process does.
+
+    A block that lasts longer than `timeout`, such as 600 or "10m", is a hang. None or 0 is no bound.
+    """
+    seconds = 0.0 if timeout is None else parse_time(timeout, "timeout")
     row = _own_row()
+    deadline = monotonic_ns() + int(min(seconds * 1e9, _LARGEST))
     if row is not None:
+        if seconds:
+            _resume_by.append(deadline)
+            _publish_resume_by(row)
         row[heartbeat_table.SUSPENDED] += 1
     try:
         yield
@@ -60,6 +93,9 @@ def no_heartbeat() -> Iterator[None]:
             if _beating is not None:
                 heartbeat()
             row[heartbeat_table.SUSPENDED] -= 1
+            if seconds:
+                _resume_by.remove(deadline)
+                _publish_resume_by(row)
 
 
 def restart_count() -> int:
@@ -72,6 +108,12 @@ def become_loader_worker() -> None:
     """A worker rests whenever its trainer does not need it, so its silence means nothing."""
     global _loader_worker
     _loader_worker = True
+
+
+def _publish_resume_by(row: memoryview) -> None:
+    # Checked again after the store, since another thread may have entered or left a block meanwhile.
+    while row[heartbeat_table.RESUME_BY_NS] != (earliest := min(_resume_by[:], default=0)):
+        row[heartbeat_table.RESUME_BY_NS] = earliest
 
 
 def _first_beat() -> memoryview | None:
@@ -132,3 +174,4 @@ def _claim_row(address: str) -> None:
 def _forget_row() -> None:
     global _row, _beating, _silent
     _row, _beating, _silent = None, None, False
+    _resume_by.clear()

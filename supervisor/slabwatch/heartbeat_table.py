@@ -8,14 +8,16 @@ fork does not inherit it, so a row never speaks for any process but the one that
 from __future__ import annotations
 
 ENVIRONMENT = "SLABWATCH_PULSES"  # "SUPERVISOR_PID:MEMFD_NAME"
-LAYOUT = 1  # changes with the words below
+LAYOUT = 1  # changes if a word moves. One that was unused reads as 0 from an older slabwatch.
 
 ROW = 32
 ROWS = 1024
 SIZE = ROWS * ROW * 8
 
-VERSION, BEGUN = range(2)  # the header. BEGUN outlives the process that beat first.
-CLAIMED, BEAT_NS, SUSPENDED, RANK, SAMPLES, WAIT_NS, RESTARTS = range(7)
+# The header, which outlives the processes that write it. STEPS is one more than the furthest step.
+VERSION, BEGUN, STEPS = range(3)
+# RESUME_BY_NS is the earliest deadline of the process's open no_heartbeat() blocks, or 0.
+CLAIMED, BEAT_NS, SUSPENDED, RANK, SAMPLES, WAIT_NS, RESTARTS, RESUME_BY_NS = range(8)
 REASON = slice(8, ROW)
 
 

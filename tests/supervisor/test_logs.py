@@ -1,8 +1,11 @@
 """`--log-dir` and `--detach`, and that no failed or blocked write harms a job."""
 
 import json
+import re
 import shlex
 import subprocess
+
+import pytest
 
 from tests.supervisor.programs import SLABWATCH, await_job, job
 
@@ -49,8 +52,20 @@ def test_a_full_log_disk_is_reported_once_for_each_file(programs):
 
 def test_a_full_stdout_and_stderr_do_not_end_a_logged_job(programs):
     with open("/dev/full", "w") as full:
-        assert programs.run("--log-dir logs", ["seq", "50000"], stdout=full, stderr=full).finish().code == 0
-    assert len((programs.folder / "logs/output.log").read_text().split()) == 50000
+        assert programs.run("--log-dir logs", ["seq", "50000"], stdout=full, stderr=full).finish().code == 125
+    kept, said = re.subn(r"slabwatch: .*\n", "", (programs.folder / "logs/output.log").read_text())
+    assert (kept.split(), said) == ([str(number) for number in range(1, 50001)], 2)
+    assert job("seq")["state"] == "finished"
+
+
+@pytest.mark.parametrize(("stream", "own", "code"), [("stdout", 0, 125), ("stdout", 3, 3), ("stderr", 0, 0)])
+def test_output_that_cannot_be_passed_on_is_reported_once(programs, stream, own, code):
+    with open("/dev/full", "w") as full:
+        command = ["sh", "-c", f"seq 50000; seq 50000 >&2; exit {own}"]
+        done = programs.run("--log-dir logs", command, **{stream: full}).finish()
+    message = f"cannot write to {stream} (No space left on device)"
+    assert (done.code, done.err.count(message)) == (code, stream == "stdout")
+    assert (programs.folder / "logs/output.log").read_text().count(message) == 1
 
 
 def test_a_job_is_supervised_even_with_no_place_for_its_record(programs, monkeypatch):

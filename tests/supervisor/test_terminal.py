@@ -63,8 +63,19 @@ def test_ctrl_c_ends_the_job_with_no_restart(programs, shell):
     shell.run("--restarts 3", programs.python("try:\n say('ready'); rest()\nfinally:\n os._exit(1)"))
     shell.expect("ready")
     shell.sendintr()
-    assert shell.exit_code() == 1
-    assert (job()["state"], job()["restarts"]) == ("stopped", [])
+    assert shell.exit_code() == 130
+    assert (job()["state"], job()["exit_code"], job()["restarts"]) == ("stopped", 1, [])
+
+
+@pytest.mark.parametrize(("code", "flags"), [(0, ""), (1, "--log-dir logs --on-event true")])
+def test_ctrl_c_stops_a_shell_loop_whatever_the_job_exits_with(programs, shell, code, flags):
+    command = programs.python(f"try:\n say('ready'); rest()\nfinally:\n os._exit({code})")
+    once = shlex.join([*SLABWATCH, "run", *flags.split(), "--", *command])
+    shell.sendline(shlex.join(["bash", "-c", f"for _ in 1 2; do {once}; touch went-on; done"]))
+    shell.expect("ready")
+    shell.sendintr()
+    assert shell.expect(["ready", "prompt>"]) == 1
+    assert not (programs.folder / "went-on").exists()
 
 
 def test_one_ctrl_c_arrives_once_and_a_second_kills(programs, shell):
@@ -75,7 +86,7 @@ def test_one_ctrl_c_arrives_once_and_a_second_kills(programs, shell):
     assert wait_until(lambda: programs.events()[-1]["event"] == "signal")
     assert shell.expect(["interrupt from", pexpect.TIMEOUT], timeout=0.2) == 1
     shell.sendintr()
-    assert shell.exit_code() == 137
+    assert (shell.exit_code(), job()["exit_code"]) == (130, 137)
 
 
 def test_ctrl_c_reaches_a_job_that_left_the_terminals_group(programs, shell):

@@ -19,6 +19,7 @@ from slabwatch.units import parse_time
 _COMMANDS = {
     "run": "run a command, restart it when it fails or hangs, and leave nothing behind",
     "status": "show jobs, their ranks and their loaders' workers",
+    "check": "exit with 0 while a job runs and is within its deadline, and else with 1",
     "stacks": "print the Python stacks of a running job",
     "stop": "stop a job for good",
 }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import io
 import json
 import shlex
 import sys
@@ -11,6 +12,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from slabwatch.cli.prometheus import exposition
 from slabwatch.core import printable
 from slabwatch.errors import CommandError
 from slabwatch.job import records
@@ -29,11 +31,17 @@ _Entry = dict[str, Any]
 
 def describe(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", metavar="NAME", nargs="?", help="only this job")
-    parser.add_argument("--json", action="store_true", help="print a list of jobs as JSON")
+    forms = parser.add_mutually_exclusive_group()
+    forms.add_argument("--json", action="store_true", help="print a list of jobs as JSON")
+    forms.add_argument("--prometheus", action="store_true", help="print metrics for a textfile collector")
     parser.add_argument("--watch", action="store_true", help="refresh every second, until Ctrl-C")
 
 
 def execute(arguments: argparse.Namespace) -> int:
+    if arguments.prometheus and arguments.watch:
+        raise CommandError(
+            "--prometheus prints one set of metrics. Leave --watch out, and run it from a timer."
+        )
     complaints: set[str] = set()
     with _display(arguments) as show:
         show(_jobs(arguments.name, complaints))
@@ -62,6 +70,11 @@ def _jobs(name: str | None, complaints: set[str]) -> list[_Entry]:
 def _display(arguments: argparse.Namespace) -> Iterator[Callable[[list[_Entry]], None]]:
     if arguments.json:
         yield lambda jobs: print(json.dumps(jobs, indent=None if arguments.watch else 2), flush=True)
+        return
+    if arguments.prometheus:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(encoding="utf-8")  # the format's, whatever the locale
+        yield lambda jobs: print(exposition(jobs), end="")
         return
     from rich.console import Console
     from rich.live import Live
@@ -141,6 +154,11 @@ def _notes(job: _Entry) -> Iterator[str]:
         yield f"  ended {ago} ago after {lasted}: {job['outcome']}"
     elif job["outcome"]:
         yield f"  {job['outcome']}"
+    if job["heartbeat_timeout_s"] is not None:
+        auto = " (auto)" if job["heartbeat_timeout_auto"] else ""
+        yield f"  heartbeat timeout: {format_time(job['heartbeat_timeout_s'])}{auto}"
+    if job["step"] is not None:
+        yield f"  step: {job['step']}"
     for number, restart in list(enumerate(job["restarts"], start=1))[-3:]:
         yield f"  restart {number}: {restart['reason']}"
     for rank in job["ranks"]:

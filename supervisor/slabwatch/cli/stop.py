@@ -42,5 +42,7 @@ def execute(arguments: argparse.Namespace) -> int:
                 f"job {name!r} was told to stop, but its supervisor (process {record['keeper_pid']}) runs on"
             )
         time.sleep(0.01)
-    print(printable(f"job {name!r} has ended: {records.load(arguments.name)['outcome']}"))
+    last = records.load(arguments.name)
+    outcome = last["outcome"] if last["keeper_pid"] == record["keeper_pid"] else "a new job has its name"
+    print(printable(f"job {name!r} has ended: {outcome}"))
     return 0

@@ -1,4 +1,4 @@
-"""All that a job's supervisor writes: its messages, the events, the record and the live view.
+"""All that a job's supervisor writes: its messages, the events, the record and the live views.
 
 No write may end or hold up the job. Messages wait here while stderr is full, and a file that cannot
 be written is reported once.
@@ -18,18 +18,22 @@ from slabwatch import linux
 from slabwatch.core import printable
 from slabwatch.job import records
 
-LIVE_MEMFD = "slabwatch-live"
+SOURCES_MEMFD, SUMMARY_MEMFD = "slabwatch-live", "slabwatch-summary"
+_HOOKED = ("hang", "restart", "end")
 
 
 class Journal:
-    def __init__(self, record: records.Record, folder: str | None, log_dir: str | None) -> None:
+    def __init__(
+        self, record: records.Record, lock: int | None, log_dir: str | None, hooks: int | None
+    ) -> None:
+        """`lock` holds the record's folder, and `hooks` is the pipe to the process that runs `--on-event`."""
         self.record = record
-        self._folder, self._log_dir = folder, log_dir
+        self._lock, self._log_dir, self._hooks = lock, log_dir, hooks
+        self._folder = None if lock is None else os.readlink(records.claimed_folder(lock))
         self._stderr = linux.reopen_without_blocking(2)
         self._pending = b""
         self._failed: set[str] = set()
-        self._live = linux.new_memfd(LIVE_MEMFD)
-        self._live_bytes = 0
+        self._live = {name: linux.new_memfd(name) for name in (SOURCES_MEMFD, SUMMARY_MEMFD)}
 
     def log(self, text: str) -> None:
         self._pending += f"slabwatch: {text}\n".encode(errors="backslashreplace")
@@ -49,43 +53,60 @@ class Journal:
         return (self._stderr,) if self._pending else ()
 
     def event(self, kind: str, **details: object) -> None:
-        if self._log_dir is None:
-            return
         common = {"version": records.VERSION, "time": time.time(), "job": self.record["name"], "event": kind}
         line = json.dumps({**common, "attempt": len(self.record["restarts"]), **details}).encode() + b"\n"
+        if self._hooks is not None and kind in _HOOKED:
+            with self._writing("to the process that runs --on-event"):
+                os.write(self._hooks, line)
+        if self._log_dir is None:
+            return
         path = os.path.join(self._log_dir, "events.jsonl")
         with self._writing(path), open(path, "a+b", buffering=0) as file:
             size = file.seek(0, os.SEEK_END)
             torn = size and os.pread(file.fileno(), 1, size - 1) != b"\n"  # by a disk that was full
             file.write(b"\n" + line if torn else line)
 
+    def earlier_events(self, kind: str) -> Iterator[dict[str, Any]]:
+        """Those that jobs of this name have left in the log folder."""
+        if self._log_dir is None or not os.path.isfile(path := os.path.join(self._log_dir, "events.jsonl")):
+            return
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            for line in file:
+                with contextlib.suppress(ValueError, KeyError, TypeError):  # torn, or not ours
+                    event = json.loads(line)
+                    if (event["event"], event["job"]) == (kind, self.record["name"]):
+                        yield event
+
     def update(self, **changes: Any) -> None:
         self.record.update(changes)  # type: ignore[typeddict-item]
-        if self._folder is not None:
+        if self._lock is not None:
             with self._writing(f"the job's record in {self._folder}"):
-                records.save(self.record)
+                records.save(self.record, self._lock)
 
-    def end(self, state: str, exit_code: int, outcome: str) -> None:
+    def end(self, state: str, exit_code: int, outcome: str, after_warning: bool = False) -> None:
         self.update(state=state, exit_code=exit_code, outcome=outcome, ended=time.time(), job_pid=None)
-        self.event("end", state=state, exit_code=exit_code, outcome=outcome)
+        details = {"after_warning": True} if after_warning else {}
+        self.event("end", state=state, exit_code=exit_code, outcome=outcome, **details)
 
     def save_stacks(self, text: str) -> str | None:
-        if (place := self._log_dir or self._folder) is not None:
-            stamp = time.strftime("%Y%m%d-%H%M%S")
-            path = os.path.join(place, f"stacks-{stamp}-{len(self.record['restarts'])}.txt")
+        own = None if self._lock is None else records.claimed_folder(self._lock)
+        if (place := self._log_dir or own) is not None:
+            name = f"stacks-{time.strftime('%Y%m%d-%H%M%S')}-{len(self.record['restarts'])}.txt"
+            path = os.path.join(self._log_dir or self._folder or place, name)
             with self._writing(path):
-                with open(path, "a", encoding="utf-8", errors="backslashreplace") as file:
+                with open(
+                    os.path.join(place, name), "a", encoding="utf-8", errors="backslashreplace"
+                ) as file:
                     file.write(text + "\n")
                 self.update(stacks=path)
                 return path
         return None
 
-    def publish(self, view: object) -> None:
-        """For `slabwatch status`. It changes too often for a disk."""
-        data = json.dumps(view).encode().ljust(self._live_bytes)
-        self._live_bytes = len(data)
+    def publish(self, memfd: str, view: object) -> None:
+        """For `slabwatch status` and `check`. It changes too often for a disk."""
+        fd = self._live[memfd]
         with contextlib.suppress(OSError):
-            os.pwrite(self._live, data, 0)
+            os.pwrite(fd, json.dumps(view).encode().ljust(os.fstat(fd).st_size), 0)
 
     @contextlib.contextmanager
     def _writing(self, what: str) -> Iterator[None]:
@@ -101,9 +122,9 @@ def cannot_write(what: str, error: Exception) -> str:
     return printable(f"cannot write {what} ({getattr(error, 'strerror', None) or error}). The job goes on.")
 
 
-def read_live(supervisor: int) -> Any:
+def read_live(supervisor: int, memfd: str) -> Any:
     """What the supervisor last published, or None."""
-    if (fd := linux.open_memfd_of(supervisor, LIVE_MEMFD)) is None:
+    if (fd := linux.open_memfd_of(supervisor, memfd)) is None:
         return None
     try:
         for _ in range(5):

@@ -29,6 +29,7 @@ def environment(options: Options, name: str, restarts: int, table: str, notify_s
     variables |= {
         "SLABWATCH_NAME": name,
         "SLABWATCH_RESTART_COUNT": str(restarts),
+        "SLABWATCH_GRACE": repr(options.grace),
         heartbeat_table.ENVIRONMENT: table,
         "NOTIFY_SOCKET": notify_socket,
         "PYTHONPATH": os.pathsep.join(filter(None, (_BOOT, variables.get("PYTHONPATH")))),

@@ -13,6 +13,7 @@ import socket
 from slabwatch import linux
 
 STOP = "X_SLABWATCH_STOP"  # its value is the grace in seconds
+SIGNAL = "X_SLABWATCH_SIGNAL"  # from torchrun.py: the number of a signal that the command has caught
 _MOST_AT_ONCE = 256  # so that a flood does not keep the supervisor from its other work
 
 
@@ -21,10 +22,12 @@ class NotifySocket:
         self._socket = linux.datagram_socket_with_senders()
         self.address = f"@slabwatch-{os.urandom(12).hex()}"
         if folder is not None:
-            path = os.path.join(folder, "socket")
+            # A name of its own: if the folder is deleted, another job can come to have the same path.
+            path = os.path.join(folder, f"socket-{os.getpid()}")
             with contextlib.suppress(OSError):
-                with contextlib.suppress(FileNotFoundError):
-                    os.unlink(path)  # the folder is locked, so this was a dead job's
+                for stale in os.listdir(folder):  # the folder is locked, so these were dead jobs'
+                    if stale.partition("-")[0] == "socket":
+                        os.unlink(os.path.join(folder, stale))
                 self._socket.bind(path)
                 self.address = path
                 os.chmod(path, 0o600)

@@ -10,7 +10,9 @@ class Options(NamedTuple):
     name: str | None
     restarts: int
     heartbeat_timeout: float | None
+    auto_timeout: bool  # the heartbeat timeout is only where it starts
     startup_timeout: float | None
     grace: float
     log_dir: str | None
     detach: bool
+    on_event: list[str] | None

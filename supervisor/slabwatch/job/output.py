@@ -19,7 +19,8 @@ class Tee:
     def __init__(self, path: str) -> None:
         self._path = path
         self._log = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-        self._complained = False
+        self._failed: set[str] = set()
+        self.lost_stdout = False  # a file that stdout goes to lacks some of the output
         self._ended, self._end = os.pipe()
         self._threads: list[threading.Thread] = []
         self._streams: list[tuple[int, int, tuple[int, ...]]] = []  # our end, the job's, what it stands for
@@ -31,7 +32,7 @@ class Tee:
             self._streams.append((near, far, fds))
 
     def redirect(self) -> None:
-        """In the supervisor."""
+        """In a fork of the runner."""
         for near, far, fds in self._streams:
             for fd in fds:
                 os.dup2(far, fd)
@@ -55,8 +56,14 @@ class Tee:
         for thread in self._threads:
             thread.join()
 
+    def log(self, text: str) -> None:
+        """To both places, since either may be the one that is full."""
+        for fd in (2, self._log):
+            with contextlib.suppress(OSError):
+                os.write(fd, f"slabwatch: {text}\n".encode())
+
     def _copy(self, source: int, target: int) -> None:
-        poller = select.poll()
+        poller, terminal = select.poll(), os.isatty(target)
         for fd in (source, self._ended):
             poller.register(fd, select.POLLIN)
         # A pseudo-terminal ends with EIO. If our reader has gone, closing tells the job as much.
@@ -67,18 +74,21 @@ class Tee:
                     _write_all(target, data)
                 except BrokenPipeError:
                     break
-                except OSError:
-                    continue  # a full disk, or a terminal that has hung up
+                except OSError as error:  # a full disk, or a terminal that has hung up
+                    self.lost_stdout |= target == 1 and not terminal
+                    self._complain("to stdout" if target == 1 else "to stderr", error)
         os.close(source)
 
     def _keep(self, data: bytes) -> None:
         try:
             _write_all(self._log, data)
         except OSError as error:
-            if not self._complained:
-                self._complained = True
-                with contextlib.suppress(OSError):
-                    os.write(2, f"slabwatch: {cannot_write(self._path, error)}\n".encode())
+            self._complain(self._path, error)
+
+    def _complain(self, what: str, error: OSError) -> None:
+        if what not in self._failed:
+            self._failed.add(what)
+            self.log(cannot_write(what, error))
 
 
 def _write_all(fd: int, data: bytes) -> None:

@@ -11,6 +11,9 @@ HEALTHY_S = 600.0  # after a run this long, the back-off starts over
 EARLY_S = 10.0
 EARLY_WITHOUT_BEAT_S = 60.0
 CRASH_LOOP = 6  # early failures in a row
+# Failures in a row that do not pass the furthest step. An attempt that has not even beaten may only have
+# been waiting for another node, so it takes CRASH_LOOP of those.
+NO_FURTHER = 3
 
 
 class RestartPolicy:
@@ -18,15 +21,31 @@ class RestartPolicy:
         self._left = allowed
         self._delay = 0.0
         self._early = 0
+        self._furthest: int | None = None
+        self._no_further: list[bool] = []  # whether each of those attempts had beaten
 
     @property
     def crash_loop(self) -> bool:
         return self._left > 0 and self._early >= CRASH_LOOP
 
-    def after_failure(self, lasted: float, beaten: bool) -> float | None:
+    @property
+    def hopeless(self) -> str | None:
+        """Why the restarts that are left will not be used."""
+        if self.crash_loop:
+            return f"a crash loop: it failed soon after its start {CRASH_LOOP} times in a row"
+        count = len(self._no_further)
+        if self._left > 0 and (sum(self._no_further) >= NO_FURTHER or count >= CRASH_LOOP):
+            return f"no progress: {count} restarts in a row got no further than step {self._furthest}"
+        return None
+
+    def after_failure(self, lasted: float, beaten: bool, step: int | None = None) -> float | None:
         """The seconds to wait before the next start, or None if there is none."""
         self._early = self._early + 1 if lasted < (EARLY_S if beaten else EARLY_WITHOUT_BEAT_S) else 0
-        if not self._left or self.crash_loop:
+        if step is not None and (self._furthest is None or step > self._furthest):
+            self._furthest, self._no_further, self._early = step, [], 0
+        elif self._furthest is not None:
+            self._no_further.append(beaten)
+        if not self._left or self.hopeless:
             return None
         self._left -= 1
         doubled = 0.0 if lasted >= HEALTHY_S else 2 * self._delay

@@ -12,6 +12,7 @@ import os
 import stat
 import time
 import unicodedata
+from collections.abc import Callable
 from typing import Any, TypedDict, cast
 
 from slabwatch import linux
@@ -51,6 +52,7 @@ class Record(TypedDict):
     stacks: str | None
 
 
+_PIDS = ("runner_pid", "keeper_pid", "job_pid")
 _NUMBER, _NONE = (int, float), type(None)
 _TYPES: dict[str, Any] = {
     **dict.fromkeys(("name", "cwd", "state", "boot_id", "socket"), str),
@@ -133,8 +135,13 @@ def reserve(name: str) -> None:
     _write(os.path.join(folder(name), f"{_FILE}.new"), b"\n")
 
 
-def save(record: Record) -> None:
-    path = os.path.join(folder(record["name"]), _FILE)
+def claimed_folder(lock: int) -> str:
+    """The very folder that claim() locked. If that is deleted, its path can come to be another job's."""
+    return f"/proc/self/fd/{lock}"
+
+
+def save(record: Record, lock: int) -> None:
+    path = os.path.join(claimed_folder(lock), _FILE)
     data = json.dumps(record, indent=1).encode() + b"\n"
     try:
         _write(f"{path}.new", data)
@@ -173,7 +180,7 @@ def load(name: str) -> Record:
 
 def supervisor_of(record: Record) -> int | None:
     pid = record["keeper_pid"]
-    same = 0 < pid < 1 << 31 and linux.start_time(pid) == record["keeper_started"]
+    same = pid > 0 and linux.start_time(pid) == record["keeper_started"]
     return pid if same and record["boot_id"] == linux.boot_id() else None
 
 
@@ -182,13 +189,15 @@ def _read(name: str) -> Record:
     for _ in range(3):
         try:
             with open(path, "rb") as file:
-                found = json.load(file)
+                found = json.load(
+                    file, parse_float=_bounded(float), parse_int=_bounded(int), parse_constant=_bounded(float)
+                )
         except (FileNotFoundError, NotADirectoryError):
             known = ", ".join(map(repr, names()))
             raise CommandError(
                 f"no job is named {name!r}. " + (f"There are: {known}" if known else "There are none.")
             ) from None
-        except ValueError:
+        except (ValueError, RecursionError):
             time.sleep(0.01)
             continue
         if isinstance(found, dict) and found.get("version", VERSION) != VERSION:
@@ -201,10 +210,22 @@ def _read(name: str) -> Record:
     raise CommandError(f"{path} is damaged. Remove it, or run a new job under that name.")
 
 
+def _bounded(kind: Callable[[str], float]) -> Callable[[str], float]:
+    """Python's JSON also takes NaN, infinities, and integers that no float can hold."""
+
+    def parse(text: str) -> float:
+        if not abs(number := kind(text)) < 1e300:
+            raise ValueError(text)
+        return number
+
+    return parse
+
+
 def _is_whole(found: Any) -> bool:
     return (
         isinstance(found, dict)
         and all(isinstance(found.get(key, ...), types) for key, types in _TYPES.items())
+        and all(0 <= (found[key] or 0) < 1 << 31 for key in _PIDS)
         and all(isinstance(word, str) for word in found["command"])
         and all(isinstance(each, dict) and isinstance(each.get("reason"), str) for each in found["restarts"])
     )

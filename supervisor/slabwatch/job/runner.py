@@ -1,6 +1,6 @@
 """The process that the user started. It stands in for the job towards the shell and the scheduler.
 
-It forks the supervisor, passes signals on to it, and exits as it does. Each of the two clears up the
+It forks the supervisor, passes signals on to it, and ends as it does. Each of the two clears up the
 whole job if the other is killed.
 """
 
@@ -13,6 +13,7 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NoReturn
 
 from slabwatch import core, linux
@@ -41,8 +42,10 @@ class Runner:
         self._folder: str | None = None
         self._output: str | None = None
         self._tee: Tee | None = None
-        self._lock = -1  # on the name, which is free again as soon as the supervisor has ended
-        self._started_end = -1  # where a detached job says that it runs
+        self._lock: int | None = None  # on the name, which is free again as soon as the supervisor has ended
+        self._started_end: int | None = None  # where a detached job says that it runs
+        self._hooks: int | None = None  # the pipe to the process that runs --on-event
+        self._interrupts: set[bool] = set()  # of each SIGINT, whether it came from the terminal
 
     def run(self) -> int:
         self._claim_name()
@@ -117,33 +120,81 @@ class Runner:
         # What is ignored stays so, for us and for the job: that is how nohup works.
         wanted = [signum for signum in _PASSED_ON if signal.getsignal(signum) != signal.SIG_IGN]
         reaper = core.Reaper(None, (*wanted, MARKER, signal.SIGWINCH))
-        earlier_children = linux.descendants(os.getpid(), False)  # of a shell that ran us with exec
         if self._tee:
             self._tee.open_streams()
+        hooks = self._options.on_event and self._start_hooks(self._options.on_event, reaper, wanted)
+        earlier_children = linux.descendants(os.getpid(), False)  # also of a shell that ran us with exec
         signal_pipe, signal_pipe_end = os.pipe()
         if (supervisor := os.fork()) == 0:
             reaper.close_in_child()
             os.close(signal_pipe_end)
             self._become_supervisor(runner, signal_pipe)
-        for fd in (signal_pipe, self._lock, self._started_end):
-            if fd >= 0:
-                os.close(fd)
+        _close(signal_pipe, self._lock, self._started_end)
         if self._tee:
             self._tee.start()
         code = self._pass_signals_on(reaper, supervisor, signal_pipe_end)
         if code < 0:
-            code = self._clean_up_after_supervisor(reaper, earlier_children, -code)
+            outcome = self._clean_up_after_supervisor(reaper, earlier_children, -code)
+            self._record_end(runner, supervisor, outcome)
+            code = OWN_FAILURE
+        _close(self._hooks)
+        if self._tee or hooks:
+            self._give_way_to_signals(wanted)  # a reader that never reads, or a hook, must not trap us
+        if hooks:
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(hooks, 0)  # or a container or a scheduler would end them with us
         if self._tee:
-            # The job is over, and a reader that never reads must not trap us.
-            linux.reset_signal(signal.SIGINT)
-            linux.unblock_signals(keep=[MARKER])
             self._tee.finish()
+            if self._tee.lost_stdout and code == 0:
+                self._tee.log(
+                    f"the job succeeded, but its stdout is incomplete. The exit code is {OWN_FAILURE}."
+                )
+                code = OWN_FAILURE
+        if True in self._interrupts or (self._interrupts and code == 128 + signal.SIGINT):
+            # A shell takes any exit code to mean that we dealt with the Ctrl-C, and goes on with its loop.
+            self._give_way_to_signals(wanted)
+            signal.raise_signal(signal.SIGINT)
         return code
+
+    def _give_way_to_signals(self, wanted: Sequence[int]) -> None:
+        if signal.SIGINT in wanted:
+            linux.reset_signal(signal.SIGINT)
+        # A scheduler's warning is of no concern to a job that is over.
+        linux.unblock_signals(keep=[MARKER, signal.SIGUSR1, signal.SIGUSR2])
+
+    def _start_hooks(self, command: list[str], reaper: core.Reaper, wanted: Sequence[int]) -> int:
+        events, self._hooks = os.pipe()
+        os.set_blocking(self._hooks, False)
+        if pid := os.fork():
+            os.close(events)
+            return pid
+        try:
+            os.setsid()
+            reaper.close_in_child()
+            _close(self._hooks, self._lock, self._started_end)
+            if self._tee:
+                self._tee.redirect()
+            for signum in wanted:  # a scheduler may signal every process, and the end is still to be told
+                linux.survive_signal(signum)
+            linux.unblock_signals()
+            from setproctitle import setproctitle
+
+            from slabwatch.job import hooks
+
+            setproctitle("slab-hooks")
+            with open(events, "rb") as lines:
+                hooks.serve(command, lines, _log)
+        except BaseException:
+            sys.excepthook(*sys.exc_info())
+        finally:
+            os._exit(0)
 
     def _pass_signals_on(self, reaper: core.Reaper, supervisor: int, signal_pipe: int) -> int:
         while True:
             reaper.wait(None)
             for signum, from_terminal in reaper.take_signals():
+                if signum == signal.SIGINT:
+                    self._interrupts.add(from_terminal)
                 if signum != signal.SIGWINCH:
                     with contextlib.suppress(BrokenPipeError):
                         os.write(signal_pipe, bytes((signum, from_terminal)))
@@ -155,15 +206,21 @@ class Runner:
 
     def _clean_up_after_supervisor(
         self, reaper: core.Reaper, earlier_children: list[int], signum: int
-    ) -> int:
+    ) -> str:
         for pid in reaper.kill_all(spare=earlier_children.__contains__):
             _log(core.describe_survivor(pid))
         outcome = f"ended, because its supervisor was killed by {core.signal_name(signum)}"
         _log(f"the job was {outcome}")
+        return outcome
+
+    def _record_end(self, runner: RunnerInfo, supervisor: int, outcome: str) -> None:
+        """The name fell free with the supervisor, so the record may be another job's by now."""
+        record, lock = self._first_record(runner, ""), None
         with contextlib.suppress(CommandError, OSError):
-            record = records.load(self._name)
-            Journal(record, self._folder, self._options.log_dir).end("failed", OWN_FAILURE, outcome)
-        return OWN_FAILURE
+            claimed = records.claim(self._name)
+            if (found := records.load(self._name))["keeper_pid"] == supervisor:
+                record, lock = found, claimed
+        Journal(record, lock, self._options.log_dir, self._hooks).end("failed", OWN_FAILURE, outcome)
 
     def _become_supervisor(self, runner: RunnerInfo, signal_pipe: int) -> NoReturn:
         code = OWN_FAILURE
@@ -173,9 +230,8 @@ class Runner:
             if self._tee:
                 self._tee.redirect()
             notify_socket = NotifySocket(self._folder)
-            journal = Journal(
-                self._first_record(runner, notify_socket.address), self._folder, self._options.log_dir
-            )
+            record = self._first_record(runner, notify_socket.address)
+            journal = Journal(record, self._lock, self._options.log_dir, self._hooks)
             code = JobSupervisor(self._options, runner, signal_pipe, journal, notify_socket).serve(
                 self._job_started
             )
@@ -187,11 +243,11 @@ class Runner:
             os._exit(code)
 
     def _job_started(self) -> None:
-        if self._started_end >= 0:
+        if self._started_end is not None:
             with contextlib.suppress(BrokenPipeError):
                 os.write(self._started_end, b"1")
             os.close(self._started_end)
-            self._started_end = -1
+            self._started_end = None
         from setproctitle import setproctitle  # only now, because the import would delay the job
 
         # Without "slabwatch" or the command in it, so that killing those by name spares the supervisor.
@@ -227,6 +283,12 @@ def _fill_standard_streams() -> None:
     while (fd := os.open(os.devnull, os.O_RDWR)) < 3:
         os.set_inheritable(fd, True)
     os.close(fd)
+
+
+def _close(*fds: int | None) -> None:
+    for fd in fds:
+        if fd is not None:
+            os.close(fd)
 
 
 def _log(text: str) -> None:

@@ -10,19 +10,23 @@ import time
 from typing import Any
 
 from slabwatch import linux
-from slabwatch.job import journal, records
+from slabwatch.job import health, journal, records
 from slabwatch.workers import worker_table
 
 _INTERNAL = ("boot_id", "keeper_started", "socket")
+_SUMMARY = ("heartbeat_timeout_s", "heartbeat_timeout_auto", "step")
 
 
 def snapshot(record: records.Record) -> dict[str, Any]:
     """The job as `status --json` gives it."""
     job = {key: value for key, value in record.items() if key not in _INTERNAL}
     job |= {"last_beat_s": None, "memory_bytes": None, "samples_per_s": None, "wait_share": None, "ranks": []}
+    job |= {**dict.fromkeys(_SUMMARY), "healthy": health.trouble(record) is None}
     if record["state"] in records.ENDED or (supervisor := records.supervisor_of(record)) is None:
         return job
-    sources = {each["pid"]: each for each in journal.read_live(supervisor) or []}
+    summary = journal.read_live(supervisor, journal.SUMMARY_MEMFD) or {}
+    job |= {key: summary.get(key) for key in _SUMMARY}
+    sources = {each["pid"]: each for each in journal.read_live(supervisor, journal.SOURCES_MEMFD) or []}
     memory = {pid: linux.proportional_memory(pid) for pid in linux.descendants(supervisor)}
     ranks = []
     for pid in memory:

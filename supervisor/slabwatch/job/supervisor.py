@@ -18,15 +18,17 @@ from typing import NamedTuple
 from slabwatch import core, linux
 from slabwatch.errors import CannotRun
 from slabwatch.job import launch, notify
-from slabwatch.job.journal import Journal
+from slabwatch.job.heartbeat_timeout import HeartbeatTimeout
+from slabwatch.job.journal import SOURCES_MEMFD, SUMMARY_MEMFD, Journal
 from slabwatch.job.options import Options
-from slabwatch.job.policy import CRASH_LOOP, RestartPolicy
-from slabwatch.job.watchdog import Watchdog
+from slabwatch.job.policy import RestartPolicy
+from slabwatch.job.watchdog import Hang, Watchdog
 from slabwatch.units import format_time, parse_time
 
 HUNG, OWN_FAILURE = 124, 125
 # The runner passes this back like any signal, behind all that it had been sent before.
 MARKER = signal.SIGRTMIN
+WARNING = signal.SIGUSR1  # a scheduler's, that the job's time is nearly up
 
 _SECOND_INTERRUPT_S = 10.0  # a Ctrl-C later than this is a first one again, as at a debugger's prompt
 _ECHO_S = 0.02  # timeout(1) sends one signal twice: to its child, and to its group
@@ -62,11 +64,16 @@ class JobSupervisor:
         limits = (options.heartbeat_timeout, options.startup_timeout, _SLOWEST_CLOCK_S)
         self._clock = core.StallClock(min(limit for limit in limits if limit is not None))
         self._stop: tuple[int, str] | None = None  # the signal, and who asked
-        self._interrupted_at = -math.inf
+        self._interrupted_at = self._warned_at = -math.inf
+        self._ended_after_warning = False
+        self._timeout = HeartbeatTimeout(options)
+        self._logged_timeout = self._timeout.seconds
         self._markers_out = 0
         # Of the current attempt:
         self._watchdog: Watchdog | None = None
         self._pid: int | None = None
+        self._command_pid = 0  # stays when the command has ended
+        self._caught: int | None = None  # a signal to end, which the command got from someone else
         self._status = 0
         self._hang: str | None = None
         self._kill_at = math.inf
@@ -75,6 +82,7 @@ class JobSupervisor:
         """Returns the exit code. `on_start` is called each time that the command has been started."""
         result = _Result("failed", OWN_FAILURE, "slabwatch itself failed")
         try:
+            self._recall_timeout()
             result = self._attempts(on_start)
         except CannotRun as error:
             result = _Result("failed", error.exit_code, str(error))
@@ -84,26 +92,40 @@ class JobSupervisor:
         finally:
             self._kill_all()
             self._notify.close()
-            self._journal.end(*result)
+            self._journal.end(*result, after_warning=self._ended_after_warning and not self._stop)
         if self._stop and not self._reaper.parent_gone:
             core.send_signal(self._runner.pid, signal.SIGCONT)
         while (pending := self._journal.flush()) and not self._reaper.parent_gone:
             self._reaper.wait(None, write=pending)
         return result.exit_code
 
+    def _recall_timeout(self) -> None:
+        """A job that a scheduler has queued again may run on another machine, but keeps its log folder."""
+        for event in self._journal.earlier_events("timeout") if self._timeout.auto else ():
+            with contextlib.suppress(TypeError, ValueError):
+                self._timeout.at_least(parse_time(event.get("heartbeat_timeout_s")))
+        if (seconds := self._timeout.seconds) and seconds != self._logged_timeout:
+            self._logged_timeout = seconds
+            self._journal.log(
+                f"the heartbeat timeout starts at {format_time(seconds)}, as an earlier run learnt"
+            )
+
     def _attempts(self, on_start: Callable[[], None]) -> _Result:
         journal, allowed = self._journal, self._options.restarts
         policy = RestartPolicy(allowed)
         while True:
             began = time.monotonic()
-            result, beaten = self._attempt(on_start)
-            if result.state == "stopped" and allowed and not self._stop:
-                journal.log(f"{result.outcome}. That counts as a deliberate stop, so there is no restart.")
-            if result.state in ("finished", "stopped") or self._stop:
+            result, beaten, step = self._attempt(on_start)
+            if result.state == "finished" or self._stop:
                 return result
-            delay = policy.after_failure(time.monotonic() - began, beaten)
+            if result.state == "stopped" or self._ended_after_warning:
+                if allowed:
+                    kind = "a scheduler's warning" if self._ended_after_warning else "a deliberate stop"
+                    journal.log(f"{result.outcome}. That counts as {kind}, so there is no restart.")
+                return result
+            delay = policy.after_failure(time.monotonic() - began, beaten, step)
             if delay is None:
-                return self._give_up(result, policy.crash_loop)
+                return self._give_up(result, policy.hopeless)
             restarts = journal.record["restarts"]
             journal.log(
                 f"{result.outcome}. Restart {len(restarts) + 1} of {allowed} in {format_time(delay)}."
@@ -111,35 +133,38 @@ class JobSupervisor:
             journal.event("restart", reason=result.outcome, delay_s=delay)
             journal.update(state="restarting", job_pid=None)
             start_at = time.monotonic() + delay
-            while not self._stop and (time.monotonic() < start_at or linux.is_stopped(self._runner.pid)):
+            self._warned_at = -math.inf  # so far any was too long ago
+            while not (cancelled := self._stop or self._warned_at > -math.inf) and (
+                time.monotonic() < start_at or linux.is_stopped(self._runner.pid)
+            ):
                 self._step(start_at if time.monotonic() < start_at else math.inf)
-            if self._stop:
-                signum, who = self._stop
+            if cancelled:
+                self._ended_after_warning = not self._stop
+                signum, who = self._stop or (WARNING, WARNING.name)
                 return _Result("stopped", 128 + signum, f"{result.outcome}, and {who} cancelled the restart")
             restarts.append({"time": time.time(), "reason": result.outcome})
 
-    def _give_up(self, result: _Result, crash_loop: bool) -> _Result:
-        if crash_loop:
-            why = f"a crash loop: it failed soon after its start {CRASH_LOOP} times in a row"
+    def _give_up(self, result: _Result, why: str | None) -> _Result:
+        if why:
             result = result._replace(outcome=f"{result.outcome} ({why})")
         if self._options.restarts:
-            self._journal.log(
-                f"{result.outcome}. " + ("Giving up." if crash_loop else "No restarts are left.")
-            )
+            self._journal.log(f"{result.outcome}. " + ("Giving up." if why else "No restarts are left."))
         elif os.WIFSIGNALED(self._status) and not self._hang:
             self._journal.log(result.outcome)  # as a shell would
         return result
 
-    def _attempt(self, on_start: Callable[[], None]) -> tuple[_Result, bool]:
+    def _attempt(self, on_start: Callable[[], None]) -> tuple[_Result, bool, int | None]:
+        """Also returns whether it has beaten, and its furthest step."""
         journal, options = self._journal, self._options
-        self._hang, self._kill_at = None, math.inf
-        self._watchdog = watchdog = Watchdog(options)
+        self._hang, self._caught, self._kill_at = None, None, math.inf
+        self._watchdog = watchdog = Watchdog(self._timeout, options.startup_timeout, journal.log)
+        self._publish()
         oom = linux.OomKills()
         name, count = journal.record["name"], len(journal.record["restarts"])
         variables = launch.environment(options, name, count, watchdog.address, self._notify.address)
         journal.update(state="running")  # before the job can ask about itself
         modes = linux.terminal_modes(self._runner.group)
-        self._pid = pid = launch.start(options.command, variables, self._runner)
+        self._pid = self._command_pid = pid = launch.start(options.command, variables, self._runner)
         journal.update(job_pid=self._pid)
         journal.event("start", pid=self._pid, command=options.command)
         on_start()
@@ -147,7 +172,7 @@ class JobSupervisor:
         while self._pid is not None and time.monotonic() < self._kill_at:
             self._step(self._kill_at)
             oom.forget_old()
-        forced = self._pid is not None
+        forced, ended_at = self._pid is not None, time.monotonic()
         if forced:
             journal.log("the job has not ended, so it is killed")
             journal.event("kill")
@@ -163,11 +188,13 @@ class JobSupervisor:
         ):
             linux.set_terminal_modes(modes)  # a shell does this after a killed job, but sees us just exit
         self._pid = self._watchdog = None
-        journal.publish([])
-        result, beaten = self._result(not forced and self._status != 0 and oom.claim()), watchdog.begun
+        self._publish()
+        self._ended_after_warning = ended_at <= self._warned_at + options.grace
+        result = self._result(not forced and self._status != 0 and oom.claim())
+        beaten, step = watchdog.begun, watchdog.step
         watchdog.close()
         journal.event("exit", exit_code=result.exit_code, outcome=result.outcome)
-        return result, beaten
+        return result, beaten, step
 
     def _result(self, out_of_memory: bool) -> _Result:
         if self._hang:
@@ -179,6 +206,8 @@ class JobSupervisor:
         state = "stopped" if -code in _DELIBERATE else "failed" if code else "finished"
         if self._stop:
             state, outcome = "stopped", f"{outcome} after {self._stop[1]}"
+        elif signum := self._caught or (self._ended_after_warning and WARNING):
+            state, outcome = "stopped" if code else state, f"{outcome} after {core.signal_name(signum)}"
         return _Result(state, code if code >= 0 else 128 - code, outcome)
 
     def _catch_up_with_runner(self) -> None:
@@ -191,20 +220,23 @@ class JobSupervisor:
 
     def _end_leftovers(self, group: int) -> None:
         # A wrapper script dies of the signal that was meant for its program, which is then owed the
-        # grace. A daemon is not, and has left the job's process group.
-        wrapper = os.waitstatus_to_exitcode(self._status) in (-signal.SIGTERM, -signal.SIGHUP)
+        # grace. So are a launcher's ranks. A daemon is not, and has left the job's process group.
+        death = -os.waitstatus_to_exitcode(self._status)
+        wrapper = death in (signal.SIGTERM, signal.SIGHUP, WARNING)
         self._kill_at = min(self._kill_at, time.monotonic() + self._options.grace)
         soon = time.monotonic() + _LEFTOVER_GRACE_S
-        told: set[int] = set()
+        told: set[tuple[int, int]] = set()
         while orphans := set(linux.descendants(os.getpid(), False)):
-            owed = wrapper and any(os.getpgid(pid) == group for pid in orphans)
+            owed = {pid for pid in orphans if wrapper and (os.getpgid(pid) == group or _is_rank(pid))}
             deadline = self._kill_at if owed else min(self._kill_at, soon)
             if time.monotonic() >= deadline:
                 break
-            for pid in orphans - told:
-                core.send_signal(pid, signal.SIGTERM)
+            warn = death == WARNING and not self._stop
+            due = {(pid, WARNING if warn and pid in owed else signal.SIGTERM) for pid in orphans}
+            for pid, signum in due - told:
+                core.send_signal(pid, signum)
                 core.send_signal(pid, signal.SIGCONT)
-            told = orphans
+            told = set(due)
             self._step(deadline)
 
     def _kill_all(self) -> None:
@@ -223,6 +255,8 @@ class JobSupervisor:
             if notify.STOP in message:
                 with contextlib.suppress(ValueError):
                     self._request_stop(signal.SIGTERM, "`slabwatch stop`", parse_time(message[notify.STOP]))
+            elif pid == self._command_pid and message.get(notify.SIGNAL, "").isdecimal():
+                self._on_caught(int(message[notify.SIGNAL]))
             elif self._watchdog is not None:
                 self._watchdog.notify(pid, message)
         if self._signal_pipe in ready:
@@ -243,19 +277,27 @@ class JobSupervisor:
                 self._pid, self._status = None, status
 
     def _check(self, elapsed: float) -> None:
-        if self._watchdog is None or self._pid is None:
-            return
-        paused = linux.is_stopped(self._runner.pid)  # by Ctrl-Z
-        hang = self._watchdog.check(0.0 if paused else elapsed)
-        self._journal.publish(self._watchdog.view())
-        if (
-            hang
-            and self._kill_at == math.inf
-            and time.monotonic() > self._interrupted_at + self._options.grace
-        ):
-            self._on_hang(hang, self._watchdog)
+        if self._watchdog is not None and self._pid is not None:
+            paused = linux.is_stopped(self._runner.pid)  # by Ctrl-Z
+            hang = self._watchdog.check(0.0 if paused else elapsed)
+            saving = time.monotonic() <= max(self._interrupted_at, self._warned_at) + self._options.grace
+            if hang and self._kill_at == math.inf and not saving:
+                self._on_hang(hang, self._watchdog)
+        self._publish()
 
-    def _on_hang(self, hang: str, watchdog: Watchdog) -> None:
+    def _publish(self) -> None:
+        journal, watchdog, timeout = self._journal, self._watchdog, self._timeout
+        journal.publish(SOURCES_MEMFD, watchdog.view() if watchdog else [])
+        summary = {"time": time.monotonic(), "hang": self._hang, "step": watchdog and watchdog.step}
+        journal.publish(
+            SUMMARY_MEMFD,
+            {**summary, "heartbeat_timeout_s": timeout.seconds, "heartbeat_timeout_auto": timeout.auto},
+        )
+        if timeout.seconds != self._logged_timeout:
+            self._logged_timeout = timeout.seconds
+            journal.event("timeout", heartbeat_timeout_s=timeout.seconds)
+
+    def _on_hang(self, hang: Hang, watchdog: Watchdog) -> None:
         from slabwatch.job import report
 
         text = report.stacks_below(os.getpid())
@@ -263,11 +305,14 @@ class JobSupervisor:
         if os.isatty(0) and report.shows_debugger_prompt(text) and watchdog.reset_deadlines():
             self._clock.tick()  # taking the stacks is not the job's time
             return
-        self._hang, journal = hang, self._journal
+        self._hang, journal = hang.reason, self._journal
         path = journal.save_stacks(text)
-        journal.log(f"the job hangs: {hang}. Its stacks:\n\n{text}\n")
+        journal.log(f"the job hangs: {hang.reason}. Its stacks:\n\n{text}\n")
         journal.log("stopping the job" + (f". The stacks are in {core.printable(path)}" if path else ""))
-        journal.event("hang", reason=hang, stacks=path)
+        journal.event("hang", reason=hang.reason, stacks=path)
+        if hang.silence:
+            self._timeout.after_strike()
+        self._publish()
         self._terminate(signal.SIGTERM, self._options.grace)
 
     def _on_signal(self, signum: int, from_terminal: bool) -> None:
@@ -278,6 +323,8 @@ class JobSupervisor:
         if signum == signal.SIGINT and since < _ECHO_S and not from_terminal:
             return
         self._journal.event("signal", signal=core.signal_name(signum))
+        if signum == WARNING:
+            self._warned_at = time.monotonic()
         if signum in (signal.SIGINT, signal.SIGQUIT):
             who = "Ctrl-C" if from_terminal and signum == signal.SIGINT else core.signal_name(signum)
             self._stop = self._stop or (signum, who)
@@ -293,6 +340,16 @@ class JobSupervisor:
             elif not from_terminal or group != self._runner.group:  # else it has had it already
                 core.send_signal(self._pid, signum)
 
+    def _on_caught(self, signum: int) -> None:
+        """torchrun turns every signal into exit code 1, so it reports them, also those that we sent."""
+        if signum == WARNING:
+            self._warned_at = time.monotonic()
+        elif self._kill_at == math.inf:
+            self._caught = signum
+            if signum in (signal.SIGTERM, signal.SIGHUP):
+                self._kill_at = time.monotonic() + self._options.grace
+                self._journal.update(state="stopping")
+
     def _request_stop(self, signum: int, who: str, grace: float) -> None:
         self._stop = self._stop or (signum, who)
         self._journal.event("stop", by=who, grace_s=grace)
@@ -307,3 +364,7 @@ class JobSupervisor:
                 if linux.is_stopped(pid):
                     core.send_signal(pid, signal.SIGCONT)
             self._journal.update(state="stopping")
+
+
+def _is_rank(pid: int) -> bool:
+    return "LOCAL_RANK" in linux.environment_of(pid) and "LOCAL_RANK" not in os.environ

@@ -5,19 +5,28 @@ from __future__ import annotations
 import collections
 import os
 import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from slabwatch import core, heartbeat_table, linux
-from slabwatch.job.options import Options
+from slabwatch.job.heartbeat_timeout import MARGIN, HeartbeatTimeout
 from slabwatch.units import format_time
 
+LONG_BLOCK_S = 600.0  # a no_heartbeat() block that is shorter is not worth a word
 _RATE_WINDOW_NS = 10 * 10**9
 _ANONYMOUS = 0  # stands for notify messages whose senders had ended before we could look at them
+
+
+class Hang(NamedTuple):
+    reason: str
+    silence: bool = False  # it was the heartbeat timeout that ran out
 
 
 class _Source:
     def __init__(self, pid: int) -> None:
         self.pid, self.beat_ns = pid, 0
         self.stall = core.Stall()
+        self.pause = 0.0  # as the stall, but with the time in no_heartbeat()
         self.rank: int | None = None
 
     def view(self) -> dict[str, object]:
@@ -36,6 +45,21 @@ class _TableSource(_Source):
         super().__init__(pid)
         self.row = row
         self._history: collections.deque[tuple[int, int, int]] = collections.deque()
+        # For the deadline of each bounded no_heartbeat() block: the seconds that it had, and has used.
+        self.bounds: dict[int, tuple[float, float]] = {}
+
+    def outlasts_bound(self, elapsed: float) -> bool:
+        """By our clock and not by the deadline itself, which runs on through a Ctrl-Z."""
+        earliest = self.row[heartbeat_table.RESUME_BY_NS]
+        self.bounds = {
+            deadline: (allowed, used + elapsed)
+            for deadline, (allowed, used) in self.bounds.items()
+            if 0 < earliest <= deadline
+        }
+        if not earliest:
+            return False
+        allowed, used = self.bounds.setdefault(earliest, ((earliest - time.monotonic_ns()) / 1e9, 0.0))
+        return used > max(allowed, 0)
 
     def look(self, now: int) -> None:
         row, history = self.row, self._history
@@ -78,8 +102,10 @@ class _NotifySource(_Source):
 
 
 class Watchdog:
-    def __init__(self, options: Options) -> None:
-        self._options = options
+    def __init__(
+        self, timeout: HeartbeatTimeout, startup_timeout: float | None, log: Callable[[str], None]
+    ) -> None:
+        self._timeout, self._startup_timeout, self._log = timeout, startup_timeout, log
         name = f"slabwatch-pulses-{os.urandom(6).hex()}"  # so that a stale address finds nothing
         self.address = f"{os.getpid()}:{name}"
         self._fd = linux.new_memfd(name)
@@ -89,11 +115,19 @@ class Watchdog:
         self._rows: dict[tuple[int, int], _TableSource] = {}
         self._notifiers: dict[int, _NotifySource] = {}
         self._starting_s = 0.0
+        self._vacant_s = 0.0  # since the last process that beat has gone
+        self._unbounded = core.Stall()  # of no_heartbeat() blocks that have no timeout
+        self._ready = False  # READY=1 ends the startup, but promises no beats
         self._triggered = False
 
     @property
     def begun(self) -> bool:
-        return bool(self._table[heartbeat_table.BEGUN])
+        return self._ready or bool(self._table[heartbeat_table.BEGUN])
+
+    @property
+    def step(self) -> int | None:
+        steps = self._table[heartbeat_table.STEPS]
+        return steps - 1 if steps else None
 
     def close(self) -> None:
         os.close(self._fd)
@@ -101,45 +135,97 @@ class Watchdog:
     def notify(self, pid: int, message: dict[str, str]) -> None:
         watchdog = message.get("WATCHDOG")
         self._triggered |= watchdog == "trigger"
-        if watchdog == "1" or message.get("READY") == "1":
-            self._table[heartbeat_table.BEGUN] = 1
+        self._ready |= message.get("READY") == "1"
         if watchdog == "1":
+            self._table[heartbeat_table.BEGUN] = 1
             self._credit(pid, time.monotonic_ns()).messages += 1
 
-    def check(self, elapsed: float) -> str | None:
-        """Counts `elapsed` seconds against all who were silent. Returns why the job is hung, if it is."""
+    def check(self, elapsed: float) -> Hang | None:
+        """Counts `elapsed` seconds against every deadline. Returns why the job is hung, if it is."""
         self._look_at_rows()
         self._look_at_notifiers()
-        if any(each.row[heartbeat_table.SUSPENDED] > 0 for each in self._rows.values()):
-            elapsed = 0.0
         if self._triggered:
-            return "the job reported a hang itself, with WATCHDOG=trigger"
-        limit, overdue = self._options.heartbeat_timeout, []
-        for each in (*self._rows.values(), *self._notifiers.values()):
-            if not each.beat_ns or each.stall.moved(self._last_beat(each)):
-                continue
-            each.stall.seconds += elapsed
-            if limit is not None and each.stall.seconds >= limit:
-                overdue.append(each)
-        if overdue and any(linux.is_traced(each.pid) for each in self._rows.values()):
-            for each in overdue:  # the others wait for the one in the debugger
-                each.stall.seconds = 0.0
-        elif overdue and limit is not None:
-            overdue = sorted([each for each in overdue if each.pid] or overdue, key=lambda each: each.beat_ns)
-            names = ", ".join(each.label() for each in overdue[:4]) + (" and more" if overdue[4:] else "")
-            return f"no heartbeat from {names} for {format_time(limit)}"
-        self._starting_s += elapsed
-        limit = self._options.startup_timeout
-        if not self.begun and limit is not None and self._starting_s >= limit:
-            return f"no first heartbeat within {format_time(limit)} of the start"
-        return None
+            return Hang("the job reported a hang itself, with WATCHDOG=trigger")
+        suspending = [each for each in self._rows.values() if each.row[heartbeat_table.SUSPENDED] > 0]
+        counted = 0.0 if suspending else elapsed
+        self._mention_unbounded(suspending, elapsed)
+        hangs = (
+            self._check_bounds(elapsed),
+            self._check_beats(elapsed, counted),
+            self._check_vacancy(counted),
+        )
+        if any(hangs) and any(linux.is_traced(each.pid) for each in self._rows.values()):
+            self.reset_deadlines()  # the others wait for the one in the debugger
+            return None
+        return next(filter(None, hangs), None) or self._check_startup(counted)
 
     def reset_deadlines(self) -> bool:
         """Starts every deadline over. False if the job has reported a hang itself."""
-        self._starting_s = 0.0
-        for each in (*self._rows.values(), *self._notifiers.values()):
-            each.stall.seconds = 0.0
+        self._starting_s = self._vacant_s = 0.0
+        for each in self._sources():
+            each.stall.seconds = each.pause = 0.0
+        for row in self._rows.values():
+            row.bounds = {deadline: (allowed, 0.0) for deadline, (allowed, _) in row.bounds.items()}
         return not self._triggered
+
+    def _check_bounds(self, elapsed: float) -> Hang | None:
+        late = [each for each in self._rows.values() if each.outlasts_bound(elapsed)]
+        return Hang(f"{_labels(late)} outlasted the timeout of a no_heartbeat() block") if late else None
+
+    def _check_beats(self, elapsed: float, counted: float) -> Hang | None:
+        beating = [each for each in self._sources() if each.beat_ns]
+        for each in beating:
+            if not each.stall.moved(self._last_beat(each)):
+                each.stall.seconds += counted
+                each.pause += elapsed
+            elif each.pause:
+                self._timeout.after_pause(each.pause + elapsed)  # it began and ended between two looks
+                each.pause = 0.0
+        if (limit := self._timeout.seconds) is None:
+            return None
+        overdue = [each for each in beating if each.stall.seconds >= limit]
+        overdue = sorted([each for each in overdue if each.pid] or overdue, key=lambda each: each.beat_ns)
+        return (
+            Hang(f"no heartbeat from {_labels(overdue)} for {format_time(limit)}", True) if overdue else None
+        )
+
+    def _check_vacancy(self, counted: float) -> Hang | None:
+        """What follows the last process that beat is an ending or another start. Both can be slow."""
+        if self._timeout.seconds is None or not self._table[heartbeat_table.BEGUN]:
+            return None
+        if any(each.beat_ns for each in self._sources()):
+            self._timeout.after_pause(self._vacant_s)
+            self._vacant_s = 0.0
+            return None
+        self._vacant_s += counted
+        limit = max(MARGIN * self._timeout.seconds, self._startup_timeout or 0)
+        if self._vacant_s < limit:
+            return None
+        return Hang(f"no heartbeat for {format_time(limit)} since the last process that beat has ended", True)
+
+    def _check_startup(self, counted: float) -> Hang | None:
+        self._starting_s += counted
+        if self.begun or self._startup_timeout is None or self._starting_s < self._startup_timeout:
+            return None
+        return Hang(f"no first heartbeat within {format_time(self._startup_timeout)} of the start")
+
+    def _mention_unbounded(self, suspending: list[_TableSource], elapsed: float) -> None:
+        """Such a block was promised all the time that it takes, so it gets a word and no strike."""
+        stall = self._unbounded
+        unbounded = [each for each in suspending if not each.row[heartbeat_table.RESUME_BY_NS]]
+        if stall.moved([(each.pid, each.beat_ns) for each in unbounded]) or not unbounded:
+            return
+        stall.seconds += elapsed
+        limit = self._timeout.seconds
+        if limit is not None and stall.seconds >= max(MARGIN * limit, LONG_BLOCK_S) and not stall.reported:
+            stall.reported = True
+            self._log(
+                f"{_labels(unbounded)} has been in no_heartbeat() for {format_time(stall.seconds)}. "
+                "To have that count as a hang, give the block a timeout."
+            )
+
+    def _sources(self) -> tuple[_Source, ...]:
+        return (*self._rows.values(), *self._notifiers.values())
 
     def view(self) -> list[dict[str, object]]:
         by_pid = {each.pid: each for each in (*self._notifiers.values(), *self._rows.values())}
@@ -149,8 +235,7 @@ class Watchdog:
         """A process may beat in both ways, and a nameless beat may be anyone's."""
         if source.pid not in self._notifiers:
             return source.beat_ns
-        everyone = (*self._rows.values(), *self._notifiers.values())
-        return max(each.beat_ns for each in everyone if source.pid in (each.pid, _ANONYMOUS))
+        return max(each.beat_ns for each in self._sources() if source.pid in (each.pid, _ANONYMOUS))
 
     def _credit(self, pid: int, beat_ns: int) -> _NotifySource:
         if pid == os.getpid() or linux.start_time(pid) is None:
@@ -179,3 +264,7 @@ class Watchdog:
                 # One message and gone: a helper such as systemd-notify, which spoke for its parent.
                 if each.messages == 1 and (each.started is None or linux.start_time(each.parent) is not None):
                     self._credit(each.parent, each.beat_ns)
+
+
+def _labels(sources: Sequence[_Source]) -> str:
+    return ", ".join(each.label() for each in sources[:4]) + (" and more" if sources[4:] else "")

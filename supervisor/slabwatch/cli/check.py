@@ -1,0 +1,19 @@
+"""Exits with 0 while a job runs and is within its deadline, and else with 1. It serves as a probe."""
+
+from __future__ import annotations
+
+import argparse
+
+from slabwatch.errors import CommandError
+from slabwatch.job import health, records
+
+
+def describe(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("name", metavar="NAME")
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    record = records.load(arguments.name)
+    if trouble := health.trouble(record):
+        raise CommandError(f"job {record['name']!r} {trouble}")
+    return 0

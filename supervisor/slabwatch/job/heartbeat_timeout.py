@@ -1,0 +1,27 @@
+"""A job's heartbeat timeout: the one that was given, or under `auto` one that follows the job's pauses.
+
+It never falls, so a pause that the job has once got through is never a hang.
+"""
+
+from __future__ import annotations
+
+from slabwatch.job.options import Options
+
+AUTO_FLOOR_S = 600.0  # the first evaluation or checkpoint comes before anything is known of it
+MARGIN = 5
+
+
+class HeartbeatTimeout:
+    def __init__(self, options: Options) -> None:
+        self.seconds, self.auto = options.heartbeat_timeout, options.auto_timeout
+
+    def after_pause(self, seconds: float) -> None:
+        self.at_least(MARGIN * seconds)
+
+    def after_strike(self) -> None:
+        """The pause may have been honest, and the next attempt would be struck at the same place."""
+        self.at_least(2 * (self.seconds or 0))
+
+    def at_least(self, seconds: float) -> None:
+        if self.auto and self.seconds is not None:
+            self.seconds = max(self.seconds, seconds)

@@ -1,0 +1,58 @@
+"""Runs the command of `--on-event`.
+
+That is the work of a process of its own beside the supervisor, which only writes each event into a pipe. So
+a hook holds nothing up, is not killed with an attempt, and still tells of the end if the runner was killed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import signal
+import subprocess
+import threading
+from collections.abc import Callable, Iterable
+
+from slabwatch import core
+from slabwatch.units import format_time
+
+TIMEOUT_S = 30.0
+TURN_S = 5.0  # how long a hook waits for the one before, which keeps the order unless that one is slow
+
+
+def serve(command: list[str], events: Iterable[bytes], log: Callable[[str], None]) -> None:
+    """Returns when `events` has ended, and so has every hook."""
+    threads: list[threading.Thread] = []
+
+    def take_turn(line: bytes, earlier: list[threading.Thread]) -> None:
+        if earlier:
+            earlier[-1].join(TURN_S)
+        if failure := _run(command, line):
+            log(f"the --on-event command for the {json.loads(line)['event']!r} event {failure}")
+
+    for line in events:
+        threads = [each for each in threads if each.is_alive()]
+        threads.append(threading.Thread(target=take_turn, args=(line, threads[:])))
+        threads[-1].start()
+    for each in threads:
+        each.join()
+
+
+def _run(command: list[str], line: bytes) -> str | None:
+    """What went wrong, if anything. Its stdout goes to stderr, because stdout is the job's."""
+    try:
+        hook = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=2, start_new_session=True)
+    except OSError as error:
+        return f"cannot be run: {error.strerror}"
+    try:
+        hook.communicate(line, TIMEOUT_S)
+    except subprocess.TimeoutExpired:
+        for pid in (*core.with_descendants([hook.pid]), -hook.pid):
+            core.send_signal(pid, signal.SIGKILL)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            hook.wait(1)
+        return f"was killed after {format_time(TIMEOUT_S)}"
+    code = hook.returncode
+    if code < 0:
+        return f"was killed by {core.signal_name(-code)}"
+    return f"exited with code {code}" if code else None
