@@ -7,6 +7,7 @@ the process's children, so there is one for each process, in a process with one 
 
 from __future__ import annotations
 
+import contextlib
 import os
 import select
 import signal
@@ -19,6 +20,7 @@ from slabwatch.errors import printable as printable
 
 _SIGINFO = struct.Struct("I 4x i 116x")  # struct signalfd_siginfo: number and code
 _SI_KERNEL = 0x80
+_SIGNALS_AT_ONCE = 32  # so that a flood of them cannot keep us from all else
 
 # Only where the kernel offers neither a pidfd nor a signal for the parent's death.
 _PARENT_POLL_S = 0.05
@@ -128,9 +130,12 @@ class Reaper:
                 self._unkillable.discard(pid)
 
     def _read_signals(self) -> None:
-        for number, code in _SIGINFO.iter_unpack(os.read(self._signal_fd, 32 * _SIGINFO.size)):
-            if number in self._wanted:
-                self._signals.append((number, code == _SI_KERNEL))
+        """One record for each read, since a sandbox's may be longer than Linux's."""
+        with contextlib.suppress(BlockingIOError):
+            for _ in range(_SIGNALS_AT_ONCE):
+                number, code = _SIGINFO.unpack_from(os.read(self._signal_fd, _SIGINFO.size))
+                if number in self._wanted:
+                    self._signals.append((number, code == _SI_KERNEL))
 
 
 class StallClock:

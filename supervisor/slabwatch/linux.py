@@ -6,6 +6,7 @@ import _signal  # type: ignore[import-not-found]
 import contextlib
 import fcntl
 import os
+import re
 import socket
 import stat
 import struct
@@ -64,6 +65,7 @@ __all__ = [
 
 _FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, pid
 _CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
+_SHARED_PAGES = re.compile(r"Shared_(?:Clean|Dirty): +[1-9]")
 
 
 # The next three skip the `signal` module's enums, which cost a fresh fork many copied pages.
@@ -147,9 +149,14 @@ def is_traced(pid: int) -> bool:
     return field(read(f"/proc/{pid}/status"), "TracerPid:") not in ("", "0")
 
 
-def catches(pid: int, signum: int) -> bool:
-    """Whether the signal would run a handler in the process's main thread."""
+def catches(pid: int, signum: int, *, presumed: bool = False) -> bool:
+    """Whether the signal would run a handler in the process's main thread.
+
+    A sandbox may not show that of another process, and then the answer is the one `presumed`.
+    """
     status = read(f"/proc/{pid}/status")
+    if status and not field(status, "SigCgt:"):
+        return signum in handled_signals() if pid == os.getpid() else presumed
     caught, blocked = (int(field(status, name) or "0", 16) for name in ("SigCgt:", "SigBlk:"))
     return bool((caught & ~blocked) >> (signum - 1) & 1)
 
@@ -300,17 +307,33 @@ def lower_priority(workers: int) -> None:
 
 
 def private_memory(pid: int | None = None) -> int:
-    """Bytes that a process (by default this one) alone holds, in memory or swapped out.
+    """Bytes that a worker (by default this process) alone holds, in memory or swapped out.
 
-    Pages still shared with its parent, shared memory and mapped files do not count.
+    Pages still shared with its parent, shared memory and mapped files do not count. Where the kernel does not
+    tell which pages are shared, this is what it has beyond its parent, whose fork it is taken to be.
     """
-    total = 0
-    # The summary cannot do: it counts a slab's page as private while one process has touched it.
-    private = False
-    for line in read(f"/proc/{pid or 'self'}/smaps").splitlines():
+    pid = pid or os.getpid()
+    smaps = read(f"/proc/{pid}/smaps")
+    if _SHARED_PAGES.search(smaps):
+        return _in_private_mappings(smaps, "Private_Dirty:", "Private_Hugetlb:", "SwapPss:")
+    inherited = _in_private_mappings(read(f"/proc/{parent_of(pid)}/smaps"), "Anonymous:")
+    return max(_in_private_mappings(smaps, "Anonymous:") - inherited, 0)
+
+
+def tells_shared_pages() -> bool:
+    """For a worker, which shares at least the interpreter's code with its parent."""
+    with contextlib.suppress(OSError), open("/proc/self/smaps", errors="replace") as smaps:
+        return any(map(_SHARED_PAGES.match, smaps))
+    return False
+
+
+def _in_private_mappings(smaps: str, *names: str) -> int:
+    """The summary cannot do: it counts a slab's page as private while one process has touched it."""
+    total, private = 0, False
+    for line in smaps.splitlines():
         if line[0] in "0123456789abcdef":
             private = line.split(" ", 2)[1].endswith("p")
-        elif private and line.startswith(("Private_Dirty:", "Private_Hugetlb:", "SwapPss:")):
+        elif private and line.startswith(names):
             total += int(line.split()[1])
     return total * 1024
 

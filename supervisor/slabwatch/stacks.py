@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import faulthandler
 import functools
 import os
 import signal
@@ -15,6 +16,15 @@ _LAUNCHER = "/slabwatch/workers/worker.py"
 _ANSWER_S = 0.5  # a process that takes longer is stuck in the kernel, or starved
 _QUIET_S = 0.03  # faulthandler writes a word at a time and marks no end
 _NOTE_MEMFD = "slabwatch-note"
+
+
+def disarm() -> None:
+    """Undoes dump.arm(). The memfd goes first: without its handler, a request would kill this process."""
+    for fd, path in linux.open_files(os.getpid()).items():
+        if path.split(" ")[0] == f"/memfd:{dump.MEMFD_NAME}":
+            os.close(fd)
+    faulthandler.unregister(dump.DUMP_SIGNAL)
+    faulthandler.unregister(dump.DUMP_AND_STOP_SIGNAL)
 
 
 def show_instead(stack: str) -> None:
@@ -34,7 +44,8 @@ class _StackRequest:
         self._size, self._changed = 0, time.monotonic()
         # A stopped process has to run in order to answer. One that can stops itself right after.
         self._was_stopped = linux.is_stopped(pid)
-        self._stops = (halt or self._was_stopped) and linux.catches(pid, dump.DUMP_AND_STOP_SIGNAL)
+        can_stop = linux.catches(pid, dump.DUMP_AND_STOP_SIGNAL, presumed=halt)
+        self._stops = (halt or self._was_stopped) and can_stop
         os.ftruncate(fd, 0)
         linux.signal_main_thread(pid, dump.DUMP_AND_STOP_SIGNAL if self._stops else dump.DUMP_SIGNAL)
         if self._was_stopped:
@@ -77,8 +88,9 @@ def take(pids: Iterable[int], *, halt: bool = False) -> dict[int, str]:
         asked: dict[int, _StackRequest] = {}  # by the memfd's inode
         later = []
         for pid in waiting:
-            fd = linux.open_memfd_of(pid, dump.MEMFD_NAME) if linux.catches(pid, dump.DUMP_SIGNAL) else None
-            if fd is None:
+            # Where the kernel shows no handlers, the memfd vouches for one: see disarm().
+            may_answer = linux.catches(pid, dump.DUMP_SIGNAL, presumed=True)
+            if not may_answer or (fd := linux.open_memfd_of(pid, dump.MEMFD_NAME)) is None:
                 continue
             inode = os.fstat(fd).st_ino
             try:

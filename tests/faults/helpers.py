@@ -4,12 +4,22 @@ import os
 import signal
 import traceback
 
+import pexpect
 import psutil
+import pytest
 import torch
 
 from tests.leaks import wait_until
 
 FORK = multiprocessing.get_context("fork")
+# Stretches the deadlines that a healthy worker has to meet, where a fork takes most of a second.
+SLOWNESS = float(os.environ.get("SLABLOADER_SLOWNESS", 1))
+
+
+def skip_without_terminals():
+    with pexpect.spawn("sh", ["-c", ": </dev/tty"]) as shell:
+        if shell.wait():
+            pytest.skip("this kernel's pseudo-terminals are incomplete: they have no /dev/tty")
 
 
 def titled(text, root=None):

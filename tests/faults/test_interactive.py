@@ -7,6 +7,7 @@ import sys
 
 import pexpect
 
+from tests.faults.helpers import skip_without_terminals
 from tests.leaks import wait_until
 
 SET_UP = """
@@ -52,6 +53,7 @@ print(json.dumps(list(filter(None, seen))))
 
 
 def test_ipython(tmp_path):
+    skip_without_terminals()
     (tmp_path / "cell.py").write_text(SET_UP)
     arguments = ["-m", "IPython", "--simple-prompt", "--no-banner", "--colors=nocolor", "--no-confirm-exit"]
     environment = {**os.environ, "IPYTHONDIR": str(tmp_path)}

@@ -11,8 +11,9 @@ import torch
 
 from slabloader import DataLoader, WorkerError
 from slabloader.loader.execution.process import recovery, start_method, worker
+from slabwatch.workers import tells_shared_pages
 from tests.collate.helpers import assert_same
-from tests.faults.helpers import FORK, is_gone, the, titled
+from tests.faults.helpers import FORK, SLOWNESS, is_gone, the, titled
 from tests.leaks import wait_until
 from tests.loader import datasets
 from tests.loader.datasets import (
@@ -46,7 +47,7 @@ def undisturbed(dataset, count=2, **options):
 def test_halfway_through_a_slab(act, tmp_path, caplog, capfd):
     options = {"shuffle": True, "persistent_workers": True}
     dataset = Troubled(Trouble(tmp_path, [22], act), width=WIDE)
-    loader = ours(dataset, sample_timeout=1 if act in HANGS else None, **options)
+    loader = ours(dataset, sample_timeout=SLOWNESS if act in HANGS else None, **options)
     assert_same(epochs(loader), undisturbed(Augmented(width=WIDE), **options))
     (warning,) = logged(caplog)
     assert "sample 22 (file-22.jpg)" in warning
@@ -85,14 +86,14 @@ def test_while_its_reply_is_pickled(tmp_path):
 
 
 @pytest.mark.parametrize("victim", ["worker 1", "supervisor"])
-@pytest.mark.parametrize("dataset", [Augmented(80, WIDE), StatefulStream(60)], ids=["map", "stream"])
+@pytest.mark.parametrize("dataset", [Augmented(160, WIDE), StatefulStream(60)], ids=["map", "stream"])
 def test_from_outside_within_and_between_epochs(victim, dataset, caplog):
     def strike():
         doomed = [the(f"slabloader {victim}"), the("slabloader worker 1")]
         doomed[0].kill()
         assert wait_until(lambda: all(map(is_gone, doomed)))
 
-    loader = ours(dataset, persistent_workers=True)
+    loader = ours(dataset, persistent_workers=True)  # the epoch is longer than the deepest prefetch
     iterator = iter(loader)
     first = [next(iterator) for _ in range(3)]
     strike()
@@ -129,7 +130,8 @@ def test_out_of_order(tmp_path):
 def test_a_sample_that_keeps_killing(kind, act, told, tmp_path, monkeypatch):
     monkeypatch.setenv("RANK", "5")
     trouble = Trouble(tmp_path, [13], act, times=3)
-    loader = ours(kind(trouble), persistent_workers=True, sample_timeout=0.4 if act in HANGS else None)
+    timeout = 0.4 * SLOWNESS if act in HANGS else None
+    loader = ours(kind(trouble), persistent_workers=True, sample_timeout=timeout)
     iterator = iter(loader)
     assert indices_of(next(iterator) for _ in range(3)) == list(range(12))
     with pytest.raises(WorkerError) as caught:
@@ -236,7 +238,7 @@ def test_a_slow_trainer_and_a_long_batch_are_no_hang():
 
 
 def test_after_a_timeout_the_next_epoch_does_not_wait_for_the_stuck_worker(tmp_path):
-    loader = ours(Troubled(Trouble(tmp_path, [5], datasets.sleep)), persistent_workers=True, timeout=1)
+    loader = ours(Troubled(Trouble(tmp_path, [5], datasets.sleep)), persistent_workers=True, timeout=SLOWNESS)
     with pytest.raises(RuntimeError, match="timed out"):
         list(loader)
     assert indices_of(loader) == list(range(40))
@@ -253,9 +255,12 @@ class Leaky(Augmented):
 def test_a_leaking_worker_is_recycled(caplog):
     loader = ours(Leaky(), worker_memory_limit="80 MB", max_retries=0)
     assert_same(epochs(loader, 1), undisturbed(Augmented(), 1))
-    named = [index for line in logged(caplog) for index in line.partition(" held")[0].split(",")]
+    lines = logged(caplog)
+    if not tells_shared_pages():
+        assert "does not tell which pages" in lines.pop(0)
+    named = [index for line in lines for index in line.partition(" held")[0].split(",")]
     assert 2 <= loader.stats()["restarts"] == len(named) <= 4  # two that retire together share a warning
-    assert "worker_memory_limit" in logged(caplog)[0]
+    assert "worker_memory_limit" in lines[0]
 
 
 def test_slabs_do_not_count_as_a_workers_memory():
@@ -314,6 +319,6 @@ def test_a_description_that_hangs_as_its_sample_did(tmp_path, monkeypatch):
     monkeypatch.setattr(recovery, "_DESCRIBE_S", 0.05)
     dataset, go = Troubled(Trouble(tmp_path, [5], datasets.sleep)), threading.Event()
     dataset.describe = lambda _: go.wait()
-    loader = ours(dataset, sample_timeout=0.5, max_retries=0, on_error="skip")
+    loader = ours(dataset, sample_timeout=0.5 * SLOWNESS, max_retries=0, on_error="skip")
     assert len(indices_of(loader)) == 39
     go.set()

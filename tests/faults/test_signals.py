@@ -8,6 +8,7 @@ import signal
 import subprocess
 import threading
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -290,6 +291,8 @@ def test_kill_9_of_the_trainer_leaves_nothing(kill):
 
 
 def test_an_idle_loader_does_not_wake_its_workers():
+    if "ctxt_switches" not in Path("/proc/self/status").read_text():
+        pytest.skip("this kernel does not count context switches")
     iterator = iter(DataLoader(Augmented(), 4, num_workers=2, persistent_workers=True))
     list(iterator)
     workers = titled("slabloader worker")

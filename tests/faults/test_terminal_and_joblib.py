@@ -6,6 +6,8 @@ import sys
 
 import pexpect
 
+from tests.faults.helpers import skip_without_terminals
+
 ON_A_TERMINAL = """
 import getpass, pdb, signal, subprocess, sys, slabloader
 
@@ -54,6 +56,7 @@ print(json.dumps(joblib.Parallel(2)([joblib.delayed(jobs)()])))
 
 
 def test_a_worker_can_use_the_terminal_and_ctrl_c_still_misses_its_children(tmp_path):
+    skip_without_terminals()
     with pexpect.spawn(sys.executable, ["-c", ON_A_TERMINAL], cwd=tmp_path, encoding="utf-8") as program:
         program.timeout = 100
         program.expect_exact("from a child")

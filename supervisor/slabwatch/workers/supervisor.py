@@ -73,9 +73,9 @@ def run(
 def _reset_inherited_state(config: GroupConfig) -> None:
     signal.set_wakeup_fd(-1)
     faulthandler.disable()
+    if {dump.DUMP_SIGNAL, dump.DUMP_AND_STOP_SIGNAL}.intersection(linux.handled_signals()):
+        stacks.disarm()
     for signum in linux.handled_signals():
-        if signum in (dump.DUMP_SIGNAL, dump.DUMP_AND_STOP_SIGNAL):
-            faulthandler.unregister(signum)
         linux.reset_signal(signum)
     if config.start_method == "fork":
         mp_private.forget_exit_functions()

@@ -9,16 +9,22 @@ import psutil
 from slabloader.loader.config import Config
 from slabloader.loader.fetch import heartbeat
 from slabloader.loader.fetch.fetcher import Fetcher
+from slabloader.loader.progress import Once
 from slabloader.slabs._pool import Pool
 from slabloader.system.cpus import local_ranks
 from slabloader.system.memory import available_memory
 from slabwatch.units import format_size
-from slabwatch.workers import private_memory
+from slabwatch.workers import private_memory, tells_shared_pages
 
 _SHARE_OF_FREE_MEMORY = 4  # a quarter: other ranks and other loaders want theirs
 _ALWAYS_FITS = 64 << 20  # below this, reading the memory limits would be the larger cost
 _FREE_BYTES = 32 << 20  # small batches get their lead before the next slow sample, and not after it
 _SHARE_FOR_WORKERS = 2  # half: what the trainer itself will yet need is not known
+_COPIES_ARE_UNSEEN = (
+    "This kernel does not tell which pages a worker shares with the trainer. So worker_memory_limit counts "
+    "what a worker allocates, but not the pages of the trainer's that it copies by writing to them, as "
+    "reading a large list of Python objects does. Keep such a list in a SharedList."
+)
 
 
 class Window:
@@ -116,6 +122,8 @@ class MemoryLimit:
     def check(self, fetcher: Fetcher) -> str | None:
         """Why this worker should be replaced now, if it should."""
         info, is_new, self._is_new = self._process.memory_info(), self._is_new, False
+        if is_new and not tells_shared_pages():
+            fetcher.found().warnings.append(Once(_COPIES_ARE_UNSEEN))
         if self._warned and fetcher.cursor is not None and not fetcher.cursor.ended:
             return None
         resident, faults = info.rss - info.shared, resource.getrusage(resource.RUSAGE_SELF).ru_minflt
