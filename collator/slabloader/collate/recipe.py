@@ -14,7 +14,7 @@ from slabloader.collate.fallback import Labels
 from slabloader.collate.padding import pad_tree
 from slabloader.errors import HAS_HISTORY
 from slabloader.slabs.backend import Pool
-from slabloader.torch_internals import replace_tensor_handler, stack_in_torch
+from slabloader.torch_internals import replace_tensor_handler, stack_in_torch, warn_of_missing_names
 
 WHOLE_BATCH, OWN_FUNCTION = "batch", "collate_fn "  # a fallback's field, and how its reason begins
 
@@ -25,6 +25,7 @@ class Recipe:
             raise TypeError(f"A collate function must be callable, but got {fn!r}. Padding goes in pad=.")
         if fn is not None and pad is not None:
             raise ValueError("Collator takes fn or pad, not both: fn runs instead of the collator that pads.")
+        warn_of_missing_names()
         self.fn = None if fn is default_collate else fn
         self.pad = pad_tree(pad)
 

@@ -24,6 +24,8 @@ def probe() -> tuple[int, int, int, int]:
         plain, tracked = (torch.zeros(2, dtype=torch.complex64, device="cpu") for _ in range(2))
         samples = [plain, plain.conj(), plain.conj().imag, tracked]
         impls, keys = list(map(tensor_impl_address, samples)), list(map(dispatch_keys, samples))
+        if not all(impls + keys):
+            return 0, 0, 0, 0
         impl_at = _find(list(map(id, samples)), impls, torch.Tensor.__basicsize__ // 8)
         keys_at = _find(impls, keys, _MOST_IMPL_WORDS)  # they come last, so nothing is read past them
         before = _words(impls[3], keys_at)

@@ -19,12 +19,14 @@ from slabloader.integrations.eligibility import reason_for_no_slabs, reason_to_s
 from slabloader.loader.dataloader import new_iterator
 from slabloader.loader.hooks import Options, Stats, runtime_of
 from slabloader.torch_internals import (
+    CAN_INSTALL,
     GET_ITERATOR,
     NEXT_DATA,
     BaseIterator,
     StockLoader,
     is_torchs_own,
     not_compiled,
+    warn_of_missing_names,
 )
 
 DEFAULTS: dict[str, Any] = {}  # the options of `slabloader run`, which a script's own install() keeps
@@ -41,7 +43,9 @@ def install(*, on_error: str | None = None, sample_timeout: float | str | None =
     global _options
     given: dict[str, Any] = {"on_error": on_error, "sample_timeout": sample_timeout}
     _options = Options(**DEFAULTS | {name: value for name, value in given.items() if value is not None})
-    _replace(DataLoader, GET_ITERATOR, _choosing)
+    warn_of_missing_names()
+    if CAN_INSTALL:
+        _replace(DataLoader, GET_ITERATOR, _choosing)
     _replace(DataLoader, "__iter__", _noting_own_iterators)
     _replace(BaseIterator, "__init__", _noting_torchs_iterators)
     _replace(DataLoader, "check_worker_number_rationality", lambda _: registry.ConstructionNotice(DataLoader))
@@ -106,16 +110,22 @@ def _note_fallback(loader: Any, reason: str) -> registry.Record:
 _warned: set[str] = set()
 
 
+def _why_passed_by(loader: Any) -> str:
+    if not CAN_INSTALL:
+        return "this torch lacks the private names through which install() works"
+    return f"{type(loader).__name__} has its own iterator"
+
+
 def _noting_own_iterators(theirs: Callable[[Any], Any]) -> Callable[[Any], Any]:
     @not_compiled
     @functools.wraps(theirs)
     def __iter__(loader: Any) -> Any:
         iterator = theirs(loader)
         if _is_ours_to_run(loader) and not registry.record_of(loader).pid:
-            is_own = getattr(type(loader), GET_ITERATOR) is not getattr(DataLoader, GET_ITERATOR)
-            is_older = not is_own and loader.persistent_workers
+            is_stock = getattr(type(loader), GET_ITERATOR, None) is getattr(DataLoader, GET_ITERATOR, None)
+            is_older = CAN_INSTALL and is_stock and loader.persistent_workers
             older = "its persistent workers were started before install()"
-            _note_fallback(loader, older if is_older else f"{type(loader).__name__} has its own iterator")
+            _note_fallback(loader, older if is_older else _why_passed_by(loader))
         return iterator
 
     return __iter__
@@ -126,7 +136,7 @@ def _noting_torchs_iterators(theirs: Callable[..., None]) -> Callable[..., None]
     def __init__(iterator: Any, loader: Any, *arguments: Any, **keywords: Any) -> None:
         theirs(iterator, loader, *arguments, **keywords)
         if _is_ours_to_run(loader):
-            reason = registry.record_of(loader).reason or f"{type(loader).__name__} has its own iterator"
+            reason = registry.record_of(loader).reason or _why_passed_by(loader)
             stats = _note_fallback(loader, reason).stats
             if is_torchs_own(iterator.__getstate__):  # so nothing copies its attributes
                 setattr(iterator, NEXT_DATA, _Stopwatch(iterator, stats))

@@ -94,7 +94,7 @@ def _before_iter(loader: Any, runtime: Runtime, loop: Any, method: str) -> None:
         _leads[runtime] = runtime.stats.batches - _step(loop)
     if method == "setup_data":
         _resumes.pop(runtime, None)
-        if loop.is_resuming:
+        if _is_resuming(loop):
             _load_what_was_passed_over(loader, loop)
         if runtime.saved is not None:
             _resumes[runtime] = _step(loop), runtime.saved
@@ -108,6 +108,12 @@ def _before_iter(loader: Any, runtime: Runtime, loop: Any, method: str) -> None:
                 "were left out. It does so after some checkpoints. Those of every_n_train_steps resume "
                 "whole."
             )
+
+
+def _is_resuming(loop: Any) -> bool:
+    """Lightning has said so in three ways: since 2.5.3, since 2.5.0, and before."""
+    names = "is_resuming", "_loaded_from_state_dict", "restarting"
+    return next(bool(getattr(loop, name)) for name in names if hasattr(loop, name))
 
 
 def _was_left_early(runtime: Runtime, loop: Any, unused: Any) -> bool:
@@ -194,11 +200,11 @@ def _with_other_ranks(state: dict[str, Any], loop: Any) -> dict[str, Any]:
     collective would hang. Keys are named by step, so the ranks agree again after such a miss.
     """
     world_size, rank = messages.distributed()
-    if world_size == 1:
+    if world_size == 1 or (store := distributed_store()) is None:
         return state
     step, count = _gathered.get(loop, (None, 0))
     _gathered[loop] = step, count = _step(loop), count + 1 if step == _step(loop) else 0
-    store, prefix = distributed_store(), f"slabloader/checkpoint/{step}/{count}"
+    prefix = f"slabloader/checkpoint/{step}/{count}"
     if rank:
         store.set(f"{prefix}/{rank}", pickle.dumps(state))
         return state

@@ -16,6 +16,7 @@ from slabloader.torch_internals import (
     BaseIterator,
     MultiProcessIterator,
     SingleProcessIterator,
+    dataset_kind,
 )
 
 _SKIPS_BY_LOADING = (
@@ -63,7 +64,7 @@ class _Common(EpochIterator):
         return self.__next__
 
     def __init__(self, loader: Any, *arguments: Any) -> None:
-        self._collate_fn, self._dataset_kind = loader.collate_fn, loader._dataset_kind
+        self._collate_fn, self._dataset_kind = loader.collate_fn, dataset_kind(loader)
         super().__init__(loader, *arguments)
 
     def _next_data(self) -> Any:

@@ -23,7 +23,7 @@ from slabloader.loader.sampling.held_generators import held, is_library_code
 from slabloader.loader.sampling.randomness import is_own_generator
 from slabloader.loader.sampling.stateful import is_stateful
 from slabloader.system.mappings import has_used_shared_memory
-from slabloader.torch_internals import has_manager_proxies
+from slabloader.torch_internals import has_manager_proxies, tensor_version
 
 _LEAST_BUSY_S = 0.002  # of loading before the first looks, since quicker batches leave nothing to gain
 _PAUSE = 200  # times the length of a look, between later ones
@@ -123,5 +123,5 @@ def _mark(value: Any, most_bytes: int) -> Any:
     if kind is np.ndarray and value.nbytes <= most_bytes:
         return zlib.crc32(value.tobytes())
     if issubclass(kind, torch.Tensor):
-        return id(value), value.is_inference() or value._version
+        return id(value), value.is_inference() or tensor_version(value)
     return id(value), len(value) if issubclass(kind, list | dict | set) else None

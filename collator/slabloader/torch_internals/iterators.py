@@ -1,0 +1,171 @@
+"""What it takes to stand in for torch's iterators."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+from torch.utils.data import (
+    DataLoader,
+    IterableDataset,
+)
+
+from slabloader.torch_internals.lookup import LOADER, OWN_WAY, UTILS, expect, is_torchs_own, look_up, private
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+GET_ITERATOR, NEXT_DATA, NEXT_INDEX = "_get_iterator", "_next_data", "_next_index"
+# The workings of torch's iterator that programs read or replace, and of which ours has no likeness.
+ITERATOR_STATE = frozenset(
+    {"_dataset_fetcher", "_sampler_iter", "_try_put_index", "_index_queues", "_data_queue", "_task_info"}
+    | {"_worker_result_queue", "_tasks_outstanding", "_send_idx", "_rcvd_idx", "_workers_status"}
+    | {"_workers_done_event", "_worker_queue_idx_cycle"}
+)
+# Whoever uses one of these steers torch's iterator from inside, which ours cannot follow.
+ITERATOR_PARTS = ITERATOR_STATE | {NEXT_DATA, NEXT_INDEX, "_get_data", "_process_data"}
+
+
+class _Iterator:
+    """What ours take from torch's base class."""
+
+    def __init__(self) -> None:
+        """For install() to wrap."""
+
+    def __iter__(self) -> Any:
+        return self
+
+    def __getstate__(self) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} cannot be pickled")
+
+
+_BASE, _SINGLE, _MULTI = (
+    "_BaseDataLoaderIter",
+    "_SingleProcessDataLoaderIter",
+    "_MultiProcessingDataLoaderIter",
+)
+if TYPE_CHECKING:
+    from torch.utils.data import dataloader
+
+    BaseIterator = dataloader._BaseDataLoaderIter
+    SingleProcessIterator = dataloader._SingleProcessDataLoaderIter
+    MultiProcessIterator = dataloader._MultiProcessingDataLoaderIter
+else:
+    _UNRELATED = "a framework that tests for the class of torch's iterator does not recognise ours"
+    BaseIterator = private(f"{LOADER}.{_BASE}", _UNRELATED) or _Iterator
+    SingleProcessIterator = private(f"{LOADER}.{_SINGLE}", _UNRELATED) or BaseIterator
+    MultiProcessIterator = private(f"{LOADER}.{_MULTI}", _UNRELATED) or BaseIterator
+
+
+class StockLoader(DataLoader[Any]):
+    """Stays on torch's iterators under install()."""
+
+
+# Through these, torch's __iter__ makes our iterator and begins its later epochs.
+CAN_INSTALL = None not in [
+    private(f"{LOADER}.{path}", "install() leaves every loader on torch")
+    for path in (f"DataLoader.{GET_ITERATOR}", f"{_BASE}._reset")
+]
+_REPLACEABLE = [
+    path
+    for owner, names in [
+        (f"{LOADER}.{_SINGLE}", "__init__ __next__ _next_data _next_index"),
+        (f"{LOADER}.{_MULTI}", "__init__ __next__ _next_data _process_data _reset"),
+        (f"{LOADER}._DatasetKind", "create_fetcher"),
+        (f"{UTILS}.fetch._MapDatasetFetcher", "fetch"),
+        (f"{UTILS}.fetch._IterableDatasetFetcher", "__init__ fetch"),
+        (f"{UTILS}.worker", "_worker_loop"),
+    ]
+    for path in (f"{owner}.{name}" for name in names.split())
+    if private(path, "install() does not notice if the program replaces that part of torch's loader")
+]
+
+
+def replaced_loader_code() -> str | None:
+    """The name of a function that torch's iterators call and ours do not, if a program has replaced it."""
+    for name, kind in ((_SINGLE, SingleProcessIterator), (_MULTI, MultiProcessIterator)):
+        if look_up(f"{LOADER}.{name}") not in (kind, None):
+            return name
+    for path in _REPLACEABLE:
+        if not is_torchs_own(look_up(path)):
+            owner, _, name = path.rpartition(".")
+            return f"{look_up(owner).__name__}.{name}"
+    return None
+
+
+_strategies = [
+    private(f"_C._dynamo.eval_frame.{name}", "torch.compile may trace into a loader that it finds iterated")
+    for name in ("set_code_exec_strategy", "_FrameExecStrategy", "_FrameAction.SKIP")
+    if torch.__version__ >= "2.7"  # before that, the mark on the function is all that there is
+]
+
+
+def not_compiled(function: _Function) -> _Function:
+    """Has torch.compile leave it, and all that it calls, to Python. torch.compiler.disable takes seconds."""
+    vars(function)["_torchdynamo_disable"] = True
+    if _strategies and None not in _strategies:
+        set_strategy, strategy, skip = _strategies
+        set_strategy(function.__code__, strategy(skip, skip))
+    return function
+
+
+_mode_counts = [
+    private(f"_C._len_torch_{kind}_stack", "install() notices only a mode that overrides functions or types")
+    for kind in ("function", "dispatch")
+]
+
+
+def has_torch_modes() -> bool:
+    """Whether a mode is active that sees each tensor being made, as torch.set_default_device's does."""
+    if all(_mode_counts):
+        return any(count() for count in _mode_counts)
+    return torch.overrides.has_torch_function((torch.empty(0),))
+
+
+class _Stream(IterableDataset[Any]):
+    def __iter__(self) -> Any:
+        return iter(())
+
+
+_of_a_stream = DataLoader(_Stream())
+for _name, _consequence in {
+    "_dataset_kind": OWN_WAY,
+    "_auto_collation": OWN_WAY,
+    "_index_sampler": OWN_WAY,
+    "_IterableDataset_len_called": "there is no warning when a stream is longer than its len() said",
+}.items():
+    expect(f"{LOADER}.DataLoader.{_name}", hasattr(_of_a_stream, _name), _consequence)
+_STREAM_KIND, _STREAM_SAMPLER = getattr(_of_a_stream, "_dataset_kind", 1), type(_of_a_stream.sampler)
+
+
+def dataset_kind(loader: DataLoader[Any]) -> Any:
+    return getattr(loader, "_dataset_kind", int(isinstance(loader.dataset, IterableDataset)))
+
+
+def reads_as(loader: DataLoader[Any]) -> tuple[bool, bool]:
+    """Whether torch's iterators would take the dataset for a stream, and whether they would batch it."""
+    batches = getattr(loader, "_auto_collation", loader.batch_sampler is not None)
+    return dataset_kind(loader) == _STREAM_KIND, bool(batches)
+
+
+def is_stream_sampler(sampler: Any) -> bool:
+    return type(sampler) is _STREAM_SAMPLER
+
+
+def worker_processes(iterator: Any) -> list[Any]:
+    """Only to answer for the same name on our iterator, which no program can ask of a torch without it."""
+    return list(getattr(iterator, "_workers", ()))
+
+
+def index_sampler(loader: DataLoader[Any]) -> Any:
+    if hasattr(DataLoader, "_index_sampler"):
+        return loader._index_sampler
+    return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+
+
+def promised_length(loader: DataLoader[Any]) -> int | None:
+    """What a stream's __len__ said when len(loader) was last called."""
+    return getattr(loader, "_IterableDataset_len_called", None)
+
+
+profiler_is_on: Callable[[], bool] = (
+    private("autograd._profiler_enabled", "torch's profiler does not show the loader's next()") or bool
+)

@@ -1,0 +1,125 @@
+"""Our workers and generators, set up as torch sets up its own."""
+
+import ctypes
+import os
+import random
+import sys
+import types
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import (
+    IterDataPipe,
+    MapDataPipe,
+    get_worker_info,
+    graph_settings,
+)
+
+from slabloader.torch_internals.lookup import OWN_WAY, UTILS, expect, private
+
+
+def _seed_torch(seed: int) -> None:
+    """For each kind of device, manual_seed would format the stack: milliseconds of a worker's start."""
+    limit, sys.tracebacklimit = getattr(sys, "tracebacklimit", None), 0
+    try:
+        torch.manual_seed(seed)
+    finally:
+        if limit is None:
+            del sys.tracebacklimit
+        else:
+            sys.tracebacklimit = limit
+
+
+def _numpy_seed(base_seed: int, worker_id: int) -> Any:
+    """Torch's is a copy of NumPy's SeedSequence."""
+    return np.random.SeedSequence([worker_id, base_seed & 0xFFFFFFFF, base_seed >> 32, 0]).generate_state(4)
+
+
+_generate_state = private(f"{UTILS}.worker._generate_state", OWN_WAY) or _numpy_seed
+_WorkerInfo = private(f"{UTILS}.worker.WorkerInfo", OWN_WAY) or types.SimpleNamespace
+_INFO, _info_names = "_worker_info", get_worker_info.__globals__
+_torchs_worker_info = types.FunctionType(get_worker_info.__code__, _info_names)
+expect(f"{UTILS}.worker.{_INFO}", _INFO in _info_names, OWN_WAY)
+
+
+def _set_worker_info(info: Any) -> None:
+    """Without it, each worker would load all of a stream. Programs hold the function, so its code changes."""
+    _info_names[_INFO] = info
+    if get_worker_info() is not info:
+        inherited = _torchs_worker_info()  # any other is that of a worker of torch's below this one
+        _info_names["_ours"] = lambda: info if (theirs := _torchs_worker_info()) is inherited else theirs
+        get_worker_info.__code__ = eval("lambda: _ours()").__code__
+
+
+def become_worker(worker_id: int, count: int, base_seed: int, dataset: Any) -> None:
+    seed = base_seed + worker_id
+    torch.set_num_threads(1)
+    random.seed(seed)
+    _seed_torch(seed)
+    np.random.seed(_generate_state(base_seed, worker_id))
+    _set_worker_info(_WorkerInfo(id=worker_id, num_workers=count, seed=seed, dataset=dataset))
+
+
+def seed_datapipe(dataset: Any, shared_seed: int | None) -> None:
+    if shared_seed is not None:
+        graph_settings.apply_random_seed(dataset, torch.Generator().manual_seed(shared_seed))
+
+
+def shard_datapipe(dataset: Any, world_size: int, rank: int, worker_id: int = 0, workers: int = 1) -> None:
+    if isinstance(dataset, IterDataPipe | MapDataPipe):
+        graph_settings.apply_sharding(dataset, workers * world_size, worker_id * world_size + rank)
+
+
+def share_datapipe_seed(dataset: Any, generator: torch.Generator | None, group: list[Any]) -> int | None:
+    """The seed that all ranks give an IterDataPipe for one epoch. `group` keeps their process group."""
+    if not isinstance(dataset, IterDataPipe):
+        return None
+    if not group and torch.distributed.is_available() and torch.distributed.is_initialized():
+        group.append(torch.distributed.new_group(backend="gloo"))
+    seed = torch.empty((), dtype=torch.int64).random_(generator=generator)
+    if group:
+        torch.distributed.broadcast(seed, src=0, group=group[0])
+    return int(seed)
+
+
+_default_store = torch.distributed.is_available() and private(
+    "distributed.distributed_c10d._get_default_store",
+    "a checkpoint of Lightning's holds the loader state of rank 0 alone",
+)
+
+
+def distributed_store() -> Any:
+    """None where this torch does not tell."""
+    return _default_store() if _default_store else None
+
+
+_set_openmp_threads = getattr(ctypes.CDLL(None), "omp_set_num_threads", None) if os.name == "posix" else None
+
+
+def randperm(count: int, generator: torch.Generator | None) -> "np.ndarray[Any, Any]":
+    """Torch's, on this thread alone.
+
+    It would wake OpenMP's threads only to count to n, and they then spin for milliseconds on the cores
+    that the workers need. torch.set_num_threads would also reach other threads, and empty caches.
+    """
+    threads = torch.get_num_threads()
+    try:
+        if _set_openmp_threads is not None:
+            _set_openmp_threads(1)
+        return torch.randperm(count, generator=generator).cpu().numpy()
+    finally:
+        if _set_openmp_threads is not None:
+            _set_openmp_threads(threads)
+
+
+def numpy_global_generator() -> np.random.RandomState:
+    return np.random.mtrand._rand
+
+
+def numpy_bit_generator(generator: np.random.RandomState) -> Any:
+    return generator._bit_generator
+
+
+def python_global_generator() -> random.Random:
+    return random._inst
