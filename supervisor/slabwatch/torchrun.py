@@ -1,4 +1,4 @@
-"""Makes torchrun pass a scheduler's warning on to its ranks, and leave them the job's grace.
+"""Makes torchrun pass a scheduler's warning on, leave its ranks the job's grace, and say why it ends.
 
 Left alone, it dies of SIGUSR1, kills its ranks 30 s after SIGTERM, and turns that signal into exit code 1.
 Its own settings cannot mend this: older versions have none, and a signal that it is told to handle ends the
@@ -10,15 +10,17 @@ boot/sitecustomize.py runs this in Pythons that may have no slabwatch, so it imp
 
 from __future__ import annotations
 
+import atexit
 import math
 import os
 import signal
 import socket
+import sys
 import threading
 import time
 from typing import Any
 
-_REPORT = "X_SLABWATCH_SIGNAL"  # job/notify.py has the other end
+_SIGNAL, _TURNED_AWAY = "X_SLABWATCH_SIGNAL", "X_SLABWATCH_RENDEZVOUS_CLOSED"  # as in job/notify.py
 _UNLIMITED_S = 10**6  # poll() takes no more than 24 days
 _POLL_S = 0.05
 
@@ -85,17 +87,23 @@ class _Agent:
 
     def _report(self, signum: int) -> bool:
         """Whether the supervisor has been told. A torchrun that a script runs is that script's business."""
-        if os.getppid() != self._supervisor:
-            return False
-        address = os.environ.get("NOTIFY_SOCKET", "")
-        try:
-            with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
-                sender.settimeout(5)
-                native = "\0" + address[1:] if address.startswith("@") else address
-                sender.sendto(f"{_REPORT}={int(signum)}".encode(), native)
-        except OSError:
-            return False
-        return True
+        return os.getppid() == self._supervisor and _notify(f"{_SIGNAL}={int(signum)}")
+
+
+def _notify(message: str) -> bool:
+    address = os.environ.get("NOTIFY_SOCKET", "")
+    try:
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
+            sender.settimeout(5)
+            sender.sendto(message.encode(), "\0" + address[1:] if address.startswith("@") else address)
+    except OSError:
+        return False
+    return True
+
+
+def _report_closed_rendezvous() -> None:
+    if type(getattr(sys, "last_value", None)).__name__ == "RendezvousClosedError":
+        _notify(f"{_TURNED_AWAY}=1")
 
 
 def _running_ranks(context: Any) -> list[int]:
@@ -116,3 +124,4 @@ def adapt(api: Any) -> None:
     api.PContext.start = lambda context: agent.start(context)
     api.PContext.close = lambda context, *args, **options: agent.close(context, *args, **options)
     api._terminate_process_handler = agent.terminate
+    atexit.register(_report_closed_rendezvous)

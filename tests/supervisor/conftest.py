@@ -5,6 +5,7 @@ import tempfile
 
 import pytest
 
+from slabwatch import cli
 from slabwatch.workers import WorkerGroup
 from tests.supervisor import targets
 from tests.supervisor.programs import Programs
@@ -22,6 +23,14 @@ def programs(monkeypatch):
     yield started
     started.end_all()
     shutil.rmtree(folder)
+
+
+@pytest.fixture
+def ask(programs, capsys):
+    def ask(*words):
+        return cli.main(words), *capsys.readouterr()
+
+    return ask
 
 
 @pytest.fixture

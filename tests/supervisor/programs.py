@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import select
+import shlex
 import subprocess
 import sys
 import textwrap
@@ -117,6 +118,15 @@ class Programs:
 
     def run(self, flags, command, **options):
         return self.start(*SLABWATCH, "run", *flags.split(), "--", *command, **options)
+
+    def patched(self, constants, flags, command):
+        """`slabwatch run` with other constants, such as {"job.policy.FIRST_DELAY_S": 60}."""
+        lines = [
+            f"import slabwatch.{name.rpartition('.')[0]}; slabwatch.{name} = {constants[name]}"
+            for name in constants
+        ]
+        script = "\n".join([*lines, "import sys, slabwatch.cli; sys.exit(slabwatch.cli.main())"])
+        return self.start(sys.executable, "-c", script, "run", *shlex.split(flags), "--", *command)
 
     def ask(self, *words):
         return self.start(*SLABWATCH, *words).finish()

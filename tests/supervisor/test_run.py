@@ -9,6 +9,7 @@ import sys
 
 import pytest
 
+from slabwatch import linux
 from slabwatch.job import policy
 from tests.leaks import wait_until
 from tests.supervisor.programs import SLABWATCH, TREE, await_job, await_stopped, job, pid_of
@@ -84,6 +85,7 @@ def test_a_command_that_cannot_run_is_reported_as_a_shell_would(programs, comman
         (["--restarts", "-1", "true"], "whole number"),
         (["--grace", "soon", "true"], '"10m"'),
         (["--grace", "10", "min", "--", "true"], "10min"),
+        (["--heartbeat-timeout", "auto", "90s", "--", "true"], "auto:90s"),
         (["--name", "../up", "true"], "cannot be a job's name"),
         (["--log-dir", "/dev/null/logs", "true"], "another --log-dir"),
     ],
@@ -113,13 +115,8 @@ def test_the_last_failure_gives_the_exit_code(programs):
 
 
 def test_a_crash_loop_is_given_up(programs):
-    command = programs.python("""
-        from slabwatch import cli
-        from slabwatch.job import policy
-        policy.FIRST_DELAY_S = 0.001
-        sys.exit(cli.main(["run", "--restarts", "100", "sh", "-c", "echo try; exit 4"]))
-    """)
-    done = programs.start(*command).finish()
+    command = ["sh", "-c", "echo try; exit 4"]
+    done = programs.patched({"job.policy.FIRST_DELAY_S": 0.001}, "--restarts 100", command).finish()
     assert (done.code, done.out) == (4, "try\n" * policy.CRASH_LOOP)
     assert "crash loop" in done.err
 
@@ -200,6 +197,16 @@ def test_user_signals_are_passed_on_and_stop_nothing(programs):
         runner.signal(signum)
         assert runner.line() == signum.name
     assert (runner.finish().code, job()["state"]) == (0, "finished")
+
+
+@pytest.mark.parametrize(("script", "code"), [("exec sleep 60", -signal.SIGINT), ("read line", 3)])
+def test_sigint_from_a_process_ends_us_as_it_ends_the_job(programs, script, code):
+    runner = programs.run("", ["sh", "-c", f"trap 'exit 3' INT; echo ready; {script}"])
+    assert runner.line() == "ready"
+    if code < 0:
+        assert wait_until(lambda: linux.command_line(pid_of("job_pid", "sh")) == "sleep 60")
+    runner.signal(signal.SIGINT)
+    assert runner.popen.wait(20) == code
 
 
 def test_nohup_is_honoured(programs):

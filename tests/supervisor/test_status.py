@@ -3,13 +3,14 @@
 import json
 import os
 import select
+import shutil
 import signal
 import stat
 from pathlib import Path
 
 import pytest
 
-from slabwatch import cli, linux, stacks
+from slabwatch import linux, stacks
 from slabwatch.errors import CommandError
 from slabwatch.job import records, report
 from tests.supervisor.programs import SLABWATCH, await_job, job, pid_of, running
@@ -40,14 +41,6 @@ for number in range(2):
     in_fork(rank)
 rest()
 """
-
-
-@pytest.fixture
-def ask(programs, capsys):
-    def ask(*words):
-        return cli.main(words), *capsys.readouterr()
-
-    return ask
 
 
 def plant(text=None, **changes):
@@ -156,6 +149,13 @@ def test_the_sample_record_is_read_and_has_the_fields_written_today(programs, as
         ({"text": "[]"}, "damaged"),
         ({"keeper_pid": "7"}, "damaged"),
         ({"restarts": [3]}, "damaged"),
+        ({"started": float("nan")}, "damaged"),
+        ({"ended": float("inf")}, "damaged"),
+        ({"started": -(10**400)}, "damaged"),
+        ({"restarts": [{"time": float("nan"), "reason": ""}]}, "damaged"),
+        ({"text": SAMPLE.read_text().replace("30.0", "1e999")}, "damaged"),
+        ({"text": "[" * 100_000}, "damaged"),
+        ({"runner_pid": 2**40}, "damaged"),
     ],
 )
 def test_a_bad_record_is_named_and_hides_no_other(ask, damage, message):
@@ -164,6 +164,23 @@ def test_a_bad_record_is_named_and_hides_no_other(ask, damage, message):
     code, out, err = ask("status")
     assert code == 0 and "good" in out and message in err
     assert ask("stop", "resnet")[0] == 1
+
+
+@pytest.mark.parametrize(
+    ("victim", "signum"), [("runner_pid", signal.SIGTERM), ("keeper_pid", signal.SIGKILL)]
+)
+def test_a_job_whose_folder_was_deleted_leaves_the_next_of_its_name_alone(programs, ask, victim, signum):
+    old = programs.run("", ["sleep", "60"])
+    pid, address = pid_of(victim, "sleep"), records.load("sleep")["socket"]
+    shutil.rmtree(records.folder("sleep"))
+    new = programs.run("", ["sleep", "61"])
+    pid_of("job_pid", "sleep")
+    record = records.load("sleep")
+    assert record["socket"] != address  # where the old job's beats go
+    os.kill(pid, signum)
+    old.finish()
+    assert records.load("sleep") == record
+    assert (ask("stop", "sleep")[0], new.finish().code) == (0, 143)
 
 
 def test_an_unknown_name_lists_the_known(ask):

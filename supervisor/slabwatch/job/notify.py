@@ -13,7 +13,9 @@ import socket
 from slabwatch import linux
 
 STOP = "X_SLABWATCH_STOP"  # its value is the grace in seconds
-SIGNAL = "X_SLABWATCH_SIGNAL"  # from torchrun.py: the number of a signal that the command has caught
+# From torchrun.py:
+SIGNAL = "X_SLABWATCH_SIGNAL"  # its value is the number of a signal that the command has caught
+TURNED_AWAY = "X_SLABWATCH_RENDEZVOUS_CLOSED"
 _MOST_AT_ONCE = 256  # so that a flood does not keep the supervisor from its other work
 
 

@@ -15,12 +15,15 @@ CRASH_LOOP = 6  # early failures in a row
 # been waiting for another node, so it takes CRASH_LOOP of those.
 NO_FURTHER = 3
 
+RENDEZVOUS_PATIENCE_S = 3600.0  # twice the longest time for which torch's collectives wait by default
+
 
 class RestartPolicy:
     def __init__(self, allowed: int) -> None:
         self._left = allowed
         self._delay = 0.0
         self._early = 0
+        self._turned_away_s = 0.0
         self._furthest: int | None = None
         self._no_further: list[bool] = []  # whether each of those attempts had beaten
 
@@ -38,9 +41,23 @@ class RestartPolicy:
             return f"no progress: {count} restarts in a row got no further than step {self._furthest}"
         return None
 
+    def after_closed_rendezvous(self, lasted: float, heartbeat_timeout: float | None) -> float | None:
+        """The seconds until the next try, which uses up no restart. None if it has been tried for too long.
+
+        A torchrun that fails closes the rendezvous. It stays closed until the node that holds it starts
+        again, which under NCCL is only when that node is found to hang.
+        """
+        if self._turned_away_s > max(RENDEZVOUS_PATIENCE_S, 2 * (heartbeat_timeout or 0)):
+            return None
+        delay = min(max(self._turned_away_s / 4, FIRST_DELAY_S), LONGEST_DELAY_S)
+        self._turned_away_s += lasted + delay
+        return delay
+
     def after_failure(self, lasted: float, beaten: bool, step: int | None = None) -> float | None:
         """The seconds to wait before the next start, or None if there is none."""
         self._early = self._early + 1 if lasted < (EARLY_S if beaten else EARLY_WITHOUT_BEAT_S) else 0
+        if beaten:
+            self._turned_away_s = 0.0
         if step is not None and (self._furthest is None or step > self._furthest):
             self._furthest, self._no_further, self._early = step, [], 0
         elif self._furthest is not None:

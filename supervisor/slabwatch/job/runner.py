@@ -19,11 +19,12 @@ from typing import TYPE_CHECKING, NoReturn
 from slabwatch import core, linux
 from slabwatch.errors import CommandError
 from slabwatch.job import records
+from slabwatch.job.attempt import OWN_FAILURE
 from slabwatch.job.journal import Journal, cannot_write
 from slabwatch.job.launch import RunnerInfo
 from slabwatch.job.notify import NotifySocket
 from slabwatch.job.options import Options
-from slabwatch.job.supervisor import MARKER, OWN_FAILURE, JobSupervisor
+from slabwatch.job.supervisor import MARKER, JobSupervisor
 
 if TYPE_CHECKING:
     from slabwatch.job.output import Tee

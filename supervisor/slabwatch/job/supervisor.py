@@ -13,11 +13,11 @@ import os
 import signal
 import time
 from collections.abc import Callable
-from typing import NamedTuple
 
 from slabwatch import core, linux
 from slabwatch.errors import CannotRun
 from slabwatch.job import launch, notify
+from slabwatch.job.attempt import OWN_FAILURE, WARNING, Attempt, Result
 from slabwatch.job.heartbeat_timeout import HeartbeatTimeout
 from slabwatch.job.journal import SOURCES_MEMFD, SUMMARY_MEMFD, Journal
 from slabwatch.job.options import Options
@@ -25,24 +25,14 @@ from slabwatch.job.policy import RestartPolicy
 from slabwatch.job.watchdog import Hang, Watchdog
 from slabwatch.units import format_time, parse_time
 
-HUNG, OWN_FAILURE = 124, 125
 # The runner passes this back like any signal, behind all that it had been sent before.
 MARKER = signal.SIGRTMIN
-WARNING = signal.SIGUSR1  # a scheduler's, that the job's time is nearly up
 
 _SECOND_INTERRUPT_S = 10.0  # a Ctrl-C later than this is a first one again, as at a debugger's prompt
 _ECHO_S = 0.02  # timeout(1) sends one signal twice: to its child, and to its group
 _LEFTOVER_GRACE_S = 0.5  # between SIGTERM and SIGKILL, for what a job left running when it ended
 _MARKER_WAIT_S = 1.0  # the runner may be stopped
 _SLOWEST_CLOCK_S = 2.0  # ticks four times a second, which keeps `status` fresh
-# Someone meant these, also when they went straight to the job. systemd draws the same line.
-_DELIBERATE = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGPIPE)
-
-
-class _Result(NamedTuple):
-    state: str
-    exit_code: int
-    outcome: str
 
 
 class _RunnerGone(Exception):
@@ -65,34 +55,27 @@ class JobSupervisor:
         self._clock = core.StallClock(min(limit for limit in limits if limit is not None))
         self._stop: tuple[int, str] | None = None  # the signal, and who asked
         self._interrupted_at = self._warned_at = -math.inf
-        self._ended_after_warning = False
         self._timeout = HeartbeatTimeout(options)
         self._logged_timeout = self._timeout.seconds
         self._markers_out = 0
-        # Of the current attempt:
+        self._attempt = Attempt()  # the current one, or the last
         self._watchdog: Watchdog | None = None
-        self._pid: int | None = None
-        self._command_pid = 0  # stays when the command has ended
-        self._caught: int | None = None  # a signal to end, which the command got from someone else
-        self._status = 0
-        self._hang: str | None = None
-        self._kill_at = math.inf
 
     def serve(self, on_start: Callable[[], None]) -> int:
         """Returns the exit code. `on_start` is called each time that the command has been started."""
-        result = _Result("failed", OWN_FAILURE, "slabwatch itself failed")
+        result = Result("failed", OWN_FAILURE, "slabwatch itself failed")
         try:
             self._recall_timeout()
             result = self._attempts(on_start)
         except CannotRun as error:
-            result = _Result("failed", error.exit_code, str(error))
+            result = Result("failed", error.exit_code, str(error))
             self._journal.log(str(error))
         except _RunnerGone:
-            result = _Result("stopped", 128 + signal.SIGKILL, "ended, because `slabwatch run` was killed")
+            result = Result("stopped", 128 + signal.SIGKILL, "ended, because `slabwatch run` was killed")
         finally:
             self._kill_all()
             self._notify.close()
-            self._journal.end(*result, after_warning=self._ended_after_warning and not self._stop)
+            self._journal.end(*result, after_warning=self._attempt.after_warning and not self._stop)
         if self._stop and not self._reaper.parent_gone:
             core.send_signal(self._runner.pid, signal.SIGCONT)
         while (pending := self._journal.flush()) and not self._reaper.parent_gone:
@@ -110,53 +93,60 @@ class JobSupervisor:
                 f"the heartbeat timeout starts at {format_time(seconds)}, as an earlier run learnt"
             )
 
-    def _attempts(self, on_start: Callable[[], None]) -> _Result:
+    def _attempts(self, on_start: Callable[[], None]) -> Result:
         journal, allowed = self._journal, self._options.restarts
-        policy = RestartPolicy(allowed)
+        policy, restarts = RestartPolicy(allowed), journal.record["restarts"]
         while True:
             began = time.monotonic()
-            result, beaten, step = self._attempt(on_start)
+            result = self._run_attempt(on_start)
+            attempt, lasted = self._attempt, time.monotonic() - began
             if result.state == "finished" or self._stop:
                 return result
-            if result.state == "stopped" or self._ended_after_warning:
+            if result.state == "stopped" or attempt.after_warning:
                 if allowed:
-                    kind = "a scheduler's warning" if self._ended_after_warning else "a deliberate stop"
+                    kind = "a scheduler's warning" if attempt.after_warning else "a deliberate stop"
                     journal.log(f"{result.outcome}. That counts as {kind}, so there is no restart.")
                 return result
-            delay = policy.after_failure(time.monotonic() - began, beaten, step)
-            if delay is None:
+            waits = attempt.turned_away and not attempt.beaten and bool(restarts)
+            if waits and (delay := policy.after_closed_rendezvous(lasted, self._timeout.seconds)):
+                journal.log(f"{result.outcome}. Waiting {format_time(delay)} for the other nodes to restart.")
+            elif delay := policy.after_failure(lasted, attempt.beaten, attempt.step):
+                waits = False
+                journal.log(
+                    f"{result.outcome}. Restart {len(restarts) + 1} of {allowed} in {format_time(delay)}."
+                )
+                journal.event("restart", reason=result.outcome, delay_s=delay)
+            else:
                 return self._give_up(result, policy.hopeless)
-            restarts = journal.record["restarts"]
-            journal.log(
-                f"{result.outcome}. Restart {len(restarts) + 1} of {allowed} in {format_time(delay)}."
-            )
-            journal.event("restart", reason=result.outcome, delay_s=delay)
-            journal.update(state="restarting", job_pid=None)
-            start_at = time.monotonic() + delay
-            self._warned_at = -math.inf  # so far any was too long ago
-            while not (cancelled := self._stop or self._warned_at > -math.inf) and (
-                time.monotonic() < start_at or linux.is_stopped(self._runner.pid)
-            ):
-                self._step(start_at if time.monotonic() < start_at else math.inf)
-            if cancelled:
-                self._ended_after_warning = not self._stop
-                signum, who = self._stop or (WARNING, WARNING.name)
-                return _Result("stopped", 128 + signum, f"{result.outcome}, and {who} cancelled the restart")
-            restarts.append({"time": time.time(), "reason": result.outcome})
+            if cancelled := self._back_off(delay):
+                signum, who = cancelled
+                return Result("stopped", 128 + signum, f"{result.outcome}, and {who} cancelled the restart")
+            if not waits:
+                restarts.append({"time": time.time(), "reason": result.outcome})
 
-    def _give_up(self, result: _Result, why: str | None) -> _Result:
+    def _back_off(self, delay: float) -> tuple[int, str] | None:
+        """Returns the signal that cancelled the restart, and who sent it."""
+        self._journal.update(state="restarting", job_pid=None)
+        start_at, warned_at = time.monotonic() + delay, self._warned_at
+        while not self._stop and (time.monotonic() < start_at or linux.is_stopped(self._runner.pid)):
+            self._step(start_at if time.monotonic() < start_at else math.inf)
+            if self._warned_at != warned_at:
+                self._attempt.after_warning = True
+                return self._stop or (WARNING, WARNING.name)
+        return self._stop
+
+    def _give_up(self, result: Result, why: str | None) -> Result:
         if why:
             result = result._replace(outcome=f"{result.outcome} ({why})")
         if self._options.restarts:
             self._journal.log(f"{result.outcome}. " + ("Giving up." if why else "No restarts are left."))
-        elif os.WIFSIGNALED(self._status) and not self._hang:
+        elif self._attempt.killed_by and not self._attempt.hang:
             self._journal.log(result.outcome)  # as a shell would
         return result
 
-    def _attempt(self, on_start: Callable[[], None]) -> tuple[_Result, bool, int | None]:
-        """Also returns whether it has beaten, and its furthest step."""
+    def _run_attempt(self, on_start: Callable[[], None]) -> Result:
         journal, options = self._journal, self._options
-        self._hang, self._caught, self._kill_at = None, None, math.inf
+        self._attempt = attempt = Attempt()
         self._watchdog = watchdog = Watchdog(self._timeout, options.startup_timeout, journal.log)
         self._publish()
         oom = linux.OomKills()
@@ -164,51 +154,34 @@ class JobSupervisor:
         variables = launch.environment(options, name, count, watchdog.address, self._notify.address)
         journal.update(state="running")  # before the job can ask about itself
         modes = linux.terminal_modes(self._runner.group)
-        self._pid = self._command_pid = pid = launch.start(options.command, variables, self._runner)
-        journal.update(job_pid=self._pid)
-        journal.event("start", pid=self._pid, command=options.command)
+        attempt.pid, attempt.running = launch.start(options.command, variables, self._runner), True
+        journal.update(job_pid=attempt.pid)
+        journal.event("start", pid=attempt.pid, command=options.command)
         on_start()
         self._clock.tick()
-        while self._pid is not None and time.monotonic() < self._kill_at:
-            self._step(self._kill_at)
+        while attempt.running and time.monotonic() < attempt.kill_at:
+            self._step(attempt.kill_at)
             oom.forget_old()
-        forced, ended_at = self._pid is not None, time.monotonic()
+        forced, ended_at = attempt.running, time.monotonic()
         if forced:
             journal.log("the job has not ended, so it is killed")
             journal.event("kill")
-            self._status = signal.SIGKILL  # stands if even that does not end it
+            attempt.status = signal.SIGKILL  # stands if even that does not end it
         else:
             self._catch_up_with_runner()
-            self._end_leftovers(self._runner.group or pid)
+            self._end_leftovers(self._runner.group or attempt.pid)
         self._kill_all()
-        if (
-            modes
-            and (self._hang or os.WIFSIGNALED(self._status))
-            and linux.terminal_modes(self._runner.group)
-        ):
+        if modes and (attempt.hang or attempt.killed_by) and linux.terminal_modes(self._runner.group):
             linux.set_terminal_modes(modes)  # a shell does this after a killed job, but sees us just exit
-        self._pid = self._watchdog = None
-        self._publish()
-        self._ended_after_warning = ended_at <= self._warned_at + options.grace
-        result = self._result(not forced and self._status != 0 and oom.claim())
-        beaten, step = watchdog.begun, watchdog.step
+        attempt.running, attempt.beaten, attempt.step = False, watchdog.begun, watchdog.step
+        attempt.after_warning = ended_at <= self._warned_at + options.grace
+        attempt.out_of_memory = not forced and attempt.status != 0 and oom.claim()
+        self._watchdog = None
         watchdog.close()
+        self._publish()
+        result = attempt.result(self._stop[1] if self._stop else None)
         journal.event("exit", exit_code=result.exit_code, outcome=result.outcome)
-        return result, beaten, step
-
-    def _result(self, out_of_memory: bool) -> _Result:
-        if self._hang:
-            return _Result("hung", HUNG, f"hung: {self._hang}")
-        code = os.waitstatus_to_exitcode(self._status)
-        outcome = f"exited with code {code}" if code >= 0 else f"killed by {core.signal_name(-code)}"
-        if out_of_memory:
-            outcome += ", just after the kernel's out-of-memory killer struck"
-        state = "stopped" if -code in _DELIBERATE else "failed" if code else "finished"
-        if self._stop:
-            state, outcome = "stopped", f"{outcome} after {self._stop[1]}"
-        elif signum := self._caught or (self._ended_after_warning and WARNING):
-            state, outcome = "stopped" if code else state, f"{outcome} after {core.signal_name(signum)}"
-        return _Result(state, code if code >= 0 else 128 - code, outcome)
+        return result
 
     def _catch_up_with_runner(self) -> None:
         """A job can end of a Ctrl-C before the runner has told us of it, and would look failed."""
@@ -221,14 +194,14 @@ class JobSupervisor:
     def _end_leftovers(self, group: int) -> None:
         # A wrapper script dies of the signal that was meant for its program, which is then owed the
         # grace. So are a launcher's ranks. A daemon is not, and has left the job's process group.
-        death = -os.waitstatus_to_exitcode(self._status)
+        death = self._attempt.killed_by
         wrapper = death in (signal.SIGTERM, signal.SIGHUP, WARNING)
-        self._kill_at = min(self._kill_at, time.monotonic() + self._options.grace)
+        self._attempt.kill_at = min(self._attempt.kill_at, time.monotonic() + self._options.grace)
         soon = time.monotonic() + _LEFTOVER_GRACE_S
         told: set[tuple[int, int]] = set()
         while orphans := set(linux.descendants(os.getpid(), False)):
             owed = {pid for pid in orphans if wrapper and (os.getpgid(pid) == group or _is_rank(pid))}
-            deadline = self._kill_at if owed else min(self._kill_at, soon)
+            deadline = self._attempt.kill_at if owed else min(self._attempt.kill_at, soon)
             if time.monotonic() >= deadline:
                 break
             warn = death == WARNING and not self._stop
@@ -255,8 +228,10 @@ class JobSupervisor:
             if notify.STOP in message:
                 with contextlib.suppress(ValueError):
                     self._request_stop(signal.SIGTERM, "`slabwatch stop`", parse_time(message[notify.STOP]))
-            elif pid == self._command_pid and message.get(notify.SIGNAL, "").isdecimal():
+            elif pid == self._attempt.pid and message.get(notify.SIGNAL, "").isdecimal():
                 self._on_caught(int(message[notify.SIGNAL]))
+            elif notify.TURNED_AWAY in message:
+                self._attempt.turned_away = True
             elif self._watchdog is not None:
                 self._watchdog.notify(pid, message)
         if self._signal_pipe in ready:
@@ -273,22 +248,22 @@ class JobSupervisor:
 
     def _reap(self) -> None:
         for pid, status in self._reaper.reap():
-            if pid == self._pid and core.has_ended(status):
-                self._pid, self._status = None, status
+            if self._attempt.running and pid == self._attempt.pid and core.has_ended(status):
+                self._attempt.running, self._attempt.status = False, status
 
     def _check(self, elapsed: float) -> None:
-        if self._watchdog is not None and self._pid is not None:
+        if self._watchdog is not None and self._attempt.running:
             paused = linux.is_stopped(self._runner.pid)  # by Ctrl-Z
             hang = self._watchdog.check(0.0 if paused else elapsed)
             saving = time.monotonic() <= max(self._interrupted_at, self._warned_at) + self._options.grace
-            if hang and self._kill_at == math.inf and not saving:
+            if hang and self._attempt.kill_at == math.inf and not saving:
                 self._on_hang(hang, self._watchdog)
         self._publish()
 
     def _publish(self) -> None:
         journal, watchdog, timeout = self._journal, self._watchdog, self._timeout
         journal.publish(SOURCES_MEMFD, watchdog.view() if watchdog else [])
-        summary = {"time": time.monotonic(), "hang": self._hang, "step": watchdog and watchdog.step}
+        summary = {"time": time.monotonic(), "hang": self._attempt.hang, "step": watchdog and watchdog.step}
         journal.publish(
             SUMMARY_MEMFD,
             {**summary, "heartbeat_timeout_s": timeout.seconds, "heartbeat_timeout_auto": timeout.auto},
@@ -305,7 +280,7 @@ class JobSupervisor:
         if os.isatty(0) and report.shows_debugger_prompt(text) and watchdog.reset_deadlines():
             self._clock.tick()  # taking the stacks is not the job's time
             return
-        self._hang, journal = hang.reason, self._journal
+        self._attempt.hang, journal = hang.reason, self._journal
         path = journal.save_stacks(text)
         journal.log(f"the job hangs: {hang.reason}. Its stacks:\n\n{text}\n")
         journal.log("stopping the job" + (f". The stacks are in {core.printable(path)}" if path else ""))
@@ -331,23 +306,23 @@ class JobSupervisor:
         if signum == signal.SIGINT:
             self._interrupted_at = time.monotonic()
             if since < _SECOND_INTERRUPT_S:
-                self._kill_at = 0.0
+                self._attempt.kill_at = 0.0
                 return
-        if self._pid is not None:
-            group = os.getpgid(self._pid)
-            if signum in (signal.SIGINT, signal.SIGQUIT) and group == self._pid:
+        if self._attempt.running:
+            group = os.getpgid(self._attempt.pid)
+            if signum in (signal.SIGINT, signal.SIGQUIT) and group == self._attempt.pid:
                 core.send_signal(-group, signum)  # as a terminal would
             elif not from_terminal or group != self._runner.group:  # else it has had it already
-                core.send_signal(self._pid, signum)
+                core.send_signal(self._attempt.pid, signum)
 
     def _on_caught(self, signum: int) -> None:
         """torchrun turns every signal into exit code 1, so it reports them, also those that we sent."""
         if signum == WARNING:
             self._warned_at = time.monotonic()
-        elif self._kill_at == math.inf:
-            self._caught = signum
+        elif self._attempt.kill_at == math.inf:
+            self._attempt.caught = signum
             if signum in (signal.SIGTERM, signal.SIGHUP):
-                self._kill_at = time.monotonic() + self._options.grace
+                self._attempt.kill_at = time.monotonic() + self._options.grace
                 self._journal.update(state="stopping")
 
     def _request_stop(self, signum: int, who: str, grace: float) -> None:
@@ -356,10 +331,11 @@ class JobSupervisor:
         self._terminate(signum, grace)
 
     def _terminate(self, signum: int, grace: float) -> None:
-        first = self._kill_at == math.inf  # a second signal could break into the handler that is saving
-        self._kill_at = min(self._kill_at, time.monotonic() + grace)
-        if first and self._pid is not None:
-            core.send_signal(self._pid, signum)
+        # A second signal could break into the handler that is saving.
+        first = self._attempt.kill_at == math.inf
+        self._attempt.kill_at = min(self._attempt.kill_at, time.monotonic() + grace)
+        if first and self._attempt.running:
+            core.send_signal(self._attempt.pid, signum)
             for pid in (self._runner.pid, *linux.descendants(os.getpid())):
                 if linux.is_stopped(pid):
                     core.send_signal(pid, signal.SIGCONT)
