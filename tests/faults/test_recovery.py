@@ -171,6 +171,19 @@ def test_a_kill_while_starting_is_tried_again_within_max_retries(times, tmp_path
         assert trouble.tries.count(1) == 3
 
 
+@pytest.mark.parametrize("seeding", ["torch", "sample"])
+@pytest.mark.parametrize("times", [1, 99])
+def test_sample_timeout_covers_worker_init_fn(times, seeding, tmp_path):
+    trouble, options = Trouble(tmp_path, [0], datasets.sleep, times), {"num_workers": 1, "seeding": seeding}
+    loader = ours(Augmented(), worker_init_fn=trouble, sample_timeout=0.4, max_retries=1, **options)
+    if times == 1:
+        assert indices_of(loader) == list(range(40))
+    else:
+        with pytest.raises(WorkerError, match=r"(?s)in worker_init_fn.*Raise it.*in sleep"):
+            list(loader)
+    assert trouble.tries.count(0) == 2
+
+
 @pytest.mark.parametrize("index", [0, 10, 115])
 def test_a_stream_with_a_state_is_replayed(index, tmp_path):
     loader = ours(TroubledStatefulStream(Trouble(tmp_path, [index], datasets.kill)), persistent_workers=True)

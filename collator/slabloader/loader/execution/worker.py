@@ -103,10 +103,11 @@ class Worker:
             seed_datapipe(config.dataset, setup.datapipe_seed)
             shard_datapipe(config.dataset, config.world_size, config.rank, index, config.workers)
             if config.worker_init_fn is not None:
-                words[heartbeat.POSITION] = heartbeat.INIT_FN
+                words[heartbeat.POSITION], words[heartbeat.ALLOWANCE] = heartbeat.INIT_FN, 1
                 config.worker_init_fn(index)
         except Exception as error:
             self._bad_start = self._frozen(error, "running worker_init_fn")
+        words[heartbeat.ALLOWANCE] = 0
         self._opening: Snapshot = {}
         if config.is_stream:  # it is replayed from the generators as they are now, which may be from entropy
             self._generators.search()

@@ -33,7 +33,9 @@ def _activity(
 ) -> tuple[str, str | None]:
     """What a worker was doing, going by its heartbeat, and the dataset's description of that sample."""
     if task is None:
-        return "idle" if event.heartbeat[heartbeat.PROGRESS] else "starting", None
+        is_in_init_fn = event.heartbeat[heartbeat.POSITION] == heartbeat.INIT_FN
+        starting = "starting, in worker_init_fn" if is_in_init_fn else "starting"
+        return "idle" if event.heartbeat[heartbeat.PROGRESS] else starting, None
     indices, index = decode_indices(task.indices), event.heartbeat[heartbeat.POSITION]
     if index == heartbeat.WHOLE_BATCH:
         return f"preparing {failures.name_batch(config, indices)}", None
@@ -97,6 +99,9 @@ class RecoveryDecision:
             from_outside = event.signal == signal.SIGKILL or (event.signal is not None and not in_users_code)
             if not from_outside or self.blameless_deaths > retries:
                 self._lose("Check worker_init_fn, and that the dataset can be loaded in a new process.")
+        elif event.cause == "stalled" and not event.heartbeat[heartbeat.PROGRESS]:
+            if self.blameless_deaths > retries:
+                self._lose("sample_timeout also bounds worker_init_fn. Raise it if that needs longer.")
         elif self.blameless_deaths > retries + _BLAMELESS_DEATHS:
             self._lose(f"That was the {self.blameless_deaths}th in a row. Find out what keeps killing them.")
 
