@@ -22,7 +22,7 @@ FLOORS = [
     *["loader.config", "loader.report", "loader.bad_samples", "loader.sampling"],
     *["loader.checks", "loader.progress"],
     *["loader.fetch", "loader.state", "loader.execution", "loader.idle", "loader.runtime", "loader.hooks"],
-    *["loader.iterator", "loader.torch_names"],
+    *["loader.batch_tensors", "loader.device", "loader.iterator", "loader.torch_names"],
     *["loader.dataloader", "integrations", "huggingface", "public", "", "boot", "cli", "__main__"],
 ]
 # At any indentation, so also in type hints and functions.
@@ -95,9 +95,9 @@ def test_slabwatch_imports_nothing_heavy():
 
 def test_importing_slabloader_imports_no_framework_and_draws_no_random_number():
     program = (
-        "import sys, torch; before = torch.get_rng_state(); import slabloader; "
+        "import sys, torch; before = torch.get_rng_state(); known = set(sys.modules); import slabloader; "
         "assert torch.equal(before, torch.get_rng_state()); "
-        "print(*{'accelerate', 'transformers', 'lightning', 'rich', 'cuda'} & set(sys.modules))"
+        "print(*{'accelerate', 'transformers', 'lightning', 'rich', 'cuda'} & set(sys.modules) - known)"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == []
 
@@ -110,7 +110,7 @@ def test_importing_slabloader_imports_no_framework_and_draws_no_random_number():
             "ArrayDataset CollateError Collator Convert DataLoader Pad SharedCache SharedList WorkerError "
             "install report rng uninstall",
         ),
-        (slabwatch, "heartbeat no_heartbeat restart_count"),
+        (slabwatch, "heartbeat no_heartbeat progress restart_count"),
     ],
 )
 def test_export_lists(module, names):

@@ -46,6 +46,11 @@ def pool_bytes(loader):
     return (loader if isinstance(loader, slabloader.DataLoader) else loader.collate_fn).stats()["pool_bytes"]
 
 
+def most_slabs(loader):
+    """In flight, and behind nine fences. Torch's iterator may take in four batches between two of those."""
+    return 13 + 9 * (4 if loader.num_workers and not isinstance(loader, slabloader.DataLoader) else 1)
+
+
 def churn(loader):
     """Another epoch, overwritten, so that a slab that was freed too early gets other values."""
     for rows, _ in loader:

@@ -6,6 +6,8 @@ import os
 import torch
 from torch.utils._pytree import tree_map_only
 
+from slabloader.slabs.cuda import DriverError
+
 
 class SimulatedGpu:
     def __init__(self):
@@ -56,7 +58,7 @@ class SimulatedGpu:
     def register(self, address, size):
         self._called("register")
         if self.registrations == self.registrations_allowed:
-            raise RuntimeError("cuMemHostRegister failed with CUDA_ERROR_OUT_OF_MEMORY")
+            raise DriverError("cuMemHostRegister failed with CUDA_ERROR_OUT_OF_MEMORY")
         if any(
             address < start + length and start < address + size for start, length in self.registered.items()
         ):

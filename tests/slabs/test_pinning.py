@@ -1,35 +1,31 @@
 """The pinning logic against a simulated GPU. tools/gpu_check.py is its counterpart on hardware."""
 
-import collections
-import gc
+import copy
+import functools
 import os
 import signal
-import subprocess
-import sys
 import threading
-from pathlib import Path
 
 import pytest
 import torch
 
+from slabloader.loader import iterator
 from slabloader.slabs import cuda, pinning
-from tests.slabs.helpers import BATCH, BATCH_BYTES, Ramp, drop_in, in_child, is_batch, plug_in, pool_bytes
-from tests.slabs.simulated_gpu import SimulatedGpu
+from tests.slabs.helpers import (
+    BATCH,
+    BATCH_BYTES,
+    Ramp,
+    churn,
+    drop_in,
+    in_child,
+    is_batch,
+    most_slabs,
+    plug_in,
+    pool_bytes,
+)
 from tests.slabs.test_memory import IN_FLIGHT, Growing
 
 LABEL_BYTES = BATCH * 8
-
-
-@pytest.fixture
-def gpu(monkeypatch):
-    monkeypatch.setattr(cuda, "driver", gpu := SimulatedGpu())
-    pinning.pinner._reset()
-    yield gpu
-    gc.collect()
-    pinning.pinner.collect(wait=True)
-    pinning.pinner._reset()
-    assert not gpu.misuses
-    assert not gpu.registered
 
 
 def all_right(gpu, count):
@@ -59,18 +55,67 @@ def test_a_slab_is_not_reused_under_a_late_copy(gpu, load, lag):
         gpu.run(1 if at >= lag else 0)
     assert bool(gpu.waits) == (lag > 8)
     assert all_right(gpu, 60)
-    assert pool_bytes(loader) <= (IN_FLIGHT + 10) * BATCH_BYTES
+    assert pool_bytes(loader) <= most_slabs(loader) * BATCH_BYTES
 
 
-def test_registered_slabs_keep_their_fence_when_pin_memory_is_turned_off(gpu):
-    with drop_in(Ramp(30), num_workers=1, pin_memory=True) as loader:
-        collections.deque(loader, 0)
+@pytest.mark.parametrize("workers", [0, 1])
+def test_registered_slabs_keep_their_fence_when_pin_memory_is_turned_off(gpu, workers):
+    with drop_in(Ramp(30), num_workers=workers, pin_memory=True) as loader:
+        held = [rows for rows, _ in loader]
         loader.pin_memory = False
-        for at, (rows, _) in enumerate(loader):
-            gpu.copy_later(rows)
-            gpu.run(at >= 6)
-        del rows
-    assert all_right(gpu, 30) and not gpu.registered
+        batches = iter(loader)
+        while held:
+            gpu.copy_later(held.pop(0))
+        assert not any(gpu.is_pinned(rows.fill_(-1)) for rows, _ in batches)
+    assert all_right(gpu, 30)
+
+
+def test_a_fence_outlasts_the_collators_pin_memory(gpu):
+    loader = plug_in(Ramp(30), num_workers=1, pin_memory=True)
+    held = [rows for rows, _ in loader]
+    loader.collate_fn.pin_memory = False
+    while held:
+        gpu.copy_later(held.pop(0))
+    churn(loader)
+    assert all_right(gpu, 30)
+
+
+@pytest.mark.parametrize(("sync_every", "held"), [(1, 1), (10, 1), (25, 1), (20, 20)])
+def test_a_warm_loop_pins_and_unpins_nothing(gpu, load, sync_every, held):
+    """Batches of 4 MiB, since a pool keeps 32 MiB in any case. Gradient accumulation holds many."""
+    kept = []
+    for at, (rows, _) in enumerate(loader := load(Ramp(75, 1 << 18), pin_memory=True), 1):
+        gpu.copy_later(rows[0, :1])
+        kept = [*kept, rows] if at % held else []
+        if not at % sync_every:
+            gpu.run()
+        assert len(gpu.registered) == gpu.registrations
+    assert gpu.registrations * 4 * 2**20 <= pool_bytes(loader) <= (most_slabs(loader) + 2 * held) * 4 * 2**20
+
+
+def test_the_driver_is_not_called_in_the_signal_gate(gpu, monkeypatch):
+    class Gate:
+        def __enter__(self):
+            gpu.is_capturing = True  # so any call is a misuse
+
+        def __exit__(self, *exception):
+            gpu.is_capturing = False
+
+    monkeypatch.setattr(iterator, "gate", Gate())
+    monkeypatch.setattr(gpu, "capturing", lambda: False)
+    for rows, _ in drop_in(Ramp(20), num_workers=2, pin_memory=True):
+        gpu.copy_later(rows)
+    assert all_right(gpu, 20) and gpu.registrations
+
+
+@pytest.mark.parametrize("make", [plug_in, drop_in, functools.partial(drop_in, device="cuda")])
+def test_making_a_loader_asks_nothing_of_the_driver(make, monkeypatch):
+    """Asking whether there is a GPU starts the driver, after which a forked child cannot use it."""
+    asked = []
+    for module in (torch.cuda, torch.accelerator):
+        monkeypatch.setattr(module, "is_available", lambda: asked.append(True))
+    copy.deepcopy(make(Ramp(), pin_memory=True))
+    assert not asked
 
 
 def test_a_copy_that_is_queued_long_after_the_batch_came(gpu, load):
@@ -114,11 +159,20 @@ def test_without_a_fence_batches_are_copied(gpu, load, caplog):
     for rows, _ in load(Ramp(), pin_memory=True):
         gpu.copy_later(rows)
     assert all_right(gpu, 8) and not gpu.registrations
-    assert caplog.text.count(gpu.missing) == 1
+    assert caplog.text.count(gpu.missing) == caplog.text.count("`cuda` extra") == 1
+
+
+def test_an_old_torch_pins_nothing_during_a_graph_capture(gpu, load, monkeypatch, caplog):
+    monkeypatch.setattr(cuda, "PINS_IN_A_CAPTURE", False)
+    gpu.is_capturing = True
+    assert [is_batch(rows, at) for at, (rows, _) in enumerate(load(Ramp(3), pin_memory=True))] == [True] * 3
+    gpu.is_capturing = False
+    assert not gpu.staged_bytes and caplog.text.count("before torch 2.11") == 1
 
 
 @pytest.mark.parametrize("start", [0, 5])
-def test_no_driver_call_during_a_graph_capture(gpu, load, start):
+def test_no_driver_call_during_a_graph_capture(gpu, load, start, monkeypatch):
+    monkeypatch.setattr(cuda, "PINS_IN_A_CAPTURE", True)
     gpu.is_capturing = start == 0
     for at, (rows, _) in enumerate(load(Ramp(30), pin_memory=True)):
         gpu.copy_later(rows)
@@ -210,10 +264,3 @@ def test_without_an_accelerator_it_warns_and_goes_on(load):
     with pytest.warns(UserWarning, match="no accelerator is found"):
         batches = list(load(Ramp(2), pin_memory=True))
     assert [is_batch(rows, at) and not rows.is_pinned() for at, (rows, _) in enumerate(batches)] == [True] * 2
-
-
-@without_a_gpu
-def test_the_gpu_check_says_that_it_needs_a_gpu():
-    tool = Path(__file__).parents[2] / "tools/gpu_check.py"
-    done = subprocess.run([sys.executable, tool], capture_output=True, text=True)
-    assert done.returncode == 2 and "needs an NVIDIA GPU" in done.stderr

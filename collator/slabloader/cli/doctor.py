@@ -202,10 +202,7 @@ def _pinning() -> Finding:
             return Finding("there is an NVIDIA driver, but torch finds no GPU", fix)
         return Finding("no accelerator, so there is nothing to pin for")
     if reason := cuda.driver.why_no_fence():
-        return Finding(
-            f"each batch is copied once more, because {reason}",
-            "Pinning in place needs a driver for CUDA 12.5 or later, and `pip install cuda-bindings`.",
-        )
+        return Finding(f"each batch is copied once more, because {reason}", cuda.TO_PIN_IN_PLACE)
     rows: Any = np.arange(1 << 18).reshape(2, -1)
     with DataLoader(rows, batch_size=2, pin_memory=True) as loader:
         (batch,) = loader
@@ -215,5 +212,4 @@ def _pinning() -> Finding:
             raise RuntimeError("a batch is not pinned, though pin_memory is on")
         if _lies_in_a_slab(batch):  # a copy would be pinned too
             return Finding("slabs are pinned in place")
-    fix = "Run `ulimit -l unlimited`, or docker run --ulimit memlock=-1."
-    return Finding("the driver refused to pin a slab, so each batch is copied once more", fix)
+    return Finding("the driver refused to pin a slab, so each batch is copied once more", cuda.TO_PIN_MORE)

@@ -13,7 +13,6 @@ from typing import Any
 from torch.utils.data import get_worker_info
 
 from slabloader.collate.recipe import WHOLE_BATCH, Recipe, report_fallback, stack_into
-from slabloader.slabs import cuda
 from slabloader.slabs.backend import Pool, connect_worker, copy_to_slabs, new_per_process_pool, new_pool
 from slabloader.slabs.pinning import can_pin, pinner
 from slabloader.system.native import warn_portable
@@ -47,13 +46,12 @@ class Collator:
         self.fn, self.pad, self.pin_memory = fn, pad, pin_memory
         self.recipe = Recipe(fn, pad)
         self._open()
-        if pin_memory:
-            can_pin()
 
     def _open(self) -> None:
         self._private: Pool | None = None
         self._worker_pid = 0
         self._portable_batches = 0
+        self._can_pin: bool | None = None  # asked at the first batch: a fork after that cannot use CUDA
         self._shared_pools = new_per_process_pool(pinner if self.pin_memory else None)
         if self._shared_pools is not None:
             self._shared_pools.current()
@@ -63,9 +61,12 @@ class Collator:
     def __call__(self, samples: Any) -> Any:
         if get_worker_info() is not None:
             return self._collate_in_worker(samples)
-        pins = self.pin_memory and cuda.driver.available()
-        batch = self._collate(samples, self._local_pool(pins))
-        return cuda.driver.pin_copy(batch) if pins else batch
+        if self.pin_memory and self._can_pin is None:
+            self._can_pin = can_pin(stacklevel=2)
+        if not (self.pin_memory and self._can_pin):
+            return self._collate(samples, self._local_pool(pins=False))
+        pinner.collect()
+        return pinner.pin(self._collate(samples, self._local_pool(pins=True)))
 
     def _local_pool(self, pins: bool) -> "Pool | None":
         if self._shared_pools is None:
@@ -127,7 +128,7 @@ class Collator:
 
     def __getstate__(self) -> dict[str, Any]:
         """The settings alone, and the pool only for a process that is being started."""
-        local = ("_private", "_shared_pools", "_worker_pid", "_portable_batches")
+        local = ("_private", "_shared_pools", "_worker_pid", "_portable_batches", "_can_pin")
         state = {name: value for name, value in vars(self).items() if name not in local}
         if self._shared_pools and is_spawning():
             fd, owner, token = self._shared_pools.current().handle

@@ -31,6 +31,7 @@ class Config:
     drop_last: bool
     recipe: Recipe
     pin_memory: bool
+    device: Any  # as it was given
     workers: int
     worker_init_fn: Callable[[int], None] | None
     persistent: bool
@@ -228,6 +229,7 @@ def read_config(loader: Any, options: Options | None = None) -> Config:
         drop_last=loader.drop_last,
         recipe=collate.recipe if plug_in else Recipe(collate),
         pin_memory=bool(loader.pin_memory or (plug_in and collate.pin_memory)),
+        device=loader.device if options is None and loader._has_device else None,
         workers=workers,
         worker_init_fn=loader.worker_init_fn,
         persistent=bool(loader.persistent_workers and loader.num_workers),

@@ -50,6 +50,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             None is "sample" if num_workers="auto" or one of the next two needs that, and else "torch".
         prefetch_next_epoch: Start on the next epoch before iter() asks for it. Needs persistent_workers.
         concurrency: How many samples each worker, or the trainer if there is none, has in flight.
+        device: Every tensor of a batch arrives on this device, copied while an earlier step runs.
     """
 
     __module__ = "slabloader"
@@ -59,6 +60,9 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
     seeding: str | None = None
     prefetch_next_epoch = False
     concurrency = 1
+    # A subclass may have a `device` of its own, which means something else unless it passes it on.
+    device: Any = None
+    _has_device = False
 
     # Lightning rebuilds a loader from the attributes that are named after its arguments, so each is
     # named here, and stored as it was given.
@@ -94,6 +98,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         seeding: Literal["torch", "sample"] | None = None,
         prefetch_next_epoch: bool = False,
         concurrency: int = 1,
+        device: torch.device | str | int | None = None,
     ) -> None:
         workers = worker_count(num_workers)
         if prefetch_factor is None and workers:
@@ -129,6 +134,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         self.seeding = seeding
         self.prefetch_next_epoch = prefetch_next_epoch
         self.concurrency = concurrency
+        if device is not None:
+            self.device, self._has_device = device, True
         own_options(self)
         choose_seeding(self, self)
 

@@ -12,13 +12,13 @@ import torch
 from slabloader import messages
 from slabloader.errors import is_from_a_handler
 from slabloader.loader.config import Config
+from slabloader.loader.device import BATCHES_AHEAD, Destination, destination_for, find_device, has_streams
 from slabloader.loader.execution.executor import Task
 from slabloader.loader.execution.scheduler import OnDemand, RoundRobin, SharedQueue
 from slabloader.loader.progress import Carryover, Epoch, Outcome, Progress, begin_epoch
 from slabloader.loader.runtime import Runtime
 from slabloader.loader.sampling.order import Order
 from slabloader.loader.state.resume import resume_epoch
-from slabloader.slabs import cuda
 from slabloader.system.native import gate
 from slabloader.torch_internals import BaseIterator, not_compiled, profiler_is_on, promised_length
 from slabwatch.beats import batch_delivered
@@ -64,7 +64,10 @@ class EpochIterator(BaseIterator):
 
     def __init__(self, loader: Any, config: Config, runtime: Runtime) -> None:
         self._config, self._runtime, self._stats = config, runtime, runtime.stats
-        self._order, self._executor = Order(loader, config), runtime.new_executor(config)
+        device, self._order = find_device(config.device), Order(loader, config)
+        self._executor = runtime.new_executor(config, has_streams(device) if device else config.pin_memory)
+        self._destination = destination_for(device, runtime.pins, config.workers > 0)
+        self._copies_ahead = has_streams(device) and self._executor.takes_tasks_ahead
         self._pins, self._state, self._carryover = runtime.pins, State.CLOSED, Carryover()
         if (last := runtime.epoch) is not None:
             workers = () if config.workers or last.config.workers else last.progress.workers
@@ -129,6 +132,8 @@ class EpochIterator(BaseIterator):
         """A signal handler may raise, save or call next() at any call in here. The last lines commit."""
         if (self._promised_length is not None or profiler_is_on()) and not is_observed:
             return self._observed_next()
+        if (destination := self._destination) is not None:
+            destination.keep_pace()
         began, executor, stats = time.perf_counter(), self._executor, self._stats
         while True:
             if self._state is not _RUNNING or executor.is_closed:
@@ -148,7 +153,7 @@ class EpochIterator(BaseIterator):
                 after = self._report(task, after)
                 if not self._is_deliverable(task, after):
                     continue
-            batch = cuda.driver.pin_copy(task.value) if self._pins else task.value
+            batch = task.value if destination is None else self._deliver(destination, task)
             seconds = time.perf_counter() - began
             batch_delivered(task.samples, seconds)
             # No call from here on: Python runs no signal handler between these lines.
@@ -162,9 +167,15 @@ class EpochIterator(BaseIterator):
                     stats.first_batch_s += seconds
                 self._delivered_at = began + seconds
                 epoch.earlier, epoch.previous, epoch.progress = epoch.previous, epoch.progress, after
-                self._ready = task.value = epoch.before_unfinished_batch = None
+                self._ready = task.value = task.copy = epoch.before_unfinished_batch = None
                 self._runtime.epoch, epoch.is_loading = epoch, False
                 return batch
+
+    def _deliver(self, destination: Destination, task: Task) -> Any:
+        batch = destination.deliver(task)
+        if self._copies_ahead and isinstance(scheduler := self._scheduler, RoundRobin):
+            destination.copy_ahead(scheduler.answered(BATCHES_AHEAD), self._executor.unpack)
+        return batch
 
     def _observed_next(self) -> Any:
         with torch.autograd.profiler.record_function(f"enumerate(DataLoader)#{type(self).__name__}.__next__"):
@@ -223,6 +234,8 @@ class EpochIterator(BaseIterator):
                     executor.collect()
                     self._ready = scheduler.pop()
                     executor.submit(scheduler.refill())
+                    if self._copies_ahead and self._ready is not None:
+                        executor.collect_next(BATCHES_AHEAD)
                     self._state = _RUNNING
                 finally:
                     self._state = State.BROKEN if self._state is _BUSY else self._state

@@ -47,14 +47,16 @@ class Runtime:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # so a pickle of torch's loader opens without slabloader
 
-    def new_executor(self, config: Config) -> Executor:
-        self.pins = config.pin_memory and can_pin()
+    def new_executor(self, config: Config, wants_pins: bool) -> Executor:
+        self.pins = wants_pins and can_pin(stacklevel=3)
         shared = self.pins or config.workers > 0
         _note_use(self)
-        if shared not in (pools := self._pools):
-            pools[shared] = new_pool(shared)
-        if (pool := pools[shared]) is not None and self.pins:
-            pool.pinner = pinner  # for good, since its slabs stay registered and so need their fence
+        pools = self._pools
+        # Only a pinned epoch frees a registered slab from behind its fence.
+        if (pool := pools.get(shared)) is None or (pool.pinner and not self.pins):
+            pool = pools[shared] = new_pool(shared)
+        if pool is not None and self.pins:
+            pool.pinner = pinner
         kind: type[Executor] = WorkersExecutor if config.workers else InlineExecutor
         if config.seeding == "sample":
             kind = SeededExecutor if config.workers else SeededInlineExecutor

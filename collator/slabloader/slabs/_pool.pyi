@@ -4,11 +4,12 @@ from typing import Any
 class Mapping:
     address: int
     size: int
+    held: bool
     retired: bool
+    release_into: list[Lease] | None
 
 class Lease:
     mapping: Mapping
-    release_into: list[Lease] | None
 
 class Pool:
     token: int

@@ -10,9 +10,22 @@ from slabloader.torch_internals import pin_in_torch
 
 _FENCE_VERSION = 12050  # the driver that brought cuCtxRecordEvent
 
+# Earlier, torch's pinned allocator queries events and calls cudaHostAlloc, which both end a capture.
+PINS_IN_A_CAPTURE = torch.__version__ >= "2.11"
+
+TO_PIN_MORE = "Run `ulimit -l unlimited`, or docker run --ulimit memlock=-1."
+TO_PIN_IN_PLACE = (
+    "Pinning in place needs an NVIDIA driver for CUDA 12.5 or later, and slabloader's `cuda` extra, which is "
+    '`pip install "cuda-bindings>=12.8"`.'
+)
+
+
+class DriverError(RuntimeError):
+    pass
+
 
 class Driver(Protocol):
-    """Only `capturing` and `pin_copy` may be called while a graph is being captured."""
+    """During a graph capture, only `capturing` may be called, and `pin_copy` if PINS_IN_A_CAPTURE."""
 
     def available(self) -> bool:
         """Whether there is an accelerator that pinned memory helps."""
@@ -23,7 +36,7 @@ class Driver(Protocol):
     def capturing(self) -> bool: ...
 
     def register(self, address: int, size: int) -> None:
-        """Raises RuntimeError if the driver refuses."""
+        """Raises DriverError if the driver refuses, as does `fence`."""
 
     def unregister(self, address: int) -> None:
         """Also takes an address whose registration a Ctrl-C cut short."""
@@ -57,23 +70,33 @@ class CudaDriver:
             from cuda.bindings import driver as api
         except ImportError:
             return "the cuda-bindings package is not installed"
+        if not hasattr(api, "cuCtxRecordEvent"):
+            return "the cuda-bindings package is too old"
         self._api = api
         torch.cuda.init()
-        if self._call("cuDriverGetVersion") < _FENCE_VERSION or not hasattr(api, "cuCtxRecordEvent"):
-            return "the CUDA driver or the cuda-bindings package is older than 12.5"
+        try:
+            if self._call("cuDriverGetVersion") < _FENCE_VERSION:
+                return "the NVIDIA driver is older than CUDA 12.5"
+            self._home_device()
+            self._destroy(self.fence())  # a sandbox or a virtual GPU may refuse what the version promises
+        except DriverError as error:
+            return f"the driver refused a fence ({error})"
         return None
 
     def capturing(self) -> bool:
         return torch.cuda.is_available() and torch.cuda.is_current_stream_capturing()
 
-    def register(self, address: int, size: int) -> None:
-        # A registration ends with its context, so it needs one that torch keeps. Torch makes one for
-        # pinned memory only if it has none, and the current device need not be among those that it has.
+    def _home_device(self) -> int:
+        """A registration ends with its context, so it needs one that torch keeps."""
+        # Torch makes one for pinned memory only if it has none, and the current device may have none.
         torch.empty(1, device="cpu", pin_memory=True)
         in_use, current = self._devices_in_use(), torch.cuda.current_device()
         if not in_use:
-            raise RuntimeError("torch has no CUDA context")
-        ordinal = current if current in in_use else in_use[0]
+            raise DriverError("torch has no CUDA context")
+        return current if current in in_use else in_use[0]
+
+    def register(self, address: int, size: int) -> None:
+        ordinal = self._home_device()
         with self._context(ordinal):
             self._registered_on[address] = ordinal
             self._call("cuMemHostRegister", address, size, self._api.CU_MEMHOSTREGISTER_PORTABLE)
@@ -85,24 +108,31 @@ class CudaDriver:
             del self._registered_on[address]
 
     def fence(self) -> list[tuple[int, Any]]:
-        events = []
-        for ordinal in self._devices_in_use():
-            with self._context(ordinal) as context:
-                event = self._call("cuEventCreate", int(self._api.CUevent_flags.CU_EVENT_DISABLE_TIMING))
-                self._call("cuCtxRecordEvent", context, event)
-                events.append((ordinal, event))
+        events, flags = [], int(self._api.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+        try:
+            for ordinal in self._devices_in_use():
+                with self._context(ordinal) as context:
+                    events.append((ordinal, event := self._call("cuEventCreate", flags)))
+                    self._call("cuCtxRecordEvent", context, event)
+        except BaseException:
+            self._destroy(events)
+            raise
         return events
 
     def has_passed(self, fence: list[tuple[int, Any]], wait: bool) -> bool:
-        while fence:
-            ordinal, event = fence[-1]
+        for ordinal, event in fence:
             with self._context(ordinal):
                 if not wait and self._api.cuEventQuery(event)[0] == self._api.CUresult.CUDA_ERROR_NOT_READY:
                     return False
                 self._call("cuEventSynchronize", event)
-                fence.pop()
-                self._call("cuEventDestroy", event)
+        self._destroy(fence)
         return True
+
+    def _destroy(self, fence: list[tuple[int, Any]]) -> None:
+        while fence:
+            ordinal, event = fence.pop()
+            with self._context(ordinal):
+                self._call("cuEventDestroy", event)
 
     def pin_copy(self, batch: Any) -> Any:
         return pin_in_torch(batch)
@@ -127,9 +157,12 @@ class CudaDriver:
 
     def _call(self, name: str, *arguments: Any, harmless: str = "") -> Any:
         """The call's last result."""
-        status, *results = getattr(self._api, name)(*arguments)
+        try:
+            status, *results = getattr(self._api, name)(*arguments)
+        except RuntimeError as error:  # the driver lacks the function
+            raise DriverError(str(error)) from error
         if status != self._api.CUresult.CUDA_SUCCESS and status.name != harmless:
-            raise RuntimeError(f"{name} failed with {status.name}")
+            raise DriverError(f"{name} failed with {status.name}")
         return results[-1] if results else None
 
 

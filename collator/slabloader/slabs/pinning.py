@@ -2,14 +2,15 @@
 
 Torch guards a non_blocking copy only if the memory is from its own allocator. So a pinned slab that
 is released is merely noted, from any thread. The consumer's next batch puts a fence behind all the
-GPU's work, and the slab is free once that has passed. A fence would break a graph capture, so no
-driver call happens at release, or while the consumer captures.
+GPU's work, and the slab is free once that has passed. The driver is called only as a batch is delivered
+or a pool closes: never in the signal gate, and never while the consumer captures a graph.
 """
 
 import collections
 import os
 import threading
 import warnings
+import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +23,11 @@ if TYPE_CHECKING:
 
 _MAX_FENCES = 8  # a trainer that runs far ahead of its GPU would otherwise pin a new slab for each batch
 
+_NOT_PINNED_IN_A_CAPTURE = (
+    "A batch was fetched during a CUDA graph capture, and pinning memory would break that capture before "
+    "torch 2.11. Some of its tensors may not be pinned. Fetch the batch before the capture, or upgrade torch."
+)
+
 
 class Pinner:
     """One for each process: a slab may outlive its pool, and must still be fenced and unregistered."""
@@ -32,11 +38,12 @@ class Pinner:
     def _reset(self) -> None:
         self._pid = os.getpid()
         self._lock = threading.RLock()
+        self._arrived: list[weakref.ref[Mapping]] = []  # held by the consumer, and not registered
         self._registered: dict[int, Mapping] = {}  # holding a mapping keeps it mapped
         self._released: list[Lease] = []
         self._fenced: collections.deque[tuple[Any, list[Lease]]] = collections.deque()
         self._registers: bool | None = None
-        self._collecting = False
+        self._collecting = self._has_warned_of_a_capture = False
         self._consumer = 0  # the thread that last took a batch
 
     @property
@@ -44,34 +51,57 @@ class Pinner:
         """Whether slabs are pinned where they lie, as opposed to copied."""
         return bool(self._registers)
 
-    def pin(self, lease: "Lease") -> None:
-        """Called by a pool for each slab that is about to reach the consumer."""
+    def note_arrival(self, mapping: "Mapping") -> None:
+        """Called by a pool for each slab that the consumer takes hold of, unless it is registered."""
         if self._pid != os.getpid():
             self._reset()
-        with self._lock:
-            if not in_pin_thread() and cuda.driver.available() and not cuda.driver.capturing():
-                self._consumer = threading.get_ident()
-                self.collect()
-                self._register(lease.mapping)
-            # Also in torch's pin thread, which passes a slab on as it is if it was pinned earlier.
-            if lease.mapping.address in self._registered:
-                lease.release_into = self._released
+        if self._registers is not False:
+            self._arrived = [*map(weakref.ref, self._held_arrivals()), weakref.ref(mapping)]
+
+    def _held_arrivals(self) -> list["Mapping"]:
+        return [mapping for each in self._arrived if (mapping := each()) is not None and mapping.held]
+
+    def pin(self, batch: Any) -> Any:
+        """The batch in pinned memory. Only what lies in no registered slab is copied."""
+        if not cuda.driver.capturing():
+            self.register_arrivals()
+        elif not cuda.PINS_IN_A_CAPTURE:
+            if not self._has_warned_of_a_capture:
+                self._has_warned_of_a_capture = True
+                messages.warn(_NOT_PINNED_IN_A_CAPTURE)
+            return batch
+        return cuda.driver.pin_copy(batch)
+
+    def register_arrivals(self) -> None:
+        if self._pid != os.getpid():
+            self._reset()
+        self._consumer = threading.get_ident()
+        if self._arrived:
+            with self._lock:
+                for mapping in self._held_arrivals():
+                    self._register(mapping)
+                self._arrived = []
 
     def _register(self, mapping: "Mapping") -> None:
         if self._registers is None:
-            self._registers = (reason := cuda.driver.why_no_fence()) is None
-            if reason:
-                messages.warn(f"Batches are copied into torch's pinned memory, because {reason}.")
+            if reason := cuda.driver.why_no_fence():
+                self._copy_from_now_on(f"Slabs cannot be pinned, because {reason}.", cuda.TO_PIN_IN_PLACE)
+            self._registers = not reason
         if self._registers and mapping.address not in self._registered:
+            # In this order, so that no Ctrl-C can leave a slab registered without its fence.
+            mapping.release_into = self._released
+            self._registered[mapping.address] = mapping
             try:
-                self._registered[mapping.address] = mapping  # first, so that Ctrl-C cannot leave it unfenced
                 cuda.driver.register(mapping.address, mapping.size)
-            except RuntimeError as error:
+            except cuda.DriverError as error:
                 del self._registered[mapping.address]
-                self._registers = False
-                messages.warn(
-                    f"Pinning a slab failed ({error}). Batches are copied into torch's pinned memory."
-                )
+                mapping.release_into = None
+                self._copy_from_now_on(f"Pinning a slab failed ({error}).", cuda.TO_PIN_MORE)
+
+    def _copy_from_now_on(self, what: str, advice: str) -> None:
+        if self._registers is not False:
+            self._registers = False
+            messages.warn(f"{what} Batches are copied into torch's pinned memory, which takes time. {advice}")
 
     def collect(self, wait: bool = False) -> None:
         """Frees the slabs that the GPU has finished with, and unpins those that no pool will use again."""
@@ -88,9 +118,11 @@ class Pinner:
 
     def _collect(self, wait: bool) -> None:
         if count := len(self._released):  # other threads may append meanwhile
-            leases = self._released[:count]
-            self._fenced.append((cuda.driver.fence(), leases))
-            del self._released[:count], leases
+            try:
+                self._fenced.append((cuda.driver.fence(), self._released[:count]))
+                del self._released[:count]
+            except cuda.DriverError as error:  # those slabs stay out of use until a fence succeeds
+                self._copy_from_now_on(f"The driver refused a fence ({error}).", "Check it with nvidia-smi.")
         while self._fenced:
             if not cuda.driver.has_passed(self._fenced[0][0], wait or len(self._fenced) > _MAX_FENCES):
                 break
@@ -111,19 +143,22 @@ class Pinner:
 pinner = Pinner()
 
 
-def can_pin() -> bool:
-    """Warns, in torch's words, when pin_memory cannot be honoured."""
+def can_pin(stacklevel: int) -> bool:
+    """Warns, in torch's words, when pin_memory cannot be honoured. Asking starts the CUDA driver."""
     if cuda.driver.available():
         return True
     warnings.warn(
         "'pin_memory' argument is set as true but no accelerator is found, "
         "then device pinned memory won't be used.",
-        stacklevel=4,
+        stacklevel=stacklevel + 1,
     )
     return False
 
 
-def pin_received(rebuild: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-    """Rebuilds a tensor from one of torch's workers, and pins it if its slab is not."""
+def pin_received(rebuild: Callable[..., Any], arguments: tuple[Any, ...], may_warn: bool) -> Any:
+    """Rebuilds a tensor from one of torch's workers, in pinned memory. Torch's pin thread does its own."""
     tensor = rebuild(*arguments)
-    return cuda.driver.pin_copy(tensor) if not in_pin_thread() and cuda.driver.available() else tensor
+    if in_pin_thread() or not (can_pin(stacklevel=1) if may_warn else cuda.driver.available()):
+        return tensor
+    pinner.collect()
+    return pinner.pin(tensor)

@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 import torch
+from torch.utils.data import get_worker_info
 
 from slabloader.slabs._pool import Pool
 from slabloader.slabs.pinning import pin_received
@@ -25,6 +26,7 @@ def connect_worker(pool: Pool, pin: bool) -> None:
     _connected_pid = os.getpid()
     if (queue := result_queue()) is None:
         return
+    may_warn = iter([getattr(get_worker_info(), "id", 0) == 0])  # once for all workers
 
     def reducer_override(pickler: Any, value: Any) -> Any:
         if not is_feeding(queue):
@@ -36,7 +38,7 @@ def connect_worker(pool: Pool, pin: bool) -> None:
             # The queue's thread would print it, and the trainer wait for ever.
             return _raise, (error,)
         if pin and isinstance(value, torch.Tensor) and reduction is not NotImplemented:
-            return pin_received, reduction
+            return pin_received, (*reduction, next(may_warn, False))
         return reduction
 
     ForkingPickler.reducer_override = reducer_override  # type: ignore[method-assign]

@@ -15,6 +15,7 @@ class Task:
     """One batch that was asked for. It is answered once it has an `outcome`."""
 
     __slots__ = (
+        "copy",
         "diagnostics",
         "indices",
         "number",
@@ -34,6 +35,7 @@ class Task:
         self.diagnostics: Diagnostics | None = None
         self.state: WorkerState | None = None  # where it left its worker
         self.packed: Any = None  # an answer from another process, until Executor.unpack
+        self.copy: Any = None  # of the batch, on its way to the device
 
 
 @dataclasses.dataclass
@@ -90,7 +92,10 @@ class Executor:
         raise NotImplementedError
 
     def collect(self) -> None:
-        """Answers the tasks whose replies have come."""
+        """Answers the task that is due if its reply has come, and perhaps others."""
+
+    def collect_next(self, count: int) -> None:
+        """The same for so many of the oldest tasks. In the gate."""
 
     def unpack(self, task: Any) -> None:
         """Turns `packed` into the task's value and diagnostics."""

@@ -1,6 +1,7 @@
 """What is loaded next, by which worker, and which answer is delivered next."""
 
 import collections
+import itertools
 import math
 
 from slabloader.loader.config import Config
@@ -111,6 +112,11 @@ class RoundRobin:
     def peek(self) -> Task | None:
         """The task to wait for. None if there is no more."""
         return self._tasks[0] if self._tasks else None
+
+    def answered(self, count: int) -> list[Task]:
+        """Those of the next `count` tasks that have their answer. Out of order, any may be next."""
+        tasks = list(itertools.islice(self._tasks, count if self._in_order else None))
+        return [task for task in tasks if task.outcome is not None]
 
     def pop(self) -> Task | None:
         """Takes out the task that is due, if it has been answered."""

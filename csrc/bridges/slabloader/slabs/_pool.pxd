@@ -9,9 +9,11 @@ from kernels cimport slab_table
 cdef class Mapping:
     cdef char *start
     cdef readonly uint64_t size
-    cdef readonly bint retired
+    cdef readonly bint held, retired
+    cdef public list release_into
     cdef int pid, index
-    cdef bint held, forked, unguarded
+    cdef bint forked, unguarded
+    cdef object __weakref__
 
 
 @cython.final
@@ -46,8 +48,7 @@ cdef class Lease:
     cdef Slabs slabs
     cdef readonly Mapping mapping
     cdef unsigned hold
-    cdef bint sent
-    cdef public list release_into
+    cdef bint sent, deferred
 
 
 @cython.final

@@ -53,7 +53,10 @@ cdef Pool find_pool(uint64_t token):
 @cython.final
 @cython.no_gc
 cdef class Mapping:
-    """One slab as this process sees it. `retired` means that the pool will not use it again."""
+    """One slab as this process sees it. `retired` means that the pool will not use it again.
+
+    While `release_into` is a list, each hold on it moves there instead of ending, whatever its pool does.
+    """
 
     @property
     def address(self):
@@ -210,17 +213,18 @@ cdef class Slabs:
 @cython.final
 @cython.no_gc
 cdef class Lease:
-    """One hold on one slab. If `release_into` is a list, the hold moves there instead of ending."""
+    """One hold on one slab."""
 
     def __dealloc__(self):
         global live_leases
         cdef Lease deferred
         if self.mapping is None or self.mapping.pid != getpid():
             return
-        if self.release_into is not None:
+        if self.mapping.release_into is not None and not self.deferred:
             deferred = Lease.__new__(Lease)
             deferred.slabs, deferred.mapping, deferred.hold = self.slabs, self.mapping, self.hold
-            self.release_into.append(deferred)
+            deferred.deferred = True
+            self.mapping.release_into.append(deferred)
         else:
             live_leases -= 1
             self.slabs.release(self.mapping, self.hold)
@@ -306,6 +310,7 @@ cdef class Pool:
     cdef Lease lease(self, int index, unsigned hold):
         global live_leases
         cdef Lease lease = Lease.__new__(Lease)
+        cdef slab_usage usage
         try:
             lease.mapping = self.slabs.mapping(index)
         except BaseException:
@@ -315,7 +320,11 @@ cdef class Pool:
         lease.mapping.held = hold == SLAB_READER
         live_leases += 1
         if self.pinner is not None and hold == SLAB_READER:
-            self.pinner.pin(lease)
+            # Pinning is slow, so keep all that was ever in use at once, behind fences or in the program.
+            usage = slab_table_usage(self.slabs.table)
+            slab_note_in_flight(self.slabs.table, usage.total - usage.spare)
+            if lease.mapping.release_into is None:
+                self.pinner.note_arrival(lease.mapping)
         return lease
 
     cdef Lease take(self, uint64_t size):

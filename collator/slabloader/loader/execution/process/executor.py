@@ -254,6 +254,11 @@ class ProcessExecutor(Executor):
         if self._tasks and self._tasks[0].outcome is None:
             self._receive(self._workers[self._tasks[0].worker])
 
+    def collect_next(self, count: int) -> None:
+        for task in itertools.islice(self._tasks, count):
+            if task.outcome is None:
+                self._receive(self._workers[task.worker])
+
     def _attend(self) -> None:
         if self._backlogged:
             self._backlogged = {at for at in self._backlogged if not self._workers[at].channel.flush()}

@@ -76,7 +76,7 @@ class Jobs:
     def take_back(self, task: QueuedTask) -> None:
         """Makes it a task that was never posted. Jobs that have begun run out, and are then dropped."""
         jobs, task.jobs, task.is_posted = task.jobs, [], False
-        task.outcome = task.packed = task.value = task.diagnostics = None
+        task.outcome = task.packed = task.value = task.diagnostics = task.copy = None
         for job in jobs:
             job.task, job.abandoned = None, True
             if job.serial in self.out and self.table.withdraw(job.slot):

@@ -269,6 +269,9 @@ class QueueExecutor(ProcessExecutor):
             if self._autoscaler.is_due(self._counted_until - last) and self._is_sound and not self._dead:
                 self._resize(group, self._autoscaler.decide(self._count))
 
+    def collect_next(self, count: int) -> None:
+        """collect() has read every reply."""
+
     def _receive(self, worker: WorkerHandle) -> bool:
         if (jobs := self._jobs) is None:
             return False

@@ -1,0 +1,202 @@
+"""Where batches are delivered: in pinned memory, or on a device.
+
+To a device with streams, a batch is copied on a side stream as soon as a next() finds it ready, so the
+copy runs beside an earlier training step. It counts as delivered only when it is handed over, so a
+checkpoint knows nothing of this. The pinner's fence keeps the slab until the copy has run.
+"""
+
+import collections
+import copy
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from slabloader.errors import is_from_a_handler
+from slabloader.loader.batch_tensors import map_leaves
+from slabloader.loader.execution.executor import Task
+from slabloader.loader.progress import Outcome
+from slabloader.slabs import cuda
+from slabloader.slabs.pinning import pinner
+
+BATCHES_AHEAD = 2
+# A trainer may queue steps far ahead of the device, and each would keep its batch's memory.
+_STEPS_QUEUED = 2
+
+_EXAMPLES = 'Use a name such as "cuda", "cuda:1" or "cpu", or a torch.device.'
+_IN_A_CAPTURE = (
+    "next() was called during a CUDA graph capture, where a loader with device= cannot copy. No batch is "
+    "lost. Fetch it before the capture, and copy it into the graph's static input before each replay."
+)
+
+
+def find_device(given: Any) -> torch.device | None:
+    """None for the CPU. A number is the accelerator with that index, as in LOCAL_RANK."""
+    if given is None:
+        return None
+    name = given.strip().lower() if isinstance(given, str) else given
+    name = int(name) if isinstance(name, str) and name.isdecimal() else name
+    if type(name) is int and name >= 0:
+        name = f"{(cuda.driver.available() and torch.accelerator.current_accelerator()) or 'cuda'}:{name}"
+    try:
+        device = torch.device(name)
+    except (RuntimeError, TypeError):
+        raise ValueError(f"device={given!r} is not a device that torch knows. {_EXAMPLES}") from None
+    if device.type == "cpu":
+        return None
+    if device.type != "meta":
+        _require(given, device.type, int(str(name).partition(":")[2] or 0))  # torch's own wraps at 128
+    return device
+
+
+def _require(given: Any, kind: str, index: int) -> None:
+    module: Any = getattr(torch, kind, None)
+    count = module.device_count() if hasattr(module, "device_count") and module.is_available() else 0
+    if not count:
+        raise RuntimeError(
+            f"device={given!r} is not available: torch {torch.__version__} finds no {kind} device on "
+            "this machine. Check the driver and torch's build (slabloader doctor), or leave device out."
+        )
+    if not 0 <= index < count:
+        raise RuntimeError(
+            f"device={given!r} is not available: this process sees {count}, the last of which is "
+            f"{kind}:{count - 1}. Count only the devices that are visible, as by CUDA_VISIBLE_DEVICES."
+        )
+
+
+def has_streams(device: torch.device | None) -> bool:
+    return device is not None and hasattr(getattr(torch, device.type, None), "current_stream")
+
+
+class Destination:
+    """Pinned memory. Every method may be interrupted and called again, and none is called in the gate."""
+
+    def keep_pace(self) -> None:
+        """At the start of next(). What it waits for is the accelerator, and so no wait for data."""
+        pinner.collect()
+
+    def deliver(self, task: Task) -> Any:
+        return pinner.pin(task.value)
+
+    def copy_ahead(self, tasks: list[Task], unpack: Callable[[Task], None]) -> None:
+        """Is given the answered tasks that are next in line."""
+
+
+class Device(Destination):
+    """One without streams, such as MPS."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def deliver(self, task: Task) -> Any:
+        return map_leaves(task.value, functools.partial(_moved, self._device, False))
+
+
+class Copy(NamedTuple):
+    source: Any  # the task's value, which changes if the batch is loaded again
+    batch: Any
+    tensors: list[torch.Tensor]  # made on the side stream
+    is_whole: bool  # or the rest is moved at delivery
+    done: Any  # an event
+
+
+class StreamedDevice(Destination):
+    def __init__(self, device: torch.device, has_workers: bool) -> None:
+        self._module, self._device, self._has_workers = getattr(torch, device.type), device, has_workers
+        self._steps: collections.deque[Any] = collections.deque()  # events, each at the end of a step
+
+    def keep_pace(self) -> None:
+        if cuda.driver.capturing():
+            raise RuntimeError(_IN_A_CAPTURE)
+        if self._device.index is None:  # only now, so that the workers were forked before CUDA began
+            self._device = torch.device(self._device.type, self._module.current_device())
+        event = self._module.Event(blocking=True) if self._device.type == "cuda" else None  # no spinning
+        self._steps.append(self._module.current_stream(self._device).record_event(event))
+        while len(self._steps) > _STEPS_QUEUED:
+            self._steps.popleft().synchronize()
+        pinner.collect()
+
+    def deliver(self, task: Task) -> Any:
+        copied, stream = self._copy_of(task), self._module.current_stream(self._device)
+        stream.wait_event(copied.done)
+        for tensor in copied.tensors:
+            tensor.record_stream(stream)  # or its memory could take another copy while a step still reads it
+        if copied.is_whole:
+            return copied.batch
+        # Without workers, an object's tensors may be pinned buffers that the dataset fills again.
+        return map_leaves(copied.batch, functools.partial(_moved, self._device, self._has_workers))
+
+    def copy_ahead(self, tasks: list[Task], unpack: Callable[[Task], None]) -> None:
+        room = BATCHES_AHEAD - sum(task.copy is not None for task in tasks)
+        for task in [task for task in tasks if task.copy is None and task.outcome is Outcome.BATCH][:room]:
+            try:
+                with torch.inference_mode(False):  # the next() that delivers it may be a training step's
+                    unpack(task)
+                    if task.outcome is Outcome.BATCH:
+                        self._copy_of(task)
+            except Exception as error:  # such as a full device. If it lasts, that batch's next() raises it.
+                if is_from_a_handler(error):
+                    raise
+                return
+
+    def _copy_of(self, task: Task) -> Copy:
+        source, tensors, rest = task.value, list[torch.Tensor](), list[Any]()
+        if isinstance(copied := task.copy, Copy) and copied.source is source:
+            return copied
+
+        def start(leaf: Any) -> Any:
+            if not _is_dense_on_the_cpu(leaf):
+                rest.append(leaf)
+                return leaf
+            pinned = cuda.driver.pin_copy(leaf) if type(leaf) is torch.Tensor else leaf
+            # Pinned memory that came from the dataset has no fence, so that copy must end before it goes on.
+            is_guarded = pinned is not leaf or hasattr(leaf.untyped_storage(), "slab_field")
+            moved = pinned.to(self._device, non_blocking=is_guarded)
+            tensors.append(torch.Tensor.as_subclass(moved, torch.Tensor))
+            return moved
+
+        side = _side_stream(self._module, self._device)
+        pinner.register_arrivals()
+        with self._module.stream(side):
+            batch = map_leaves(source, start)
+        task.copy = copied = Copy(source, batch, tensors, not rest, side.record_event())
+        return copied
+
+
+@functools.cache
+def _side_stream(module: Any, device: torch.device) -> Any:
+    """One for the process, because torch keeps the freed memory of each stream apart."""
+    return module.Stream(device)
+
+
+def _is_dense_on_the_cpu(leaf: Any) -> bool:
+    """Whether one copy of one storage moves it, so that record_stream can cover the result."""
+    return (
+        isinstance(leaf, torch.Tensor)
+        and type(leaf).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        and leaf.is_cpu
+        and leaf.layout is torch.strided
+        and not (leaf.is_nested or leaf.is_quantized or leaf.requires_grad)
+    )
+
+
+def _moved(device: torch.device, may_be_late: bool, leaf: Any) -> Any:
+    """On the trainer's own stream."""
+    if isinstance(leaf, torch.Tensor):
+        return leaf.to(device)
+    options = {"non_blocking": True} if may_be_late and _takes_non_blocking(type(leaf).to) else {}
+    own = copy.copy(leaf)  # some move in place, and the dataset may hold this one
+    return own if (moved := own.to(device, **options)) is None else moved
+
+
+@functools.lru_cache(maxsize=64)
+def _takes_non_blocking(to: Callable[..., Any]) -> bool:
+    return "non_blocking" in inspect.signature(to).parameters
+
+
+def destination_for(device: torch.device | None, pins: bool, has_workers: bool) -> Destination | None:
+    if device is None:
+        return Destination() if pins else None
+    return StreamedDevice(device, has_workers) if has_streams(device) else Device(device)

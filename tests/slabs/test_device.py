@@ -1,0 +1,327 @@
+"""device=, against simulated streams whose copies or steps finish late. tools/gpu_check.py uses real ones."""
+
+import collections
+import contextlib
+import copy
+import dataclasses
+import pickle
+import select
+import types
+
+import numpy as np
+import pytest
+import torch
+from torch.nn.utils.rnn import pack_sequence
+
+from slabloader import DataLoader
+from slabloader.loader.batch_tensors import map_leaves
+from tests.leaks import wait_until
+from tests.slabs.helpers import BATCH, BATCH_BYTES, Ramp, drop_in, is_batch
+from tests.slabs.test_pinning import Fatal
+
+SETTINGS = {
+    "alone": {},
+    "workers": {"num_workers": 2},
+    "sample seeding": {"num_workers": 2, "seeding": "sample"},
+}
+each_setting = pytest.mark.parametrize("options", SETTINGS.values(), ids=SETTINGS)
+
+
+def let_the_workers_finish(iterator):
+    """Until the next three batches are answered."""
+    executor = iterator._executor
+
+    def are_ready():
+        executor.collect()
+        executor.collect_next(3)
+        return all(task.outcome is not None for task in list(executor._tasks)[:3])
+
+    if executor.takes_tasks_ahead:
+        wait_until(are_ready)
+
+
+def in_order(results, first=0):
+    return [is_batch(rows.cpu(), at) for at, rows in enumerate(results, first)]
+
+
+@each_setting
+@pytest.mark.parametrize("late", ["copies", "steps", "both"])
+def test_each_step_reads_its_own_batch(device, options, late):
+    device.copies_are_late, results = late != "steps", []
+    with drop_in(Ramp(30), device="cuda", **options) as loader:
+        batches = iter(loader)
+        for rows, labels in batches:
+            assert device.block_of(rows) and device.block_of(labels)
+            if late != "copies":
+                device.default.stall()
+            results.append(rows.clone())
+            del rows, labels
+            let_the_workers_finish(batches)
+        assert loader.stats()["pinned"]
+    assert in_order(results) == [True] * 30
+    assert device.default not in device.copies and len(device.copies) == 60
+    assert device.staged_bytes == 30 * BATCH * 8  # the labels alone
+
+
+@pytest.mark.parametrize("options", [*SETTINGS.values(), {"num_workers": 2, "in_order": False}])
+def test_two_batches_are_copied_ahead_and_no_more(device, options):
+    ahead, seen = [], []
+    with drop_in(Ramp(30), device="cuda", **options) as loader:
+        batches = iter(loader)
+        for rows, _ in batches:
+            device.default.stall()  # the trainer never waits for the device by itself
+            ahead.append(device.batches_on_the_device(BATCH_BYTES) - 1)
+            seen.append(rows.clone())
+            let_the_workers_finish(batches)
+    assert max(ahead) == (2 if options else 0) and ahead[-1] == 0
+    assert sum(block.memory.size == BATCH_BYTES for block in device.blocks) <= 6
+    assert sorted(int(rows.cpu()[0, 0]) for rows in seen) == list(range(0, 30 * BATCH, BATCH))
+
+
+def test_replies_that_have_come_are_copied_ahead(device):
+    with drop_in(Ramp(), device="cuda", num_workers=3, prefetch_factor=1) as loader:
+        batches = iter(loader)
+        for worker in batches._executor._workers:
+            assert select.select([worker.channel.fd], [], [], 60)[0]
+        held = next(batches)
+        assert is_batch(held[0].cpu(), 0) and device.batches_on_the_device(BATCH_BYTES) == 3
+        loader.close()
+        assert device.batches_on_the_device(BATCH_BYTES) == 1
+
+
+@each_setting
+def test_a_checkpoint_counts_no_batch_that_was_copied_ahead(device, options):
+    def make(**where):
+        generator = torch.Generator().manual_seed(0)
+        return drop_in(Ramp(12), shuffle=True, generator=generator, **options, **where)
+
+    with make() as plain, make(device="cuda") as first, make(device="cuda") as second:
+        expected, batches, got = [labels.tolist() for _, labels in plain], iter(first), []
+        for _ in range(5):
+            let_the_workers_finish(batches)
+            got.append(next(batches)[1].cpu().tolist())
+        second.load_state_dict(state := first.state_dict())
+        plain.load_state_dict(state)
+        assert got + [labels.cpu().tolist() for _, labels in second] == expected
+        assert [labels.tolist() for _, labels in plain] == expected[5:]
+
+
+def test_a_discarded_batch_is_not_delivered_from_its_copy(device):
+    data = torch.zeros(40, 8192).share_memory_()
+    with DataLoader(data, 4, num_workers=2, seeding="sample", device="cuda") as loader:
+        batches = iter(loader)
+        let_the_workers_finish(batches)
+        next(batches)
+        data += 1
+        loader.discard_prefetched()
+        assert [float(rows.cpu().min()) for rows in batches] == [1] * 9
+
+
+def test_a_worker_dies_among_late_copies(device, tmp_path):
+    device.copies_are_late = True
+    with drop_in(Fatal(tmp_path / "fuse"), num_workers=2, device="cuda") as loader:
+        assert in_order([rows.clone() for rows, _ in loader]) == [True] * 30
+        assert loader.stats()["restarts"] == 1
+
+
+class FailsAt(Ramp):
+    def __getitem__(self, index):
+        if index == 2 * BATCH:
+            raise KeyError(index)
+        return super().__getitem__(index)
+
+
+def test_an_error_comes_in_its_turn(device):
+    with drop_in(FailsAt(4), num_workers=2, device="cuda") as loader:
+        batches = iter(loader)
+        let_the_workers_finish(batches)
+        assert in_order([next(batches)[0], next(batches)[0]]) == [True] * 2
+        with pytest.raises(KeyError):
+            next(batches)
+        assert in_order([rows for rows, _ in batches], 3) == [True]
+
+
+def test_a_full_device_fails_only_the_batch_that_is_due_and_loses_none(device):
+    device.blocks_allowed = 2
+    with drop_in(Ramp(4), num_workers=2, device="cuda") as loader:
+        batches = iter(loader)
+        let_the_workers_finish(batches)
+        held = next(batches)
+        with pytest.raises(torch.OutOfMemoryError):
+            next(batches)
+        device.blocks_allowed = 100
+        assert in_order([held[0], *(rows for rows, _ in batches)]) == [True] * 4
+
+
+def test_an_interrupt_in_a_copy_loses_no_batch(device, monkeypatch):
+    to, calls, results = device.to, iter(range(1000)), []
+
+    def interrupted(*arguments, **options):
+        if next(calls) % 5 == 4:
+            raise KeyboardInterrupt
+        return to(*arguments, **options)
+
+    monkeypatch.setattr(torch.Tensor, "to", interrupted)
+    with drop_in(Ramp(12), num_workers=2, device="cuda") as loader:
+        batches = iter(loader)
+        while len(results) < 12:
+            with contextlib.suppress(KeyboardInterrupt):
+                results.append(next(batches)[0].clone())
+            assert device.current is device.default
+        assert next(batches, None) is None
+    assert in_order(results) == [True] * 12
+
+
+def test_a_capture_is_refused_and_loses_no_batch(device):
+    with drop_in(Ramp(3), device="cuda") as loader:
+        batches = iter(loader)
+        with torch.cuda.graph(None), pytest.raises(RuntimeError, match="before the capture"):
+            next(batches)
+        assert in_order([rows for rows, _ in batches]) == [True] * 3
+
+
+def test_a_pinned_buffer_that_the_dataset_fills_again(device):
+    device.copies_are_late, buffer = True, device.pin_copy(torch.zeros(4))
+    loader = DataLoader(range(6), None, collate_fn=buffer.fill_, device="cuda")
+    assert [float(rows.cpu()[0]) for rows in [rows.clone() for rows in loader]] == list(range(6))
+
+
+def test_a_batch_copied_during_inference_can_be_trained_on(device):
+    with drop_in(Ramp(3), num_workers=2, device="cuda") as loader:
+        batches = iter(loader)
+        let_the_workers_finish(batches)
+        with torch.inference_mode():
+            next(batches)
+        assert not next(batches)[0].is_inference()
+
+
+def test_every_epoch_uses_the_same_side_stream(device):
+    for _ in range(3):
+        collections.deque(drop_in(Ramp(1), device="cuda"), 0)
+    assert len(set(device.copies)) == 1
+
+
+Point = collections.namedtuple("Point", "x name")
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Record:
+    x: object
+
+
+class Dotted(dict):
+    __getattr__ = dict.__getitem__
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
+class MovesInPlace:
+    def __init__(self, x):
+        self.x, self.stays = x, torch.ones(1)
+
+    def to(self, device, non_blocking=False):
+        self.x = self.x.to(device, non_blocking=non_blocking)
+
+
+class Length:
+    def to(self, unit):
+        raise ValueError(f"{unit} is no unit")
+
+
+CONTAINERS = {
+    "tuple": (lambda x: (1, ("a", [x])), lambda batch: batch[1][1][0]),
+    "named tuple": (lambda x: Point(x, "a"), lambda batch: batch.x),
+    "ordered dict": (lambda x: collections.OrderedDict(b=1, a=x), lambda batch: batch["a"]),
+    "default dict": (lambda x: collections.defaultdict(lambda: 0, a=x), lambda batch: batch["a"]),
+    "user dict": (lambda x: collections.UserDict(a=x), lambda batch: batch["a"]),
+    "dotted dict": (lambda x: Dotted(a=x), lambda batch: batch.a),
+    "proxy": (lambda x: types.MappingProxyType({"a": x}), lambda batch: batch["a"]),
+    "deque": (lambda x: collections.deque([x], 3), lambda batch: batch[0]),
+    "dataclass": (lambda x: Record(Record(x)), lambda batch: batch.x.x),
+    "namespace": (lambda x: types.SimpleNamespace(x=x, length=Length()), lambda batch: batch.x),
+    "subclass": (lambda x: x.as_subclass(Subclass), lambda batch: batch),
+    "own to": (MovesInPlace, lambda batch: batch.x),
+}
+
+
+@pytest.mark.parametrize(("wrap", "unwrap"), CONTAINERS.values(), ids=CONTAINERS)
+@pytest.mark.parametrize("name", ["cuda", "meta"])
+def test_containers_keep_their_types_and_the_dataset_keeps_its_own(device, name, wrap, unwrap):
+    given = wrap(torch.arange(3.0))
+    (batch,) = DataLoader([given], None, collate_fn=lambda sample: sample, device=name)
+    assert type(batch) is type(given) and type(unwrap(batch)) is type(unwrap(given))
+    if name == "cuda":
+        assert device.block_of(unwrap(batch)) and unwrap(batch).cpu().tolist() == [0, 1, 2]
+    assert unwrap(batch).is_meta == (name == "meta")
+    assert unwrap(given).is_cpu and not device.block_of(unwrap(given))
+
+
+def test_what_must_stay_on_the_cpu_does():
+    given = [pack_sequence([torch.ones(2)]), MovesInPlace(torch.ones(1)), np.ones(2), torch.nn.Linear(1, 1)]
+    ((packed, own, array, model),) = DataLoader([given], None, collate_fn=list, device="meta")
+    assert packed.data.is_meta and packed.batch_sizes.is_cpu and own.x.is_meta and own.stays.is_cpu
+    assert array is given[2] and model is given[3] and model.weight.is_cpu
+
+
+def test_cycles_and_repeats_survive():
+    tensor, names, boxed = torch.ones(1), ["a"], np.empty(1, object)
+    batch = {"a": tensor, "b": [tensor], "names": names, "boxed": boxed}
+    batch["self"], boxed[0] = batch, tensor
+    moved = map_leaves(batch, lambda leaf: leaf + 1)
+    assert moved["self"] is moved and moved["a"] is moved["b"][0] is moved["boxed"][0]
+    assert moved["names"] is names and moved["a"] == 2 and batch["a"] == 1
+
+
+@pytest.mark.parametrize("name", ["cuda:0", " CUDA ", 0, "0", torch.device("cuda")])
+def test_a_device_as_people_type_it(device, name):
+    ((rows, _),) = drop_in(Ramp(1), device=name)
+    assert device.block_of(rows)
+
+
+@pytest.mark.parametrize("name", ["cpu", torch.device("cpu"), "cpu:0"])
+def test_the_cpu_changes_nothing(name):
+    loader = drop_in(Ramp(2), device=name)
+    assert in_order(rows for rows, _ in loader) == [True] * 2 and not loader.stats()["pinned"]
+
+
+@pytest.mark.parametrize("name", ["gpu", "cuda:x", "", -1, 1.5, True, ["cuda"]])
+def test_an_unknown_device_is_refused_at_iter(name):
+    loader, before = drop_in(Ramp(), shuffle=True, num_workers=1, device=name), torch.get_rng_state()
+    with pytest.raises(ValueError, match='Use a name such as "cuda"'):
+        iter(loader)
+    assert torch.equal(before, torch.get_rng_state())
+
+
+@pytest.mark.skipif(torch.accelerator.is_available(), reason="this machine has an accelerator")
+@pytest.mark.parametrize("name", ["cuda", "cuda:1", 0, "mps", "xpu", "xla"])
+def test_an_absent_device_is_refused_at_iter(name):
+    loader = drop_in(Ramp(), num_workers=1, device=name)
+    with pytest.raises(RuntimeError, match=f"device={name!r} is not available: torch .* finds no"):
+        iter(loader)
+
+
+@pytest.mark.parametrize("name", ["cuda:1", "cuda:128", "cuda:255", "cuda:256"])
+def test_a_device_past_the_last_is_refused(device, name):
+    with pytest.raises(RuntimeError, match="the last of which is cuda:0"):
+        iter(drop_in(Ramp(), device=name))
+
+
+def test_copies_of_a_loader_keep_its_device():
+    loader = DataLoader(range(2), device="meta")
+    for each in (copy.copy(loader), pickle.loads(pickle.dumps(loader))):
+        assert each.device == "meta" and next(iter(each)).is_meta
+
+
+def test_a_subclass_may_have_a_device_of_its_own():
+    class Before(DataLoader):
+        def __init__(self):
+            self.device = "meta"
+            super().__init__(range(2))
+
+    class ReadOnly(DataLoader):
+        device = property(lambda self: "meta")
+
+    for loader in (Before(), ReadOnly(range(2))):
+        assert loader.device == "meta" and next(iter(loader)).is_cpu
