@@ -51,11 +51,11 @@ def test_fit_equals_torchs(lit, ranks):
 @in_ranks(2)
 def test_arguments_survive_rebuilding(lit):
     def make():
-        return DataLoader(Augmented(8, bad={3}), batch_size=2, num_workers=1, **WORKER_OPTIONS)
+        return DataLoader(Augmented(8, bad={3}), batch_size=2, num_workers=1, device="cpu", **WORKER_OPTIONS)
 
     def assert_rebuilt(loader, batches):
         assert type(loader) is DataLoader
-        assert options_of(loader) == WORKER_OPTIONS
+        assert options_of(loader) == WORKER_OPTIONS and loader.device == "cpu"
         assert len(loader) == len(batches) == 2
         assert all("stamp" in batch and 3 not in batch["index"] for batch in batches)
 
