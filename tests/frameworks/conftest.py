@@ -8,6 +8,7 @@ import pytest
 # Each is about the frameworks' own code, or their advice for a real training run.
 THIRD_PARTY_WARNINGS = [
     "ignore:.*does not have many workers",
+    "ignore:The `srun` command is available",
     "ignore:.*LeafSpec.* is deprecated",
 ]
 
