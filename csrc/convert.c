@@ -4,16 +4,23 @@
 
 #define INLINE static inline __attribute__((always_inline))
 
+/* The kernels for the widest vectors that we use, and what copy_kernel_name() is when they may run. */
 #if defined(__x86_64__)
 #include <immintrin.h>
-#define AVX2 __attribute__((target("avx2")))
+#define WIDE __attribute__((target("avx2")))
+#define WIDE_NAME "avx2"
+#elif defined(__aarch64__)
+#include "neon.h"
+#define WIDE
+#define WIDE_NAME "neon"
 #else
-#define AVX2 /* never chosen: the compiler's own vectors serve Arm */
+#define WIDE
+#define WIDE_NAME "" /* never chosen */
 #endif
 
 enum { TILE_BYTES = 4096 }; /* stays in L1 from the cast to the last division */
 
-/* Kernels that the compiler vectorises, once for the baseline and once for AVX2. */
+/* Kernels that the compiler vectorises, once for the baseline and once for the wide vectors. */
 
 #define DEFINE_NORMALISE(T)                                                                                   \
     INLINE void normalise_##T(T *restrict x, size_t count, const convert_steps *steps, bool each_a_channel) { \
@@ -53,19 +60,19 @@ DEFINE_NORMALISE(double)
 #define PAIRS(X) FROM_NUMBERS(X, "f4", float) FROM_NUMBERS(X, "f8", double) FROM_INTEGERS(X, "i8", int64_t)
 
 #define DEFINE_PAIR(source, S, target, T) \
-    DEFINE_KERNEL(, S##_to_##T, S, T) DEFINE_KERNEL(AVX2, S##_to_##T##_avx2, S, T)
+    DEFINE_KERNEL(, S##_to_##T, S, T) DEFINE_KERNEL(WIDE, S##_to_##T##_wide, S, T)
 PAIRS(DEFINE_PAIR)
 
-#define LIST_PAIR(source, S, target, T) {source, target, S##_to_##T, S##_to_##T##_avx2},
+#define LIST_PAIR(source, S, target, T) {source, target, S##_to_##T, S##_to_##T##_wide},
 static const struct {
     const char *source, *target;
-    convert_kernel baseline, avx2;
+    convert_kernel baseline, wide;
 } kernels[] = {PAIRS(LIST_PAIR)};
 
 convert_kernel convert_by_arithmetic(const char *source_type, const char *target_type) {
     for (size_t i = 0; i < sizeof kernels / sizeof *kernels; i++)
         if (!strcmp(kernels[i].source, source_type) && !strcmp(kernels[i].target, target_type))
-            return strcmp(copy_kernel_name(), "avx2") ? kernels[i].baseline : kernels[i].avx2;
+            return strcmp(copy_kernel_name(), WIDE_NAME) ? kernels[i].baseline : kernels[i].wide;
     return NULL;
 }
 
@@ -98,7 +105,7 @@ convert_kernel convert_by_table(size_t item_bytes) {
 #if defined(__x86_64__)
 
 /* Eight bytes that lie 1, 3 or 4 apart. It reads nothing past the last, which may end a mapping. */
-AVX2 INLINE __m256i load_pixels(const char *src, int step) {
+WIDE INLINE __m256i load_pixels(const char *src, int step) {
     if (step == 1) return _mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)src));
     __m256i bytes = _mm256_set_m128i(_mm_loadu_si128((const __m128i *)(src + 7 * step - 15)),
                                      _mm_loadu_si128((const __m128i *)src));
@@ -106,7 +113,7 @@ AVX2 INLINE __m256i load_pixels(const char *src, int step) {
     return _mm256_shuffle_epi8(bytes, _mm256_or_si256(places, _mm256_set1_epi32(~0xff))); /* zero-extends */
 }
 
-AVX2 INLINE void pixels_by_eight(float *dst, const char *src, size_t count, int step, convert_steps steps,
+WIDE INLINE void pixels_by_eight(float *dst, const char *src, size_t count, int step, convert_steps steps,
                                  bool stream) {
     __m256 divide = _mm256_set1_ps(steps.divide ? *(const float *)steps.divide : 1);
     __m256 mean = _mm256_set1_ps(steps.mean ? *(const float *)steps.mean : 0);
@@ -121,17 +128,52 @@ AVX2 INLINE void pixels_by_eight(float *dst, const char *src, size_t count, int 
     }
 }
 
-AVX2 static void convert_pixels(char *dst, const char *src, size_t count, int step, const convert_steps *steps,
+#elif defined(__aarch64__)
+
+/* As above. Loads that take channels apart, such as vld3q, would read past the last byte. */
+INLINE uint32x4x2_t load_pixels(const char *src, int step) {
+    const uint8_t *bytes = (const uint8_t *)src;
+    if (step == 1) {
+        uint16x8_t halves = vmovl_u8(vld1_u8(bytes));
+        return (uint32x4x2_t){{vmovl_u16(vget_low_u16(halves)), vmovl_high_u16(halves)}};
+    }
+    uint32x4_t first = (uint32x4_t){0, step, 2 * step, 3 * step} | ~0xffu; /* zero-extends */
+    uint32x4_t last = first + (uint32_t)(15 - 3 * step);
+    return (uint32x4x2_t){{
+        vreinterpretq_u32_u8(vqtbl1q_u8(vld1q_u8(bytes), vreinterpretq_u8_u32(first))),
+        vreinterpretq_u32_u8(vqtbl1q_u8(vld1q_u8(bytes + 7 * step - 15), vreinterpretq_u8_u32(last))),
+    }};
+}
+
+INLINE void pixels_by_eight(float *dst, const char *src, size_t count, int step, convert_steps steps,
+                            bool stream) {
+    float32x4_t divide = vdupq_n_f32(steps.divide ? *(const float *)steps.divide : 1);
+    float32x4_t mean = vdupq_n_f32(steps.mean ? *(const float *)steps.mean : 0);
+    float32x4_t std = vdupq_n_f32(steps.std ? *(const float *)steps.std : 1);
+    for (size_t i = 0; i < count; i += 8) {
+        uint32x4x2_t pixels = load_pixels(src + i * step, step);
+        float32x4_t low = vcvtq_f32_u32(pixels.val[0]), high = vcvtq_f32_u32(pixels.val[1]);
+        if (steps.divide) low = vdivq_f32(low, divide), high = vdivq_f32(high, divide);
+        if (steps.mean) low = vsubq_f32(low, mean), high = vsubq_f32(high, mean);
+        if (steps.std) low = vdivq_f32(low, std), high = vdivq_f32(high, std);
+        if (stream) neon_stream(dst + i, vreinterpretq_u8_f32(low), vreinterpretq_u8_f32(high));
+        else vst1q_f32(dst + i, low), vst1q_f32(dst + i + 4, high);
+    }
+}
+#endif
+
+#if defined(__x86_64__) || defined(__aarch64__)
+WIDE static void convert_pixels(char *dst, const char *src, size_t count, int step, const convert_steps *steps,
                                 bool stream) {
     /* Streaming stores want whole cache lines; a streamed run is always longer than this head. */
     size_t head = stream ? -(uintptr_t)dst % 64 / 4 : 0;
     size_t body = (count - head) & (stream ? ~(size_t)15 : ~(size_t)7), done = head + body;
-    if (head) uint8_t_to_float_avx2(dst, src, head, step, steps, false);
+    if (head) uint8_t_to_float_wide(dst, src, head, step, steps, false);
     float *to = (float *)dst + head;
     if (step == 1) pixels_by_eight(to, src + head, body, 1, *steps, stream);
     else if (step == 3) pixels_by_eight(to, src + head * 3, body, 3, *steps, stream);
     else pixels_by_eight(to, src + head * 4, body, 4, *steps, stream);
-    if (done < count) uint8_t_to_float_avx2(dst + done * 4, src + done * step, count - done, step, steps, false);
+    if (done < count) uint8_t_to_float_wide(dst + done * 4, src + done * step, count - done, step, steps, false);
 }
 #endif
 
@@ -157,8 +199,8 @@ static void convert_run(const convert_job *job, char *dst, const char *src, cons
     size_t count = job->run_items, item = job->how->item_bytes;
     int64_t step = job->run_step;
     convert_kernel kernel = job->how->kernel;
-#if defined(__x86_64__)
-    if (kernel == uint8_t_to_float_avx2 && !job->each_a_channel && (step == 1 || step == 3 || step == 4)) {
+#if defined(__x86_64__) || defined(__aarch64__)
+    if (kernel == uint8_t_to_float_wide && !job->each_a_channel && (step == 1 || step == 3 || step == 4)) {
         convert_pixels(dst, src, count, step, steps, job->stream);
         return;
     }

@@ -7,6 +7,8 @@
 
 #if defined(__x86_64__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include "neon.h"
 #endif
 
 enum {
@@ -46,19 +48,32 @@ __attribute__((target("avx2"))) static void lines_avx2(char *dst, const char *sr
         _mm256_stream_si256((__m256i *)(dst + at + 32), high);
     }
 }
+#elif defined(__aarch64__)
+static void lines_neon(char *dst, const char *src, size_t lines, const char *next) {
+    for (size_t at = 0; at < lines * LINE; at += LINE) {
+        __builtin_prefetch(next + at);
+        const uint8_t *line = (const uint8_t *)src + at;
+        uint8x16_t a = vld1q_u8(line), b = vld1q_u8(line + 16), c = vld1q_u8(line + 32), d = vld1q_u8(line + 48);
+        neon_stream(dst + at, a, b);
+        neon_stream(dst + at + 32, c, d);
+    }
+}
 #endif
 
 static line_copier copy_lines = lines_portable;
 static const char *kernel_name = "portable";
 
 __attribute__((constructor)) static void choose_kernels(void) {
-#if defined(__x86_64__)
     const char *wanted = getenv("SLABLOADER_KERNELS");
     if (wanted && !strcmp(wanted, "portable")) return;
+#if defined(__x86_64__)
     __builtin_cpu_init();
     bool avx2 = __builtin_cpu_supports("avx2") && !(wanted && !strcmp(wanted, "sse2"));
     copy_lines = avx2 ? lines_avx2 : lines_sse2;
     kernel_name = avx2 ? "avx2" : "sse2";
+#elif defined(__aarch64__)
+    copy_lines = lines_neon;
+    kernel_name = "neon";
 #endif
 }
 
@@ -85,6 +100,7 @@ void copy_streaming(void *dst, const void *src, size_t bytes, const void *next) 
     if (done < bytes) memcpy(to + done, from + done, bytes - done);
 }
 
+/* Elsewhere the release that hands the batch on, a swap in the slab table or a thread's end, is enough. */
 void copy_fence(void) {
 #if defined(__x86_64__)
     _mm_sfence();
@@ -171,7 +187,8 @@ void copy_rows(char *dst, const char *const *rows, size_t count, size_t row_byte
     copy_in_parallel(copy_row_range, &job, count, count * row_bytes, max_threads);
 }
 
-/* Threads take pieces from one counter, so one that is scheduled late delays nobody. */
+/* Threads take pieces from one counter, so one that is scheduled late delays nobody. The counter orders
+ * nothing: starting and joining the threads does. */
 typedef struct {
     copy_work work;
     void *context;

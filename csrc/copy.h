@@ -8,7 +8,7 @@
 
 #define COPY_MAX_DIMS 64
 
-/* "avx2", "sse2" or "portable". Chosen at load time; SLABLOADER_KERNELS can name a lower one. */
+/* "avx2", "sse2", "neon" or "portable". Chosen at load time; SLABLOADER_KERNELS can name a lower one. */
 const char *copy_kernel_name(void);
 
 /* Whether a destination is so large that writing it through the cache would only evict the source. */

@@ -9,7 +9,7 @@
 
 typedef struct {
     _Atomic uint64_t hash, named, count;
-    char name[COUNTER_NAME_BYTES];
+    char name[COUNTER_NAME_BYTES]; /* plain memory: read it only after `named`, whose store publishes it */
 } counter_slot;
 
 typedef struct {

@@ -18,7 +18,7 @@ typedef struct supervisor_handle {
     int control, child_control, pidfd, events; /* events: an epoll over control and pidfd */
     int workers, fd_count;
     int *fds; /* each worker's channel, then whatever else the group keeps open; -1 where closed */
-    volatile int64_t *table;
+    volatile int64_t *table; /* needs no fence: a signal, a shutdown or an exit lies between store and load */
     int64_t grace_ms;
     uint64_t first_tag; /* worker N and all that it starts have the tag first_tag + N. See proctree.h. */
 } supervisor_handle;

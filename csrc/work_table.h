@@ -8,7 +8,8 @@
  * the job's serial number, so a claim cannot land on a slot that has been reused meanwhile.
  *
  * A worker says that it rests before it looks for the last time, and the trainer posts before it looks for
- * those that rest. Every access is sequentially consistent, so at least one of the two sees the other. */
+ * those that rest. Those accesses are sequentially consistent, so at least one of the two sees the other. The
+ * store that posts a job also publishes its other words and its description, and the claim acquires them. */
 #ifndef WORK_TABLE_H
 #define WORK_TABLE_H
 

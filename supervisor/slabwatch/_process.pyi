@@ -4,6 +4,9 @@ from typing import Any
 KILL_TIMEOUT_S: float
 MAX_PACKET: int
 
+def memory_fence() -> None:
+    """Keeps this thread's accesses to shared memory in order, which Python's plain ones are not on Arm."""
+
 def become_subreaper() -> bool: ...
 def signal_on_parent_death(signum: int) -> bool: ...
 def open_pidfd(pid: int) -> int:

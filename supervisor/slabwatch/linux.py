@@ -26,6 +26,7 @@ from slabwatch._process import (
     die_with_parent,
     end_all_groups,
     handled_signals,
+    memory_fence,
     open_pidfd,
     open_signalfd,
     read_stat,
@@ -50,6 +51,7 @@ __all__ = [
     "die_with_parent",
     "end_all_groups",
     "handled_signals",
+    "memory_fence",
     "new_memfd",
     "open_pidfd",
     "open_signalfd",
@@ -111,6 +113,11 @@ def parent_of(pid: int) -> int:
 def state_of(pid: int) -> str:
     """The letter that ps shows, or ""."""
     return found[0] if (found := read_stat(pid)) else ""
+
+
+def running_with_tags(tags: range) -> set[int]:
+    everyone = map(int, filter(str.isdecimal, os.listdir("/proc")))
+    return {pid for pid in everyone if tag_of(pid) in tags and start_time(pid) is not None}
 
 
 def is_stopped(pid: int) -> bool:

@@ -50,4 +50,5 @@ def test_plain_tensors_are_stacked_without_torch():
 @pytest.mark.skipif("SLABLOADER_KERNELS" in os.environ, reason="the kernels were chosen by hand")
 def test_the_best_kernels_of_this_processor_are_chosen():
     has_avx2 = "avx2" in Path("/proc/cpuinfo").read_text().split()
-    assert kernel_name() == ("portable" if platform.machine() != "x86_64" else "avx2" if has_avx2 else "sse2")
+    best = {"x86_64": "avx2" if has_avx2 else "sse2", "aarch64": "neon"}
+    assert kernel_name() == best.get(platform.machine(), "portable")

@@ -158,12 +158,14 @@ def test_bad_arguments(arguments, error, message):
 @pytest.mark.parametrize("kernels", ["portable", pytest.param("sse2", marks=pytest.mark.native)])
 def test_the_kernels_of_other_processors(kernels):
     """The kernels are chosen when the library loads, so this takes a new process."""
+    if kernels == "sse2" and platform.machine() != "x86_64":
+        pytest.skip("needs x86-64")
     script = (
         "from tests.datasets import test_convert as t\n"
         "for source in ('uint8', 'int64', 'float64'): t.test_every_pair_of_dtypes(source)\n"
         "t.test_large_batches_stream_on_threads(3, 'float32')\n"
         "from slabloader.collate._views import kernel_name\n"
-        f"assert kernel_name() == {kernels if platform.machine() == 'x86_64' else 'portable'!r}"
+        f"assert kernel_name() == {kernels!r}"
     )
     environment = {**os.environ, "SLABLOADER_KERNELS": kernels}
     subprocess.run([sys.executable, "-c", script], env=environment, cwd=Path(__file__).parents[2], check=True)

@@ -32,6 +32,8 @@ cdef extern from * nogil:
     """
     enum: PR_SET_CHILD_SUBREAPER, PR_SET_PDEATHSIG, SFD_CLOEXEC, SFD_NONBLOCK, SYS_tgkill, SYS_memfd_create
     enum: F_DUPFD_CLOEXEC, NSIG
+    enum: SEQUENTIAL "__ATOMIC_SEQ_CST"
+    void atomic_fence "__atomic_thread_fence"(int order)
     int prctl(int option, ...)
     int signalfd(int fd, const sigset_t *mask, int flags)
     long syscall(long number, ...)
@@ -91,6 +93,10 @@ cdef long check(long result) except -1:
     if result < 0:
         PyErr_SetFromErrno(OSError)
     return result
+
+
+def memory_fence():
+    atomic_fence(SEQUENTIAL)
 
 
 def become_subreaper():
@@ -183,8 +189,9 @@ cdef class Mapping:
     cdef void retire(self) noexcept:
         """Turns it into private memory with the same contents."""
         cdef bytes contents = self.start[:self.size]
-        mmap(self.start, self.size, PROT_READ | PROT_WRITE, MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
-        memcpy(self.start, <char *>contents, self.size)
+        cdef int flags = MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS
+        if mmap(self.start, self.size, PROT_READ | PROT_WRITE, flags, -1, 0) != MAP_FAILED:
+            memcpy(self.start, <char *>contents, self.size)
 
     def __dealloc__(self):
         if self.start:

@@ -43,13 +43,13 @@ class WorkerProcess:
     @property
     def exitcode(self) -> int | None:
         is_supervised = self._is_supervised()  # asked first: the supervisor writes the code before it ends
-        if self._row[worker_table.ENDED]:
-            return self._row[worker_table.EXIT_CODE]
+        if (code := worker_table.exit_code(self._row)) is not None:
+            return code
         # A supervisor takes its workers with it.
         return None if is_supervised or self._pid() is None else -signal.SIGKILL
 
     def is_alive(self) -> bool:
-        return self._is_supervised() and not self._row[worker_table.ENDED]
+        return self._is_supervised() and worker_table.exit_code(self._row) is None
 
     def join(self, timeout: float | None = None) -> None:
         self._wait(lambda: False, timeout)
@@ -64,7 +64,7 @@ class WorkerProcess:
         return f"<WorkerProcess {self._index} pid={self._pid()} exitcode={self.exitcode}>"
 
     def _pid(self) -> int | None:
-        return self._row[worker_table.PID] or self._row[worker_table.ENDED_PID] or None
+        return worker_table.latest_pid(self._row)
 
     def _is_supervised(self) -> bool:
         return (group := self._group()) is not None and group.supervises(self._index)

@@ -3,11 +3,16 @@
 A row opens with the worker's heartbeat, alone on its cache line. The rest is for the supervisor and for
 `slabwatch status`, which opens the memfd through /proc. csrc/supervisor_handle.h names the words that
 C touches.
+
+The words are plain memory, which Arm may show out of order. While a worker runs, each word of its heartbeat
+is therefore a hint by itself, and blame is taken from them only after it has ended. Only the words that say
+that it has ended vouch for others, so they are written and read behind fences.
 """
 
 from __future__ import annotations
 
 from slabwatch.heartbeat_table import read_text, write_text
+from slabwatch.linux import memory_fence
 
 MEMFD_NAME = "slabwatch-board"
 LAYOUT = 1  # changes with the words below
@@ -24,6 +29,18 @@ _REASON = slice(16, ROW)
 
 def size(workers: int) -> int:
     return (workers + 1) * ROW * 8
+
+
+def exit_code(row: memoryview) -> int | None:
+    has_ended = row[ENDED]
+    memory_fence()
+    return row[EXIT_CODE] if has_ended else None
+
+
+def latest_pid(row: memoryview) -> int | None:
+    pid = row[PID]
+    memory_fence()
+    return pid or row[ENDED_PID] or None
 
 
 class WorkerTable:
@@ -46,7 +63,9 @@ class WorkerTable:
     def note_exit(self, index: int, code: int) -> None:
         """`code` is negative for a signal. In this order, so that a reader always finds the pid."""
         row = self.row(index)
-        row[ENDED_PID], row[EXIT_CODE], row[ENDED], row[PID] = row[PID], code, 1, 0
+        row[ENDED_PID], row[EXIT_CODE] = row[PID], code
+        memory_fence()
+        row[ENDED], row[PID] = 1, 0
 
     def note_restart(self, index: int, reason: str) -> None:
         row = self.row(index)

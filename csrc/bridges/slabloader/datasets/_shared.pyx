@@ -15,6 +15,7 @@ cdef extern from *:
     uint64_t atomic_load "__atomic_load_n"(uint64_t *, int)
     void atomic_store "__atomic_store_n"(uint64_t *, uint64_t, int)
     uint64_t atomic_add "__atomic_fetch_add"(uint64_t *, uint64_t, int)
+    void atomic_fence "__atomic_thread_fence"(int)
     bint atomic_swap_if "__atomic_compare_exchange_n"(uint64_t *, uint64_t *, uint64_t, bint, int, int)
 
 cdef extern from "<sys/mman.h>":
@@ -51,6 +52,7 @@ cdef class Words:
 
     def __setitem__(self, size_t at, uint64_t value):
         atomic_store(&self.words[at], value, SEQUENTIAL)
+        atomic_fence(SEQUENTIAL)  # on Arm a plain load could pass the store, and the rendezvous looks with read()
 
     def add(self, size_t at, uint64_t amount):
         atomic_add(&self.words[at], amount, SEQUENTIAL)
