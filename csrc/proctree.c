@@ -104,21 +104,27 @@ bool proc_read(pid_t pid, proc_stat *stat) {
     return false;
 }
 
-/* Not through prlimit, which is refused for a process that has changed its user. */
+static bool shows_limits(void) { return access("/proc/self/limits", R_OK) == 0; }
+
+/* Through prlimit only where there is no other way: it is refused for a process that has changed its user. */
 uint64_t proc_tag(pid_t pid) {
     static const char LABEL[] = "Max file locks";
     char text[2048];
-    const char *at = read_text(pid, "/limits", text, sizeof text) ? strstr(text, LABEL) : NULL;
-    if (!at) return 0;
-    at += sizeof LABEL - 1;
-    return number_at(at + strspn(at, " "));
+    struct rlimit limit;
+    if (read_text(pid, "/limits", text, sizeof text)) {
+        const char *at = strstr(text, LABEL);
+        return at ? number_at(at + sizeof LABEL - 1 + strspn(at + sizeof LABEL - 1, " ")) : 0;
+    }
+    if (pid <= 0 || shows_limits() || prlimit(pid, RLIMIT_RSS, NULL, &limit) != 0) return 0;
+    return limit.rlim_cur == RLIM_INFINITY ? 0 : limit.rlim_cur;
 }
 
 bool proc_set_tag(uint64_t tag) {
     struct rlimit limit;
-    if (getrlimit(RLIMIT_LOCKS, &limit) != 0) return false;
+    int resource = shows_limits() ? RLIMIT_LOCKS : RLIMIT_RSS;
+    if (getrlimit(resource, &limit) != 0) return false;
     limit.rlim_cur = tag;
-    return setrlimit(RLIMIT_LOCKS, &limit) == 0 && proc_tag(getpid()) == tag;
+    return setrlimit(resource, &limit) == 0 && proc_tag(getpid()) == tag;
 }
 
 /* A process whose first thread has ended shows as a zombie while its other threads run. */

@@ -28,7 +28,8 @@ int64_t proc_now_ms(void);
 
 /* A tag marks a process and all that it ever starts, whatever parent or session those end up with. It is
  * the soft RLIMIT_LOCKS, which fork and exec keep, anyone can read, and Linux does not enforce.
- * Setting it fails under a lower hard limit, and in a sandbox that does not show it. 0 is no tag. */
+ * A sandbox without /proc/PID/limits may not let that be set, so there it is RLIMIT_RSS, which is as idle.
+ * Setting it fails under a lower hard limit. 0 is no tag. */
 bool proc_set_tag(uint64_t tag);
 uint64_t proc_tag(pid_t pid);
 

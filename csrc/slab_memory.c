@@ -7,6 +7,8 @@
 #include <stdio.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <sys/shm.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 enum { RESERVE_STEP = 16 << 20 }; /* a signal undoes a whole fallocate call, so each is kept short */
@@ -27,8 +29,20 @@ bool memory_reserve(int fd, uint64_t offset, uint64_t bytes) {
     return true;
 }
 
-void memory_punch(int fd, uint64_t offset, uint64_t bytes) {
-    if (fd >= 0 && bytes) fallocate(fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset, bytes);
+bool memory_punch(int fd, uint64_t offset, uint64_t bytes) {
+    while (fd >= 0 && bytes && fallocate(fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset, bytes))
+        if (errno != EINTR) return false;
+    return true;
+}
+
+bool memory_cut_off(int fd, uint64_t offset) {
+    struct stat file;
+    return !fstat(fd, &file) && ((uint64_t)file.st_size <= offset || !ftruncate(fd, offset));
+}
+
+uint64_t memory_in_file(int fd) {
+    struct stat file;
+    return fstat(fd, &file) ? 0 : (uint64_t)file.st_blocks * 512;
 }
 
 void memory_punch_mapped(void *address, uint64_t bytes) { madvise(address, bytes, MADV_REMOVE); }
@@ -67,4 +81,19 @@ void guard_unmap(void *mapping) { munmap(mapping, 1); }
 bool guard_is_locked(int fd, int index) {
     struct flock lock = {.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = index, .l_len = 1};
     return fcntl(fd, F_OFD_GETLK, &lock) || lock.l_type != F_UNLCK;
+}
+
+void *witness_map(int *id) {
+    if ((*id = shmget(IPC_PRIVATE, 1, 0600)) < 0) return NULL;
+    void *mapping = shmat(*id, NULL, SHM_RDONLY);
+    bool is_deleted = !shmctl(*id, IPC_RMID, NULL);
+    if (mapping == (void *)-1) return NULL;
+    if (is_deleted && witness_is_mapped(*id)) return mapping; /* a kernel might forget the id at once */
+    guard_unmap(mapping);
+    return NULL;
+}
+
+bool witness_is_mapped(int id) {
+    struct shmid_ds segment;
+    return !shmctl(id, IPC_STAT, &segment) || (errno != EINVAL && errno != EIDRM);
 }

@@ -9,8 +9,12 @@ int memory_create(void);
 /* Allocates the pages now, so that a shortage is an error here and never a SIGBUS later.
  * EFBIG means that the range ends past the limit on file sizes. */
 bool memory_reserve(int fd, uint64_t offset, uint64_t bytes);
-void memory_punch(int fd, uint64_t offset, uint64_t bytes);
+/* False where the kernel makes no holes, as in a sandbox. Then only the file's end can be given back. */
+bool memory_punch(int fd, uint64_t offset, uint64_t bytes);
+bool memory_cut_off(int fd, uint64_t offset);
+/* If this is refused, the pages go with the file's last mapping. */
 void memory_punch_mapped(void *address, uint64_t bytes);
+uint64_t memory_in_file(int fd);
 void *memory_map(int fd, uint64_t offset, uint64_t bytes, bool populate);
 void memory_unmap(void *address, uint64_t bytes);
 bool process_is_gone(int pid);
@@ -26,5 +30,11 @@ bool guard_lock(int guard, int index);
 void *guard_map(int guard);
 void guard_unmap(void *mapping);
 bool guard_is_locked(int fd, int index);
+
+/* The guard for a kernel without such locks: a System V segment that is deleted already, and so exists only
+ * while it is mapped. It is the second choice because a process that is killed inside this call leaves the
+ * empty segment behind. guard_unmap() drops it. */
+void *witness_map(int *id);
+bool witness_is_mapped(int id);
 
 #endif

@@ -128,6 +128,17 @@ slab_range slab_range_of(slab_table *table, int index) {
     return (slab_range){slab_table_bytes() + start * BLOCK, (end_of(extent) - start) * BLOCK};
 }
 
+uint64_t slab_claim_tail(slab_table *table, int index) {
+    uint64_t start = 0;
+    table->slabs[index].extent = 0;
+    for (uint64_t i = 0, used = table->used; i < used; i++) {
+        uint64_t end = end_of(table->slabs[i].extent);
+        if (end > start) start = end;
+    }
+    uint64_t tail = table->slabs[index].extent = start << 32 | (MAX_BLOCKS - start) << 1;
+    return start == MAX_BLOCKS || overlaps_another(table, index, tail) ? 0 : slab_table_bytes() + start * BLOCK;
+}
+
 int slab_take_spare(slab_table *table, bool all, int pid) {
     for (;;) {
         uint64_t threshold = 2 * table->peak_in_flight + CONSUMER_BATCHES * table->largest_batch;

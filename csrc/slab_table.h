@@ -10,7 +10,11 @@
  * that changes with each use, so that a late message cannot claim a slab that has been reused.
  *
  * The file's free space is whatever no entry claims. A free list would lose a range, or hand it out
- * twice, when a process dies between changing the list and changing its entry. */
+ * twice, when a process dies between changing the list and changing its entry.
+ *
+ * Every access is sequentially consistent, also from Cython, which reads the same _Atomic fields. A slab's
+ * bytes are plain memory: the swap that ends one hold publishes them to whoever takes the next. Placing needs
+ * more than release and acquire, since each of two claims must be visible before its maker looks for the other. */
 #ifndef SLAB_TABLE_H
 #define SLAB_TABLE_H
 
@@ -33,6 +37,7 @@ typedef struct {
 
 typedef struct {
     _Atomic uint64_t used, clock, peak_in_flight, largest_batch;
+    _Atomic uint64_t has_no_holes; /* the kernel has refused to punch one, so free ranges keep their pages */
     counter_table counts;
     slab_entry slabs[SLAB_COUNT];
 } slab_table;
@@ -58,10 +63,13 @@ int slab_take_free(slab_table *table, uint64_t bytes, unsigned hold, int pid, co
 int slab_take_empty(slab_table *table, uint64_t bytes, unsigned hold, int pid);
 int slab_take_spare(slab_table *table, bool all, int pid);
 
-/* Gives a new slab the lowest range of the file that is free. False if no file could hold it. */
+/* Gives a new slab the lowest range of the file that is free. False if there is none just now. */
 bool slab_place(slab_table *table, int index);
 /* The range that is this slab's alone. Its size is 0 until the slab has been placed. */
 slab_range slab_range_of(slab_table *table, int index);
+/* For a slab that is being given back: trades its range for all that lies behind every other slab, until it is
+ * marked empty. Returns where the file may then be cut off, or 0 if another process was quicker. */
+uint64_t slab_claim_tail(slab_table *table, int index);
 
 unsigned slab_flags(slab_table *table, int index);
 int slab_holder(slab_table *table, int index);

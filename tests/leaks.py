@@ -1,6 +1,7 @@
 """What a test may not leave behind: processes, descriptors, threads and slabs."""
 
 import contextlib
+import ctypes
 import os
 import threading
 import time
@@ -18,6 +19,10 @@ def wait_until(condition, timeout=20.0):
     while not (result := condition()) and time.monotonic() < deadline:
         time.sleep(0.005)
     return result
+
+
+def has_subreapers():
+    return not ctypes.CDLL(None).prctl(37, ctypes.byref(ctypes.c_int()), 0, 0, 0)  # PR_GET_CHILD_SUBREAPER
 
 
 def _processes():

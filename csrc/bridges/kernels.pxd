@@ -30,7 +30,7 @@ cdef extern from "slab_table.h" nogil:
     ctypedef struct slab_entry:
         uint64_t generation, capacity
     ctypedef struct slab_table:
-        uint64_t used, largest_batch
+        uint64_t used, largest_batch, has_no_holes
         counter_table counts
         slab_entry *slabs
     ctypedef struct slab_usage:
@@ -45,6 +45,7 @@ cdef extern from "slab_table.h" nogil:
     int slab_take_spare(slab_table *table, bint everything, int pid)
     bint slab_place(slab_table *table, int index)
     slab_range slab_range_of(slab_table *table, int index)
+    uint64_t slab_claim_tail(slab_table *table, int index)
     unsigned slab_flags(slab_table *table, int index)
     int slab_holder(slab_table *table, int index)
     void slab_mark_backed(slab_table *table, int index)
@@ -61,7 +62,9 @@ cdef extern from "slab_table.h" nogil:
 cdef extern from "slab_memory.h" nogil:
     int memory_create()
     bint memory_reserve(int fd, uint64_t offset, uint64_t size)
-    void memory_punch(int fd, uint64_t offset, uint64_t size)
+    bint memory_punch(int fd, uint64_t offset, uint64_t size)
+    bint memory_cut_off(int fd, uint64_t offset)
+    uint64_t memory_in_file(int fd)
     void memory_punch_mapped(void *address, uint64_t size)
     void *memory_map(int fd, uint64_t offset, uint64_t size, bint populate)
     void memory_unmap(void *address, uint64_t size)
@@ -71,3 +74,5 @@ cdef extern from "slab_memory.h" nogil:
     void *guard_map(int guard)
     void guard_unmap(void *mapping)
     bint guard_is_locked(int fd, int index)
+    void *witness_map(int *witness)
+    bint witness_is_mapped(int witness)

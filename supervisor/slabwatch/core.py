@@ -3,11 +3,14 @@
 A Reaper makes its process the owner of a tree: orphans come to it, it sleeps in the kernel until a
 child, its own parent or a descriptor needs attention, and it can kill everything below it. It owns
 the process's children, so there is one for each process, in a process with one thread.
+
+Where a sandbox has no subreapers, orphans go to init. They are then known by their tag: see proctree.h.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import select
 import signal
@@ -28,16 +31,30 @@ _PARENT_POLL_S = 0.05
 _TRACKERS_SHARE = 0.5
 
 
+def new_first_tag() -> int:
+    """Random, to be unique on the machine, and far above any limit that someone would set."""
+    return 1 << 62 | int.from_bytes(os.urandom(8), "little") >> 3
+
+
+@functools.cache  # a job's supervisor is a fork of its runner, and either may have to clear up
+def _tag_of_this_tree() -> range | None:
+    tag = new_first_tag()
+    return range(tag, tag + 1) if linux.set_tag(tag) else None
+
+
 class Reaper:
-    def __init__(self, parent: int | None, signals: Iterable[int] = ()) -> None:
-        """`parent` is the process to outlive by no more than a moment. `signals` wake wait()."""
+    def __init__(self, parent: int | None, signals: Iterable[int] = (), tags: range | None = None) -> None:
+        """`parent` is the process to outlive by no more than a moment. `signals` wake wait().
+
+        `tags` are those that its children give themselves, if they do.
+        """
         self._parent = parent
         self._statuses: list[tuple[int, int]] = []
         self._unkillable: set[int] = set()
         self._signals: list[tuple[int, bool]] = []
         self._wanted = set(signals)
         watched = {signal.SIGCHLD, signal.SIGCONT, *self._wanted}
-        linux.become_subreaper()
+        self._tags_of_strays = None if linux.become_subreaper() else tags or _tag_of_this_tree()
         linux.block_signals(watched)
         linux.reset_signal(signal.SIGCHLD)  # while it is ignored, children leave no status
         self._signal_fd = linux.open_signalfd(watched)
@@ -87,6 +104,14 @@ class Reaper:
         statuses, self._statuses = self._statuses, []
         return statuses
 
+    def children(self) -> list[int]:
+        """With the orphans that a subreaper would have got."""
+        return list(dict.fromkeys([*linux.descendants(os.getpid(), False), *self._strays()]))
+
+    def _strays(self) -> list[int]:
+        tagged = linux.running_with_tags(self._tags_of_strays) if self._tags_of_strays else set()
+        return [pid for pid in tagged - {os.getpid(), self._parent} if linux.parent_of(pid) not in tagged]
+
     def kill_all(self, spare: Callable[[int], bool] = lambda child: False) -> list[int]:
         """Kills and reaps every descendant, but for the children to `spare` and what is below them.
 
@@ -94,8 +119,8 @@ class Reaper:
         """
         deadline = time.monotonic() + linux.KILL_TIMEOUT_S
         trackers_until = time.monotonic() + linux.KILL_TIMEOUT_S * _TRACKERS_SHARE
-        while self._collect():
-            doomed = with_descendants(pid for pid in linux.descendants(os.getpid(), False) if not spare(pid))
+        while self._collect() or self._strays():
+            doomed = with_descendants(pid for pid in self.children() if not spare(pid))
             for pid in doomed:
                 if time.monotonic() < trackers_until and is_resource_tracker(pid):
                     continue

@@ -7,7 +7,7 @@ import signal
 import psutil
 import pytest
 
-from tests.leaks import wait_until
+from tests.leaks import has_subreapers, wait_until
 from tests.supervisor.groups import ask, await_events
 from tests.supervisor.programs import REPOSITORY, running
 
@@ -50,6 +50,7 @@ def test_daemons_end_even_if_their_worker_and_its_supervisor_are_killed_together
     assert not any(map(running, daemons))
 
 
+@pytest.mark.skipif(not has_subreapers(), reason="without tags, it takes a subreaper")
 def test_a_worker_that_cannot_be_tagged_still_owns_its_orphans(programs):
     script = """
         import resource

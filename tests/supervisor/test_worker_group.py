@@ -12,7 +12,7 @@ import pytest
 
 from slabwatch import cgroups, core, linux
 from slabwatch.workers import Exited, Stalled, WorkerGroup, private_memory
-from tests.leaks import wait_until
+from tests.leaks import has_subreapers, wait_until
 from tests.supervisor import targets
 from tests.supervisor.groups import ask, await_events, tell
 from tests.supervisor.programs import outlast, running
@@ -92,7 +92,9 @@ def test_a_replacement_sees_the_target_as_it_was_at_the_start(start):
 def test_a_killed_supervisor_takes_everything_along_and_is_replaced(start, method):
     group = start(3, method, targets.start_daemons_and_stick, grace=0)
     assert [os.read(group.channel(index), 1) for index in range(3)] == [b"1"] * 3
-    below = [each.pid for each in psutil.Process(group.supervisor_pid).children(recursive=True)]
+    below = {each.pid for each in psutil.Process(group.supervisor_pid).children(recursive=True)}
+    if not has_subreapers():
+        below |= linux.running_with_tags(range(group._config.first_tag, group._config.first_tag + 3))
     os.kill(group.supervisor_pid, signal.SIGKILL)
     assert [(event.cause, event.gone) for event in await_events(group, 3)] == [("supervisor", True)] * 3
     assert len(below) == 9 and not any(map(running, below))

@@ -16,7 +16,7 @@ from collections.abc import Callable
 
 from slabwatch import beats, linux
 from slabwatch._gate import gate
-from slabwatch.core import printable
+from slabwatch.core import new_first_tag, printable
 from slabwatch.units import parse_time
 from slabwatch.workers import mp_private, supervisor, worker_table
 from slabwatch.workers.events import Exited, Stalled
@@ -24,11 +24,6 @@ from slabwatch.workers.process import WorkerProcess
 from slabwatch.workers.worker import GroupConfig, WorkerContext
 
 atexit.register(linux.end_all_groups)
-
-
-def _new_first_tag() -> int:
-    """Random, to be unique on the machine, and far above any limit that someone would set."""
-    return 1 << 62 | int.from_bytes(os.urandom(8), "little") >> 3
 
 
 class WorkerGroup:
@@ -63,7 +58,7 @@ class WorkerGroup:
             for index in range(count)
         ]
         self._unread: list[Exited | Stalled] = []
-        first_tag = _new_first_tag()
+        first_tag = new_first_tag()
         self._handle = handle = linux.SupervisorHandle(
             count, worker_table.MEMFD_NAME.encode(), worker_table.size(count), grace, first_tag
         )

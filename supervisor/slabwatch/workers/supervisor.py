@@ -104,7 +104,9 @@ class _Supervisor:
         target: Callable[[WorkerContext], object] | None,
     ) -> None:
         self._config, self._control, self._table, self._target = config, control, table, target
-        self._reaper = core.Reaper(config.trainer)
+        self._reaper = core.Reaper(
+            config.trainer, tags=range(config.first_tag, config.first_tag + config.count)
+        )
         self._clock = core.StallClock(min(config.report_after, config.stall_timeout or config.report_after))
         self._workers: dict[int, _Worker] = {}
         self._unsent: list[bytes] = []
@@ -182,7 +184,7 @@ class _Supervisor:
         if each.give_up_at is None:
             each.cause, each.give_up_at = cause, time.monotonic() + linux.KILL_TIMEOUT_S
             tag = self._config.first_tag + each.index
-            orphans = {pid for pid in linux.descendants(os.getpid(), False) if linux.tag_of(pid) == tag}
+            orphans = {pid for pid in self._reaper.children() if linux.tag_of(pid) == tag}
             for pid in core.with_descendants({each.pid, *orphans}):
                 if pid == each.pid or not core.is_resource_tracker(pid):
                     core.send_signal(pid, signal.SIGKILL)

@@ -12,7 +12,8 @@ cdef class Mapping:
     cdef readonly bint held, retired
     cdef public list release_into
     cdef int pid, index
-    cdef bint forked, unguarded
+    cdef bint forked, locked, unguarded
+    cdef list witnesses
     cdef object __weakref__
 
 

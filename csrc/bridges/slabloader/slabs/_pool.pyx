@@ -16,7 +16,7 @@ from slabwatch.units import format_size
 
 cimport cython
 from cpython.exc cimport PyErr_SetFromErrno
-from libc.errno cimport EFBIG, ENOMEM, errno
+from libc.errno cimport EAGAIN, EFBIG, ENOMEM, errno
 from libc.stdlib cimport calloc, free
 from libc.string cimport memset
 from posix.unistd cimport close, getpid
@@ -70,6 +70,10 @@ cdef class Mapping:
 cdef str file_size_limit():
     limit = format_size(resource.getrlimit(resource.RLIMIT_FSIZE)[0])
     return f"the file size limit of {limit}, which counts shared memory as a file. Raise it with ulimit -f."
+
+
+cdef list living_witnesses(Mapping mapping):
+    return [witness for witness in mapping.witnesses or () if witness_is_mapped(witness)]
 
 
 cdef Mapping map_range(int fd, uint64_t offset, uint64_t size, bint populate):
@@ -128,7 +132,7 @@ cdef class Slabs:
         if not self.shared:
             return 0
         if not slab_place(self.table, index):
-            return ENOMEM
+            return EAGAIN  # the file is being cut off, perhaps by a process that is stopped
         if memory_reserve(self.fd, slab_range_of(self.table, index).offset, self.table.slabs[index].capacity):
             return 0
         return errno
@@ -136,10 +140,13 @@ cdef class Slabs:
     cdef void punch(self, int index) noexcept:
         cdef slab_range place = slab_range_of(self.table, index)
         self.retire(index)
-        memory_punch(self.fd, place.offset, place.size)
+        if not memory_punch(self.fd, place.offset, place.size):
+            self.table.has_no_holes = True
 
     cdef void deallocate(self, int index) noexcept:
         self.punch(index)  # while the range is still claimed: after that it may be another slab's
+        if self.table.has_no_holes and (end := slab_claim_tail(self.table, index)):
+            memory_cut_off(self.fd, end)  # if that fails too, total_bytes shows it
         slab_mark_empty(self.table, index)
 
     cdef void trim(self, bint everything) noexcept:
@@ -166,8 +173,10 @@ cdef class Slabs:
         cdef Py_ssize_t at
         for at in range(len(self.quarantined) - 1, -1, -1):
             mapping = self.quarantined[at]
-            if not (mapping.unguarded or mapping.forked and guard_is_locked(self.fd, mapping.index)):
-                mapping.forked = False
+            if mapping.unguarded or mapping.witnesses and living_witnesses(mapping):
+                continue
+            if not (mapping.locked and guard_is_locked(self.fd, mapping.index)):
+                mapping.forked, mapping.locked, mapping.witnesses = False, False, None
                 slab_drop(self.table, mapping.index, SLAB_READER)
                 del self.quarantined[at]
 
@@ -196,6 +205,8 @@ cdef class Slabs:
             for mapping in self.quarantined:
                 self.retire(mapping.index)
             self.quarantined.clear()
+            self.reclaim_from_dead(())
+            self.trim(True)  # which also works without holes
             for index in range(<int>self.table.used):
                 if not slab_flags(self.table, index) & SLAB_READER:
                     self.punch(index)
@@ -292,6 +303,8 @@ cdef class Pool:
 
     @property
     def total_bytes(self):
+        if self.slabs.table.has_no_holes and not self.slabs.closed:
+            return max(memory_in_file(self.slabs.fd), slab_table_bytes()) - slab_table_bytes()
         return slab_table_usage(self.slabs.table).total
 
     @property
@@ -367,6 +380,8 @@ cdef class Pool:
         finally:
             if error:
                 slabs.deallocate(index)
+        if error == EAGAIN:
+            return -1
         if error == EFBIG:
             raise MemoryError(
                 f"One field of this batch needs {format_size(size)} ({size} bytes), and the pool already "
@@ -450,13 +465,20 @@ cdef void guard_held_slabs(Slabs slabs) noexcept:
     cdef list held = [mapping for mapping in slabs.mappings.values() if mapping.held]
     if not held:
         return
-    cdef int guard = guard_open(slabs.fd)
+    cdef int guard = guard_open(slabs.fd), witness = -1
     cdef bint locked = all([guard_lock(guard, mapping.index) for mapping in held])
     slabs.guard = guard_map(guard)
+    if not (locked and slabs.guard):
+        if slabs.guard:
+            guard_unmap(slabs.guard)
+        locked, slabs.guard = False, witness_map(&witness)
     guarded.append(slabs)
     for mapping in held:
         mapping.forked = True
-        mapping.unguarded |= not (locked and slabs.guard)  # then the slab is never reused
+        mapping.locked |= locked
+        mapping.unguarded |= not slabs.guard  # then the slab is never reused
+        if slabs.guard and not locked:
+            mapping.witnesses = [*living_witnesses(mapping), witness]
 
 
 cdef void before_fork() noexcept:
