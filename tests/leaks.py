@@ -11,6 +11,8 @@ import psutil
 
 # multiprocessing starts these once for torch's own loader, and keeps them until the interpreter ends.
 LASTING_PROCESSES = ("multiprocessing.resource_tracker", "multiprocessing.forkserver")
+# Stretches the deadlines that a healthy worker has to meet, where a fork takes most of a second.
+SLOWNESS = float(os.environ.get("SLABLOADER_SLOWNESS", 1))
 
 
 def wait_until(condition, timeout=20.0):

@@ -186,18 +186,21 @@ def open_files(pid: int) -> dict[int, str]:
     return files
 
 
+def memfds_of(pid: int, name: str) -> dict[int, str]:
+    return {fd: path for fd, path in open_files(pid).items() if path.split(" ")[0] == f"/memfd:{name}"}
+
+
 def open_memfds_of(pid: int, name: str) -> Iterator[int]:
     """Opens the memfds of that name that a process of this user holds. It takes no right to trace it."""
-    for fd, path in open_files(pid).items():
-        if path.split(" ")[0] == f"/memfd:{name}":
-            try:
-                opened = os.open(f"/proc/{pid}/fd/{fd}", os.O_RDWR | os.O_NOCTTY | os.O_NONBLOCK)
-            except OSError:
-                continue
-            if os.readlink(f"/proc/self/fd/{opened}") == path:
-                yield opened
-            else:  # the number has just gone to another file
-                os.close(opened)
+    for fd, path in memfds_of(pid, name).items():
+        try:
+            opened = os.open(f"/proc/{pid}/fd/{fd}", os.O_RDWR | os.O_NOCTTY | os.O_NONBLOCK)
+        except OSError:
+            continue
+        if os.readlink(f"/proc/self/fd/{opened}") == path:
+            yield opened
+        else:  # the number has just gone to another file
+            os.close(opened)
 
 
 def open_memfd_of(pid: int, name: str) -> int | None:

@@ -16,13 +16,13 @@ _LAUNCHER = "/slabwatch/workers/worker.py"
 _ANSWER_S = 0.5  # a process that takes longer is stuck in the kernel, or starved
 _QUIET_S = 0.03  # faulthandler writes a word at a time and marks no end
 _NOTE_MEMFD = "slabwatch-note"
+CRASH_LOG_MEMFD = "slabwatch-last-words"  # of those that can answer, only workers hold one
 
 
 def disarm() -> None:
     """Undoes dump.arm(). The memfd goes first: without its handler, a request would kill this process."""
-    for fd, path in linux.open_files(os.getpid()).items():
-        if path.split(" ")[0] == f"/memfd:{dump.MEMFD_NAME}":
-            os.close(fd)
+    for fd in linux.memfds_of(os.getpid(), dump.MEMFD_NAME):
+        os.close(fd)
     faulthandler.unregister(dump.DUMP_SIGNAL)
     faulthandler.unregister(dump.DUMP_AND_STOP_SIGNAL)
 
@@ -44,8 +44,9 @@ class _StackRequest:
         self._size, self._changed = 0, time.monotonic()
         # A stopped process has to run in order to answer. One that can stops itself right after.
         self._was_stopped = linux.is_stopped(pid)
-        can_stop = linux.catches(pid, dump.DUMP_AND_STOP_SIGNAL, presumed=halt)
-        self._stops = (halt or self._was_stopped) and can_stop
+        self._stops = (halt or self._was_stopped) and linux.catches(
+            pid, dump.DUMP_AND_STOP_SIGNAL, presumed=bool(linux.memfds_of(pid, CRASH_LOG_MEMFD))
+        )
         os.ftruncate(fd, 0)
         linux.signal_main_thread(pid, dump.DUMP_AND_STOP_SIGNAL if self._stops else dump.DUMP_SIGNAL)
         if self._was_stopped:

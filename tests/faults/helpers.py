@@ -12,8 +12,6 @@ import torch
 from tests.leaks import wait_until
 
 FORK = multiprocessing.get_context("fork")
-# Stretches the deadlines that a healthy worker has to meet, where a fork takes most of a second.
-SLOWNESS = float(os.environ.get("SLABLOADER_SLOWNESS", 1))
 
 
 def skip_without_terminals():

@@ -13,8 +13,8 @@ from slabloader import DataLoader, WorkerError
 from slabloader.loader.execution.process import recovery, start_method, worker
 from slabwatch.workers import tells_shared_pages
 from tests.collate.helpers import assert_same
-from tests.faults.helpers import FORK, SLOWNESS, is_gone, the, titled
-from tests.leaks import wait_until
+from tests.faults.helpers import FORK, is_gone, the, titled
+from tests.leaks import SLOWNESS, wait_until
 from tests.loader import datasets
 from tests.loader.datasets import (
     Augmented,

@@ -12,7 +12,7 @@ import pytest
 
 from slabwatch import cgroups, core, linux
 from slabwatch.workers import Exited, Stalled, WorkerGroup, private_memory
-from tests.leaks import has_subreapers, wait_until
+from tests.leaks import SLOWNESS, has_subreapers, wait_until
 from tests.supervisor import targets
 from tests.supervisor.groups import ask, await_events, tell
 from tests.supervisor.programs import outlast, running
@@ -103,12 +103,12 @@ def test_a_killed_supervisor_takes_everything_along_and_is_replaced(start, metho
 
 
 def test_stuck_workers_are_killed_with_their_stacks_and_others_are_not(start):
-    group = start(6, stall_timeout=0.3)
+    group = start(6, stall_timeout=0.3 * SLOWNESS)
     for index, name in enumerate(STUCK):
         tell(group, index, f"{name}()")
     assert ask(group, 5, "1") == 1
     tell(group, 5, "context.heartbeat.__setitem__(1, 1000) or os.read(context.fd, 1)")  # a long allowance
-    ask(group, 3, "make_progress(context, 0.6)")  # and worker 4 is idle
+    ask(group, 3, f"make_progress(context, {0.6 * SLOWNESS})")  # and worker 4 is idle
     events = await_events(group, 3)
     assert [(event.index, event.cause) for event in events] == [(index, "stalled") for index in range(3)]
     assert all(f"in {name}" in event.stack for name, event in zip(STUCK, events, strict=True))
@@ -117,7 +117,7 @@ def test_stuck_workers_are_killed_with_their_stacks_and_others_are_not(start):
 
 
 def test_without_a_timeout_stuck_workers_are_reported_once_and_left(start):
-    group = start(3, report_after=0.1, grace=0)
+    group = start(3, report_after=0.1 * SLOWNESS, grace=0)
     for index, name in enumerate(STUCK):
         tell(group, index, f"{name}()")
     events = []
@@ -126,7 +126,7 @@ def test_without_a_timeout_stuck_workers_are_reported_once_and_left(start):
     events.sort(key=lambda event: event.index)
     assert all(isinstance(event, Stalled) and running(event.pid) for event in events)
     assert all(f"in {name}" in event.stack for name, event in zip(STUCK, events, strict=True))
-    outlast(0.1)
+    outlast(0.1 * SLOWNESS)
     assert group.events() == []
     assert psutil.Process(events[2].pid).status() == psutil.STATUS_STOPPED
 

@@ -27,7 +27,6 @@ from slabwatch.workers.worker import GroupConfig, WorkerContext, WorkerSpec
 
 _STACK_BYTES = linux.MAX_PACKET - 4096
 _DEADLOCK_AFTER_S = 2.0  # of no progress. Until then /proc is not read.
-_CRASH_LOG_MEMFD = "slabwatch-last-words"
 
 
 class _Worker:
@@ -152,7 +151,7 @@ class _Supervisor:
         try:
             if channel < 0:
                 raise OSError("too many open files: raise `ulimit -n`")
-            crash_log = linux.new_memfd(_CRASH_LOG_MEMFD)
+            crash_log = linux.new_memfd(stacks.CRASH_LOG_MEMFD)
             spec = WorkerSpec(index, os.getpid(), channel, crash_log, self._sentinel)
             if config.start_method == "spawn":
                 fds = (*spec[2:], config.table_fd, config.payload_fd, *config.inherited)
