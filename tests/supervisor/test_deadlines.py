@@ -97,6 +97,10 @@ def test_what_used_to_go_unnoticed(programs):
         ),
         f"{gone}time.sleep(1)": ("--heartbeat-timeout 0.1 --startup-timeout 60", None),
         f"{gone}with no_heartbeat(): time.sleep(1)": ("--heartbeat-timeout 0.1", None),
+        "for _ in range(30): os.waitpid(in_fork(heartbeat), 0); time.sleep(0.05)": (
+            "--heartbeat-timeout 0.2",
+            None,
+        ),
         "with no_heartbeat('100 ms'): rest()": ("", outlasted),
         "with no_heartbeat(0.1), no_heartbeat(), no_heartbeat(60): rest()": ("", outlasted),
         "with no_heartbeat(0.8):\n with no_heartbeat(0.5): pass\n rest()": ("", outlasted),

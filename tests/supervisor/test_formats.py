@@ -1,4 +1,7 @@
-"""Job records and job events, format 1. The fixtures hold what the first release wrote, and never change."""
+"""Job records and job events, format 1. The fixtures never change.
+
+They hold what the first release wrote, and in events-v1-optional.jsonl what format 1 has gained since.
+"""
 
 import json
 import os
@@ -10,7 +13,7 @@ from pathlib import Path
 from slabwatch.job import records
 from slabwatch.job.snapshot import snapshot
 from tests.leaks import wait_until
-from tests.supervisor.programs import REPOSITORY
+from tests.supervisor.programs import REPOSITORY, await_job
 
 FIXTURES = Path(__file__).parent / "fixtures"
 COMMON = {"version", "time", "job", "event", "attempt"}
@@ -37,8 +40,8 @@ rest()
 """
 
 
-def released_events():
-    return [json.loads(line) for line in (FIXTURES / "events-v1.jsonl").read_text().splitlines()]
+def released_events(name="events-v1.jsonl"):
+    return [json.loads(line) for line in (FIXTURES / name).read_text().splitlines()]
 
 
 def run_through_every_event(programs):
@@ -77,6 +80,25 @@ def test_todays_job_writes_the_same_events_and_the_same_record(programs):
     record = json.loads(Path(records.folder("train"), "record.json").read_text())
     assert shape(record) == shape(json.loads((FIXTURES / "record-v1.json").read_text()))
     assert record["version"] == 1
+
+
+def test_the_optional_events_are_read_and_written_as_in_their_fixture(programs):
+    (programs.folder / "logs").mkdir()
+    names = ("events-v1.jsonl", "events-v1-optional.jsonl")
+    damaged = '[]\n{"event": "timeout", "job": "train", "heartbeat_timeout_s": NaN}\n{"event": "timeo\n'
+    earlier = "".join((FIXTURES / name).read_text() for name in names) + damaged
+    (path := programs.folder / "logs/events.jsonl").write_text(earlier)
+    command = programs.python("signal.signal(signal.SIGTERM, signal.SIG_IGN); heartbeat(); rest()")
+    recalled = programs.run("--name train --heartbeat-timeout auto --log-dir logs", ["true"]).finish()
+    assert (recalled.code, "starts at 20m00s" in recalled.err) == (0, True)
+
+    path.unlink()
+    runner = programs.run("--heartbeat-timeout auto:0.1 --log-dir logs", command)
+    await_job(lambda found: found["state"] == "stopping")
+    runner.signal(signal.SIGUSR1)
+    runner.finish()
+    written = [shape(event) for event in programs.events() if event["event"] in ("timeout", "end")]
+    assert written == [shape(event) for event in released_events(names[1])]
 
 
 def test_the_released_events_are_exactly_the_documented_ones():

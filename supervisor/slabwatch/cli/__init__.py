@@ -9,6 +9,7 @@ import argparse
 import importlib
 import io
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -78,7 +79,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"slabwatch: {printable(str(error))}", file=sys.stderr)
         return failure
     except KeyboardInterrupt:
-        return 128 + 2
+        # A shell takes any exit code to mean that we dealt with the Ctrl-C, and goes on with its loop.
+        drop_unwritable_output()
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+        signal.raise_signal(signal.SIGINT)
+        return 128 + signal.SIGINT  # a container's first process cannot die that way
     finally:
         drop_unwritable_output()
 

@@ -140,7 +140,10 @@ class Runner:
             code = OWN_FAILURE
         _close(self._hooks)
         if self._tee or hooks:
-            self._give_way_to_signals(wanted)  # a reader that never reads, or a hook, must not trap us
+            # A reader that never reads, or a hook, must not trap us. A warning is of no concern any more.
+            if signal.SIGINT in wanted:
+                linux.reset_signal(signal.SIGINT)
+            linux.unblock_signals(keep=[MARKER, signal.SIGUSR1, signal.SIGUSR2])
         if hooks:
             with contextlib.suppress(ChildProcessError):
                 os.waitpid(hooks, 0)  # or a container or a scheduler would end them with us
@@ -152,16 +155,8 @@ class Runner:
                 )
                 code = OWN_FAILURE
         if True in self._interrupts or (self._interrupts and code == 128 + signal.SIGINT):
-            # A shell takes any exit code to mean that we dealt with the Ctrl-C, and goes on with its loop.
-            self._give_way_to_signals(wanted)
-            signal.raise_signal(signal.SIGINT)
+            raise KeyboardInterrupt
         return code
-
-    def _give_way_to_signals(self, wanted: Sequence[int]) -> None:
-        if signal.SIGINT in wanted:
-            linux.reset_signal(signal.SIGINT)
-        # A scheduler's warning is of no concern to a job that is over.
-        linux.unblock_signals(keep=[MARKER, signal.SIGUSR1, signal.SIGUSR2])
 
     def _start_hooks(self, command: list[str], reaper: core.Reaper, wanted: Sequence[int]) -> int:
         events, self._hooks = os.pipe()
@@ -216,12 +211,13 @@ class Runner:
 
     def _record_end(self, runner: RunnerInfo, supervisor: int, outcome: str) -> None:
         """The name fell free with the supervisor, so the record may be another job's by now."""
-        record, lock = self._first_record(runner, ""), None
+        record, claimed, lock = self._first_record(runner, ""), None, None
         with contextlib.suppress(CommandError, OSError):
             claimed = records.claim(self._name)
             if (found := records.load(self._name))["keeper_pid"] == supervisor:
                 record, lock = found, claimed
         Journal(record, lock, self._options.log_dir, self._hooks).end("failed", OWN_FAILURE, outcome)
+        _close(claimed)
 
     def _become_supervisor(self, runner: RunnerInfo, signal_pipe: int) -> NoReturn:
         code = OWN_FAILURE

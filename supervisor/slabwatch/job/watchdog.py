@@ -115,7 +115,8 @@ class Watchdog:
         self._rows: dict[tuple[int, int], _TableSource] = {}
         self._notifiers: dict[int, _NotifySource] = {}
         self._starting_s = 0.0
-        self._vacant_s = 0.0  # since the last process that beat has gone
+        self._vacancy = core.Stall()  # since the last process that beat has gone
+        self._notified_ns = 0
         self._unbounded = core.Stall()  # of no_heartbeat() blocks that have no timeout
         self._ready = False  # READY=1 ends the startup, but promises no beats
         self._triggered = False
@@ -138,7 +139,8 @@ class Watchdog:
         self._ready |= message.get("READY") == "1"
         if watchdog == "1":
             self._table[heartbeat_table.BEGUN] = 1
-            self._credit(pid, time.monotonic_ns()).messages += 1
+            self._notified_ns = time.monotonic_ns()
+            self._credit(pid, self._notified_ns).messages += 1
 
     def check(self, elapsed: float) -> Hang | None:
         """Counts `elapsed` seconds against every deadline. Returns why the job is hung, if it is."""
@@ -161,7 +163,7 @@ class Watchdog:
 
     def reset_deadlines(self) -> bool:
         """Starts every deadline over. False if the job has reported a hang itself."""
-        self._starting_s = self._vacant_s = 0.0
+        self._starting_s = self._vacancy.seconds = 0.0
         for each in self._sources():
             each.stall.seconds = each.pause = 0.0
         for row in self._rows.values():
@@ -193,13 +195,15 @@ class Watchdog:
         """What follows the last process that beat is an ending or another start. Both can be slow."""
         if self._timeout.seconds is None or not self._table[heartbeat_table.BEGUN]:
             return None
-        if any(each.beat_ns for each in self._sources()):
-            self._timeout.after_pause(self._vacant_s)
-            self._vacant_s = 0.0
+        # A process may come, beat and go between two looks, but its beat stays in its row.
+        latest = max(self._notified_ns, *self._table[heartbeat_table.BEAT_NS :: heartbeat_table.ROW])
+        vacant_s = self._vacancy.seconds
+        if self._vacancy.moved(latest) or any(each.beat_ns for each in self._sources()):
+            self._timeout.after_pause(vacant_s)
             return None
-        self._vacant_s += counted
+        self._vacancy.seconds += counted
         limit = max(MARGIN * self._timeout.seconds, self._startup_timeout or 0)
-        if self._vacant_s < limit:
+        if self._vacancy.seconds < limit:
             return None
         return Hang(f"no heartbeat for {format_time(limit)} since the last process that beat has ended", True)
 
