@@ -14,10 +14,23 @@ OWN_TARGETS := --ignore tests/frameworks --ignore tests/libraries --ignore tests
 # The first job is mostly waiting for downloads, so there is room for a compiler beside it.
 TOGETHER := $(MAKE) --no-print-directory --jobs 3 --output-sync=target
 
+PLATFORMS ?= .venv-platforms
+PLATFORM_TESTS := test-gvisor test-arm test-oldest test-newest test-private-names test-slurm
+PYTHON_oldest ?= 3.10
+PYTHON_newest ?= 3.15
+tests_in = $(patsubst %,tests/$1/test_%.py,$2)
+GVISOR_TESTS ?= tests/faults $(call tests_in,supervisor,worker_children worker_group)
+ARM_TESTS ?= tests/collate $(call tests_in,datasets,convert gather)
+VERSION_TESTS ?= tests/collate tests/test_missing_names.py $(call tests_in,faults,recovery refused_calls) \
+	$(call tests_in,loader,like_torch contract errors install resume torch_names torch_wording) \
+	$(call tests_in,datasets,convert gather cache) $(call tests_in,slabs,plug_in transport) \
+	$(call tests_in,sharing,seeding) $(call tests_in,frameworks,lightning compile)
+
 export PATH := $(BIN):$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-frameworks test-libraries libraries develop lint pytest sanitize check-wheel benchmark wheels clean
+.PHONY: demo test test-frameworks test-libraries libraries test-platforms develop lint pytest sanitize check-wheel benchmark wheels clean
+.PHONY: $(PLATFORM_TESTS)
 
 demo:
 	@$(TOGETHER) $(VENV)/.base build/.in-place
@@ -37,6 +50,27 @@ test-libraries: build/.in-place
 
 libraries: $(VENV)/.libraries
 	$(PY) -m pytest -n 2 --maxschedchunk 1 tests/libraries $(PYTEST_ARGS)
+
+# One after the other, and each also if another has failed. CI does not run them.
+test-platforms:
+	@$(MAKE) --no-print-directory --jobs 1 --keep-going $(PLATFORM_TESTS)
+
+# The shell is the sandbox's first process, and reaps its orphans. Writes go to an overlay in memory.
+test-gvisor: $(VENV)/.test build/.in-place $(PLATFORMS)/.apt-runsc
+	SLABLOADER_SLOWNESS=5 runsc --root="$(abspath $(PLATFORMS))/runsc" --network=none --ignore-cgroups do \
+		sh -c '"$$@"; exit' - $(PY) -m pytest $(GVISOR_TESTS) $(PYTEST_ARGS) </dev/null
+
+test-arm: $(PLATFORMS)/arm/.built
+	"$(PLATFORMS)/arm/python" -m pytest --timeout 900 $(ARM_TESTS) $(PYTEST_ARGS)
+
+test-oldest test-newest: test-%: $(PLATFORMS)/%/.built
+	"$(PLATFORMS)/$*/bin/python" -m pytest $(VERSION_TESTS) $(PYTEST_ARGS)
+
+test-private-names: $(VENV)/.test build/.in-place
+	$(PY) -m pytest tests/platforms/test_private_names.py $(PYTEST_ARGS)
+
+test-slurm: $(VENV)/.test build/.in-place $(PLATFORMS)/.apt-slurm-wlm $(PLATFORMS)/.apt-munge $(PLATFORMS)/.apt-iproute2
+	$(PY) -m pytest tests/platforms/test_slurm.py $(PYTEST_ARGS)
 
 develop:
 	@$(TOGETHER) $(VENV)/.frameworks build/.in-place
@@ -122,4 +156,43 @@ $(SANITIZED)/.built: build/.in-place
 build/.wheel: build/.in-place MANIFEST.in $(shell find collator supervisor -name '*.py' -o -name '*.pyi')
 	rm -rf build/dist
 	$(PY) -m build --quiet --no-isolation --outdir build/dist
+	@touch $@
+
+# Other platforms. Their compiled modules lie beside the ordinary ones, under other suffixes.
+
+.PRECIOUS: $(PLATFORMS)/.apt-% $(PLATFORMS)/%/.packages
+AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
+UV_INSTALL := $(PY) -m uv pip install --quiet
+
+$(VENV)/.platforms: $(VENV)/.test
+	$(INSTALL) --group platforms
+	@touch $@
+
+$(PLATFORMS)/.apt-%:
+	dpkg-query --show --showformat='$${Status}' $* 2>/dev/null | grep -q 'ok installed' || { \
+		$(AS_ROOT) apt-get -qq update && $(AS_ROOT) env DEBIAN_FRONTEND=noninteractive \
+		apt-get -qq -o DPkg::Lock::Timeout=600 install --no-install-recommends $* >/dev/null; }
+	@mkdir -p $(@D) && touch $@
+
+$(PLATFORMS)/%/.packages: $(VENV)/.platforms
+	test -x $(@D)/bin/python || micromamba create --quiet --yes --prefix "$(abspath $(@D))" --channel conda-forge python=$(PYTHON_$*)
+	$(UV_INSTALL) --python $(@D)/bin/python --upgrade --group $*
+	@touch $@
+
+$(PLATFORMS)/%/.built: $(PLATFORMS)/%/.packages build/.in-place
+	$(UV_INSTALL) --python $(@D)/bin/python --no-deps --reinstall --editable .
+	@touch $@
+
+$(PLATFORMS)/arm/python: tests/platforms/make_arm_python.sh \
+		$(addprefix $(PLATFORMS)/.apt-,qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross)
+	$< $(@D)
+
+$(PLATFORMS)/arm/.packages: $(PLATFORMS)/arm/python $(VENV)/.platforms
+	$(UV_INSTALL) --python $(PY) --python-platform aarch64-manylinux_2_28 --only-binary :all: --group arm \
+		--python-version "$$($< -c 'import sysconfig; print(sysconfig.get_python_version())')" --target $(@D)/packages
+	@touch $@
+
+# That Python names the cross compiler as its own, which then runs at full speed.
+$(PLATFORMS)/arm/.built: $(PLATFORMS)/arm/.packages build/.in-place
+	CPPFLAGS="-idirafter $(@D)/root/usr/include" $(@D)/python setup.py --quiet build_ext --inplace
 	@touch $@
