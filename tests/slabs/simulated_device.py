@@ -98,6 +98,8 @@ class SimulatedDevice(SimulatedGpu):
             "Event": Event,
             "Stream": lambda device=None: Stream(self),
             "stream": self._stream,
+            "set_stream": lambda stream: setattr(self, "current", stream),
+            "device": contextlib.nullcontext,
             "current_stream": lambda device=None: self.current,
             "default_stream": lambda: self.default,
             "synchronize": self.synchronize,

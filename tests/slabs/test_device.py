@@ -6,6 +6,7 @@ import copy
 import dataclasses
 import pickle
 import select
+import signal
 import types
 
 import numpy as np
@@ -14,7 +15,7 @@ import torch
 from torch.nn.utils.rnn import pack_sequence
 
 from slabloader import DataLoader
-from slabloader.loader.batch_tensors import map_leaves
+from slabloader.loader.batch_tensors import Tree
 from tests.leaks import wait_until
 from tests.slabs.helpers import BATCH, BATCH_BYTES, Ramp, drop_in, is_batch
 from tests.slabs.test_pinning import Fatal
@@ -230,7 +231,52 @@ class Length:
         raise ValueError(f"{unit} is no unit")
 
 
+class Forgetful:
+    """As a class that is careful about what it sends between processes."""
+
+    def __init__(self, x):
+        self.x = x
+
+    def __getstate__(self):
+        return {}
+
+
+class Wrapper:
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
+
+
+class Pair(tuple):
+    def __new__(cls, first, second):
+        return super().__new__(cls, (first + 1, second))
+
+
+class Attributes(dict):
+    def __init__(self, **items):
+        super().__init__(items)
+        self.__dict__ = self
+
+
+class MovesItsList:
+    def __init__(self, x):
+        self.items = [x]
+
+    def to(self, device):
+        self.items[0] = self.items[0].to(device)
+        return self
+
+
 CONTAINERS = {
+    "own state": (Forgetful, lambda batch: batch.x),
+    "wrapper": (Wrapper, lambda batch: batch.inner),
+    "tuple with a constructor": (lambda x: Pair(x - 1, 2), lambda batch: batch[0]),
+    "its own attributes": (lambda x: Attributes(a=x), lambda batch: batch.a),
+    "result of max": (lambda x: torch.return_types.max([x, x]), lambda batch: batch.values),
+    "set": (lambda x: {x}, lambda batch: next(iter(batch))),
+    "own to, deep": (MovesItsList, lambda batch: batch.items[0]),
     "tuple": (lambda x: (1, ("a", [x])), lambda batch: batch[1][1][0]),
     "named tuple": (lambda x: Point(x, "a"), lambda batch: batch.x),
     "ordered dict": (lambda x: collections.OrderedDict(b=1, a=x), lambda batch: batch["a"]),
@@ -265,11 +311,43 @@ def test_what_must_stay_on_the_cpu_does():
     assert array is given[2] and model is given[3] and model.weight.is_cpu
 
 
+def test_a_dataset_that_a_sample_names_is_not_searched():
+    dataset = torch.utils.data.TensorDataset(torch.ones(2))
+    (batch,) = DataLoader([0], None, collate_fn=lambda _: [torch.ones(1), dataset], device="meta")
+    assert batch[0].is_meta and batch[1] is dataset and dataset.tensors[0].is_cpu
+
+
+def test_a_container_that_cannot_be_copied_is_named():
+    with pytest.raises(TypeError, match="device= cannot move the tensors inside a dict_values"):
+        list(DataLoader([0], None, collate_fn=lambda _: {"a": torch.ones(1)}.values(), device="meta"))
+
+
+def test_an_expanded_tensor(device):
+    (batch,) = DataLoader([0], None, collate_fn=lambda _: torch.arange(2.0).expand(3, 2), device="cuda")
+    assert batch.cpu().tolist() == [[0, 1]] * 3
+
+
+def test_no_signal_handler_runs_on_the_side_stream(device, monkeypatch):
+    to, streams = device.to, []
+
+    def signalled(*arguments, **options):
+        signal.raise_signal(signal.SIGUSR1)
+        return to(*arguments, **options)
+
+    monkeypatch.setattr(torch.Tensor, "to", signalled)
+    before = signal.signal(signal.SIGUSR1, lambda *_: streams.append(device.current))
+    try:
+        assert in_order([rows for rows, _ in drop_in(Ramp(2), device="cuda")]) == [True] * 2
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert set(streams) == {device.default}
+
+
 def test_cycles_and_repeats_survive():
     tensor, names, boxed = torch.ones(1), ["a"], np.empty(1, object)
     batch = {"a": tensor, "b": [tensor], "names": names, "boxed": boxed}
     batch["self"], boxed[0] = batch, tensor
-    moved = map_leaves(batch, lambda leaf: leaf + 1)
+    moved = Tree(batch).with_leaves([tensor + 1])
     assert moved["self"] is moved and moved["a"] is moved["b"][0] is moved["boxed"][0]
     assert moved["names"] is names and moved["a"] == 2 and batch["a"] == 1
 
@@ -325,3 +403,4 @@ def test_a_subclass_may_have_a_device_of_its_own():
 
     for loader in (Before(), ReadOnly(range(2))):
         assert loader.device == "meta" and next(iter(loader)).is_cpu
+    assert not hasattr(DataLoader(range(2)), "device")

@@ -30,8 +30,8 @@ def test_the_checks_pass(device, group, capsys):
 
 
 def test_the_checks_of_forks_pass(device):
-    """Without the first, whose child would use this process's simulated driver."""
-    for check, way, workers in checks.runs_of("fork")[3:]:
+    """Without the first two, whose children would use this process's simulated driver."""
+    for check, way, workers in checks.runs_of("fork")[4:]:
         check(functools.partial(way, num_workers=workers))
     assert device.registrations
 

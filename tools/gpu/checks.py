@@ -108,10 +108,12 @@ def steps(loader: Any, before_each: Callable[[int], None]) -> list[torch.Tensor]
 
 
 def late_steps_keep_their_batches(load: Load) -> None:
-    loader = load(Ramp())
-    steps(loader, stall_now_and_then)
+    def stall(number: int) -> None:  # at every step, since next() lets the trainer get only two ahead
+        torch.cuda._sleep(STALL_CYCLES // 16)
+
+    steps(loader := load(Ramp()), stall)
     without_it = mock.patch.object(torch.Tensor, "record_stream", lambda tensor, stream: None)
-    require_safeguard(lambda: steps(loader, stall_now_and_then), without_it)
+    require_safeguard(lambda: steps(loader, stall), without_it)
 
 
 def steps_wait_for_late_copies(load: Load) -> None:
@@ -180,6 +182,19 @@ def a_child_can_use_cuda_after_a_loader_was_made(load: Load) -> None:
     require(is_right, "the child failed")
 
 
+def a_second_gpu_leaves_the_first_unused(load: Load) -> None:
+    """Only in a process that has not used CUDA yet."""
+
+    def epoch() -> None:
+        if torch.cuda.device_count() < 2:
+            print("With one GPU there is nothing to check in the next line.", flush=True)
+            return
+        require_unchanged([rows for rows, _ in load(Ramp(), device="cuda:1")])
+        require(not torch._C._cuda_hasPrimaryContext(0), "a context was made on the first GPU")
+
+    require(in_a_forked_child(epoch), "the child failed")
+
+
 def a_fork_leaves_pinned_batches_alone(load: Load) -> None:
     held = [rows for rows, _ in load(Ramp())]
     require(in_a_forked_child(lambda: require(held[1].numpy()[0, 0], "changed")), "the child failed")
@@ -214,6 +229,7 @@ def runs_of(group: str) -> list[tuple[Callable[[Load], None], Load, int]]:
             return each_way([a_fetch_during_a_capture], ours)
     return [
         *each_way([a_child_can_use_cuda_after_a_loader_was_made], ours, (2,)),
+        *each_way([a_second_gpu_leaves_the_first_unused], [drop_in], (2,)),
         *each_way([a_fork_leaves_pinned_batches_alone], pinned),
         *each_way([a_worker_is_replaced_while_cuda_runs], [drop_in, on_device], (2,)),
     ]

@@ -17,6 +17,7 @@ from .loaders import drop_in, on_device, plug_in, stock
 
 WAYS = [stock, plug_in, drop_in, on_device]
 WORKERS, ROUNDS, CLASSES = 4, 5, 10
+SECONDS = 35  # after which no further round begins
 BATCH, BATCHES, SIDE = 128, 100, 128  # batches of 24 MiB
 
 
@@ -59,9 +60,13 @@ def timed_epoch(loader: Any, step: Callable[..., None]) -> tuple[float, float]:
 
 def report(title: str, loaders: dict[str, Any], step: Callable[..., None]) -> None:
     times: dict[str, list[tuple[float, float]]] = {name: [] for name in loaders}
-    for _ in range(1 + ROUNDS):
+    deadline = time.monotonic() + SECONDS
+    for number in range(1 + ROUNDS):
         for name, loader in loaders.items():
             times[name].append(timed_epoch(loader, step))
+        print(f"round {number}:", ", ".join(f"{name} {each[-1][0]:.2f} s" for name, each in times.items()))
+        if number and time.monotonic() > deadline:
+            break
     medians = {name: np.median(rounds[1:], axis=0) for name, rounds in times.items()}
     gibibytes = BATCHES * BATCH * 3 * SIDE * SIDE * 4 / 2**30
     stock_s, stock_cpu_s = medians[stock.__name__]

@@ -60,8 +60,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
     seeding: str | None = None
     prefetch_next_epoch = False
     concurrency = 1
-    # A subclass may have a `device` of its own, which means something else unless it passes it on.
-    device: Any = None
+    # Only there if it was given: a program or a subclass may have a `device` that means something else.
+    device: Any
     _has_device = False
 
     # Lightning rebuilds a loader from the attributes that are named after its arguments, so each is

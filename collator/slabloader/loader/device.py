@@ -6,7 +6,6 @@ checkpoint knows nothing of this. The pinner's fence keeps the slab until the co
 """
 
 import collections
-import copy
 import functools
 import inspect
 from collections.abc import Callable
@@ -15,11 +14,12 @@ from typing import Any, NamedTuple
 import torch
 
 from slabloader.errors import is_from_a_handler
-from slabloader.loader.batch_tensors import map_leaves
+from slabloader.loader.batch_tensors import Tree, copy_around_tensors
 from slabloader.loader.execution.executor import Task
 from slabloader.loader.progress import Outcome
 from slabloader.slabs import cuda
 from slabloader.slabs.pinning import pinner
+from slabloader.system.native import gate
 
 BATCHES_AHEAD = 2
 # A trainer may queue steps far ahead of the device, and each would keep its batch's memory.
@@ -87,24 +87,32 @@ class Destination:
 class Device(Destination):
     """One without streams, such as MPS."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, has_workers: bool) -> None:
+        self._device, self._has_workers = device, has_workers
 
     def deliver(self, task: Task) -> Any:
-        return map_leaves(task.value, functools.partial(_moved, self._device, False))
+        tree = Tree(task.value)
+        return tree.with_leaves([self._moved(leaf, may_be_late=False) for leaf in tree.leaves])
+
+    def _moved(self, leaf: Any, may_be_late: bool) -> Any:
+        """On the trainer's own stream."""
+        if isinstance(leaf, torch.Tensor):
+            return leaf.to(self._device)
+        options = {"non_blocking": True} if may_be_late and _takes_non_blocking(type(leaf).to) else {}
+        own = leaf if self._has_workers else copy_around_tensors(leaf)  # `to` may change the dataset's own
+        return own if (moved := own.to(self._device, **options)) is None else moved
 
 
 class Copy(NamedTuple):
-    source: Any  # the task's value, which changes if the batch is loaded again
-    batch: Any
-    tensors: list[torch.Tensor]  # made on the side stream
-    is_whole: bool  # or the rest is moved at delivery
+    tree: Tree  # of the task's value, which changes if the batch is loaded again
+    moved: dict[int, torch.Tensor]  # by the leaf's number, made on the side stream. The rest go at delivery.
     done: Any  # an event
 
 
-class StreamedDevice(Destination):
+class StreamedDevice(Device):
     def __init__(self, device: torch.device, has_workers: bool) -> None:
-        self._module, self._device, self._has_workers = getattr(torch, device.type), device, has_workers
+        super().__init__(device, has_workers)
+        self._module = getattr(torch, device.type)
         self._steps: collections.deque[Any] = collections.deque()  # events, each at the end of a step
 
     def keep_pace(self) -> None:
@@ -121,12 +129,14 @@ class StreamedDevice(Destination):
     def deliver(self, task: Task) -> Any:
         copied, stream = self._copy_of(task), self._module.current_stream(self._device)
         stream.wait_event(copied.done)
-        for tensor in copied.tensors:
-            tensor.record_stream(stream)  # or its memory could take another copy while a step still reads it
-        if copied.is_whole:
-            return copied.batch
+        for tensor in copied.moved.values():  # or its memory could take another copy while a step reads it
+            torch.Tensor.as_subclass(tensor, torch.Tensor).record_stream(stream)
         # Without workers, an object's tensors may be pinned buffers that the dataset fills again.
-        return map_leaves(copied.batch, functools.partial(_moved, self._device, self._has_workers))
+        leaves = [
+            copied.moved[at] if at in copied.moved else self._moved(leaf, may_be_late=self._has_workers)
+            for at, leaf in enumerate(copied.tree.leaves)
+        ]
+        return copied.tree.with_leaves(leaves)
 
     def copy_ahead(self, tasks: list[Task], unpack: Callable[[Task], None]) -> None:
         room = BATCHES_AHEAD - sum(task.copy is not None for task in tasks)
@@ -142,27 +152,29 @@ class StreamedDevice(Destination):
                 return
 
     def _copy_of(self, task: Task) -> Copy:
-        source, tensors, rest = task.value, list[torch.Tensor](), list[Any]()
-        if isinstance(copied := task.copy, Copy) and copied.source is source:
+        if isinstance(copied := task.copy, Copy) and copied.tree.batch is task.value:
             return copied
-
-        def start(leaf: Any) -> Any:
-            if not _is_dense_on_the_cpu(leaf):
-                rest.append(leaf)
-                return leaf
-            pinned = cuda.driver.pin_copy(leaf) if type(leaf) is torch.Tensor else leaf
-            # Pinned memory that came from the dataset has no fence, so that copy must end before it goes on.
-            is_guarded = pinned is not leaf or hasattr(leaf.untyped_storage(), "slab_field")
-            moved = pinned.to(self._device, non_blocking=is_guarded)
-            tensors.append(torch.Tensor.as_subclass(moved, torch.Tensor))
-            return moved
-
-        side = _side_stream(self._module, self._device)
+        tree, module, device = Tree(task.value), self._module, self._device
         pinner.register_arrivals()
-        with self._module.stream(side):
-            batch = map_leaves(source, start)
-        task.copy = copied = Copy(source, batch, tensors, not rest, side.record_event())
+        sources = {at: _pinned(leaf) for at, leaf in enumerate(tree.leaves) if _is_dense_on_the_cpu(leaf)}
+        side, own = _side_stream(module, device), module.current_stream(device)
+        # No signal handler may run on the side stream, or leave it current by raising. torch's own
+        # context for streams would also make a CUDA context on the current device, which may be unused.
+        with gate, module.device(device):
+            module.set_stream(side)
+            try:
+                moved = {at: each.to(device, non_blocking=guarded) for at, (each, guarded) in sources.items()}
+            finally:
+                module.set_stream(own)
+        task.copy = copied = Copy(tree, moved, side.record_event())
         return copied
+
+
+def _pinned(leaf: torch.Tensor) -> tuple[torch.Tensor, bool]:
+    """With whether its copy may end later. Pinned memory that came from the dataset has no fence."""
+    can_be_pinned = type(leaf) is torch.Tensor and 0 not in leaf.stride()  # an expanded one cannot
+    pinned = cuda.driver.pin_copy(leaf) if can_be_pinned else leaf
+    return pinned, pinned is not leaf or hasattr(leaf.untyped_storage(), "slab_field")
 
 
 @functools.cache
@@ -182,15 +194,6 @@ def _is_dense_on_the_cpu(leaf: Any) -> bool:
     )
 
 
-def _moved(device: torch.device, may_be_late: bool, leaf: Any) -> Any:
-    """On the trainer's own stream."""
-    if isinstance(leaf, torch.Tensor):
-        return leaf.to(device)
-    options = {"non_blocking": True} if may_be_late and _takes_non_blocking(type(leaf).to) else {}
-    own = copy.copy(leaf)  # some move in place, and the dataset may hold this one
-    return own if (moved := own.to(device, **options)) is None else moved
-
-
 @functools.lru_cache(maxsize=64)
 def _takes_non_blocking(to: Callable[..., Any]) -> bool:
     return "non_blocking" in inspect.signature(to).parameters
@@ -199,4 +202,4 @@ def _takes_non_blocking(to: Callable[..., Any]) -> bool:
 def destination_for(device: torch.device | None, pins: bool, has_workers: bool) -> Destination | None:
     if device is None:
         return Destination() if pins else None
-    return StreamedDevice(device, has_workers) if has_streams(device) else Device(device)
+    return (StreamedDevice if has_streams(device) else Device)(device, has_workers)
