@@ -16,6 +16,7 @@ from tools.benchmark import (
     epochs,
     lifecycle,
     never_slower,
+    pipelines,
     scaling,
     sharing,
     states,
@@ -28,6 +29,7 @@ from tools.benchmark.workloads import WORKLOADS
 
 FORMAT = 1
 SUITES = {
+    "pipelines": pipelines.run,
     "epochs": epochs.run,
     "utilisation": utilisation.run,
     "first-batch": sharing.first_batch,
@@ -61,7 +63,7 @@ def parse(argv):
         return int(text)
 
     add_list("--suites", SUITES)
-    add_list("--workloads", [*WORKLOADS, *never_slower.WORKLOADS, *utilisation.JOBS])
+    add_list("--workloads", [*pipelines.PIPELINES, *WORKLOADS, *never_slower.WORKLOADS, *utilisation.JOBS])
     add_list("--contenders", CONTENDERS)
     parser.add_argument("--rounds", type=positive, default=3, help="fresh processes for each figure (3)")
     parser.add_argument("--workers", type=positive, default=2, help="the setting that is tried beside 0 (2)")
@@ -79,7 +81,9 @@ def main(argv=None):
         return
     options = Options(**{field.name: getattr(arguments, field.name) for field in dataclasses.fields(Options)})
     # Naming workloads leaves out the suites that have none.
-    suites = arguments.suites or (["epochs", "utilisation", "never-slower"] if options.workloads else SUITES)
+    suites = arguments.suites or (
+        ["pipelines", "epochs", "utilisation", "never-slower"] if options.workloads else SUITES
+    )
     arguments.out.mkdir(parents=True, exist_ok=True)
     warnings.filterwarnings("ignore", "This DataLoader will create")
     logging.getLogger("slabloader").addHandler(logging.NullHandler())  # fallbacks here are on purpose

@@ -19,7 +19,7 @@ class TrialFailed(Exception):
     pass
 
 
-def in_fresh_process(function, *arguments):
+def in_fresh_process(function, *arguments, patience_s=_PATIENCE_S):
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
     gc.freeze()  # or each contender's collections would pay for the other contenders' imports
@@ -27,8 +27,8 @@ def in_fresh_process(function, *arguments):
     child.start()
     try:
         sender.close()
-        if not receiver.poll(_PATIENCE_S):
-            raise TrialFailed(f"no result after {_PATIENCE_S} s")
+        if not receiver.poll(patience_s):
+            raise TrialFailed(f"no result after {patience_s} s")
         succeeded, result = receiver.recv()
         _wait_without_reaping(child.pid)
     except BaseException as error:

@@ -33,7 +33,7 @@ def touch(value):
         if value and not isinstance(value[0], str):
             for part in value:
                 touch(part)
-    elif isinstance(value, dict | Mapping):
+    elif hasattr(value, "values"):  # a mapping, or a batch of graphs
         for part in value.values():
             touch(part)
 
