@@ -57,13 +57,18 @@ def churn(loader):
         rows.fill_(-1)
 
 
-def in_shared_slab(data):
+def place_in_pool(data):
+    """The offset of its bytes in the pool's file, or None if they lie elsewhere."""
     address = data.data_ptr() if isinstance(data, torch.Tensor) else data.ctypes.data
     for line in Path("/proc/self/maps").read_text().splitlines():
         start, end = (int(bound, 16) for bound in line.split()[0].split("-"))
-        if start <= address < end:
-            return "memfd:slabloader" in line
-    return False
+        if start <= address < end and "memfd:slabloader" in line:
+            return int(line.split()[2], 16) + address - start
+    return None
+
+
+def in_shared_slab(data):
+    return place_in_pool(data) is not None
 
 
 @contextlib.contextmanager

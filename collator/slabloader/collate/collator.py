@@ -13,7 +13,7 @@ from typing import Any
 from torch.utils.data import get_worker_info
 
 from slabloader.collate.recipe import WHOLE_BATCH, Recipe, report_fallback, stack_into
-from slabloader.slabs.backend import Pool, connect_worker, copy_to_slabs, new_per_process_pool, new_pool
+from slabloader.slabs.backend import LENT, Pool, connect_worker, copy_to_slabs, new_per_process_pool, new_pool
 from slabloader.slabs.pinning import can_pin, pinner
 from slabloader.system.native import warn_portable
 from slabloader.torch_internals import is_spawning
@@ -93,6 +93,8 @@ class Collator:
             # cannot be pickled stays as it is: a function around this one may still take it out.
             with contextlib.suppress(pickle.PicklingError, TypeError, AttributeError):
                 batch, nbytes = copy_to_slabs(batch, pool)
+                if LENT:  # with the first batch dropped, this is what fn has kept
+                    batch, nbytes = copy_to_slabs(batch, pool, copies_lent=True)
                 pool.count("bytes", nbytes)
         return batch
 

@@ -11,7 +11,9 @@ from torch.utils.data import default_collate, default_convert
 from slabloader import messages
 from slabloader.collate.backend import Builder, stack_natively
 from slabloader.collate.fallback import Labels
+from slabloader.collate.padded_text import pad_text, pads_text
 from slabloader.collate.padding import pad_tree
+from slabloader.collate.placement import begin_lending, call_collate, lend
 from slabloader.errors import HAS_HISTORY
 from slabloader.slabs.backend import Pool
 from slabloader.torch_internals import replace_tensor_handler, stack_in_torch, warn_of_missing_names
@@ -32,7 +34,7 @@ class Recipe:
     @property
     def bypass(self) -> str | None:
         """The reason to give in `fallbacks`, if the user's function runs in the place of our collator."""
-        if self.fn is None or self.fn is default_convert:
+        if self.fn is None or self.fn is default_convert or pads_text(self.fn):
             return None
         fn = self.fn.func if isinstance(self.fn, functools.partial) else self.fn
         return OWN_FUNCTION + (fn.__name__ if inspect.isroutine(fn) else type(fn).__name__)
@@ -42,7 +44,8 @@ class Recipe:
     ) -> tuple[Any, Builder | None]:
         """The batch, and the Builder that knows about it, unless another function made it."""
         if self.fn is not None:
-            return self.fn(samples), None
+            padded = pad_text(self.fn, samples, pool) if pads_text(self.fn) else None
+            return call_collate(self.fn, samples, pool) if padded is None else padded, None
         if not isinstance(samples, list | tuple):  # what __getitems__ returns can be anything
             if self.pad is None:
                 return default_collate(samples), None
@@ -60,13 +63,15 @@ def stack_into(pool: "Pool | None") -> None:
 
     def stack(batch: Any, *, collate_fn_map: Any = None) -> torch.Tensor:
         stacked = stack_natively(pool, batch)
-        if stacked is None:
-            stacked = stack_in_torch(batch)
-            if stacked.requires_grad and type(stacked) is not torch.Tensor:  # the transport lets these pass
-                raise RuntimeError(HAS_HISTORY)
+        if stacked is not None:
+            return lend(stacked)
+        stacked = stack_in_torch(batch)
+        if stacked.requires_grad and type(stacked) is not torch.Tensor:  # the transport lets these pass
+            raise RuntimeError(HAS_HISTORY)
         return stacked
 
     replace_tensor_handler(stack)
+    begin_lending()
 
 
 def report_fallback(field: str, reason: str) -> None:

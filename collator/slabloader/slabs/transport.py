@@ -2,11 +2,13 @@
 
 A tensor that already lies in a slab is sent as a reference. Any other is copied into one, and only
 its own bytes are, however large the storage that it views. Tensors that overlap are copied as one, and
-those in memory that the trainer shares are not copied at all.
+those in memory that the trainer shares are not copied at all. A slab that the worker's own code has kept hold
+of is copied too, or its next call could change a batch that the trainer has.
 """
 
 import io
 import pickle
+import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
@@ -27,6 +29,7 @@ from slabloader.slabs._field import (
 from slabloader.slabs._pool import Pool
 from slabloader.slabs.aliases import Span, overlaps
 from slabloader.slabs.shared_tensors import is_shared_with_trainer, reduce_shared
+from slabloader.slabs.subclasses import as_subclass, is_ordinary_subclass
 from slabloader.torch_internals import forking_reducers
 
 Reduction = tuple[Callable[..., Any], tuple[Any, ...]]
@@ -34,6 +37,9 @@ Layout = tuple[int, tuple[int, ...], tuple[int, ...]]  # offset, shape, strides
 
 # That of torch's queues. Under 5, NumPy would keep an array read-only, or in a foreign byte order.
 _PROTOCOL = 4
+
+# By their address, the slabs that the program's own code was given and can still write to.
+LENT: weakref.WeakValueDictionary[int, torch.UntypedStorage] = weakref.WeakValueDictionary()
 
 # What the pickle that is being loaded names by position.
 _tensors: ContextVar[list[torch.Tensor]] = ContextVar("tensors")
@@ -86,7 +92,10 @@ class Reducer:
         return NotImplemented
 
     def _reduce_field(self, field: Field) -> Reduction:
-        return received, field.travel(self._pool)
+        return received, self._unless_lent(field).travel(self._pool)
+
+    def _unless_lent(self, field: Field) -> Field:
+        return copy_of_tensor(self._pool, field.tensor()) if field.address in LENT else field
 
     def _reduce_as_tensor(self, field: Field) -> Reduction:
         return received_tensor, field.travel(self._pool)
@@ -94,19 +103,12 @@ class Reducer:
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
         kind = type(tensor)
         if kind is not torch.Tensor:
-            ordinary = (
-                kind.__reduce_ex__ is torch.Tensor.__reduce_ex__
-                and kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-                and kind.__setstate__ is torch.Tensor.__setstate__
-                and getattr(kind, "__getstate__", None) is getattr(torch.Tensor, "__getstate__", None)
-                and not getattr(kind, "__slots__", ())
-            )
-            if not ordinary:
+            if not is_ordinary_subclass(kind):
                 return NotImplemented
             plain = torch.Tensor.as_subclass(tensor, torch.Tensor)
             if plain.requires_grad:  # torch lets a subclass pass with any history
                 plain = plain.detach().requires_grad_()
-            return _subclass, (plain, kind, vars(tensor))
+            return as_subclass, (plain, kind, vars(tensor))
         if tensor.is_quantized:
             return tensor.__reduce_ex__(_PROTOCOL)
         if (
@@ -119,9 +121,9 @@ class Reducer:
         if self.deferred is not None:
             self.deferred.append(tensor)
             return _tensor_at, (len(self.deferred) - 1,)
-        return self._reduce_plain(tensor)
+        return self.reduce_plain(tensor)
 
-    def _reduce_plain(self, tensor: torch.Tensor) -> Reduction:
+    def reduce_plain(self, tensor: torch.Tensor) -> Reduction:
         if _has_history(tensor):
             raise RuntimeError(HAS_HISTORY)
         if id(tensor) in self._aliases:
@@ -229,12 +231,6 @@ def _alias(field: Field, dtype: torch.dtype, layout: Layout, requires_grad: bool
     return tensor
 
 
-def _subclass(tensor: torch.Tensor, kind: type[torch.Tensor], attributes: dict[str, Any]) -> torch.Tensor:
-    tensor = tensor.as_subclass(kind)
-    vars(tensor).update(attributes)
-    return tensor
-
-
 def _storage(tensor: torch.Tensor) -> torch.UntypedStorage:
     return tensor.untyped_storage()
 
@@ -256,16 +252,29 @@ def _pickled(value: Any, reducer: Reducer) -> bytes:
     return file.getvalue()
 
 
-def _dumps(value: Any, reducer: Reducer) -> bytes:
-    """The structure first, since only then is it known which tensors overlap."""
-    tensors = reducer.deferred = []
-    structure = _pickled(value, reducer)
-    reducer.deferred = None
-    if not tensors:
-        return structure
-    for span in overlaps(tensors) if len(tensors) > 1 else ():
-        reducer.keep_together(span)
-    return _pickled(_Later((_loads_with, (structure, tensors))), reducer)
+class Parcel:
+    """A value that is half pickled, and no longer needed. Drop it before `seal`, or what is LENT is copied.
+
+    The structure comes first, since only then is it known which tensors overlap.
+    """
+
+    def __init__(self, value: Any, pool: Pool | None, reducer: Reducer | None = None) -> None:
+        self._pool, self._reducer = pool, (reducer := reducer or Reducer(pool))
+        tensors = reducer.deferred = []
+        self._structure = _pickled(value, reducer)
+        reducer.deferred = None
+        for span in overlaps(tensors) if len(tensors) > 1 else ():
+            reducer.keep_together(span)
+        self._tensors = [_Later(reducer.reduce_plain(tensor)) for tensor in tensors]
+
+    def seal(self) -> bytes:
+        """A pickle that the pool's owner can load once. With no pool, it holds all the bytes itself."""
+        payload = self._structure
+        if self._tensors:
+            payload = _pickled(_Later((_loads_with, (payload, self._tensors))), self._reducer)
+        if self._pool is not None:
+            self._pool.note_batch(self._reducer.nbytes)
+        return payload
 
 
 def _loads_with(pickled: bytes, tensors: list[torch.Tensor]) -> Any:
@@ -281,19 +290,15 @@ def _tensor_at(position: int) -> Any:
 
 
 def pack(value: Any, pool: Pool | None) -> bytes:
-    """A pickle that the pool's owner can load once. With no pool, it holds all the bytes itself."""
-    reducer = Reducer(pool)
-    payload = _dumps(value, reducer)
-    if pool is not None:
-        pool.note_batch(reducer.nbytes)
-    return payload
+    return Parcel(value, pool).seal()
 
 
 class _LocalReducer(Reducer):
     """Keeps the fields in this process, and pickles their positions."""
 
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: Pool, copies_lent: bool) -> None:
         super().__init__(pool)
+        self._copies_lent = copies_lent
         self.kept: list[Any] = []
 
     def _keep(self, value: Any) -> Reduction:
@@ -301,26 +306,25 @@ class _LocalReducer(Reducer):
         return _kept_here, (len(self.kept) - 1,)
 
     def _reduce_field(self, field: Field) -> Reduction:
-        return self._keep(field)
+        return self._keep(self._unless_lent(field) if self._copies_lent else field)
 
     def _reduce_as_tensor(self, field: Field) -> Reduction:
         return self._keep(field.tensor())
 
-    def _reduce_plain(self, tensor: torch.Tensor) -> Reduction:
+    def reduce_plain(self, tensor: torch.Tensor) -> Reduction:
         stays = _has_history(tensor) or is_shared_with_trainer(tensor.untyped_storage())
-        return self._keep(tensor) if stays else super()._reduce_plain(tensor)
+        return self._keep(tensor) if stays else super().reduce_plain(tensor)
 
 
 def _kept_here(position: int) -> Any:
     return _kept_by_copy.get()[position]
 
 
-def copy_to_slabs(value: Any, pool: Pool) -> tuple[Any, int]:
+def copy_to_slabs(value: Any, pool: Pool, copies_lent: bool = False) -> tuple[Any, int]:
     """A copy of `value` whose tensors lie in slabs, in this same process, and their size in bytes."""
-    reducer = _LocalReducer(pool)
+    reducer = _LocalReducer(pool, copies_lent)
     token = _kept_by_copy.set(reducer.kept)
     try:
-        return pickle.loads(_dumps(value, reducer)), reducer.nbytes
+        return pickle.loads(Parcel(value, pool, reducer).seal()), reducer.nbytes
     finally:
         _kept_by_copy.reset(token)
-        pool.note_batch(reducer.nbytes)

@@ -187,13 +187,14 @@ class Worker:
         try:
             if fetcher.pending is not None:
                 fetcher.catch_up(number, indices, retry)
-            batch = fetcher.fetch(number, indices, retry)
+            held = [fetcher.fetch(number, indices, retry)]
         except Exception as error:
             return Outcome.ERROR, self._frozen(error, fetcher.doing(indices))
-        return self._packed(batch, indices) if fetcher.samples else (batch, None)
+        return self._packed(held, indices) if fetcher.samples else (held[0], None)
 
-    def _packed(self, batch: Any, indices: Any) -> tuple[Outcome, Any]:
-        return Outcome.BATCH, batch
+    def _packed(self, held: list[Any], indices: Any) -> tuple[Outcome, Any]:
+        """The list holds our only reference to the batch."""
+        return Outcome.BATCH, held[0]
 
     def _frozen(self, error: Exception, doing: str) -> failures.Frozen:
         return failures.freeze(error, failures.whereabouts(error, self._config, self._index, doing))

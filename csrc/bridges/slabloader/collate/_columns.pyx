@@ -10,7 +10,8 @@ errors come at the end, in the order in which torch would raise them.
 import numpy
 import torch
 
-from slabloader.collate import fallback
+from slabloader.collate import fallback, placement
+from slabloader.slabs.subclasses import as_subclass, is_ordinary_subclass
 
 cimport cython
 cimport numpy as cnp
@@ -31,6 +32,7 @@ cdef enum:
     DEFERRED_ROW_BYTES = 256  # shorter rows are copied at once, while their sample is in the cache
     DEFERRED_BYTES = 1 << 20
     ROWS_TO_LEARN_FROM = 4
+    UNWRAPPED_ROW_BYTES = 32 << 10  # below this, taking a subclass apart costs more than a late copy
 
 cdef dict number_dtypes = {
     int: dtype_of_torch(torch.int64), float: dtype_of_torch(torch.float64), bool: dtype_of_torch(torch.bool)
@@ -291,6 +293,57 @@ cdef class Arrays(Column):
         return row and ("column", self.channels_last, self.are_tensors, row)
 
 
+@cython.final
+cdef class Subclassed(Objects):
+    """Tensors of a subclass, whose own `__torch_function__` must decide the batch's type and metadata.
+
+    Large rows of a stream are written at once. Torch then stacks stand-ins that view those rows, with their
+    samples' types and attributes, and finds the stacking done.
+    """
+
+    cdef Arrays column
+    cdef list wrappers
+
+    cdef int add(self, object item) except -1:
+        if self.column is None:
+            return Objects.add(self, item)
+        if is_unwrappable(item):
+            self.wrappers.append((type(item), dict(vars(item))))
+            return self.column.add(torch.Tensor.as_subclass(item, torch.Tensor))
+        self.wrappers.append(None)
+        return self.column.give_up(item)
+
+    cdef object finish(self, bint bare):
+        whole = None
+        if self.column is not None:
+            if self.column.objects is None:
+                whole = self.column.finish(False)
+            rows = self.column.objects.items if whole is None else whole.unbind()
+            self.items = [as_subclass(row, *it) if it else row for row, it in zip(rows, self.wrappers)]
+        self.plan.holds_tensors = True
+        with placement.stacking(self.plan.pool, self.items, whole):
+            result = fallback.collate_in_torch(self.items, self.path, self.plan.labels)
+        if whole is None and isinstance(result, torch.Tensor):
+            self.plan.nbytes += result.nbytes
+        return result
+
+
+cdef bint is_unwrappable(object item) except -1:
+    return isinstance(item, torch.Tensor) and is_ordinary_subclass(type(item)) and not item.requires_grad
+
+
+cdef Node new_subclassed(Plan plan, tuple path, object first):
+    cdef View view
+    cdef Subclassed node = Subclassed.__new__(Subclassed)
+    plain = torch.Tensor.as_subclass(first, torch.Tensor)
+    if not read_view(plain, &view) or dtype_of(plain) is None:
+        return new_objects(plan, path, False)
+    node.plan, node.path, node.items = plan, path, []
+    if plan.streaming and plan.windows is None and plain.nbytes >= UNWRAPPED_ROW_BYTES:
+        node.column, node.wrappers = new_column(plan, path, plain), []
+    return node
+
+
 cdef Node new_column(Plan plan, tuple path, object first):
     cdef Dtype dtype = number_dtypes.get(type(first))
     cdef Numbers numbers
@@ -299,6 +352,9 @@ cdef Node new_column(Plan plan, tuple path, object first):
         numbers.plan, numbers.path, numbers.kind, numbers.row_bytes = plan, path, type(first), dtype.size
         numbers.field = plan.new_field((plan.capacity,), dtype)
         return numbers
+
+    if type(first) is not torch.Tensor and is_unwrappable(first):
+        return new_subclassed(plan, path, first)
 
     cdef Arrays arrays = Arrays.__new__(Arrays)
     cdef View *view = &arrays.first

@@ -139,10 +139,10 @@ class _QueueWorker(ProcessWorker):
         except MemoryError:  # the column then reports it for its own memory, or needs far less
             return None
 
-    def _packed(self, batch: Any, indices: Any) -> tuple[Outcome, Any]:
+    def _packed(self, held: list[Any], indices: Any) -> tuple[Outcome, Any]:
         if (windows := self._fetcher.windows) is None:
-            return super()._packed(batch, indices)
-        (outline, columns, texts), self._nbytes = batch, 0
+            return super()._packed(held, indices)
+        (outline, columns, texts), self._nbytes = held[0], 0
         if outline is None:
             return Outcome.BATCH, _UNJOINABLE
         try:

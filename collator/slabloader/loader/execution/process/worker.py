@@ -23,7 +23,7 @@ from slabloader.loader.report import failures
 from slabloader.loader.sampling.checksum import checksum
 from slabloader.slabs._field import SMALL_BYTES, allocate
 from slabloader.slabs._pool import Pool
-from slabloader.slabs.transport import pack
+from slabloader.slabs.transport import Parcel, pack
 from slabloader.torch_internals import is_spawning
 from slabwatch.workers import WorkerContext
 
@@ -172,14 +172,17 @@ class ProcessWorker(Worker):
             self._retiring = self._memory_limit.check(self._fetcher)
         return result
 
-    def _packed(self, batch: Any, indices: Any) -> tuple[Outcome, Any]:
+    def _packed(self, held: list[Any], indices: Any) -> tuple[Outcome, Any]:
         try:
-            is_plain = self._fetcher.is_plain
-            payload = pickle.dumps(batch, pickle.HIGHEST_PROTOCOL) if is_plain else pack(batch, self._pool)
+            if self._fetcher.is_plain:
+                payload = pickle.dumps(held[0], pickle.HIGHEST_PROTOCOL)
+            else:
+                parcel, held[0] = Parcel(held[0], self._pool), None
+                payload = parcel.seal()
             self._nbytes = len(payload) + sum([size for _, _, size in self._sent])
             return Outcome.BATCH, payload if len(payload) <= SMALL_BYTES else self._in_a_slab(payload)
         except Exception as error:
-            return Outcome.ERROR, self._frozen(error, f"pickling {self._name_unpicklable(batch, indices)}")
+            return Outcome.ERROR, self._frozen(error, f"pickling {self._name_unpicklable(held[0], indices)}")
 
     def _in_a_slab(self, payload: bytes) -> Any:
         """The socket would hold up this worker until the trainer came to read."""

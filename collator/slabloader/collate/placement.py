@@ -1,0 +1,152 @@
+"""Has other people's collate code make its large tensors in slabs, so that they need no second copy.
+
+That code runs unchanged, and torch still computes the values. Only the memory comes from us: for the results
+of `cat` (and so of `stack`), `clone` and `zeros`, and for the shared storage that a worker asks torch for.
+Each such slab is LENT until the code has let go of it.
+"""
+
+import contextlib
+import functools
+import math
+import operator
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from slabloader.slabs.backend import DTYPES, LENT, SMALL_BYTES, Pool, allocate
+from slabloader.torch_internals import Interception, replace_shared_allocator
+
+_BYTES_PER_CALL = 64 << 10  # an intercepted call costs about as much as copying this
+_PAUSE = 64  # batches without interception, after one in which it did not pay
+_in_worker = False
+
+
+class _Thread(threading.local):
+    pool: "Pool | None" = None
+    calls = nbytes = pause = 0
+    stacked: tuple[Sequence[Any], torch.Tensor] | None = None  # rows, and the tensor that they view
+
+
+_this = _Thread()
+
+
+def lend(tensor: torch.Tensor) -> torch.Tensor:
+    if _in_worker and tensor.nbytes > SMALL_BYTES:
+        LENT[tensor.data_ptr()] = tensor.untyped_storage()
+    return tensor
+
+
+def _empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor | None:
+    nbytes = math.prod(shape) * dtype.itemsize
+    if nbytes <= SMALL_BYTES or _this.pool is None or dtype not in DTYPES:
+        return None
+    _this.nbytes += nbytes
+    return lend(allocate(_this.pool, shape, dtype).tensor())
+
+
+def _is_in_c_order(tensor: torch.Tensor) -> bool:
+    """Whether torch would surely not keep a channels-last layout for it."""
+    return tensor.ndim not in (4, 5) or tensor.stride(1) > tensor.stride(-1)
+
+
+def _cat(tensors: list[torch.Tensor], dim: int = 0) -> torch.Tensor | None:
+    _this.calls += 1
+    if _this.stacked is not None:
+        (rows, whole), _this.stacked = _this.stacked, None
+        if dim == 0 and len(rows) == len(tensors) and all(map(operator.is_, rows, tensors)):
+            return whole.flatten(0, 1)
+    if not tensors or sum([tensor.nbytes for tensor in tensors]) <= SMALL_BYTES:
+        return None
+    first = tensors[0]
+    if not -first.ndim <= dim < first.ndim or not _is_in_c_order(first):
+        return None
+    dim, length = dim % first.ndim, 0
+    before, after, dtype = first.shape[:dim], first.shape[dim + 1 :], first.dtype
+    for tensor in tensors:
+        shape = tensor.shape
+        fits = len(shape) > dim and shape[:dim] == before and shape[dim + 1 :] == after
+        if not fits or tensor.dtype is not dtype or tensor.requires_grad:
+            return None
+        length += shape[dim]
+    out = _empty((*before, length, *after), dtype)
+    return out if out is None else torch.cat(tensors, dim, out=out)
+
+
+def _clone(tensor: torch.Tensor, **options: Any) -> torch.Tensor | None:
+    _this.calls += 1
+    if options or tensor.requires_grad or not tensor.is_contiguous() or 1 in tensor.shape:
+        return None  # an axis of size 1 can have any stride, and a clone keeps it
+    out = _empty(tensor.shape, tensor.dtype)
+    return out if out is None else out.copy_(tensor)
+
+
+def _zeros(size: list[int], dtype: Any = None, layout: Any = None, device: Any = None, **rest: Any) -> Any:
+    _this.calls += 1
+    if layout not in (None, torch.strided) or str(device) != "cpu" or any(rest.values()):
+        return None
+    out = _empty(size, dtype or torch.get_default_dtype()) if min(size, default=0) > 0 else None
+    return out if out is None else out.zero_()
+
+
+def _resize(tensor: torch.Tensor, size: list[int], **options: Any) -> None:
+    """A slab cannot grow, so such a tensor first moves out of it."""
+    _this.calls += 1
+    storage, start = tensor.untyped_storage(), int(tensor.storage_offset())
+    if storage.data_ptr() in LENT and (start + math.prod(size)) * tensor.itemsize > storage.nbytes():
+        tensor.set_(storage.clone(), start, tensor.shape, tensor.stride())
+
+
+def _shared_storage(nbytes: int) -> torch.UntypedStorage | None:
+    if _this.pool is None:
+        return None
+    tensor = _empty((nbytes,), torch.uint8)
+    return torch.UntypedStorage(nbytes) if tensor is None else tensor.untyped_storage()
+
+
+@functools.cache
+def _interception() -> Interception:
+    return Interception({"cat": _cat, "clone": _clone, "zeros": _zeros, "resize_": _resize})
+
+
+def call_collate(fn: Callable[[Any], Any], samples: Any, pool: "Pool | None") -> Any:
+    """Code that keeps what it makes gets no more slabs, so that it cannot use up the pool."""
+    this = _this
+    if not _in_worker or pool is None or LENT or this.pool is not None:
+        return fn(samples)
+    this.pool = pool
+    try:
+        if this.pause:
+            this.pause -= 1
+            return fn(samples)
+        this.calls = this.nbytes = 0
+        with _interception().active():
+            batch = fn(samples)
+        if this.nbytes < max(this.calls, 1) * _BYTES_PER_CALL:
+            this.pause = _PAUSE
+        return batch
+    finally:
+        this.pool = None
+
+
+@contextlib.contextmanager
+def stacking(pool: "Pool | None", rows: Sequence[Any], whole: torch.Tensor | None) -> Iterator[None]:
+    """In this block, a stack of `rows` lands in a slab. If they view `whole`, that is the result."""
+    if whole is None and len(rows) * rows[0].nbytes <= SMALL_BYTES:
+        yield
+        return
+    before, _this.pool = _this.pool, pool
+    _this.stacked = (rows, whole) if whole is not None and whole.is_contiguous() else None
+    try:
+        with _interception().active():
+            yield
+    finally:
+        _this.pool, _this.stacked = before, None
+
+
+def begin_lending() -> None:
+    """For workers alone: elsewhere there is no second copy to save."""
+    global _in_worker
+    _in_worker = LENT is not None
+    replace_shared_allocator(_shared_storage)

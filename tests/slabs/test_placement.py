@@ -1,0 +1,141 @@
+"""A collate function's own tensors are made in slabs, and are torch's."""
+
+import threading
+
+import pytest
+import torch
+from torch import cat
+from torch.utils.data import default_collate, get_worker_info
+from torch.utils.data._utils.collate import collate_tensor_fn
+
+from tests.collate.helpers import assert_same
+from tests.slabs.helpers import drop_in, in_shared_slab, place_in_pool, plug_in
+
+both = pytest.mark.parametrize("loader_of", [drop_in, plug_in])
+SAMPLES = list(torch.rand(12, 3, 64, 48, generator=torch.Generator().manual_seed(0)))
+
+
+class Counted(torch.Tensor):
+    """Knows torch's functions by their identity, as MONAI's and PyG's tensors do."""
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        result = super().__torch_function__(func, types, args, kwargs)
+        if func is torch.stack or func is torch.cat:
+            result.parts = len(args[0])
+        return result
+
+
+def summed(rows):
+    total = torch.zeros((len(rows), *rows[0].shape))
+    for at, row in enumerate(rows):
+        total[at] += row
+    return total
+
+
+def into_shared(rows):
+    out = rows[0].new(rows[0].untyped_storage()._new_shared(sum(row.nbytes for row in rows)))
+    return torch.cat(rows, out=out.resize_(3 * len(rows), 64, 48))
+
+
+PLACED = {
+    "stack": torch.stack,
+    "last axis": lambda rows: torch.stack(rows, -1),
+    "imported cat": lambda rows: cat(rows, 1),
+    "ragged": lambda rows: torch.cat([row[:, at:] for at, row in enumerate(rows)], -2),
+    "transposed": lambda rows: torch.stack([row.mT for row in rows]),
+    "bfloat16": lambda rows: torch.stack([row.bfloat16() for row in rows]),
+    "subclass": lambda rows: default_collate([row.as_subclass(Counted) for row in rows]),
+    "torch's handler": collate_tensor_fn,
+    "mixed up": lambda rows: (batch := default_collate(rows)).roll(1, 0).mul_(0.25).add_(batch),
+    "clone": lambda rows: default_collate(rows).clone(),
+    "zeros": summed,
+    "shared": into_shared,
+}
+LEFT_TO_TORCH = {
+    "small": lambda rows: torch.stack([row[0, 0] for row in rows]),
+    "promoted": lambda rows: torch.stack([rows[0].half(), *rows[1:]]),
+    "empty": lambda rows: torch.cat([torch.zeros(0), *rows]),
+    "channels last": lambda rows: cat([row[None].to(memory_format=torch.channels_last) for row in rows]),
+    "history": lambda rows: torch.tensor(cat([row.clone().requires_grad_() for row in rows]).requires_grad),
+    "sparse": lambda rows: torch.cat([row.to_sparse() for row in rows]).to_dense() + 0,
+    "grown": lambda rows: torch.stack(rows).resize_(5, 3, 64, 48).index_fill_(0, torch.tensor(4), 0),
+    "vmap": lambda rows: torch.vmap(lambda row: torch.cat([row, row, row]))(torch.stack(rows)) + 0,
+    "meta": lambda rows: torch.tensor(torch.zeros(1 << 20, device="meta").is_meta),
+}
+
+
+def in_every_way(rows):
+    made = {name: way(rows) for name, way in (PLACED | LEFT_TO_TORCH).items()}
+    return made, {name for name, tensor in made.items() if in_shared_slab(tensor)}
+
+
+@both
+def test_results_are_torchs_and_are_made_in_place(loader_of):
+    batches = list(loader_of(SAMPLES, collate_fn=in_every_way, num_workers=1))
+    for number, (made, placed) in enumerate(batches):
+        assert_same(made, in_every_way(SAMPLES[4 * number : 4 * number + 4])[0])
+        assert placed == set(PLACED) and made["subclass"].parts == 4
+    assert len(batches) == 3
+
+
+@both
+def test_the_trainer_gets_the_very_slab(loader_of):
+    def collate(rows):
+        batch = torch.stack(rows)
+        return batch, place_in_pool(batch)
+
+    for batch, place in loader_of(SAMPLES, collate_fn=collate, num_workers=1):
+        assert place_in_pool(batch) == place is not None
+
+
+class Reusing:
+    def __init__(self, first, keep):
+        self.first, self.keep, self.kept = first, keep, None
+
+    def __call__(self, rows):
+        if self.kept is None:
+            batch = self.first(rows)
+            self.kept = self.keep(batch)
+            return batch
+        return torch.as_tensor(self.kept).copy_(torch.stack(rows))
+
+
+@both
+@pytest.mark.parametrize("first", [torch.stack, default_collate, summed, collate_tensor_fn])
+@pytest.mark.parametrize("keep", [lambda batch: batch, torch.Tensor.numpy], ids=["tensor", "array"])
+def test_a_buffer_that_is_kept_and_reused_changes_no_earlier_batch(loader_of, first, keep):
+    batches = list(loader_of(SAMPLES, collate_fn=Reusing(first, keep), num_workers=1))
+    assert torch.equal(torch.cat(batches), torch.stack(SAMPLES))
+
+
+def test_a_function_that_keeps_everything_is_given_one_slab():
+    kept = []
+
+    def collate(rows):
+        kept.append(torch.stack(rows))
+        return sum(map(in_shared_slab, kept))
+
+    assert list(drop_in(SAMPLES, collate_fn=collate, num_workers=1)) == [1, 1, 1]
+
+
+def test_torchs_errors_stay():
+    def collate(rows):
+        return torch.cat([rows[0], *(row[:, 1:] for row in rows)])
+
+    with pytest.raises(RuntimeError, match="Sizes of tensors must match except in dimension 0"):
+        list(drop_in(SAMPLES, collate_fn=collate, num_workers=1))
+
+
+def test_samples_and_other_threads_keep_their_own_memory():
+    class Joined(list):
+        def __getitem__(self, index):
+            return in_shared_slab(torch.cat(SAMPLES))
+
+    def collate(found):
+        thread = threading.Thread(target=lambda: found.append(in_shared_slab(torch.cat(SAMPLES))))
+        thread.start()
+        thread.join()
+        return found, get_worker_info() and in_shared_slab(torch.cat(SAMPLES))
+
+    assert list(drop_in(Joined(range(8)), collate_fn=collate, num_workers=1)) == [([False] * 5, True)] * 2
