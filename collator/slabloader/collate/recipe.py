@@ -68,7 +68,7 @@ def stack_into(pool: "Pool | None") -> None:
         stacked = stack_in_torch(batch)
         if stacked.requires_grad and type(stacked) is not torch.Tensor:  # the transport lets these pass
             raise RuntimeError(HAS_HISTORY)
-        return stacked
+        return stacked  # type: ignore[no-any-return]
 
     replace_tensor_handler(stack)
     begin_lending()
