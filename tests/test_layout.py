@@ -107,8 +107,8 @@ def test_importing_slabloader_imports_no_framework_and_draws_no_random_number():
     [
         (
             slabloader,
-            "ArrayDataset CollateError Collator Convert DataLoader Pad SharedCache SharedList WorkerError "
-            "install report rng uninstall",
+            "ArrayDataset CollateError Collator Convert DataLoader Images Pad SharedCache SharedList "
+            "WorkerError install report rng uninstall",
         ),
         (slabwatch, "heartbeat no_heartbeat progress restart_count"),
     ],

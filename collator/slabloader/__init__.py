@@ -11,6 +11,7 @@ __all__ = [
     "Collator",
     "Convert",
     "DataLoader",
+    "Images",
     "Pad",
     "SharedCache",
     "SharedList",

@@ -2,7 +2,7 @@
 
 from slabloader.collate.collator import Collator
 from slabloader.collate.padding import Pad
-from slabloader.datasets import ArrayDataset, Convert, SharedCache, SharedList
+from slabloader.datasets import ArrayDataset, Convert, Images, SharedCache, SharedList
 from slabloader.errors import CollateError, WorkerError
 from slabloader.integrations import register
 from slabloader.integrations.install import install, uninstall

@@ -3,6 +3,7 @@
 from slabloader.datasets.arrays import ArrayDataset
 from slabloader.datasets.cache import SharedCache
 from slabloader.datasets.convert import Convert
+from slabloader.datasets.images.column import Images
 from slabloader.datasets.shared_list import SharedList
 
-__all__ = ["ArrayDataset", "Convert", "SharedCache", "SharedList"]
+__all__ = ["ArrayDataset", "Convert", "Images", "SharedCache", "SharedList"]

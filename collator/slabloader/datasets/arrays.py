@@ -5,14 +5,16 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Dataset
 
+from slabloader.datasets.images.column import Images
 from slabloader.datasets.pickling import pack_column, unpack_column
 
 
 class ArrayDataset(Dataset[Any]):
-    """Rows of arrays, memmaps, tensors or `Convert`s: tuples from `(*columns)`, dicts from `(**columns)`.
+    """Rows of arrays, memmaps, tensors, `Convert`s or `Images`.
 
-    slabloader's DataLoader gathers a whole batch in C. Any other sequence (a list of paths, say) may be a
-    column too, and then the dataset is read sample by sample.
+    `(*columns)` gives tuples, and `(**columns)` dicts. slabloader's DataLoader gathers a whole batch in C.
+    Any other sequence (a list of paths, say) may be a column too, and then the dataset is read sample by
+    sample.
     """
 
     def __init__(self, /, *columns: Any, **named_columns: Any) -> None:
@@ -37,6 +39,11 @@ class ArrayDataset(Dataset[Any]):
     def __getitem__(self, index: Any) -> Any:
         rows = [_read(column, index) for column in self.columns]
         return tuple(rows) if self.names is None else dict(zip(self.names, rows, strict=True))
+
+    def describe(self, index: int) -> str | None:
+        """The sample's image files, if it has any. The loader names bad samples by this."""
+        paths = [column.describe(index) for column in self.columns if isinstance(column, Images)]
+        return ", ".join(dict.fromkeys(filter(None, paths))) or None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "columns": [pack_column(column) for column in self.columns]}

@@ -10,15 +10,27 @@ from slabloader.torch_internals import is_spawning
 
 if TYPE_CHECKING or NATIVE:
     from slabloader.datasets import _rows as kernels
+    from slabloader.datasets._crop import Cropper
     from slabloader.datasets.fill import fill
     from slabloader.datasets.linux import MemoryFile, file_behind
     from slabloader.datasets.read_through import ReadThrough
+    from slabloader.datasets.store import Notice, Store
 else:
     from slabloader.datasets.portable import MemoryFile
 
-    ReadThrough = file_behind = fill = kernels = None
+    Cropper = Notice = ReadThrough = Store = file_behind = fill = kernels = None
 
-__all__ = ["MemoryFile", "ReadThrough", "can_pass_descriptors", "file_behind", "fill", "kernels"]
+__all__ = [
+    "Cropper",
+    "MemoryFile",
+    "Notice",
+    "ReadThrough",
+    "Store",
+    "can_pass_descriptors",
+    "file_behind",
+    "fill",
+    "kernels",
+]
 
 
 def can_pass_descriptors() -> bool:

@@ -45,7 +45,9 @@ class SharedCache(Dataset[Any]):
         if transform is not None and not callable(transform):
             raise TypeError(f"SharedCache: transform must be callable, not {transform!r}.")
         self.dataset, self.key, self.transform = dataset, key, transform
-        self._source = _connect(dataset, key, None if max_bytes is None else _size(max_bytes))
+        self._source = _connect(
+            dataset, key, None if max_bytes is None else cache_size(max_bytes, "SharedCache", "max_bytes")
+        )
 
     def __len__(self) -> int:
         return self._source.length() if self._source else len(self.dataset)
@@ -116,12 +118,12 @@ class SharedCache(Dataset[Any]):
         return f"<SharedCache of {kind}, key={self.key!r}, {cached}/{len(self)} cached>"
 
 
-def _size(max_bytes: int | str) -> int:
-    size = parse_size(max_bytes, "max_bytes")
+def cache_size(max_bytes: int | str, owner: str, name: str) -> int:
+    size = parse_size(max_bytes, name)
     has_unit = isinstance(max_bytes, str) and max_bytes.rstrip()[-1].isalpha()
     if not has_unit and 0 < float(max_bytes) < 1024:
         raise ValueError(
-            f"SharedCache: max_bytes={max_bytes!r} would be a number of bytes, too few to be meant. "
+            f"{owner}: {name}={max_bytes!r} would be a number of bytes, too few to be meant. "
             f'Add the unit, as in "{float(max_bytes):g}GiB".'
         )
     return size

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from slabloader.datasets.backend import kernels
 from slabloader.datasets.convert import Convert
 from slabloader.datasets.dtypes import TORCH_DTYPES, is_plain_tensor
+from slabloader.datasets.images.column import Images, renderer_of
 
 Write = Callable[[NDArray[np.int64], int, int], None]  # indices, destination address, threads
 
@@ -22,11 +23,18 @@ _MAX_TABLE_CHANNELS = 256  # larger tables leave the cache, and take long to bui
 class Column(NamedTuple):
     row_shape: tuple[int, ...]
     dtype: torch.dtype
-    write: Write
+    write: Callable[..., None]  # a Write
+    draws: bool = False  # then `write` also takes a key for each row: see draws.py
+    reads_files: bool = False
 
 
 def plan_column(source: Any) -> Column | None:
     """None if a gather would differ from `default_collate` of the rows."""
+    if type(source) is Images:
+        images = renderer_of(source)
+        if images.row_shape is None:
+            return None
+        return Column(images.row_shape, images.dtype, images.write_batch, images.draws, images.reads_files)
     if type(source) is Convert:
         write = _following(source.array, lambda: _converting(source))
         return Column(source.shape[1:], TORCH_DTYPES[source.dtype], write)

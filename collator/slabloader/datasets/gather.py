@@ -4,7 +4,7 @@ The invariant: a Gather gives exactly what `default_collate` makes of the datase
 might not is refused, and the loader reads it sample by sample.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from torch.utils.data import Subset, TensorDataset
 from slabloader.datasets.arrays import ArrayDataset
 from slabloader.datasets.backend import kernels
 from slabloader.datasets.columns import plan_column
+from slabloader.datasets.draws import keys_for_batch
 
 Indices = np.ndarray[Any, np.dtype[np.int64]]
 Allocate = Callable[[tuple[int, ...], torch.dtype], Any]
@@ -35,16 +36,32 @@ class Gather:
         self._columns = columns
         self._names = names
         self._length = length
+        self._draws = sum(column.draws for column in columns)
+        self.reads_files = any(column.reads_files for column in columns)
 
-    def __call__(self, indices: Indices, allocate: Allocate, threads: int) -> list[Any] | dict[str, Any]:
+    def __call__(
+        self, indices: Indices, allocate: Allocate, threads: int, seed_of: Callable[[int], int] | None = None
+    ) -> list[Any] | dict[str, Any]:
+        """Under sample seeding, `seed_of(row)` is the seed that torch's generator would have for that row."""
         for chosen in self._subsets:
             indices = _look_up(chosen, indices)
         kernels.check_indices(indices, self._length)
+        if not self._draws:
+            return self._write(indices, allocate, threads, iter(()))
+        with keys_for_batch(len(indices), self._draws, seed_of) as keys:
+            return self._write(indices, allocate, threads, iter(keys.T))
+
+    def _write(
+        self, indices: Indices, allocate: Allocate, threads: int, keys: Iterator[Any]
+    ) -> list[Any] | dict[str, Any]:
         count = len(indices)
         fields = []
-        for row_shape, dtype, write in self._columns:
+        for row_shape, dtype, write, draws, _ in self._columns:
             field = allocate((count, *row_shape), dtype)
-            write(indices, field.address, threads)
+            if draws:
+                write(indices, field.address, threads, next(keys))
+            else:
+                write(indices, field.address, threads)
             fields.append(field)
         return fields if self._names is None else dict(zip(self._names, fields, strict=True))
 

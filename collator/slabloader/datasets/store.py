@@ -139,15 +139,25 @@ class Store:
 
     def get(self, index: int) -> tuple[int, Any]:
         """The tag that it was put with, and the sample."""
+        if (entry := self.entry(index)) is None:
+            return 0, MISSING
+        tag, head, tail = entry
+        return tag, codec.decode(head, self._file.read_into, tail)
+
+    def entry(self, index: int) -> tuple[int, bytes, int] | None:
+        """The tag, bytes that begin with the head, and the offset for `read_into` of what follows them."""
         slot = self.words[_SLOTS + index]
         if slot <= _GIVEN_UP:
-            return 0, MISSING
+            return None
         offset, size = slot >> _SIZE_BITS, slot & _LONG_HEAD
         if size == _LONG_HEAD:
             offset, size = self._long_head(offset)
         data = self._file.read(offset, size)
         # The tag follows the head, where pickle leaves it unread.
-        return _WORD.unpack_from(data, -8)[0], codec.decode(data, self._file.read_into, offset + size)
+        return _WORD.unpack_from(data, -8)[0], data, offset + size
+
+    def read_into(self, offset: int, buffer: Any) -> None:
+        self._file.read_into(offset, buffer)
 
     def tag(self, index: int) -> int:
         """Of a sample that is cached."""

@@ -7,7 +7,7 @@ from slabloader.loader.fetch.fetcher import Place, RetryPlan
 from slabloader.loader.fetch.seeded_fetcher import SeededFetcher
 from slabloader.loader.progress import Once
 from slabloader.loader.sampling.randomness import GLOBALS, Snapshot, differing
-from slabloader.loader.sampling.seeds import Sample, current_sample, derive
+from slabloader.loader.sampling.seeds import current_sample, derive, samples_in_flight
 
 _SHARED = (
     "With concurrency={}, samples drew from {}. Samples in flight share that generator, so those draws "
@@ -26,8 +26,9 @@ class ConcurrentFetcher(SeededFetcher):
 
     def start(self, indices: Any, place: Place) -> list[Flight]:
         rows = indices if self._config.batched else [indices]
-        key = derive(place.key, "sample")
-        return self.source.start(rows, (Sample(key, place.position + row) for row in range(len(rows))))
+        return self.source.start(
+            rows, samples_in_flight(derive(place.key, "sample"), place.position, len(rows))
+        )
 
     def _fetch_rows(self, number: int, indices: Any, retry: RetryPlan | None) -> Any:
         if self._gather is not None:
@@ -49,7 +50,8 @@ class ConcurrentFetcher(SeededFetcher):
             self.source.due = self._flights[row]
         else:
             row = row if self._replaced_row is None else self._replaced_row
-            current_sample.set(Sample(derive(self._key, "sample"), self.place.position + row))
+            (sample,) = samples_in_flight(derive(self._key, "sample"), self.place.position + row, 1)
+            current_sample.set(sample)
 
     def _seed(self, step: str, row: int = 0) -> None:
         self._check_generators()

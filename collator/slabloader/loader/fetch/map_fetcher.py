@@ -11,6 +11,7 @@ import torch
 
 from slabloader.collate.backend import Builder
 from slabloader.datasets.gather import plan_gather
+from slabloader.datasets.images.renderer import BadImageInBatch
 from slabloader.datasets.protocols import is_async, reads_batches
 from slabloader.loader.fetch.concurrent import ConcurrentSource
 from slabloader.loader.fetch.fetcher import FatalSamples, Fetcher, RetryPlan
@@ -68,6 +69,8 @@ class _OneAtATime:
 
 
 class MapFetcher(Fetcher):
+    _torch_seed: Callable[[int], int] | None = None  # of a row of the next fetch(), if each has its own
+
     def begin(self, epoch_config: EpochConfig, spares: Callable[[], list[Any]]) -> None:
         super().begin(epoch_config, spares)
         config = self._config
@@ -82,6 +85,8 @@ class MapFetcher(Fetcher):
         self._reads_batches = config.batched and reads_batches(config.dataset)
         gathers = self._writes_rows and config.recipe.pad is None and handlers_are_stock()
         self._gather = plan_gather(config.dataset) if gathers else None
+        if self._gather is not None and self._gather.reads_files and config.concurrency > 1:
+            self._gather = None  # it would wait for one file at a time
         self._allocate: Any = self._gather and functools.partial(allocate, self._pool)
 
     def catch_up(self, number: int, indices: Any, retry: RetryPlan | None) -> None:
@@ -122,14 +127,14 @@ class MapFetcher(Fetcher):
         return self._finish(sink, labels)
 
     def _gathered(self, indices: Any) -> Any:
-        """None where the loop over samples must decide, and name the index that is out of range."""
+        """None where the loop over samples must decide, and name the index or the image that is bad."""
         assert self._gather is not None
         if (chosen := _as_int64(indices)) is None:
             return None
         self.reader.work_on_batch(len(chosen))
         try:
-            fields = self._gather(chosen, self._allocate, torch.get_num_threads())
-        except (IndexError, TypeError):
+            fields = self._gather(chosen, self._allocate, torch.get_num_threads(), self._torch_seed)
+        except (IndexError, TypeError, BadImageInBatch):
             return None
         self.samples, self.is_plain, self.labels = len(chosen), self._bare, indices
         values = list(fields.values()) if isinstance(fields, dict) else fields

@@ -14,7 +14,7 @@ from slabloader.loader.fetch.map_fetcher import MapFetcher, spares_in_turn
 from slabloader.loader.progress import Once
 from slabloader.loader.sampling.checksum import checksum
 from slabloader.loader.sampling.held_generators import AttributeWatch
-from slabloader.loader.sampling.seeds import Seeder, current_sample, derive
+from slabloader.loader.sampling.seeds import Seeder, current_sample, derive, torch_seeds
 
 _MOST_WATCHES = 32  # that bring no generator, as in a dataset that fills a cache
 _REPEATED = 4
@@ -106,6 +106,8 @@ class SeededFetcher(MapFetcher):
         if self.place.key != self._key:
             self._key, self._seeders = self.place.key, {}
         self._replaced_row = None
+        if self._gather is not None:
+            self._torch_seed = torch_seeds(derive(self._key, "sample"), self.place.position)
         if self._config.workers:
             return self._fetch_rows(number, indices, retry)
         of_trainer, outer = self.generators.snapshot(), current_sample.get()

@@ -6,12 +6,12 @@ A key stands for all but the position. Stored states rely on these functions, so
 import hashlib
 import random
 from collections.abc import Callable, Mapping
-from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import torch
 
+from slabloader.datasets.draws import Sample, current_sample
 from slabloader.loader.sampling.randomness import GLOBAL, Generators, Snapshot, twister_filler
 from slabloader.system.native import NATIVE
 from slabloader.torch_internals import numpy_bit_generator
@@ -42,11 +42,15 @@ else:
     twister_words = plain_twister_words
 
 
+def _torch_seed(key: int, position: int) -> int:
+    """Torch keeps 32 bits. An odd factor maps positions to those one to one, where a hash would collide."""
+    return (key + (key >> 31 | 1) * position) & 0xFFFFFFFF
+
+
 def _seeder(generator: Any, key: int) -> Callable[[int], object]:
     if isinstance(generator, torch.Generator):
-        # Torch keeps 32 bits. An odd factor maps positions to those one to one, where a hash would collide.
-        factor, seed = key >> 31 | 1, generator.manual_seed
-        return lambda position: seed((key + factor * position) & 0xFFFFFFFF)
+        seed = generator.manual_seed
+        return lambda position: seed(_torch_seed(key, position))
     if (fill := twister_filler(generator)) is not None:
         return lambda position: fill(twister_words(key, position))
 
@@ -60,17 +64,16 @@ def _seeder(generator: Any, key: int) -> Callable[[int], object]:
     return seed_bits
 
 
-class Sample:
-    """Whose random numbers are being drawn."""
-
-    __slots__ = ("generator", "key", "position")
-
-    def __init__(self, key: int, position: int) -> None:
-        self.key, self.position = key, position
-        self.generator: np.random.Generator | None = None
+def torch_seeds(key: int, first: int) -> Callable[[int], int]:
+    """For each row from position `first` on, what a Seeder of this key gives torch's global generator."""
+    key = derive(key, "torch")
+    return lambda row: _torch_seed(key, first + row)
 
 
-current_sample: ContextVar[Sample | None] = ContextVar("current_sample", default=None)
+def samples_in_flight(key: int, first: int, count: int) -> list[Sample]:
+    """For samples that share the global generators, which no Seeder can then serve."""
+    seed_of = torch_seeds(key, first)
+    return [Sample(key, first + row, seed_of(row)) for row in range(count)]
 
 
 def rng() -> np.random.Generator:

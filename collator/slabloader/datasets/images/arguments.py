@@ -1,0 +1,206 @@
+"""Checks the arguments of Images, and brings each into one form."""
+
+import logging
+import math
+import operator
+import os
+from collections.abc import Iterable, Iterator, Mapping, Set
+from typing import Any
+
+import numpy as np
+import torch
+
+from slabloader.datasets.images.geometry import Geometry, Size
+from slabloader.datasets.images.output import Values
+from slabloader.datasets.images.sources import ENCODED, ArraySource, FileSource
+from slabloader.datasets.shared_list import SharedList
+
+SCALE, RATIO = (0.08, 1.0), (3 / 4, 4 / 3)
+_CROPS = ("center", "random", "random_resized")
+_DTYPES = ("uint8", "float16", "bfloat16", "float32", "float64")
+_LONGEST = 1 << 20  # no sum or product of such lengths overflows
+_SOURCES = "a uint8 array of shape [N, H, W, C] or [N, H, W], or a sequence of paths or of encoded bytes"
+
+
+def checked_source(source: Any) -> ArraySource | FileSource:
+    if isinstance(source, torch.Tensor) or (isinstance(source, np.ndarray) and source.dtype.kind not in "OU"):
+        return _array_source(source)
+    if isinstance(source, (str, os.PathLike, *ENCODED)):
+        raise TypeError(
+            f"Images: source is one {type(source).__name__}, but must be {_SOURCES}. "
+            'For a folder, list its files, as in sorted(Path(folder).rglob("*.jpg")).'
+        )
+    if isinstance(source, Mapping | Set):
+        raise TypeError(f"Images: source is a {type(source).__name__}, which has no rows. Give a list.")
+    if not (hasattr(source, "__len__") and hasattr(source, "__getitem__")) or hasattr(source, "iloc"):
+        if not isinstance(source, Iterable):
+            raise TypeError(f"Images: source must be {_SOURCES}, not {source!r}.")
+        source = list(source)  # pandas would index by label
+    if len(source) and not isinstance(source[0], ENCODED):
+        _path(0, source[0])
+        if not isinstance(source, SharedList):  # each forked worker would slowly copy a list
+            source = SharedList(_paths(source))
+    return FileSource(source)
+
+
+def _paths(source: Any) -> Iterator[Any]:
+    return (_path(index, source[index]) for index in range(len(source)))
+
+
+def _path(index: int, item: Any) -> Any:
+    if isinstance(item, ENCODED):
+        return bytes(item)
+    if isinstance(item, str | os.PathLike):
+        return str(os.fsdecode(item))
+    advice = ""
+    if isinstance(item, tuple):
+        advice = " Give the paths alone, and the labels as another column."
+    elif hasattr(item, "__array_interface__") or torch.is_tensor(item):
+        advice = " For pixels, give one array, as np.stack makes."
+    raise TypeError(
+        f"Images: item {index} of source is a {type(item).__name__}. "
+        f"Expected a path or encoded bytes.{advice}"
+    )
+
+
+def _array_source(source: Any) -> ArraySource:
+    if source.dtype not in (np.uint8, torch.uint8):
+        raise TypeError(
+            f"Images: source holds {source.dtype}, but pixels must be uint8, from 0 to 255. "
+            "For other numbers, use Convert."
+        )
+    if isinstance(source, torch.Tensor) and not (source.is_cpu and source.layout is torch.strided):
+        raise TypeError("Images: a tensor must be dense and on the CPU. Use source.to_dense().cpu().")
+    shape = tuple(source.shape)
+    if len(shape) not in (3, 4) or 0 in shape[1:]:
+        raise ValueError(f"Images: source has shape {shape}, but must be {_SOURCES}.")
+    if len(shape) == 4 and shape[1] in (1, 3) and shape[3] > 4:
+        move = "permute" if isinstance(source, torch.Tensor) else "transpose"
+        raise ValueError(
+            f"Images: source has shape {shape}, which looks channel first. Channels must come last: "
+            f"give source.{move}(0, 2, 3, 1), which copies nothing."
+        )
+    return ArraySource(source)
+
+
+def checked_geometry(
+    size: Any, crop: Any, resize: Any, padding: Any, scale: Any, ratio: Any, flip: Any
+) -> Geometry:
+    if crop is not None and not (isinstance(crop, str) and crop in _CROPS):
+        raise ValueError(f"Images: crop must be None or one of {', '.join(map(repr, _CROPS))}, not {crop!r}.")
+    if crop is not None and size is None:
+        raise ValueError(f"Images: crop={crop!r} needs a size, as in size=224.")
+    if resize is not None:
+        resize = _lengths("resize", resize, (1, 2), 1, "the shorter side's length, or (height, width)")
+    sides = _lengths("padding", padding, (1, 2, 4), 0, "a number of pixels, or (left, top, right, bottom)")
+    left, top, right, bottom = sides * (4 // len(sides))
+    geometry = Geometry(
+        crop,
+        None if size is None else _size(size),
+        resize[0] if resize and len(resize) == 1 else resize,
+        (left, top, right, bottom),
+        _bounds("scale", scale, SCALE),
+        _bounds("ratio", ratio, RATIO),
+        _chance(flip),
+    )
+    if any(sides) and crop != "random":
+        raise ValueError(f'Images: padding is for crop="random", and would do nothing with crop={crop!r}.')
+    if (geometry.scale, geometry.ratio) != (SCALE, RATIO) and crop != "random_resized":
+        raise ValueError(
+            f'Images: scale and ratio are for crop="random_resized", and would do nothing with crop={crop!r}.'
+        )
+    return geometry
+
+
+def fitted(geometry: Geometry, source: ArraySource | FileSource) -> Geometry:
+    """Checks what can be known before any file is read."""
+    known = geometry.resize if isinstance(geometry.resize, tuple) else None
+    if isinstance(source, ArraySource):
+        known = geometry.after_resize(*source.images().shape[1:3])
+    if known and (misfit := geometry.misfit(*known)):
+        raise ValueError(f"Images: each image {misfit}")
+    if geometry.crop is None and geometry.size not in (None, known):
+        raise ValueError(
+            f'Images: size={geometry.size} is that of a crop, but crop is None. Add crop="center", "random" '
+            f'or "random_resized". To scale whole images instead, use resize={geometry.size}.'
+        )
+    return geometry if geometry.crop else geometry._replace(size=None)
+
+
+def _listed(value: Any) -> list[Any]:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes) else [value]
+
+
+def _lengths(name: str, value: Any, counts: tuple[int, ...], least: int, expected: str) -> tuple[int, ...]:
+    items = _listed(value)
+    if len(items) not in counts or not all(hasattr(x, "__index__") and type(x) is not bool for x in items):
+        raise TypeError(f"Images: {name} must be {expected}, in whole numbers, not {value!r}.")
+    if not all(least <= item <= _LONGEST for item in items):
+        raise ValueError(f"Images: {name} must be from {least} to {_LONGEST:,}, not {value!r}.")
+    return tuple(map(operator.index, items))
+
+
+def _size(size: Any) -> Size:
+    lengths = _lengths("size", size, (1, 2), 1, "one length or (height, width)")
+    return lengths[0], lengths[-1]
+
+
+def _numbers(name: str, value: Any) -> list[float]:
+    numbers = np.array(_listed(value), object).ravel().tolist()
+    if not all(hasattr(number, "__float__") and not isinstance(number, str) for number in numbers):
+        raise TypeError(f"Images: {name} must be made of numbers, not {value!r}.")
+    return list(map(float, numbers))
+
+
+def _bounds(name: str, value: Any, example: tuple[float, float]) -> tuple[float, float]:
+    bounds = _numbers(name, value)
+    is_share = name == "scale"  # of the area, which may start at 0
+    if len(bounds) == 2 and 0 <= bounds[0] <= bounds[1] < math.inf and bounds[is_share] > 0:
+        return bounds[0], bounds[1]
+    raise ValueError(
+        f"Images: {name} must be a positive range (least, most), "
+        f"such as ({example[0]:.3g}, {example[1]:.3g}), not {value!r}."
+    )
+
+
+def _chance(flip: Any) -> float:
+    chance = _numbers("flip", flip)
+    if flip is True or len(chance) != 1 or not 0 <= chance[0] <= 1:  # True might mean always, or at random
+        raise ValueError(f"Images: flip is a chance from 0 to 1, such as 0.5, not {flip!r}.")
+    return chance[0]
+
+
+def checked_values(channels: int, dtype: Any, mean: Any, std: Any) -> Values:
+    name = str(dtype).removeprefix("torch.")
+    if isinstance(dtype, type) and issubclass(dtype, np.generic):
+        name = dtype.__name__
+    if name not in _DTYPES:
+        raise TypeError(f"Images: dtype must be one of {', '.join(_DTYPES)}, not {dtype!r}.")
+    if name == "uint8" and (mean is not None or std is not None):
+        raise ValueError('Images: mean and std need a floating-point dtype such as "float32", not uint8.')
+    operands = _per_channel("mean", mean, channels), _per_channel("std", std, channels)
+    return Values(channels, getattr(torch, name), *operands)
+
+
+def _per_channel(name: str, value: Any, channels: int) -> tuple[float, ...] | None:
+    if value is None:
+        return None
+    numbers = _numbers(name, value)
+    if len(numbers) not in (1, channels):
+        raise ValueError(
+            f"Images: {name} has {len(numbers)} numbers, but the images have {channels} "
+            f"channel{'s' * (channels != 1)}. Give one number, or one for each channel."
+        )
+    with np.errstate(over="ignore"):
+        rounded = np.array(numbers, np.float32)
+    if not np.isfinite(rounded).all() or (name == "std" and not rounded.all()):
+        wanted = "finite" if name == "mean" else "finite and not zero"
+        raise ValueError(f"Images: {name} must be {wanted}, but is {value!r}.")
+    if name == "mean" and min(numbers) > 1:
+        logging.getLogger("slabloader").warning(
+            "Images: mean=%s is above 1, but pixels are divided by 255 before it is subtracted. "
+            "If mean and std were measured from 0 to 255, divide them by 255.",
+            numbers,
+        )
+    return tuple(numbers * (channels // len(numbers)))

@@ -1,0 +1,145 @@
+"""Encoded bytes to RGB pixels, equal to Pillow's `Image.open(file).convert("RGB")`.
+
+Pillow decides. simplejpeg takes only complete grey and colour JPEGs, for which both run libjpeg-turbo with
+the same settings, and gives back whatever it fails on.
+"""
+
+import contextlib
+import functools
+import io
+import logging
+import struct
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from slabloader.datasets.images.picture import Picture, Pixels
+from slabloader.errors import is_from_a_handler
+
+_INSTALL = "Install slabloader's `images` extra, or run: pip install pillow simplejpeg"
+_SEQUENTIAL, _PROGRESSIVE = (0xC0, 0xC1), 0xC2
+_BEFORE_FRAME = {0xC4, 0xDB, 0xDD, 0xFE, *range(0xE0, 0xF0)}  # tables, comments and metadata
+_SEGMENT, _FRAME = struct.Struct(">BBH"), struct.Struct(">BHHB")
+_CONTEXT_LINES = 2  # a line's colours are interpolated from the next line of chroma
+_UNWRITTEN = np.frombuffer(b"\x00\xff\x01\xfe\x02\xfd\xfc\x03\xfb\x04\xfa\x05", np.uint8).reshape(4, 3)
+
+
+class _Frame(NamedTuple):
+    height: int
+    width: int
+    height_at: int | None  # its place in the file, if lines come in order
+
+
+@functools.cache
+def libraries() -> tuple[Any, Any]:
+    """PIL.Image, and simplejpeg or None."""
+    try:
+        from PIL import Image
+    except ImportError as error:
+        raise ImportError(f"Images needs Pillow to decode files ({error}). {_INSTALL}") from None
+    try:
+        import simplejpeg
+    except ImportError as error:
+        logging.getLogger("slabloader").warning("Images decodes JPEGs more slowly: %s. %s", error, _INSTALL)
+        return Image, None
+    return Image, simplejpeg
+
+
+def check_pixel_limit(height: int, width: int, name: str) -> None:
+    """The limit is the one at which Pillow refuses a file, so one setting serves both."""
+    half = libraries()[0].MAX_IMAGE_PIXELS
+    if half is not None and height * width > 2 * half:
+        raise _too_large(f"{name} has height and width {height, width}")
+
+
+def _too_large(what: str) -> ValueError:
+    return ValueError(
+        f"{what}, over the limit of {2 * libraries()[0].MAX_IMAGE_PIXELS:,} pixels. "
+        "If that is meant, raise PIL.Image.MAX_IMAGE_PIXELS, which is half the limit."
+    )
+
+
+def open_encoded(data: bytes, name: str) -> Picture:
+    """Reads the header alone. Errors, now or when the lines are read, begin with `name`."""
+    if not data:
+        raise OSError(f"{name} is empty.")
+    frame = libraries()[1] and _jpeg_frame(data)
+    if not frame:
+        return _open_in_pillow(data, name)
+    check_pixel_limit(frame.height, frame.width, name)
+
+    def lines(top: int, bottom: int) -> Pixels:
+        pixels = _decode_jpeg(data, frame, bottom)
+        return _open_in_pillow(data, name).lines(top, bottom) if pixels is None else pixels[top:bottom]
+
+    return Picture(frame.height, frame.width, lines)
+
+
+def _jpeg_frame(data: bytes) -> _Frame | None:
+    """None for all that is unusual. Image data cannot hold the end marker, so a truncated file lacks it."""
+    if not (data.startswith(b"\xff\xd8") and data.endswith(b"\xff\xd9")):
+        return None
+    at = 2
+    while at + _SEGMENT.size + _FRAME.size <= len(data):
+        mark, kind, size = _SEGMENT.unpack_from(data, at)
+        if mark == 0xFF and (kind in _SEQUENTIAL or kind == _PROGRESSIVE):
+            bits, height, width, components = _FRAME.unpack_from(data, at + _SEGMENT.size)
+            if bits != 8 or components not in (1, 3) or not height or width < len(_UNWRITTEN):
+                return None
+            return _Frame(height, width, at + _SEGMENT.size + 1 if kind in _SEQUENTIAL else None)
+        if mark != 0xFF or kind not in _BEFORE_FRAME:
+            return None
+        at += 2 + size
+    return None
+
+
+def _decode_jpeg(data: bytes, frame: _Frame, bottom: int) -> Pixels | None:
+    """At least the lines above `bottom`.
+
+    The library cannot stop early, so the header is made to claim fewer lines. It then warns of data left
+    over, and must be told to go on. That can hide a later error, so the last line is marked beforehand.
+    """
+    height = frame.height
+    if frame.height_at is not None and bottom + _CONTEXT_LINES < height:
+        height, view = bottom + _CONTEXT_LINES, memoryview(data)
+        data = b"".join((view[: frame.height_at], height.to_bytes(2, "big"), view[frame.height_at + 2 :]))
+    pixels = np.empty((height, frame.width, 3), np.uint8)
+    marked = pixels[-1, : len(_UNWRITTEN)]
+    marked[:] = _UNWRITTEN
+    try:
+        shape = libraries()[1].decode_jpeg(data, "RGB", buffer=pixels, strict=False).shape
+    except ValueError as error:
+        if is_from_a_handler(error):
+            raise
+        return None
+    return pixels if shape == pixels.shape and marked.tobytes() != _UNWRITTEN.tobytes() else None
+
+
+def _open_in_pillow(data: bytes, name: str) -> Picture:
+    with _naming(name):
+        image = libraries()[0].open(io.BytesIO(data))
+        if image.format not in ("JPEG", "PNG"):  # some others learn their true size only now
+            image.load()
+
+    def lines(top: int, bottom: int) -> Pixels:
+        with _naming(name):
+            return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))[top:bottom]
+
+    return Picture(image.height, image.width, lines)
+
+
+@contextlib.contextmanager
+def _naming(name: str) -> Iterator[None]:
+    """Pillow's readers raise errors of many classes, and none knows the file."""
+    pillow = libraries()[0]
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, MemoryError) or is_from_a_handler(error):
+            raise
+        if isinstance(error, pillow.DecompressionBombError):
+            raise _too_large(f"{name} is too large") from error
+        if isinstance(error, pillow.UnidentifiedImageError):
+            raise OSError(f"{name} is not an image that Pillow knows, or its header is damaged.") from None
+        raise OSError(f"{name} cannot be decoded: {error}") from error
