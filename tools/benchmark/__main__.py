@@ -14,6 +14,7 @@ from tools.benchmark import (
     checks,
     collate_calls,
     epochs,
+    images,
     lifecycle,
     never_slower,
     scaling,
@@ -29,6 +30,7 @@ from tools.benchmark.workloads import WORKLOADS
 FORMAT = 1
 SUITES = {
     "epochs": epochs.run,
+    "images": images.run,
     "utilisation": utilisation.run,
     "first-batch": sharing.first_batch,
     "auto": sharing.auto,

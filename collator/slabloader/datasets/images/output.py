@@ -25,8 +25,9 @@ class Values(NamedTuple):
         table = np.tile(np.arange(256, dtype=np.uint8), (self.channels, 1))
         if self.dtype is torch.uint8:
             return table
-        exact = np.float64 if self.dtype is torch.float64 else np.float32  # 16 bits are rounded once, last
-        results: Any = table.astype(exact) / exact(255)
+        exact = "float64" if self.dtype is torch.float64 else "float32"  # 16 bits are rounded once, last
+        results: Any = table.astype(exact)
+        results /= 255
         if self.mean is not None:
             results -= np.array(self.mean, exact)[:, None]
         if self.std is not None:

@@ -32,4 +32,4 @@ def resized(pixels: Pixels, size: tuple[int, int]) -> Pixels:
         pixels = np.array(pixels, order="C")
     batch = torch.from_numpy(pixels.reshape(1, *pixels.shape).transpose(0, 3, 1, 2))
     result: Pixels = torch.nn.functional.interpolate(batch, size, mode="bilinear", antialias=True).numpy()
-    return result[0].transpose(1, 2, 0)
+    return result.squeeze(0).transpose(1, 2, 0)

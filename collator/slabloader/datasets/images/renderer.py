@@ -57,7 +57,7 @@ class Renderer:
         if self._only_cuts and isinstance(self.source, ArraySource):
             images, windows = self.source.images(), np.empty((count, 4), np.int64)
             windows[:, 0], windows[:, 3] = indices, numbers[:, FLIP] < self.geometry.flip
-            windows[:, 1], windows[:, 2] = self.geometry.corner(*images.shape[1:3], numbers.T)
+            windows[:, 1], windows[:, 2] = self.geometry.corner(images.shape[1], images.shape[2], numbers.T)
             return self._cropper.write(images, windows, address, count * row_bytes, threads)
         size = self.row_shape[1:]
         try:

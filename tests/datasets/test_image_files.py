@@ -1,0 +1,216 @@
+"""Images on files: decoding against Pillow, bad files, and the cache."""
+
+import copy
+import os
+import pickle
+import struct
+import sys
+import time
+import zlib
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from slabloader import ArrayDataset, DataLoader, Images, SharedList
+from slabloader.datasets.images import decode, sources
+from tests.datasets.helpers import assert_same
+from tests.datasets.image_files import by_pillow, encoded, odd_files, photo, photos, write
+
+ODD = odd_files()
+JPEG = ODD["420.jpg"]
+
+
+@pytest.fixture
+def decodes(monkeypatch):
+    """The names of the images that this process has opened for decoding."""
+    names = []
+    monkeypatch.setattr(sources, "open_encoded", lambda *x: names.append(x[1]) or decode.open_encoded(*x))
+    return names
+
+
+@pytest.fixture
+def paths(tmp_path):
+    written = photos(tmp_path, 8)
+    let_settle()
+    return written
+
+
+def let_settle():
+    """Files that were written just now are not cached."""
+    time.sleep(2 * sources._TICK_NS / 1e9)
+
+
+@pytest.mark.parametrize("name", ODD)
+def test_any_lines_of_any_file_are_pillows(name):
+    expected = by_pillow(ODD[name])
+    assert np.array_equal(Images([ODD[name]], dtype="uint8")[0], expected)
+    for bottom in range(1, expected.shape[1]):
+        lines = decode.open_encoded(ODD[name], name).lines(bottom // 2, bottom)
+        assert np.array_equal(lines.transpose(2, 0, 1), expected[:, bottom // 2 : bottom]), bottom
+
+
+def test_ordinary_jpegs_do_not_need_pillow_and_stop_early(monkeypatch):
+    pytest.importorskip("simplejpeg")
+    monkeypatch.delattr(decode, "_open_in_pillow")
+    for name in ("420.jpg", "grey.jpg", "restarts.jpg", "turned.jpg"):
+        assert len(decode.open_encoded(ODD[name], name).lines(0, 10).base) == 12
+    decode.open_encoded(ODD["progressive.jpg"], "").whole()
+
+
+def test_damaged_jpegs_give_pillows_pixels_or_an_error():
+    random, scan = np.random.default_rng(0), JPEG.index(b"\xff\xda")
+    # A warning, and then an error: the table of the second is damaged.
+    files = [JPEG.replace(b"\xff\xc4\x00\x1f\x00", b"junk\xff\xc4\x00\x1f\x03")]
+    for _ in range(150):
+        damaged = bytearray(JPEG)
+        damaged[random.integers(scan - 300, len(JPEG) - 2)] = random.integers(256)
+        files.append(bytes(damaged))
+    for data in files:
+        try:
+            expected = by_pillow(data)
+        except OSError:
+            with pytest.raises(OSError, match="Image 0"):
+                Images([data])[0]
+        else:
+            assert np.array_equal(Images([data], dtype="uint8")[0], expected)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"",
+        b"<html>",
+        JPEG[:2],
+        JPEG[:200],
+        JPEG[:-200],
+        ODD["progressive.jpg"][:-200],
+        ODD["alpha.png"][:-900],
+    ],
+    ids=len,
+)
+@pytest.mark.parametrize("cache", [False, True])
+def test_a_bad_file_is_named_wherever_the_crop_lies(tmp_path, data, cache):
+    images = Images(write(tmp_path, {"bad.jpg": data}), size=2, crop="random", cache=cache)
+    for _ in range(8):
+        with pytest.raises(OSError, match=str(tmp_path / "bad.jpg")):
+            images[0]
+
+
+def test_an_image_that_is_too_small_is_named(paths):
+    with pytest.raises(ValueError, match=r"0\.jpg has height and width \(40, 64\), too small"):
+        Images(paths, size=41, crop="random")[0]
+
+
+def test_the_pixel_limit_is_checked_on_the_header(monkeypatch):
+    at = JPEG.index(b"\xff\xc0") + 5
+    jpeg = JPEG[:at] + struct.pack(">HH", 60_000, 60_000) + JPEG[at + 4 :]
+    png = ODD["alpha.png"]
+    header = b"IHDR" + struct.pack(">II", 2_000_000, 2_000_000) + png[24:29]
+    png = png[:12] + header + struct.pack(">I", zlib.crc32(header)) + png[33:]
+    thin = encoded(photo(0, 1, 5000), "PNG")
+    for data, options in [(jpeg, {}), (png, {}), (thin, {"resize": 256})]:
+        with pytest.raises(ValueError, match=r"Image 0.* over the limit of 178,956,970 pixels"):
+            Images([data], size=4, crop="center", cache=True, **options)[0]
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100)
+    with pytest.raises(ValueError, match="limit of 200 pixels"):
+        Images([JPEG])[0]
+
+
+def test_sources_as_people_give_them(paths):
+    texts, contents = list(map(str, paths)), [path.read_bytes() for path in paths]
+    options = {"size": 8, "crop": "center"}
+    for source in (
+        tuple(texts),
+        np.array(texts),
+        np.array(paths),
+        iter(paths),
+        SharedList(paths),
+        contents,
+        list(map(memoryview, contents)),
+        [*paths[:4], *contents[4:]],
+    ):
+        assert_same(Images(source, **options)[:], Images(paths, **options)[:])
+    assert len(Images([], cache=True)) == 0
+
+
+def test_missing_libraries(monkeypatch, caplog, request):
+    request.addfinalizer(decode.libraries.cache_clear)
+    decode.libraries.cache_clear()
+    monkeypatch.setitem(sys.modules, "simplejpeg", None)
+    assert np.array_equal(Images([JPEG], dtype="uint8")[0], by_pillow(JPEG))
+    assert "more slowly" in caplog.text
+    decode.libraries.cache_clear()
+    monkeypatch.setitem(sys.modules, "PIL", None)
+    with pytest.raises(ImportError, match="`images` extra"):
+        Images([JPEG])
+    assert Images(np.zeros((1, 4, 4), np.uint8), resize=2)[0].shape == (1, 2, 2)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"crop": "random_resized"}, {"crop": "random", "padding": 60}, {"crop": "center", "resize": 20}],
+    ids=str,
+)
+@pytest.mark.parametrize("as_bytes", [False, True])
+def test_the_cache_changes_no_pixel_and_decodes_once(paths, decodes, options, as_bytes):
+    source, epochs = [path.read_bytes() for path in paths] if as_bytes else paths, []
+    for cache in (False, True):
+        images = Images(source, size=24, flip=0.5, cache=cache, **options)
+        torch.manual_seed(0)
+        decodes.clear()
+        epochs.append([images[:] for _ in range(3)])
+    assert_same(*epochs)
+    assert len(decodes) == images.stats()["cached"] == 8
+
+
+def test_other_processes_and_copies_share_the_cache(paths, decodes, start):
+    def rank(pipe):
+        pipe.recv()
+        Images(paths, size=8, crop="random", cache=True)[:]
+        pipe.send(decodes)
+
+    _, pipe = start(rank)
+    images = Images(paths, size=8, crop="center", cache=True)
+    list(DataLoader(ArrayDataset(images), 2, num_workers=2))
+    pipe.send("the cache is full")
+    assert pipe.recv() == []
+    assert_same(pickle.loads(pickle.dumps(images))[:], copy.deepcopy(images)[:])
+    assert decodes == []
+    assert Images(paths, resize=16, cache=True).stats()["cached"] == 0
+
+
+def test_a_changed_file_gives_no_stale_pixels(tmp_path, caplog):
+    first, second = (encoded(photo(seed), "BMP") for seed in (0, 1))  # of one length
+    (path,) = write(tmp_path, {"a.bmp": first})
+    let_settle()
+    images, before = Images([path], dtype="uint8", cache=True), path.stat()
+    assert np.array_equal(images[0], by_pillow(first)) and images.stats()["cached"] == 1
+    path.write_bytes(second)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert np.array_equal(images[0], by_pillow(second))
+    assert "a.bmp is not what was cached" in caplog.text
+    path.unlink()
+    with pytest.raises(FileNotFoundError, match=r"a\.bmp"):
+        images[0]
+    source = [first]
+    images = Images(source, dtype="uint8", cache=True)
+    images[0]
+    source[0] = second
+    assert np.array_equal(images[0], by_pillow(second))
+
+
+def test_a_file_that_could_still_change_unseen_is_not_cached(paths, monkeypatch):
+    monkeypatch.setattr(sources, "_TICK_NS", 10**12)
+    images = Images(paths, cache=True)
+    images[0]
+    assert images.stats()["cached"] == 0
+
+
+def test_a_full_cache_warns_once_and_changes_nothing(paths, caplog):
+    images = Images(paths, size=8, crop="center", cache="20KiB")
+    for _ in range(2):
+        assert_same(images[:], Images(paths, size=8, crop="center")[:])
+    assert images.stats()["cached"] == 2 and images.stats()["bytes"] <= 20 << 10
+    assert caplog.text.count("no more room") == 1

@@ -1,0 +1,213 @@
+"""Images on arrays: the kernel against NumPy, and the arguments. tests/libraries has torchvision's verdict."""
+
+import ctypes
+import mmap
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import default_collate
+
+from slabloader import ArrayDataset, Images
+from slabloader.datasets.images.output import PlainCropper, Values, new_cropper
+from tests.datasets.helpers import Field, assert_same, gathered
+
+PIXELS = np.random.default_rng(0).integers(256, size=(6, 20, 24, 3), dtype=np.uint8)
+DTYPES = [torch.uint8, torch.float16, torch.bfloat16, torch.float32, torch.float64]
+
+
+def assert_crops_like_numpy(images, windows, size, dtype, batch_bytes=0, threads=1):
+    channels, windows = images.shape[3], np.array(windows, np.int64)
+    numbers = None if dtype is torch.uint8 else tuple(np.linspace(0.2, 0.6, channels))
+    values, results = Values(channels, dtype, numbers, numbers), []
+    for cropper in (new_cropper(values, *size), PlainCropper(values.table(), *size)):
+        field = Field((len(windows), channels, *size), dtype)
+        cropper.write(images, windows, field.address, batch_bytes, threads)
+        results.append(field.result())
+    assert_same(*results)
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_the_kernel_equals_numpy(dtype):
+    random = np.random.default_rng(1)
+    for turn in range(60):
+        height, width, tall, wide = random.integers(1, 90, 4).tolist()
+        images = random.integers(256, size=(2, height, width, turn % 5 + 1), dtype=np.uint8)
+        planar = np.ascontiguousarray(images.transpose(0, 3, 1, 2)).transpose(0, 2, 3, 1)
+        constant = np.broadcast_to(images[:, :, :1], images.shape)
+        images = [images, images[::-1, ::-1, ::-1, ::-1], planar, constant][turn % 4]
+        windows = random.integers([0, -tall - 2, -wide - 2, 0], [2, height + 2, width + 2, 2], (6, 4))
+        windows = [*windows, (1, 0, 0, 0), (1, 0, 0, 1)]
+        assert_crops_like_numpy(images, windows, (tall, wide), dtype, batch_bytes=(turn % 3 == 0) << 30)
+
+
+@pytest.mark.native
+def test_lines_longer_than_a_tile_on_several_threads():
+    images = np.random.default_rng(2).integers(256, size=(3, 9, 5001, 3), dtype=np.uint8)
+    windows = [(at % 3, at - 4, 3 - at, at % 2) for at in range(9)]
+    assert_crops_like_numpy(images, windows, (9, 4999), torch.float32, 1 << 30, threads=2)
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("channels", [1, 2, 3, 4])
+def test_nothing_is_read_outside_the_image(channels):
+    page = mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, 3 * page), np.uint8)
+    for start in (0, 2 * page):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + start), page, 0) == 0
+    for width in (15, 16, 17, 32):
+        for start in (page, 2 * page - width * channels):
+            image = memory[start : start + width * channels].reshape(1, 1, width, channels)
+            windows = [(0, top, left, flip) for top in (-1, 0) for left in (-1, 0, 1) for flip in (0, 1)]
+            assert_crops_like_numpy(image, windows, (2, width), torch.uint8)
+
+
+@pytest.mark.native
+def test_the_bridge_checks_what_it_reads():
+    cropper, field = new_cropper(Values(3, torch.uint8, None, None), 2, 2), Field((1, 3, 2, 2), torch.uint8)
+    for images, window in [
+        (PIXELS, [6, 0, 0, 0]),
+        (PIXELS, [-1, 0, 0, 0]),
+        (PIXELS, [0, 2**63 - 1, 0, 0]),
+        (PIXELS, [0, 0, 0]),
+        (PIXELS[..., :2], [0, 0, 0, 0]),
+        (PIXELS[0], [0, 0, 0, 0]),
+    ]:
+        with pytest.raises((IndexError, ValueError)):
+            cropper.write(images, np.array([window], np.int64), field.address, 0, 1)
+
+
+def checksum():
+    torch.manual_seed(0)
+    images = Images(PIXELS, size=(19, 23), crop="random", padding=3, flip=0.5, mean=0.4, std=0.3)
+    return images[:].numpy().view(np.uint32).cumsum(dtype=np.uint64).sum()
+
+
+@pytest.mark.parametrize("setting", ["SLABLOADER_KERNELS=portable", "SLABLOADER_PORTABLE=1"])
+def test_other_platforms_give_the_same(setting):
+    program = "from tests.datasets.test_images import checksum; print(checksum())"
+    environment = os.environ | dict([setting.split("=")])
+    found = subprocess.check_output(
+        [sys.executable, "-c", program], env=environment, cwd=Path(__file__).parents[2]
+    )
+    assert int(found) == checksum()
+
+
+@pytest.mark.native
+@pytest.mark.parametrize(
+    "source", [PIXELS, PIXELS[..., 0], torch.from_numpy(PIXELS)], ids=["rgb", "grey", "tensor"]
+)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"flip": 1, "dtype": "uint8"},
+        {"size": (25, 9), "crop": "center", "dtype": torch.bfloat16},
+        {"size": 20, "crop": "random", "padding": (1, 2, 3, 4), "flip": 0.5, "mean": 0.5, "std": 0.2},
+        {"size": 12, "crop": "random", "resize": 14, "dtype": np.float16},
+        {"size": [16, 18], "crop": "random_resized", "flip": 0.5},
+        {"resize": (7, 9)},
+    ],
+    ids=str,
+)
+def test_a_batch_equals_its_samples_and_draws_as_much(source, options):
+    images = Images(source, **options)
+    dataset, indices = ArrayDataset(images, np.arange(6), images), [5, -1, 0, 3, 3, 2]
+    torch.manual_seed(0)
+    ours = gathered(dataset, indices), torch.get_rng_state()
+    torch.manual_seed(0)
+    assert_same(ours, (default_collate([dataset[index] for index in indices]), torch.get_rng_state()))
+
+
+def test_values_are_divided_and_then_normalised():
+    mean, std = torch.tensor([0.5, 0.4, 0.3]).view(3, 1, 1), np.float32(0.25)
+    rows = torch.from_numpy(PIXELS).permute(0, 3, 1, 2)
+    assert_same(Images(PIXELS, dtype="uint8", flip=1)[:], rows.flip(3))
+    assert_same(Images(PIXELS, mean=mean, std=std)[:], (rows / 255 - mean) / 0.25)
+    assert_same(Images(PIXELS, mean=mean, dtype="bfloat16")[:], (rows / 255 - mean).bfloat16())
+
+
+def test_every_shift_and_flip_comes_about_as_often():
+    image = np.arange(1, 26, dtype=np.uint8).reshape(1, 5, 5)
+    images = Images(image, size=5, crop="random", padding=1, flip=0.5, dtype="uint8")
+    torch.manual_seed(0)
+    rows, counts = gathered(ArrayDataset(images), [0] * 9000)[0].unique(dim=0, return_counts=True)
+    padded = np.pad(image[0], 1)
+    crops = [padded[y : y + 5, x : x + 5][:, ::step] for y in range(3) for x in range(3) for step in (1, -1)]
+    assert {row.numpy().tobytes() for row in rows} == {crop.tobytes() for crop in crops}
+    assert counts.min() > 420 and counts.max() < 580
+
+
+def test_nothing_is_drawn_for_fixed_steps():
+    before = torch.get_rng_state()
+    Images(PIXELS, size=8, crop="center", resize=10, flip=1)[0]
+    assert torch.equal(before, torch.get_rng_state())
+
+
+def test_a_read_only_memmap_and_many_channels_resize(tmp_path):
+    np.save(tmp_path / "pixels.npy", np.tile(PIXELS, 2))
+    wide = Images(np.load(tmp_path / "pixels.npy", mmap_mode="r"), resize=10, dtype="uint8")[1]
+    assert wide.shape == (6, 10, 12)
+    assert (wide[3:].int() - Images(PIXELS, resize=10, dtype="uint8")[1]).abs().max() <= 2
+
+
+def test_indexing():
+    images = Images(PIXELS)
+    assert_same(images[np.int32(-1)], images[torch.tensor(5)])
+    assert_same(images[[4, 1]], images[4:0:-3])
+    assert_same(images[np.arange(6) < 2], images[:2])
+    assert images[:0].shape == (0, 3, 20, 24) and len(list(images)) == 6
+    for index, error in [(6, IndexError), ((0, 1), IndexError), (0.5, TypeError), ("a", TypeError)]:
+        with pytest.raises(error):
+            images[index]
+    with pytest.raises(AttributeError):
+        images.flip = 0.5
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "message"),
+    [
+        ("train", {}, "list its files"),
+        (3, {}, "source must be a uint8 array"),
+        ({"a.jpg"}, {}, "is a set"),
+        ([("a.jpg", 0)], {}, "item 0 of source is a tuple.*labels as another column"),
+        (["a.jpg", None], {}, "item 1 of source is a NoneType"),
+        (list(PIXELS), {}, "np.stack"),
+        (PIXELS / 255, {}, "holds float64"),
+        (PIXELS[0, 0], {}, r"shape \(24, 3\)"),
+        (PIXELS.transpose(0, 3, 1, 2), {}, r"source.transpose\(0, 2, 3, 1\)"),
+        (PIXELS, {"crop": "centre", "size": 8}, "one of 'center'"),
+        (PIXELS, {"crop": "random"}, "needs a size"),
+        (PIXELS, {"size": 8}, "crop is None"),
+        (PIXELS, {"crop": "center", "size": 8.5}, "size must be .* whole numbers"),
+        (PIXELS, {"crop": "center", "size": (8, 0)}, "size must be from 1"),
+        (PIXELS, {"crop": "random", "size": 22}, "too small for a random crop"),
+        (PIXELS, {"crop": "random", "size": 8, "padding": -1}, "padding must be from 0"),
+        (PIXELS, {"crop": "center", "size": 8, "padding": 4}, 'padding is for crop="random"'),
+        (PIXELS, {"scale": (0.5, 1)}, "scale and ratio are for"),
+        (PIXELS, {"crop": "random_resized", "size": 8, "scale": (1, 0.5)}, "scale must be a positive range"),
+        (PIXELS, {"crop": "random_resized", "size": 8, "ratio": (0, 1)}, "ratio must be a positive range"),
+        (PIXELS, {"flip": True}, "such as 0.5"),
+        (PIXELS, {"flip": float("nan")}, "such as 0.5"),
+        (PIXELS, {"dtype": "int32"}, "dtype must be one of"),
+        (PIXELS, {"dtype": "uint8", "mean": 0.5}, "floating-point dtype"),
+        (PIXELS, {"mean": (0.5, 0.5)}, "2 numbers, but the images have 3 channels"),
+        (PIXELS, {"mean": "0.5"}, "made of numbers"),
+        (PIXELS, {"std": 0}, "not zero"),
+        (PIXELS, {"cache": 4}, '"4GiB"'),
+        (PIXELS, {"cache": "plenty"}, "cache"),
+    ],
+)
+def test_bad_arguments(source, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        Images(source, **options)
+
+
+def test_a_mean_on_the_wrong_scale_is_pointed_out(caplog):
+    Images(PIXELS, mean=(124, 116, 104))
+    assert "divide them by 255" in caplog.text
