@@ -1,4 +1,4 @@
-"""Images on arrays: the kernel against NumPy, and the arguments. tests/libraries has torchvision's verdict."""
+"""Images on arrays: the kernel against NumPy, and the arguments."""
 
 import ctypes
 import mmap

@@ -40,15 +40,17 @@ def of_files(paths, **options):
     return ArrayDataset(images, np.arange(COUNT))
 
 
-@pytest.fixture(params=["arrays", "files"])
-def dataset(request):
-    if request.param == "files":
-        return of_files(request.getfixturevalue("paths"), cache=True)
+def cached_files(paths):
+    return of_files(paths, cache=True)
+
+
+def views_of_arrays(paths):
     pixels = np.random.default_rng(0).integers(256, size=(COUNT, 16, 16, 3), dtype=np.uint8)
-    views = (Images(pixels, size=16, crop="random", padding=4, flip=0.5) for _ in range(2))
-    return Subset(
-        ArrayDataset(one=next(views), label=np.arange(COUNT), other=next(views)), range(COUNT)[::-1]
-    )
+    images = Images(pixels, size=16, crop="random", padding=4, flip=0.5)
+    return Subset(ArrayDataset(one=images, label=np.arange(COUNT), other=images), range(COUNT)[::-1])
+
+
+each_source = pytest.mark.parametrize("build", [cached_files, views_of_arrays])
 
 
 def epochs(dataset, kind=DataLoader, count=2, **options):
@@ -58,13 +60,17 @@ def epochs(dataset, kind=DataLoader, count=2, **options):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_batches_are_torchs_and_no_row_is_made_alone(dataset, workers, monkeypatch):
+@each_source
+def test_batches_are_torchs_and_no_row_is_made_alone(build, paths, workers, monkeypatch):
+    dataset = build(paths)
     expected = epochs(dataset, torch.utils.data.DataLoader, num_workers=workers)
     monkeypatch.delattr(Renderer, "row")
     assert_same(epochs(dataset, num_workers=workers), expected)
 
 
-def test_sample_seeding_gives_one_result(dataset, caplog):
+@each_source
+def test_sample_seeding_gives_one_result(build, paths, caplog):
+    dataset = build(paths)
     expected = epochs(OneByOne(dataset), seeding="sample")
     for source in (dataset, OneByOne(dataset)):
         for options in ({}, {"num_workers": 2}, {"concurrency": 3}):
@@ -73,7 +79,9 @@ def test_sample_seeding_gives_one_result(dataset, caplog):
 
 
 @pytest.mark.parametrize("options", [{"num_workers": 2}, {}, {"seeding": "sample"}], ids=str)
-def test_a_resume_repeats_the_crops(dataset, options):
+@each_source
+def test_a_resume_repeats_the_crops(build, paths, options):
+    dataset = build(paths)
     expected = epochs(dataset, count=1, **options)
     torch.manual_seed(0)
     with DataLoader(dataset, 5, shuffle=True, **options) as loader:

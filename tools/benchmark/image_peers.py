@@ -1,4 +1,4 @@
-"""Other libraries' pipelines for a random resized crop of JPEG files, on as many threads as we have workers."""
+"""Other libraries' pipelines for a random resized crop of JPEG files."""
 
 import contextlib
 
