@@ -88,13 +88,12 @@ def checksum():
     return images[:].numpy().view(np.uint32).cumsum(dtype=np.uint64).sum()
 
 
-@pytest.mark.parametrize("setting", ["SLABLOADER_KERNELS=portable", "SLABLOADER_PORTABLE=1"])
-def test_other_platforms_give_the_same(setting):
+def test_other_platforms_give_the_same(monkeypatch):
     program = "from tests.datasets.test_images import checksum; print(checksum())"
-    environment = os.environ | dict([setting.split("=")])
-    found = subprocess.check_output(
-        [sys.executable, "-c", program], env=environment, cwd=Path(__file__).parents[2]
-    )
+    environment, root = os.environ | {"SLABLOADER_KERNELS": "portable"}, Path(__file__).parents[2]
+    found = subprocess.check_output([sys.executable, "-c", program], env=environment, cwd=root)
+    assert int(found) == checksum()
+    monkeypatch.setattr("slabloader.datasets.images.output.Cropper", None)
     assert int(found) == checksum()
 
 

@@ -20,6 +20,7 @@ def spdl(job, threads):
     import spdl.io
     from spdl.pipeline import PipelineBuilder
 
+    spdl.io.load_image(job.source[0])  # raises without FFmpeg's libraries, where a pipeline would only log
     torch.set_num_threads(1)
     random = np.random.default_rng(0)
     factor = 1 / (255 * torch.tensor(job.std).view(3, 1, 1))

@@ -170,7 +170,7 @@ def _race(job, names, options, notes):
                 except TrialFailed as error:
                     if name not in _PEERS:
                         raise TrialFailed(f"{name}, {workers} workers: {error}") from None
-                    notes.add(f"{name} failed: {str(error).splitlines()[-1]}.")
+                    notes.add(f"{name} failed: {str(error).splitlines()[-1][:200]}.")
                     del results[name]
                     break
                 progress(

@@ -2,6 +2,9 @@
 
 Pillow decides. simplejpeg takes only complete grey and colour JPEGs, for which both run libjpeg-turbo with
 the same settings, and gives back whatever it fails on.
+
+Rejected: decoding at 1/2 or 1/4 of the size. Most of the time is in entropy decoding, which that does not
+spare. It would also leave the stated tolerance, and make a cached image differ from an uncached one.
 """
 
 import contextlib
