@@ -10,6 +10,7 @@ import os
 from typing import Any
 
 import torch
+from torch.utils.data import get_worker_info
 
 from slabloader import messages
 
@@ -35,6 +36,17 @@ def private(path: str, consequence: str) -> Any:
     return found
 
 
+def private_function(path: str, consequence: str, *arguments: Any, **keywords: Any) -> Any:
+    """None also if it no longer takes such arguments, which would otherwise show first in a worker."""
+    found = look_up(path)
+    try:
+        found(*arguments, **keywords)
+    except Exception:
+        found = None
+    expect(path, found is not None, consequence)
+    return found
+
+
 def expect(path: str, is_there: bool, consequence: str) -> bool:
     """For a name that no path leads to, such as an instance's attribute."""
     NEEDED.add(path)
@@ -48,9 +60,17 @@ def is_torchs_own(function: Any) -> bool:
     return str(getattr(getattr(function, "__code__", None), "co_filename", "")).startswith(TORCH_FOLDER)
 
 
+# The globals of torch's worker module. Those of get_worker_info may be of a program that has wrapped it.
+WORKER_NAMES: dict[str, Any] = getattr(look_up(f"{UTILS}.worker"), "__dict__", None) or getattr(
+    get_worker_info, "__globals__", {}
+)
+
+
 @functools.cache
 def warn_of_missing_names() -> None:
-    if _missing and multiprocessing.current_process().name == "MainProcess":
+    """Not in a worker, nor in what may become one: a spawned process that is importing the main module."""
+    is_starting = getattr(multiprocessing.current_process(), "_inheriting", False)
+    if _missing and not is_starting and get_worker_info() is None:
         lines = (f"\n  Without {', '.join(paths)}, {consequence}." for consequence, paths in _missing.items())
         messages.warn(
             f"torch {torch.__version__} lacks private names that slabloader uses. It goes on without them, "

@@ -12,13 +12,11 @@ import types
 from typing import Any
 
 import torch
-from torch.utils.data import (
-    get_worker_info,
-)
 
 from slabloader.torch_internals.lookup import (
     TORCH_FOLDER,
     UTILS,
+    WORKER_NAMES,
     expect,
     is_torchs_own,
     private,
@@ -28,11 +26,7 @@ ForkingPickler = multiprocessing.reduction.ForkingPickler
 _QUEUE = "data_queue"
 expect(
     f"{UTILS}.worker._worker_loop.{_QUEUE}",
-    any(
-        _QUEUE in each.__code__.co_varnames
-        for each in get_worker_info.__globals__.values()
-        if inspect.isfunction(each)
-    ),
+    any(_QUEUE in each.__code__.co_varnames for each in WORKER_NAMES.values() if inspect.isfunction(each)),
     "batches of a Collator leave torch's workers in torch's way, which is slower and needs /dev/shm",
 )
 

@@ -12,11 +12,18 @@ import torch
 from torch.utils.data import (
     IterDataPipe,
     MapDataPipe,
-    get_worker_info,
     graph_settings,
 )
 
-from slabloader.torch_internals.lookup import OWN_WAY, UTILS, expect, private
+from slabloader.torch_internals.lookup import (
+    OWN_WAY,
+    UTILS,
+    WORKER_NAMES,
+    expect,
+    is_torchs_own,
+    private,
+    private_function,
+)
 
 
 def _seed_torch(seed: int) -> None:
@@ -36,20 +43,26 @@ def _numpy_seed(base_seed: int, worker_id: int) -> Any:
     return np.random.SeedSequence([worker_id, base_seed & 0xFFFFFFFF, base_seed >> 32, 0]).generate_state(4)
 
 
-_generate_state = private(f"{UTILS}.worker._generate_state", OWN_WAY) or _numpy_seed
-_WorkerInfo = private(f"{UTILS}.worker.WorkerInfo", OWN_WAY) or types.SimpleNamespace
-_INFO, _info_names = "_worker_info", get_worker_info.__globals__
-_torchs_worker_info = types.FunctionType(get_worker_info.__code__, _info_names)
-expect(f"{UTILS}.worker.{_INFO}", _INFO in _info_names, OWN_WAY)
+_generate_state = private_function(f"{UTILS}.worker._generate_state", OWN_WAY, 0, 0) or _numpy_seed
+_WorkerInfo = (
+    private_function(f"{UTILS}.worker.WorkerInfo", OWN_WAY, id=0, num_workers=1, seed=0, dataset=None)
+    or types.SimpleNamespace
+)
+_INFO = "_worker_info"
+expect(f"{UTILS}.worker.{_INFO}", _INFO in WORKER_NAMES, OWN_WAY)
+_get_worker_info: Any = WORKER_NAMES.get("get_worker_info", torch.utils.data.get_worker_info)
+_torchs_code = _get_worker_info.__code__ if is_torchs_own(_get_worker_info) else None
 
 
 def _set_worker_info(info: Any) -> None:
     """Without it, each worker would load all of a stream. Programs hold the function, so its code changes."""
-    _info_names[_INFO] = info
-    if get_worker_info() is not info:
-        inherited = _torchs_worker_info()  # any other is that of a worker of torch's below this one
-        _info_names["_ours"] = lambda: info if (theirs := _torchs_worker_info()) is inherited else theirs
-        get_worker_info.__code__ = eval("lambda: _ours()").__code__
+    WORKER_NAMES[_INFO] = info
+    if _torchs_code is not None and _get_worker_info() is not info:
+        names = _get_worker_info.__globals__
+        ask_torch = types.FunctionType(_torchs_code, names)
+        inherited = ask_torch()  # any other is that of a worker of torch's below this one
+        names["_ours"] = lambda: info if (theirs := ask_torch()) is inherited else theirs
+        _get_worker_info.__code__ = eval("lambda: _ours()").__code__
 
 
 def become_worker(worker_id: int, count: int, base_seed: int, dataset: Any) -> None:
