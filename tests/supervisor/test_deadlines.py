@@ -82,6 +82,19 @@ def test_an_honest_pause_gets_through_in_the_end(programs):
     assert timeouts[0] == 1 and timeouts[-1] > 2
 
 
+def test_a_hang_from_which_the_job_wakes_to_save_is_not_learnt_as_a_pause(programs):
+    command = programs.python("""
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        heartbeat()
+        signal.sigwait([signal.SIGTERM])
+        heartbeat()
+        sys.stdin.read()
+    """)
+    runner = programs.run("--heartbeat-timeout auto:0.4", command)
+    timeout = await_job(lambda found: (found["heartbeat_timeout_s"] or 0) > 0.8)["heartbeat_timeout_s"]
+    assert (timeout < 5 * 0.4, runner.finish().code) == (True, 124)
+
+
 def test_what_used_to_go_unnoticed(programs):
     """All at once, since each has to outlast a deadline."""
     gone = "os.waitpid(in_fork(heartbeat), 0)\n"

@@ -254,9 +254,10 @@ class JobSupervisor:
     def _check(self, elapsed: float) -> None:
         if self._watchdog is not None and self._attempt.running:
             paused = linux.is_stopped(self._runner.pid)  # by Ctrl-Z
+            self._watchdog.ending = ending = self._attempt.kill_at != math.inf
             hang = self._watchdog.check(0.0 if paused else elapsed)
             saving = time.monotonic() <= max(self._interrupted_at, self._warned_at) + self._options.grace
-            if hang and self._attempt.kill_at == math.inf and not saving:
+            if hang and not ending and not saving:
                 self._on_hang(hang, self._watchdog)
         self._publish()
 

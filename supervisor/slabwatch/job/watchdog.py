@@ -120,6 +120,7 @@ class Watchdog:
         self._unbounded = core.Stall()  # of no_heartbeat() blocks that have no timeout
         self._ready = False  # READY=1 ends the startup, but promises no beats
         self._triggered = False
+        self.ending = False  # the job has been told to end
 
     @property
     def begun(self) -> bool:
@@ -181,7 +182,8 @@ class Watchdog:
                 each.stall.seconds += counted
                 each.pause += elapsed
             elif each.pause:
-                self._timeout.after_pause(each.pause + elapsed)  # it began and ended between two looks
+                # It began and ended between two looks.
+                self._timeout.after_pause(each.pause + elapsed, self.ending)
                 each.pause = 0.0
         if (limit := self._timeout.seconds) is None:
             return None
@@ -199,7 +201,7 @@ class Watchdog:
         latest = max(self._notified_ns, *self._table[heartbeat_table.BEAT_NS :: heartbeat_table.ROW])
         vacant_s = self._vacancy.seconds
         if self._vacancy.moved(latest) or any(each.beat_ns for each in self._sources()):
-            self._timeout.after_pause(vacant_s)
+            self._timeout.after_pause(vacant_s, self.ending)
             return None
         self._vacancy.seconds += counted
         limit = max(MARGIN * self._timeout.seconds, self._startup_timeout or 0)
