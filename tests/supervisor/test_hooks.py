@@ -1,5 +1,6 @@
 """`--on-event`."""
 
+import argparse
 import json
 import os
 import shlex
@@ -8,6 +9,7 @@ import signal
 import psutil
 import pytest
 
+from slabwatch.cli import run
 from tests.leaks import wait_until
 from tests.supervisor.programs import SLABWATCH, await_job, job, pid_of, running
 
@@ -51,11 +53,14 @@ def test_each_event_arrives_on_stdin_as_it_is_logged_and_words_stay_words(progra
         (["no-such-hook x"], "command not found"),
         (["A=1 true"], "`env`"),
         (["./plain"], "not executable"),
+        (["./foreign"], "the interpreter on its #! line was not found"),
         (["true", "--on-event", "true"], "given twice"),
     ],
 )
 def test_a_command_that_cannot_work_is_refused_at_the_start(programs, words, message):
     (programs.folder / "plain").touch()
+    (programs.folder / "foreign").touch(0o755)
+    (programs.folder / "foreign").write_bytes(b"#!/bin/sh\r\n")
     done = programs.ask("run", "--on-event", *words, "--", "touch", "started")
     assert (done.code, (programs.folder / "started").exists()) == (125, False)
     assert message in done.err and "--on-event" in done.err
@@ -65,6 +70,24 @@ def test_shell_syntax_is_text_and_gets_a_note(programs):
     done = start(programs, "echo $HOME > oops", [], ["true"]).finish()
     assert "its '$' is plain text" in done.err and done.err.endswith("$HOME > oops\n")
     assert not (programs.folder / "oops").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "noted"), [("sh ~/tell.sh", True), ("sh '~/a' 'b'~ c~", False), (" ~/tell", False)]
+)
+def test_a_tilde_that_stays_text_gets_a_note(text, noted, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "tell").touch(0o755)
+    run.describe(parser := argparse.ArgumentParser())
+    parser.parse_args(["--on-event", text])
+    assert ("its '~' is plain text" in capsys.readouterr().err) == noted
+
+
+def test_a_script_with_no_interpreter_line_runs_as_it_would_from_a_shell(programs):
+    (programs.folder / "tell").touch(0o755)
+    (programs.folder / "tell").write_text('cat >> "$1"\n')
+    assert start(programs, "./tell told", [], ["true"]).finish().err == ""
+    assert [each["event"] for each in told(programs)] == ["end"]
 
 
 def test_a_failed_hook_is_reported_and_changes_nothing(programs):

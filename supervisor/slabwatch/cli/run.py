@@ -131,13 +131,25 @@ def _hook(text: str) -> list[str]:
     if not words:
         raise argparse.ArgumentTypeError("it is empty. Give a command, or leave the option out.")
     words[0] = os.path.expanduser(words[0])
-    if shutil.which(words[0]) is None:
+    if (program := shutil.which(words[0])) is None:
         code = errno.EACCES if "/" in words[0] and os.path.exists(words[0]) else errno.ENOENT
         raise argparse.ArgumentTypeError(str(CannotRun(words[0], code)))
-    if found := re.search(r"[|&;<>$`]", re.sub(_QUOTED, "", text)):
+    if _lacks_interpreter(program):
+        raise argparse.ArgumentTypeError(str(CannotRun(os.path.abspath(program), errno.ENOENT)))
+    if found := re.search(r"[|&;<>$`]|(?<=\s)~", re.sub(_QUOTED, "_", text.strip())):
         note = f"no shell runs --on-event, so its {found[0]!r} is plain text. For a shell, write: sh -c '...'"
         print(f"slabwatch: {note}", file=sys.stderr)
     return words
+
+
+def _lacks_interpreter(program: str) -> bool:
+    """Also true of a script with Windows line ends, whose carriage return the kernel takes for a letter."""
+    try:
+        with open(program, "rb") as file:
+            found = re.match(rb"#![ \t]*([^ \t\n\0]+)", file.read(256))
+    except OSError:
+        return False
+    return found is not None and not os.path.exists(found[1])
 
 
 def _count(text: str) -> int:

@@ -7,6 +7,8 @@ a hook holds nothing up, is not killed with an attempt, and still tells of the e
 from __future__ import annotations
 
 import contextlib
+import errno
+import functools
 import json
 import signal
 import subprocess
@@ -14,6 +16,7 @@ import threading
 from collections.abc import Callable, Iterable
 
 from slabwatch import core
+from slabwatch.job.launch import AS_SCRIPT
 from slabwatch.units import format_time
 
 TIMEOUT_S = 30.0
@@ -38,10 +41,21 @@ def serve(command: list[str], events: Iterable[bytes], log: Callable[[str], None
         each.join()
 
 
-def _run(command: list[str], line: bytes) -> str | None:
-    """What went wrong, if anything. Its stdout goes to stderr, because stdout is the job's."""
+def _start(command: list[str]) -> subprocess.Popen[bytes]:
+    """Its stdout goes to stderr, because stdout is the job's."""
+    start = functools.partial(subprocess.Popen, stdin=subprocess.PIPE, stdout=2, start_new_session=True)
     try:
-        hook = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=2, start_new_session=True)
+        return start(command)
+    except OSError as error:
+        if error.errno != errno.ENOEXEC:
+            raise
+    return start([*AS_SCRIPT, *command])
+
+
+def _run(command: list[str], line: bytes) -> str | None:
+    """What went wrong, if anything."""
+    try:
+        hook = _start(command)
     except OSError as error:
         return f"cannot be run: {error.strerror}"
     try:

@@ -12,6 +12,7 @@ from slabwatch.errors import CannotRun
 from slabwatch.job.options import Options
 
 _BOOT = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "boot")
+AS_SCRIPT = ("/bin/sh", "-c", 'exec "$0" "$@"')  # a script with no #! line is the shell's to run
 
 
 class RunnerInfo(NamedTuple):
@@ -67,8 +68,7 @@ def _become(command: list[str], variables: dict[str, str], runner: RunnerInfo, f
         except OSError as error:
             if error.errno != errno.ENOEXEC:
                 raise
-            # A script with no #! line is the shell's to run.
-            os.execve("/bin/sh", ["sh", "-c", 'exec "$0" "$@"', *command], variables)
+            os.execve(AS_SCRIPT[0], [*AS_SCRIPT, *command], variables)
     except OSError as error:
         os.write(failure, b"%d" % (error.errno or errno.EINVAL))
     finally:
