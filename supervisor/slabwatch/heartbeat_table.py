@@ -3,6 +3,9 @@
 The job's supervisor makes a new table for each attempt, and names it in the environment. A process owns
 row N while it holds a POSIX lock on byte N. The kernel drops that lock at exit and at exec, and a
 fork does not inherit it, so a row never speaks for any process but the one that claimed it.
+
+The words are plain memory, which Arm may show out of order. None vouches for another: the supervisor reads
+them anew at each look, so one that arrives late costs one look.
 """
 
 from __future__ import annotations
