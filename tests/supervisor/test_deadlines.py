@@ -1,6 +1,7 @@
 """`--heartbeat-timeout auto`, the bounds on what used to have none, and giving up for lack of progress."""
 
 import argparse
+import contextlib
 import datetime
 import os
 import signal
@@ -9,16 +10,23 @@ import numpy as np
 import pytest
 
 import slabwatch
+from slabwatch import heartbeat_table
 from slabwatch.cli import run
 from slabwatch.job import policy
 from slabwatch.job.heartbeat_timeout import HeartbeatTimeout
 from slabwatch.job.options import Options
-from tests.supervisor.programs import await_job, await_stopped, job, outlast, pid_of
+from slabwatch.job.watchdog import Watchdog
+from tests.supervisor.programs import await_job, await_stopped, job, outlast
 
 
 def parsed(text):
     run.describe(parser := argparse.ArgumentParser(exit_on_error=False))
     return parser.parse_args([f"--heartbeat-timeout={text}"]).heartbeat_timeout
+
+
+def timeout_of(seconds, auto):
+    fields = dict.fromkeys(Options._fields) | {"heartbeat_timeout": seconds, "auto_timeout": auto}
+    return HeartbeatTimeout(Options(**fields))
 
 
 def test_auto_as_people_type_it():
@@ -34,8 +42,7 @@ def test_auto_as_people_type_it():
 
 @pytest.mark.parametrize(("auto", "expected"), [(True, [600, 1000, 1000, 2000, 2000]), (False, [600] * 5)])
 def test_auto_is_five_times_the_longest_pause_and_doubles_after_a_strike(auto, expected):
-    fields = dict.fromkeys(Options._fields) | {"heartbeat_timeout": 600, "auto_timeout": auto}
-    timeout, seen = HeartbeatTimeout(Options(**fields)), []
+    timeout, seen = timeout_of(600, auto), []
     for pause in (100, 200, 1, None, 300):
         timeout.after_strike() if pause is None else timeout.after_pause(pause)
         seen.append(timeout.seconds)
@@ -43,13 +50,26 @@ def test_auto_is_five_times_the_longest_pause_and_doubles_after_a_strike(auto, e
 
 
 @pytest.mark.parametrize("block", ["if True", "with no_heartbeat()"])
-def test_a_pause_is_learnt_shown_and_kept_across_a_restart_and_a_new_run(programs, block):
-    command = programs.python(f"""
+def test_a_pause_is_learnt(programs, block):
+    """The test is the clock, so that the pause takes no time."""
+    timeout = timeout_of(600, auto=True)
+    with contextlib.closing(Watchdog(timeout, None, print)) as watchdog:
+        command = programs.python(
+            f"heartbeat()\n{block}: say('paused'); input()\nheartbeat(); say('on'); rest()"
+        )
+        rank = programs.start(*command, env=os.environ | {heartbeat_table.ENVIRONMENT: watchdog.address})
+        assert (rank.line(), watchdog.check(0), watchdog.check(500)) == ("paused", None, None)
+        rank.tell()
+        assert (rank.line(), watchdog.check(0), timeout.seconds) == ("on", None, 2500)
+        assert watchdog.check(2499) is None and watchdog.check(1)
+
+
+def test_what_is_learnt_is_shown_and_kept_across_a_restart_and_a_new_run(programs, ask):
+    command = programs.python("""
         import select
-        beat_for(0.1)
         if not os.path.exists("paused"):
-            {block}:
-                time.sleep(0.5)
+            heartbeat()
+            time.sleep(0.5)
             open("paused", "w").close()
         say("ready")
         while not select.select([0], [], [], 0.01)[0]:
@@ -63,7 +83,7 @@ def test_a_pause_is_learnt_shown_and_kept_across_a_restart_and_a_new_run(program
     runner.tell()
     assert runner.line() == "ready"
     assert job()["heartbeat_timeout_s"] >= learnt
-    assert "s (auto)" in programs.ask("status").out
+    assert "s (auto)" in ask("status")[1]
     assert runner.finish().code == 0
 
     again = programs.run(flags, command)
@@ -132,14 +152,30 @@ def test_what_used_to_go_unnoticed(programs):
         ), script
 
 
+@pytest.mark.parametrize(("nodes", "limit"), [("1", "5s"), ("2", "5m05s")])
+def test_a_node_whose_ranks_have_finished_may_wait_for_the_others(programs, nodes, limit):
+    watchdog = Watchdog(timeout_of(1, auto=False), None, print)
+    with contextlib.closing(watchdog):
+        environment = os.environ | {"GROUP_WORLD_SIZE": nodes, heartbeat_table.ENVIRONMENT: watchdog.address}
+        rank = programs.start(*programs.python("heartbeat(); say('ready'); input()"), env=environment)
+        assert (rank.line(), watchdog.check(0)) == ("ready", None)
+        rank.finish(stdin=b"\n")
+        assert f"for {limit} since the last process" in watchdog.check(305).reason
+
+
 def test_time_in_which_the_runner_is_stopped_does_not_count_against_a_block(programs):
-    runner = programs.run("", programs.python("heartbeat()\nwith no_heartbeat(1.5): sys.stdin.read()"))
-    await_job(lambda found: [rank["state"] for rank in found["ranks"]] == ["no_heartbeat"])
-    os.kill(pid_of("runner_pid"), signal.SIGSTOP)
+    command = programs.python(
+        "say('ready'); input()\nwith no_heartbeat(0.6): say('inside'); sys.stdin.read()"
+    )
+    runner = programs.run("--heartbeat-timeout 0.1", command)  # which only makes the clock tick fast
+    assert runner.line() == "ready"
+    runner.signal(signal.SIGSTOP)
     await_stopped(runner.pid)
-    outlast(1)
+    runner.tell()
+    assert runner.line() == "inside"
+    outlast(0.4)
     runner.signal(signal.SIGCONT)
-    outlast(0.15)
+    outlast(0.03)
     assert (runner.finish().code, runner.err) == (0, "")
 
 

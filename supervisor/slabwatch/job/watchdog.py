@@ -13,6 +13,7 @@ from slabwatch.job.heartbeat_timeout import MARGIN, HeartbeatTimeout
 from slabwatch.units import format_time
 
 LONG_BLOCK_S = 600.0  # a no_heartbeat() block that is shorter is not worth a word
+PEERS_S = 300.0  # how long a torchrun whose ranks have finished waits for the other nodes
 _RATE_WINDOW_NS = 10 * 10**9
 _ANONYMOUS = 0  # stands for notify messages whose senders had ended before we could look at them
 
@@ -116,6 +117,7 @@ class Watchdog:
         self._notifiers: dict[int, _NotifySource] = {}
         self._starting_s = 0.0
         self._vacancy = core.Stall()  # since the last process that beat has gone
+        self._has_peers = False  # this is one of several nodes
         self._notified_ns = 0
         self._unbounded = core.Stall()  # of no_heartbeat() blocks that have no timeout
         self._ready = False  # READY=1 ends the startup, but promises no beats
@@ -204,7 +206,8 @@ class Watchdog:
             self._timeout.after_pause(vacant_s, self.ending)
             return None
         self._vacancy.seconds += counted
-        limit = max(MARGIN * self._timeout.seconds, self._startup_timeout or 0)
+        peers_s = PEERS_S if self._has_peers else 0.0
+        limit = max(MARGIN * self._timeout.seconds + peers_s, self._startup_timeout or 0)
         if self._vacancy.seconds < limit:
             return None
         return Hang(f"no heartbeat for {format_time(limit)} since the last process that beat has ended", True)
@@ -248,6 +251,7 @@ class Watchdog:
             pid = _ANONYMOUS
         if pid not in self._notifiers:
             self._notifiers[pid] = _NotifySource(pid)
+            self._has_peers |= _has_peers(pid)
         for each in self._notifiers.values():
             # Those who beat through helpers may have sent the nameless one.
             if each.pid == pid or (pid == _ANONYMOUS and not each.messages):
@@ -259,6 +263,7 @@ class Watchdog:
         for index, claimed in enumerate(self._table[heartbeat_table.CLAIMED :: heartbeat_table.ROW].tolist()):
             if index and claimed and (pid := linux.byte_owner(self._fd, index)):
                 key = (index, pid)
+                self._has_peers |= key not in self._rows and _has_peers(pid)
                 rows[key] = self._rows.get(key) or _TableSource(pid, heartbeat_table.row(self._table, index))
                 rows[key].look(now)
         self._rows = rows
@@ -270,6 +275,10 @@ class Watchdog:
                 # One message and gone: a helper such as systemd-notify, which spoke for its parent.
                 if each.messages == 1 and (each.started is None or linux.start_time(each.parent) is not None):
                     self._credit(each.parent, each.beat_ns)
+
+
+def _has_peers(pid: int) -> bool:
+    return linux.environment_of(pid).get("GROUP_WORLD_SIZE", "1") != "1"  # torchrun's count of nodes
 
 
 def _labels(sources: Sequence[_Source]) -> str:
