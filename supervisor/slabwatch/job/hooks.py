@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import functools
 import json
 import signal
 import subprocess
@@ -43,7 +42,10 @@ def serve(command: list[str], events: Iterable[bytes], log: Callable[[str], None
 
 def _start(command: list[str]) -> subprocess.Popen[bytes]:
     """Its stdout goes to stderr, because stdout is the job's."""
-    start = functools.partial(subprocess.Popen, stdin=subprocess.PIPE, stdout=2, start_new_session=True)
+
+    def start(words: list[str]) -> subprocess.Popen[bytes]:
+        return subprocess.Popen(words, stdin=subprocess.PIPE, stdout=2, start_new_session=True)
+
     try:
         return start(command)
     except OSError as error:
