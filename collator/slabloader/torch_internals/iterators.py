@@ -1,5 +1,7 @@
 """What it takes to stand in for torch's iterators."""
 
+import contextlib
+import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -91,20 +93,41 @@ def replaced_loader_code() -> str | None:
     return None
 
 
-_strategies = [
+_HAS_STRATEGIES = torch.__version__ >= "2.7"
+_skipping = [
     private(f"_C._dynamo.eval_frame.{name}", "torch.compile may trace into a loader that it finds iterated")
-    for name in ("set_code_exec_strategy", "_FrameExecStrategy", "_FrameAction.SKIP")
-    if torch.__version__ >= "2.7"  # before that, the mark on the function is all that there is
+    for name in (
+        ("set_code_exec_strategy", "_FrameExecStrategy", "_FrameAction.SKIP")
+        if _HAS_STRATEGIES
+        else ("set_eval_frame", "skip_code_recursive_flag")
+    )
 ]
 
 
 def not_compiled(function: _Function) -> _Function:
     """Has torch.compile leave it, and all that it calls, to Python. torch.compiler.disable takes seconds."""
     vars(function)["_torchdynamo_disable"] = True
-    if _strategies and None not in _strategies:
-        set_strategy, strategy, skip = _strategies
+    if None in _skipping:
+        return function
+    if _HAS_STRATEGIES:
+        set_strategy, strategy, skip = _skipping
         set_strategy(function.__code__, strategy(skip, skip))
+    else:
+        _skip_by_entering(function.__code__)
     return function
+
+
+def _skip_by_entering(code: types.CodeType) -> None:
+    """Torch 2.6 marks code only as it is entered. With no names and None for arguments, it stops at once."""
+    set_callback, skip = _skipping
+    cells = tuple(types.CellType() for _ in code.co_freevars)
+    hollow = types.FunctionType(code, {"__builtins__": {}}, closure=cells)
+    with contextlib.suppress(NameError, AttributeError):
+        before = set_callback(lambda frame, *_: skip if frame.f_code is code else None)
+        try:
+            hollow(*[None] * code.co_argcount)
+        finally:
+            set_callback(before)
 
 
 _mode_counts = [
