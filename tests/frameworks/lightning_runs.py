@@ -1,5 +1,6 @@
 """A Lightning model that notes its batches, and a callback that saves at every chance."""
 
+import inspect
 import logging
 
 import lightning
@@ -116,5 +117,7 @@ def trainer(**arguments):
 def fit(make_loader, make_validation=None, *, seed=0, resume=None, **arguments):
     seed_all(seed + own_rank())
     model = ValidatedModel(make_loader, make_validation) if make_validation else Model(make_loader)
-    trainer(**arguments).fit(model, ckpt_path=resume, weights_only=True)
+    fit = trainer(**arguments).fit
+    strictly = {"weights_only": True} if "weights_only" in inspect.signature(fit).parameters else {}
+    fit(model, ckpt_path=resume, **strictly)
     return model

@@ -68,7 +68,8 @@ def _join(rank, count, listener):
     os.environ.update({name: str(value) for name, value in environment.items()}, TORCHELASTIC_RUN_ID="test")
     fd = None if rank else listener.detach()
     # In torch 2.6, libuv cannot take over a listening socket.
-    store = torch.distributed.TCPStore(host, port, count, not rank, master_listen_fd=fd, use_libuv=False)
+    backend = {"use_libuv": False} if torch.__version__ < "2.16" else {}  # which has no other
+    store = torch.distributed.TCPStore(host, port, count, not rank, master_listen_fd=fd, **backend)
     torch.distributed.init_process_group("gloo", store=store, rank=rank, world_size=count)
 
 

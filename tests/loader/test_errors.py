@@ -215,6 +215,7 @@ def test_an_error_that_names_its_sample_can_still_be_pickled_and_copied(workers)
 
 
 @with_and_without_workers
+@pytest.mark.filterwarnings("ignore:Implicitly cleaning up <HTTPError")  # newer Pythons want each closed
 def test_an_error_whose_getattr_needs_an_open_file(workers):
     def load(index):
         if index == 3:

@@ -4,6 +4,7 @@ import re
 import warnings
 
 import pytest
+import torch
 from torch.utils.data import IterableDataset
 
 import slabloader
@@ -37,6 +38,7 @@ def test_a_stream_that_is_longer_than_it_said(workers):
     assert ours == theirs
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="this torch would pin for a GPU that is not there")
 def test_the_deprecated_pin_memory_device():
     theirs, ours = (
         re.split("as the device", str(first_warning(loader).message))[0]
