@@ -95,7 +95,9 @@ def _notify(message: str) -> bool:
     try:
         with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
             sender.settimeout(5)
-            sender.sendto(message.encode(), "\0" + address[1:] if address.startswith("@") else address)
+            # gVisor never calls an unconnected socket ready to send.
+            sender.connect("\0" + address[1:] if address.startswith("@") else address)
+            sender.send(message.encode())
     except OSError:
         return False
     return True

@@ -61,7 +61,8 @@ class NotifySocket:
 def ask_to_stop(address: str, grace: float) -> None:
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
         sender.settimeout(5)
-        sender.sendto(f"{STOP}={grace!r}".encode(), _native(address))
+        sender.connect(_native(address))  # gVisor never calls an unconnected socket ready to send
+        sender.send(f"{STOP}={grace!r}".encode())
 
 
 def _native(address: str) -> str:
