@@ -19,7 +19,7 @@ PLATFORM_TESTS := test-gvisor test-arm test-oldest test-newest test-private-name
 PYTHON_oldest ?= 3.10
 PYTHON_newest ?= 3.15
 tests_in = $(patsubst %,tests/$1/test_%.py,$2)
-GVISOR_TESTS ?= tests/faults $(call tests_in,supervisor,worker_children worker_group)
+GVISOR_TESTS ?= tests/faults $(call tests_in,supervisor,worker_children worker_group run status hangs)
 ARM_TESTS ?= tests/collate $(call tests_in,datasets,convert gather)
 VERSION_TESTS ?= tests/collate tests/test_missing_names.py $(call tests_in,faults,recovery refused_calls) \
 	$(call tests_in,loader,like_torch contract errors install resume torch_names torch_wording) \

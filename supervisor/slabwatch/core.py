@@ -55,6 +55,7 @@ class Reaper:
         self._wanted = set(signals)
         watched = {signal.SIGCHLD, signal.SIGCONT, *self._wanted}
         self._tags_of_strays = None if linux.become_subreaper() else tags or _tag_of_this_tree()
+        self.orphan_poll_s = _PARENT_POLL_S if self._tags_of_strays else 3600.0  # init gets a stray's SIGCHLD
         linux.block_signals(watched)
         linux.reset_signal(signal.SIGCHLD)  # while it is ignored, children leave no status
         self._signal_fd = linux.open_signalfd(watched)

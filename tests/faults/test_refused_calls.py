@@ -134,6 +134,18 @@ def test_without_subreapers_a_jobs_daemon_ends_with_it(tmp_path):
     in_child(check)
 
 
+def test_without_subreapers_the_program_below_a_wrapper_script_gets_its_grace(tmp_path):
+    def check():
+        refuse(SUBREAPERS)
+        # It signals the wrapper itself, and saves for longer than leftovers get.
+        program = "trap 'sleep 0.7; echo saved; exit' TERM; kill $PPID; sleep 60 >&- & wait"
+        job = [sys.executable, "-m", "slabwatch", "run", "--", "sh", "-c", 'sh -c "$0"; echo never', program]
+        environment = {**os.environ, "SLABWATCH_DIR": str(tmp_path)}
+        assert subprocess.run(job, env=environment, stdout=subprocess.PIPE, timeout=20).stdout == b"saved\n"
+
+    in_child(check)
+
+
 @pytest.mark.parametrize("has_pagemap", [True, False])
 def test_touched_shared_memory_is_noticed(has_pagemap, monkeypatch):
     def check():

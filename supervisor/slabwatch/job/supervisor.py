@@ -199,8 +199,8 @@ class JobSupervisor:
         self._attempt.kill_at = min(self._attempt.kill_at, time.monotonic() + self._options.grace)
         soon = time.monotonic() + _LEFTOVER_GRACE_S
         told: set[tuple[int, int]] = set()
-        while orphans := set(linux.descendants(os.getpid(), False)):
-            owed = {pid for pid in orphans if wrapper and (os.getpgid(pid) == group or _is_rank(pid))}
+        while orphans := set(self._reaper.children()):
+            owed = {pid for pid in orphans if wrapper and (_group_of(pid) == group or _is_rank(pid))}
             deadline = self._attempt.kill_at if owed else min(self._attempt.kill_at, soon)
             if time.monotonic() >= deadline:
                 break
@@ -210,7 +210,7 @@ class JobSupervisor:
                 core.send_signal(pid, signum)
                 core.send_signal(pid, signal.SIGCONT)
             told = set(due)
-            self._step(deadline)
+            self._step(min(deadline, time.monotonic() + self._reaper.orphan_poll_s))
 
     def _kill_all(self) -> None:
         for pid in self._reaper.kill_all():
@@ -341,6 +341,13 @@ class JobSupervisor:
                 if linux.is_stopped(pid):
                     core.send_signal(pid, signal.SIGCONT)
             self._journal.update(state="stopping")
+
+
+def _group_of(pid: int) -> int | None:
+    try:
+        return os.getpgid(pid)
+    except ProcessLookupError:  # without subreapers, init may have reaped it
+        return None
 
 
 def _is_rank(pid: int) -> bool:
