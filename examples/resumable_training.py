@@ -49,9 +49,10 @@ def save_checkpoint(path: Path, shared: dict[str, Any], loader: DataLoader[Any])
     own = {"loader": loader.state_dict(), "random": torch.get_rng_state()}
     ranks = [None] * dist.get_world_size()
     dist.all_gather_object(ranks, own)
-    if dist.get_rank() == 0:
-        with no_heartbeat(timeout="30m"):  # a slow disk is not a hang, but a dead one is
+    with no_heartbeat(timeout="30m"):  # a slow disk is not a hang, but a dead one is
+        if dist.get_rank() == 0:
             save_atomically({**shared, "ranks": ranks}, path)
+        dist.barrier()  # the other nodes wait here, with their deadlines halted too
 
 
 def any_rank(wish: bool) -> bool:
