@@ -199,8 +199,8 @@ class JobSupervisor:
         self._attempt.kill_at = min(self._attempt.kill_at, time.monotonic() + self._options.grace)
         soon = time.monotonic() + _LEFTOVER_GRACE_S
         told: set[tuple[int, int]] = set()
-        while orphans := set(linux.descendants(os.getpid(), False)):
-            owed = {pid for pid in orphans if wrapper and (os.getpgid(pid) == group or _is_rank(pid))}
+        while orphans := set(self._reaper.children()):
+            owed = {pid for pid in orphans if wrapper and (_group_of(pid) == group or _is_rank(pid))}
             deadline = self._attempt.kill_at if owed else min(self._attempt.kill_at, soon)
             if time.monotonic() >= deadline:
                 break
@@ -210,7 +210,7 @@ class JobSupervisor:
                 core.send_signal(pid, signum)
                 core.send_signal(pid, signal.SIGCONT)
             told = set(due)
-            self._step(deadline)
+            self._step(min(deadline, time.monotonic() + self._reaper.orphan_poll_s))
 
     def _kill_all(self) -> None:
         for pid in self._reaper.kill_all():
@@ -254,9 +254,10 @@ class JobSupervisor:
     def _check(self, elapsed: float) -> None:
         if self._watchdog is not None and self._attempt.running:
             paused = linux.is_stopped(self._runner.pid)  # by Ctrl-Z
+            self._watchdog.ending = ending = self._attempt.kill_at != math.inf
             hang = self._watchdog.check(0.0 if paused else elapsed)
             saving = time.monotonic() <= max(self._interrupted_at, self._warned_at) + self._options.grace
-            if hang and self._attempt.kill_at == math.inf and not saving:
+            if hang and not ending and not saving:
                 self._on_hang(hang, self._watchdog)
         self._publish()
 
@@ -340,6 +341,13 @@ class JobSupervisor:
                 if linux.is_stopped(pid):
                     core.send_signal(pid, signal.SIGCONT)
             self._journal.update(state="stopping")
+
+
+def _group_of(pid: int) -> int | None:
+    try:
+        return os.getpgid(pid)
+    except ProcessLookupError:  # without subreapers, init may have reaped it
+        return None
 
 
 def _is_rank(pid: int) -> bool:
