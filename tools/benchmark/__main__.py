@@ -14,6 +14,7 @@ from tools.benchmark import (
     checks,
     collate_calls,
     epochs,
+    images,
     lifecycle,
     never_slower,
     pipelines,
@@ -31,6 +32,7 @@ FORMAT = 1
 SUITES = {
     "pipelines": pipelines.run,
     "epochs": epochs.run,
+    "images": images.run,
     "utilisation": utilisation.run,
     "first-batch": sharing.first_batch,
     "auto": sharing.auto,
