@@ -100,8 +100,9 @@ sanitize: $(VENV)/.test $(SANITIZED)/.built
 check-wheel: build/.wheel $(VENV)/.base
 	$(PY) -m tools.check_wheel build/dist/*.whl
 
-benchmark: $(VENV)/.peers build/.in-place
-	$(PY) -m tools.benchmark $(BENCHMARK_ARGS)
+benchmark: build/.in-place
+	@$(MAKE) --no-print-directory VENV="$(LIBRARIES_VENV)" "$(LIBRARIES_VENV)/.benchmark"
+	"$(LIBRARIES_VENV)/bin/python" -m tools.benchmark $(BENCHMARK_ARGS)
 
 wheels: $(VENV)/.wheels
 	$(PY) -m tools.build_wheels
@@ -135,8 +136,8 @@ $(VENV)/.libraries: $(VENV)/.build
 	$(INSTALL) --group libraries
 	@touch $@
 
-$(VENV)/.peers: $(VENV)/.base
-	SLABLOADER_BUILD_ONLY=nothing $(INSTALL) --no-build-isolation --group base --editable '.[peers]'
+$(VENV)/.benchmark: $(VENV)/.libraries
+	SLABLOADER_BUILD_ONLY=nothing $(INSTALL) --no-build-isolation --group benchmark --editable '.[peers]'
 	@touch $@
 
 $(VENV)/.wheels: $(VENV)/.base

@@ -9,8 +9,6 @@ import dataclasses
 import functools
 import importlib
 import statistics
-import tempfile
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -18,6 +16,7 @@ import torch
 import slabloader
 from tools.benchmark import image_peers
 from tools.benchmark.isolation import TrialFailed, in_fresh_process
+from tools.benchmark.pipelines import files
 from tools.benchmark.report import against, ms, progress, section, spread, table, times
 from tools.benchmark.trial import WrongBatches, timed_epoch, timed_epochs
 
@@ -39,23 +38,14 @@ class Job:
         return isinstance(self.source, list)
 
 
-def _arrays(options, folder):
+def _arrays(options):
     pixels = np.random.default_rng(0).integers(256, size=(options.size(50_000), 32, 32, 3), dtype=np.uint8)
     return Job(pixels, options.size(512), 32, 127.5 * (1 - 20 / 9 / 32) ** 2)  # a shift is 20/9 on average
 
 
-def _jpegs(options, folder):
-    """Smooth pictures with some grain, which compress about as photographs do."""
-    from PIL import Image
-
-    random, paths = np.random.default_rng(0), []
-    grain = random.integers(24, size=(500, 600, 3), dtype=np.uint8)
-    for number in range(options.size(2048)):
-        smooth = Image.fromarray(random.integers(230, size=(24, 32, 3), dtype=np.uint8)).resize((500, 375))
-        pixels = np.asarray(smooth) + grain[number % 125 :, number % 100 :][:375, :500]
-        paths.append(str(Path(folder, f"{number}.jpg")))
-        Image.fromarray(pixels).save(paths[-1], quality=90)
-    return Job(paths, options.size(128), 224, 126)
+def _jpegs(options):
+    paths = [str(path) for path, _ in files.labelled_photos(options.size(2048))]
+    return Job(paths, options.size(128), 224, 127.5)
 
 
 class Transformed:
@@ -199,9 +189,8 @@ def run(options):
     header = "contender", "best workers", "ms an epoch", "over Pillow's images", "over uint8 tensors"
     results, parts, notes = {}, [], set()
     for title, (build, names, targets) in WORKLOADS.items():
-        with tempfile.TemporaryDirectory() as folder:
-            job = build(options, folder)
-            results[title] = _race(job, names, options, notes)
+        job = build(options)
+        results[title] = _race(job, names, options, notes)
         parts.append(f"{len(job.source):,} {title}. Batches of {job.batch_size}, from the second epoch.")
         parts.append(table(header, _rows(results[title], targets)))
     return results, section("`Images`", *parts, " ".join(sorted(notes)))
