@@ -10,7 +10,8 @@ PY := "$(BIN)/python"
 INSTALL := $(PY) -m pip install --quiet --no-compile
 SOURCES := $(shell find csrc -type f) setup.py
 SANITIZED := build/sanitized
-OWN_TARGETS := --ignore tests/frameworks --ignore tests/libraries --ignore tests/platforms
+NEED_MORE_PACKAGES := $(addprefix --ignore tests/,docs frameworks libraries platforms)
+OWN_TARGETS := $(NEED_MORE_PACKAGES) --ignore tests/cli --ignore tests/supervisor
 # The first job is mostly waiting for downloads, so there is room for a compiler beside it.
 TOGETHER := $(MAKE) --no-print-directory --jobs 3 --output-sync=target
 
@@ -30,16 +31,27 @@ export PATH := $(BIN):$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-frameworks test-libraries libraries test-platforms develop lint pytest sanitize check-wheel benchmark wheels clean
-.PHONY: $(PLATFORM_TESTS)
+.PHONY: test-commands docs reference $(PLATFORM_TESTS)
 
 demo:
 	@$(TOGETHER) $(VENV)/.base build/.in-place
 	$(PY) -m slabloader demo $(DEMO_ARGS)
+	"$(BIN)/slabloader" run examples/train.py
 
 # The tests themselves have the machine alone: many of them watch processes against a deadline.
 test:
 	@$(TOGETHER) lint build/.in-place $(SANITIZED)/.built check-wheel
 	@$(MAKE) --no-print-directory pytest sanitize
+
+test-commands: $(VENV)/.test build/.in-place
+	$(PY) -m pytest -n 2 tests/cli tests/supervisor $(PYTEST_ARGS)
+
+docs: $(VENV)/.docs build/.in-place
+	$(PY) -m mkdocs build
+	$(PY) -m pytest -n 2 tests/docs $(PYTEST_ARGS)
+
+reference: $(VENV)/.frameworks build/.in-place
+	$(PY) -m tools.reference
 
 test-frameworks: $(VENV)/.frameworks build/.in-place
 	$(PY) -m pytest -n 2 tests/frameworks $(PYTEST_ARGS)
@@ -95,7 +107,7 @@ sanitize: $(VENV)/.test $(SANITIZED)/.built
 	tar -c --exclude='*.so' --exclude=__pycache__ -C collator slabloader -C ../supervisor slabwatch | tar -x -C $(SANITIZED)/lib
 	cp -R $(SANITIZED)/extensions/. $(SANITIZED)/lib
 	$(PRELOAD) $(PY) -c 'import slabwatch._process as m; assert "$(SANITIZED)" in m.__file__, m.__file__'
-	$(PRELOAD) $(PY) -m pytest -n 2 -m native $(OWN_TARGETS) --capture=sys $(PYTEST_ARGS)
+	$(PRELOAD) $(PY) -m pytest -n 2 -m native $(NEED_MORE_PACKAGES) --capture=sys $(PYTEST_ARGS)
 
 check-wheel: build/.wheel $(VENV)/.base
 	$(PY) -m tools.check_wheel build/dist/*.whl
@@ -130,6 +142,10 @@ $(VENV)/.test: $(VENV)/.base
 
 $(VENV)/.frameworks: $(VENV)/.test
 	$(INSTALL) --group frameworks
+	@touch $@
+
+$(VENV)/.docs: $(VENV)/.frameworks
+	$(INSTALL) --group docs
 	@touch $@
 
 $(VENV)/.libraries: $(VENV)/.build

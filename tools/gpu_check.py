@@ -1,7 +1,7 @@
 """Checks pinning and device= on a real GPU, and times them: python tools/gpu_check.py [WHEEL...]
 
 It builds this tree in a temporary folder, and needs no network and no installation. The exit code is 0 if
-all passed, 1 if any failed, and 2 if this machine cannot run them all. docs/pinning.md says more.
+all passed, 1 if any failed, and 2 if this machine cannot run them all. docs/gpu.md says more.
 """
 
 import argparse

@@ -15,13 +15,16 @@ HAS_HISTORY = (
 
 
 class CollateError(RuntimeError):
-    """The samples of a batch do not fit together."""
+    """The samples of a batch do not fit together. It is a RuntimeError that names the field and the sample.
+
+    Where torch raises another type, such as KeyError, that type is kept and its message gains the field.
+    """
 
     __module__ = "slabloader"
 
 
 class WorkerError(RuntimeError):
-    """A worker died or stuck for good."""
+    """A worker died or stuck for good. It names the sample, the signal or exit code, and the Python stack."""
 
     __module__ = "slabloader"
 

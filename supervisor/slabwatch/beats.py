@@ -32,7 +32,11 @@ _resume_by: list[int] = []  # the deadlines of the open no_heartbeat() blocks
 
 
 def heartbeat() -> None:
-    """Tells `slabwatch run` that this process made progress. From then on it has to keep doing so."""
+    """Tells `slabwatch run` that this process made progress. From then on it has to keep doing so.
+
+    A slabloader loader beats for each batch by itself. A beat never waits, and outside `slabwatch run` it
+    does nothing.
+    """
     if _beating is not None:
         _beating[BEAT_NS] = monotonic_ns()
     elif not _silent:
@@ -74,9 +78,10 @@ def worker_restarted(reason: str) -> None:
 
 @contextlib.contextmanager
 def no_heartbeat(timeout: float | str | timedelta | None = None) -> Iterator[None]:
-    """Suspends the whole job's deadline, until the block ends or this process does.
+    """Suspends every deadline on this node, until the block ends or this process does.
 
-    A block that lasts longer than `timeout`, such as 600 or "10m", is a hang. None or 0 is no bound.
+    A block that lasts longer than `timeout`, such as 600 or `"10m"`, is a hang. One with no timeout is never
+    struck, and slabwatch mentions it once after five heartbeat timeouts and at least ten minutes.
     """
     seconds = 0.0 if timeout is None else parse_time(timeout, "timeout")
     row = _own_row()

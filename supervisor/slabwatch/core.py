@@ -5,6 +5,13 @@ child, its own parent or a descriptor needs attention, and it can kill everythin
 the process's children, so there is one for each process, in a process with one thread.
 
 Where a sandbox has no subreapers, orphans go to init. They are then known by their tag: see proctree.h.
+
+Some sandboxes refuse pidfds, so the parent-death signal is set as well. That also comes when only the thread
+that started the process ends, so it is a mere wake-up, and getppid() decides. It is SIGCONT, which also
+rouses a stopped process.
+
+Silence is added up tick by tick. A long gap between two ticks means that the supervisor was not running
+either, as on a suspended machine, and hardly counts.
 """
 
 from __future__ import annotations

@@ -1,11 +1,18 @@
-"""Makes torchrun pass a scheduler's warning on, leave its ranks the job's grace, and say why it ends.
+"""slabwatch adapts torchrun as Python imports it, so that the ranks get their time to save.
 
-Left alone, it dies of SIGUSR1, kills its ranks 30 s after SIGTERM, and turns that signal into exit code 1.
-Its own settings cannot mend this: older versions have none, and a signal that it is told to handle ends the
-ranks even if they would save and go on. Signalling the ranks from outside cannot either, since some
-schedulers signal every process, torchrun too.
+- SIGUSR1 and SIGUSR2 go on to each rank, where torchrun would die of them. Within the grace after SIGUSR1 it
+  neither stops a rank because another has exited, nor starts new ones.
+- After SIGTERM the ranks have slabwatch's grace and not 30 s, also if a second signal comes. When a rank
+  fails with no signal involved, the others get torchrun's own 30 s.
+- A rendezvous that is closed after a restart means that the other nodes have yet to notice the failure.
+  slabwatch tries again for an hour, or twice the heartbeat timeout, and uses up no restart.
 
-boot/sitecustomize.py runs this in Pythons that may have no slabwatch, so it imports nothing of ours.
+A rank with no handler for SIGUSR1 dies of it, as does a torchrun that has not started its ranks yet. Under
+`python -I`, `-E` or `-S`, or a replaced `PYTHONPATH`, torchrun is not adapted, and SIGTERM leaves only 30 s.
+
+Torchrun's own settings cannot do this: a signal that it is told to handle ends the ranks, even if they would
+save and go on. Nor can signals from outside, since some schedulers signal torchrun too. This file runs in
+Pythons that may have no slabwatch, so it imports nothing else of it.
 """
 
 from __future__ import annotations

@@ -23,9 +23,9 @@ def test_the_benchmark_runs(tmp_path):
         text=True,
     )
     assert result.returncode == 0, result.stderr
-    assert "| drop-in, default arguments |" in result.stdout and "### The collate call" in result.stdout
+    assert "| drop-in, default arguments |" in result.stdout and "## The collate call" in result.stdout
     suites = json.loads((tmp_path / "results.json").read_text())["suites"]
-    assert 0 < suites["utilisation"]["volumes"]["drop-in, sample seeding"][0] <= 1
-    assert "### The first batch of 50 samples" in result.stdout
+    assert 0 < suites["utilisation"]["volumes"]["slabloader, sample seeding"][0] <= 1
+    assert "## Goals" in result.stdout and "## The first batch of 50 samples" in result.stdout
     best = suites["epochs"]["best"]["records"]
     assert set(best) == {"torch-numpy", "drop-in", "limit"} and best["drop-in"]["epoch_s"] > 0

@@ -110,13 +110,3 @@ def test_the_example_survives_a_killed_rank_and_a_hung_one(programs):
     assert 4 <= output.starts[1] < 14 <= output.starts[2] < 24
     found, expected = (torch.load(folder / "weights.pt", weights_only=True) for folder in (rough, calm))
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
-
-
-def test_the_page_on_long_jobs_quotes_the_example():
-    def unindented(text):
-        return "\n".join(line.strip() for line in text.splitlines())
-
-    quotes = re.findall(r"```py\n(.*?)```", (REPOSITORY / "docs" / "long-jobs.md").read_text(), re.DOTALL)
-    assert quotes
-    for quote in quotes:
-        assert unindented(quote) in unindented(EXAMPLE.read_text())

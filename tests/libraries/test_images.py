@@ -16,7 +16,7 @@ from slabloader.datasets.images.arguments import checked_geometry
 from tests.datasets.image_files import odd_files, photo, write
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-MOST_LEVELS, MEAN_LEVELS = 2, 0.3  # of 255: the tolerance that docs/images.md states for each resize
+MOST_LEVELS, MEAN_LEVELS = 2, 0.3  # of 255: the tolerance that the docstring of Images states for each resize
 
 
 @pytest.fixture(autouse=True)

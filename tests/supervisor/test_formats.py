@@ -10,10 +10,10 @@ import shutil
 import signal
 from pathlib import Path
 
-from slabwatch.job import records
+from slabwatch.job import journal, records
 from slabwatch.job.snapshot import snapshot
 from tests.leaks import wait_until
-from tests.supervisor.programs import REPOSITORY, await_job
+from tests.supervisor.programs import await_job
 
 FIXTURES = Path(__file__).parent / "fixtures"
 COMMON = {"version", "time", "job", "event", "attempt"}
@@ -102,7 +102,6 @@ def test_the_optional_events_are_read_and_written_as_in_their_fixture(programs):
 
 
 def test_the_released_events_are_exactly_the_documented_ones():
-    table = (REPOSITORY / "docs/slabwatch.md").read_text().split("| event | further fields |")[1]
-    rows = [re.findall(r"`(\w+)`", row) for row in table.split("\n\n")[0].splitlines()[2:]]
+    rows = [re.findall(r"`(\w+)`", line) for line in journal.__doc__.splitlines() if line.startswith("- ")]
     documented = {(kind, frozenset({*fields, *COMMON})) for kind, *fields in rows}
     assert {(event["event"], frozenset(event)) for event in released_events()} == documented

@@ -1,64 +1,56 @@
-"""The README's chart: how many times as fast as stock torch, for each workload."""
+"""The README's charts: the speed-up on real pipelines, and how busy an accelerator is kept."""
 
-from tools.benchmark.contenders import CONTENDERS
+import statistics
+
+from tools.benchmark import pipelines
 from tools.benchmark.report import progress
 
-_OTHERS = [name for name, each in CONTENDERS.items() if each.kind in ("peer", "torch") and name != "torch"]
-_SERIES = [
-    ("slabloader.DataLoader", ["drop-in", "persistent"], "#1f5fbf"),
-    ("Collator in torch's loader", ["plug-in"], "#8fb8ee"),
-    ("best other loader, with hand-written NumPy", _OTHERS, "#b5b5b5"),
-]
-_LABELS = {
-    "transform": "Fashion-MNIST, per sample",
-    "fused": "Fashion-MNIST, Convert",
-    "rows": "small arrays",
-    "gather": "TensorDataset",
-    "records": "dicts, batch 10,000",
-    "images": "224x224 tensors",
-    "small": "dicts, batch 32",
-    "detection": "ragged boxes",
-    "text": "padded tokens",
-    "jpeg": "JPEG decoding",
+_OURS, _LIGHT, _GREY = "#1f5fbf", "#8fb8ee", "#b5b5b5"
+_LOADERS = {
+    "torch": ("torch", _GREY),
+    "slabloader, torch's seeding": ("slabloader, no code change", _LIGHT),
+    "slabloader, sample seeding": ("slabloader, with its options", _OURS),
 }
-_BAR = 0.27
 
 
-def _speed_up(results, contenders):
-    seconds = [results[name]["epoch_s"] for name in contenders if name in results]
-    return results["torch"]["epoch_s"] / min(seconds) if seconds else 0
+def _pipelines(axes, found):
+    ratios = {name: pipelines.ratio(seconds, "torch", "slabloader") for name, seconds in found.items()}
+    names = sorted(ratios, key=ratios.get)
+    titles = [pipelines.PIPELINES[name][0] for name in names]
+    bars = axes.barh(titles, [ratios[name] for name in names], color=_OURS)
+    axes.bar_label(bars, fmt="{:.1f}x", padding=2, fontsize=8)
+    axes.axvline(1, color="#333333", linewidth=0.8, linestyle=":")
+    return "Epoch speed over torch, with no code change"
+
+
+def _utilisation(axes, found):
+    for number, (loader, (label, colour)) in enumerate(_LOADERS.items()):
+        shares = [100 * statistics.median(each.get(loader, [0])) for each in found.values()]
+        places = [row + (number - 1) * 0.28 for row in range(len(found))]
+        bars = axes.barh(places, shares, 0.28, color=colour, label=label)
+        axes.bar_label(bars, fmt="{:.0f}%", padding=2, fontsize=8)
+    axes.set_yticks(range(len(found)), [name.replace("-", " ") for name in found])
+    axes.invert_yaxis()
+    axes.legend(loc="upper center", bbox_to_anchor=(0.4, -0.08), ncols=2, frameon=False, fontsize=8)
+    return "Time that an emulated accelerator is busy"
 
 
 def draw(results, folder):
-    best = results["suites"].get("epochs", {}).get("best", {})
-    names = [name for name in _LABELS if "torch" in best.get(name, {})]
-    if not names:
-        return
+    """Writes an SVG file for each of the two suites that was run, under that suite's name."""
     try:
         import matplotlib
         from matplotlib.figure import Figure
     except ImportError:
-        progress("There is no chart, because matplotlib is not installed.")
+        progress("There are no charts, because matplotlib is not installed.")
         return
-    names.sort(key=lambda name: -_speed_up(best[name], _SERIES[0][1]))
-    figure = Figure(figsize=(8, 1.5 + 0.42 * len(names)), layout="constrained")
-    axes = figure.subplots()
-    for number, (label, contenders, colour) in enumerate(_SERIES):
-        ratios = [_speed_up(best[name], contenders) for name in names]
-        if any(ratios):
-            places = [row + (number - 1) * _BAR for row in range(len(names))]
-            bars = axes.barh(places, ratios, _BAR, color=colour, label=label)
-            texts = [f"{ratio:.1f}x" if ratio else "" for ratio in ratios]
-            axes.bar_label(bars, texts, padding=2, fontsize=7.5, fontweight="normal" if number else "bold")
-    axes.axvline(1, color="#333333", linewidth=0.8, linestyle=":", label="stock torch")
-    axes.set_yticks(range(len(names)), [_LABELS[name] for name in names])
-    axes.set_ylim(len(names) - 0.5, -0.5)
-    axes.margins(x=0.06)
-    axes.tick_params(left=False)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.set_title("Epoch speed over stock torch, each at its best setting", loc="left", fontweight="bold")
-    axes.legend(loc="lower right", frameon=False, fontsize=9)
-    figure.supxlabel(results["machine"], fontsize=7.5, color="#555555")
-    with matplotlib.rc_context({"svg.hashsalt": "slabloader"}):  # the same figures give the same file
-        figure.savefig(folder / "chart.svg", metadata={"Date": None})
-    figure.savefig(folder / "chart.png", dpi=150)
+    for suite, plot in {"pipelines": _pipelines, "utilisation": _utilisation}.items():
+        if found := results["suites"].get(suite):
+            figure = Figure(figsize=(5.5, 3.6), layout="constrained")
+            axes = figure.subplots()
+            figure.suptitle(plot(axes, found), fontweight="bold", fontsize=11)
+            axes.margins(x=0.1, y=0.02)
+            axes.tick_params(left=False, labelsize=8.5)
+            axes.spines[["top", "right"]].set_visible(False)
+            # The same figures give the same file.
+            with matplotlib.rc_context({"svg.hashsalt": "slabloader", "svg.fonttype": "none"}):
+                figure.savefig(folder / f"{suite}.svg", metadata={"Date": None})

@@ -1,12 +1,19 @@
 """Every workload through every contender, each at its best setting."""
 
 from slabwatch.units import format_size
+from tools.benchmark import goals
 from tools.benchmark.contenders import CONTENDERS
 from tools.benchmark.race import Entry, best, race
-from tools.benchmark.report import against, ms, section, spread, table, times
+from tools.benchmark.report import ms, section, spread, table, times
 from tools.benchmark.workloads import WORKLOADS
 
 _PEERS = [name for name, contender in CONTENDERS.items() if contender.kind == "peer"]
+_METHOD = (
+    "Samples that cost little, so that the loader's own work shows. Milliseconds an epoch, with each loader "
+    "in a fresh process, at the faster of no workers and persistent ones. The other loaders are torchdata's "
+    "nodes, SPDL and Grain, which get a hand-written NumPy collate function. The Collator runs in torch's "
+    "loader, and the speed-up is that of slabloader's DataLoader over torch's."
+)
 
 
 def run(options):
@@ -39,14 +46,12 @@ def run(options):
         "notes": notes,
     }
     summary = table(
-        ("workload", "torch", "best peer", "plug-in", "drop-in", "torch / drop-in", "targets"),
+        ("workload", "batch", "torch", "best other loader", "Collator", "DataLoader", "speed-up"),
         [_summary(entries, name, workload) for name, workload in workloads.items()],
     )
-    intro = (
-        "Median milliseconds per epoch, each at its best setting. The drop-in's may be persistent workers."
-    )
-    pages = [section("Epochs", intro, summary, "\n".join(f"- {note}" for note in notes))]
-    pages += [_details(name, workloads[name], each) for name, each in winners.items()]
+    pages = [section("Synthetic workloads", _METHOD, summary, "\n".join(f"- {note}" for note in notes))]
+    if not options.publish:
+        pages += [_details(name, workloads[name], each) for name, each in winners.items()]
     return figures, "\n\n".join(pages)
 
 
@@ -61,20 +66,17 @@ def _takes_part(contender, workload):
 def _summary(entries, name, workload):
     stock, plug_in, limit = (best(entries, name, each) for each in ("torch", "plug-in", "limit"))
     peer, ours = best(entries, name, *_PEERS), best(entries, name, "drop-in", "persistent")
-    targets = []
     if ours and stock and workload.target:
-        targets.append(f"torch {against(stock.median() / ours.median(), workload.target)}")
+        goals.at_least(f"{name}, over torch", stock.median() / ours.median(), workload.target)
     if ours and peer and workload.peer_target:
-        ratio = peer.median() / ours.median()
-        targets.append(f"best peer {against(ratio, workload.peer_target)} ({times(ratio)})")
+        goals.at_least(f"{name}, over the best peer", peer.median() / ours.median(), workload.peer_target)
     if ours and limit and workload.limit_target:
-        ratio = ours.median() / limit.median()
-        verdict = "met" if ratio <= workload.limit_target else "**missed**"
-        targets.append(f"within {workload.limit_target}x of the limit: {verdict} ({times(ratio)})")
+        goals.at_most(f"{name}, time over the limit", ours.median() / limit.median(), workload.limit_target)
     cells = [ms(entry.median()) if entry else "" for entry in (stock, peer, plug_in, ours)]
     if peer:
-        cells[1] += f" {CONTENDERS[peer.contender].title}"
-    return [name, *cells, times(stock.median() / ours.median()) if stock and ours else "", "; ".join(targets)]
+        cells[1] += f" ({CONTENDERS[peer.contender].title})"
+    speed_up = times(stock.median() / ours.median()) if stock and ours else ""
+    return [f"`{name}`: {workload.about}", f"{workload.batch_size:,}", *cells, speed_up]
 
 
 def _details(name, workload, winners):

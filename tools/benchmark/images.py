@@ -14,10 +14,10 @@ import numpy as np
 import torch
 
 import slabloader
-from tools.benchmark import image_peers
+from tools.benchmark import goals, image_peers
 from tools.benchmark.isolation import TrialFailed, in_fresh_process
 from tools.benchmark.pipelines import files
-from tools.benchmark.report import against, ms, progress, section, spread, table, times
+from tools.benchmark.report import ms, progress, section, spread, table, times
 from tools.benchmark.trial import WrongBatches, timed_epoch, timed_epochs
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -104,6 +104,10 @@ CONTENDERS = {
     OURS: (_ours, "slabloader"),
     CACHED: (functools.partial(_ours, cache=True), "slabloader"),
 }
+_METHOD = (
+    "Each loader runs in a fresh process, and is shown at the faster of no workers and persistent ones. "
+    "Crops are random, so the check is of shapes, labels and mean values."
+)
 _PEERS = ("SPDL", "DALI on the CPU")
 # What is measured, its data, who races, and the targets over torchvision.
 WORKLOADS = {
@@ -169,7 +173,7 @@ def _race(job, names, options, notes):
     return results
 
 
-def _rows(results, targets):
+def _rows(title, results, targets):
     best = {
         name: min(settings.items(), key=lambda setting: statistics.median(setting[1]))
         for name, settings in results.items()
@@ -181,16 +185,18 @@ def _rows(results, targets):
                 cells.append("")
                 continue
             ratio = statistics.median(best[baseline][1]) / statistics.median(rounds)
-            cells.append(times(ratio) + (f" ({against(ratio, targets[name])})" if name in targets else ""))
+            cells.append(times(ratio))
+            if name in targets:
+                goals.at_least(f"{title}: {name} over {baseline}", ratio, targets[name])
         yield cells
 
 
 def run(options):
     header = "contender", "best workers", "ms an epoch", "over Pillow's images", "over uint8 tensors"
-    results, parts, notes = {}, [], set()
+    results, parts, notes = {}, [_METHOD], set()
     for title, (build, names, targets) in WORKLOADS.items():
         job = build(options)
         results[title] = _race(job, names, options, notes)
         parts.append(f"{len(job.source):,} {title}. Batches of {job.batch_size}, from the second epoch.")
-        parts.append(table(header, _rows(results[title], targets)))
-    return results, section("`Images`", *parts, " ".join(sorted(notes)))
+        parts.append(table(header, _rows(title, results[title], targets)))
+    return results, section("Images", *parts, " ".join(sorted(notes)))

@@ -51,8 +51,11 @@ def cycle(options):
     trials = {name: functools.partial(_time_cycles, _LOADERS[name], options.workers) for name in names}
     seconds = interleaved(trials, options.rounds)
     rows = [[name, spread(values)] for name, values in seconds.items()]
-    title = f"Build a loader of {options.workers} workers, take one batch, and drop it"
-    return seconds, section(title, table(("loader", "ms (range)"), rows))
+    intro = (
+        f"Building a loader of {options.workers} workers, taking one batch, and dropping it. The plug-in is "
+        "the Collator, and the drop-in is slabloader's DataLoader, whose supervisor is one more process."
+    )
+    return seconds, section("Starting and stopping", intro, table(("loader", "ms (range)"), rows))
 
 
 def _train(start_loader, ready):

@@ -1,5 +1,6 @@
 """The cases that suit slabloader least, with the same arguments on both sides."""
 
+from tools.benchmark import goals
 from tools.benchmark.contenders import drop_in, plug_in, setting, stock_torch
 from tools.benchmark.race import Entry, race
 from tools.benchmark.report import section, spread, table, times
@@ -7,6 +8,7 @@ from tools.benchmark.samples import Listed, Records
 from tools.benchmark.workloads import Workload, ready_rows
 
 _LOADERS = {"torch": stock_torch, "plug-in": plug_in, "drop-in": drop_in}
+_TITLES = {"torch": "torch", "plug-in": "Collator", "drop-in": "DataLoader"}
 
 
 def _falling_back(count):
@@ -18,7 +20,9 @@ WORKLOADS = {
     "batch-of-1": lambda size: Workload("batch size 1", Records(size(500)), 1),
     "ordinary": lambda size: Workload("images in batches of 64", ready_rows(size(12_800)), 64),
     "strings": lambda size: Workload("strings only", Listed([f"{i}.jpg" for i in range(size(64_000))]), 64),
-    "fallback": lambda size: Workload("every field falls back", _falling_back(size(12_800)), 64),
+    "fallback": lambda size: Workload(
+        "only fields that torch has to collate", _falling_back(size(12_800)), 64
+    ),
 }
 
 
@@ -42,8 +46,10 @@ def run(options):
             cell = spread(entry.values())
             if name != "torch" and "torch" in line:
                 ratio = line["torch"].median() / entry.median()
-                cell += f", {times(ratio)}" if ratio >= 1 else f", **{times(ratio)}**"
+                cell += f", {times(ratio)}"
+                goals.at_least(f"{first.name}, {first.setting.label}: {name} over torch", ratio, 1)
             rows[-1].append(cell)
-    intro = "Milliseconds per epoch (range), and the speed-up, in bold where it is below 1."
-    page = section("Never slower than torch", intro, table(("case", "setting", *names), rows))
+    intro = "Milliseconds an epoch, and the speed-up. All have the same arguments, and no persistent workers."
+    header = "case", "setting", *(_TITLES[name] for name in names)
+    page = section("The least favourable cases", intro, table(header, rows))
     return [entry.as_json() for entry in entries], page

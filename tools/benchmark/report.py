@@ -5,6 +5,7 @@ import platform
 import re
 import statistics
 import sys
+import textwrap
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,7 @@ class Options:
     rounds: int
     workers: int
     shrink: int
+    publish: bool
 
     def pick_workloads(self, names):
         return [name for name in names if self.workloads is None or name in self.workloads]
@@ -49,7 +51,8 @@ def table(header, rows):
 
 
 def section(title, *parts):
-    return "\n\n".join([f"### {title}", *filter(None, parts)])
+    blocks = (part if part[0] in "|-" else textwrap.fill(part, 120) for part in parts if part)
+    return "\n\n".join([f"## {title}", *blocks])
 
 
 def ms(seconds):
@@ -65,7 +68,3 @@ def spread(seconds):
 
 def times(ratio):
     return f"{ratio:.{2 if ratio < 2 else 1}f}x"
-
-
-def against(ratio, target):
-    return f"{target:g}x: {'met' if ratio >= target else '**missed**'}"

@@ -35,6 +35,7 @@ class Sleeping:
 
 @dataclasses.dataclass(frozen=True)
 class Job:
+    about: str
     samples: int
     cost: Callable  # from a generator and a count, the seconds of each sample
     batch_size: int
@@ -56,11 +57,28 @@ def _now_and_then_slow(rng, count):
 
 
 JOBS = {
-    "short-epochs": Job(128, _steady(0.01), 16, 4, 0.05, 8),
-    "big-batches": Job(1024, _steady(0.004), 256, 8, 0.16, 4),
-    "slow-samples": Job(960, _now_and_then_slow, 8, 4, 0.032, 1),
-    "volumes": Job(320, lambda rng, count: rng.exponential(0.05, count).clip(max=0.223), 2, 4, 0.03, 1),
-    "remote": Job(640, lambda rng, count: rng.lognormal(np.log(0.025), 0.5, count), 32, 2, 0.06, 1, 16),
+    "short-epochs": Job("10 ms each", 128, _steady(0.01), 16, 4, 0.05, 8),
+    "big-batches": Job("4 ms each", 1024, _steady(0.004), 256, 8, 0.16, 4),
+    "slow-samples": Job("4 ms, but 2% take 400 ms", 960, _now_and_then_slow, 8, 4, 0.032, 1),
+    "volumes": Job(
+        "exponential around 50 ms",
+        320,
+        lambda rng, count: rng.exponential(0.05, count).clip(max=0.223),
+        2,
+        4,
+        0.03,
+        1,
+    ),
+    "remote": Job(
+        "log-normal around 25 ms",
+        640,
+        lambda rng, count: rng.lognormal(np.log(0.025), 0.5, count),
+        32,
+        2,
+        0.06,
+        1,
+        16,
+    ),
 }
 
 
@@ -120,9 +138,15 @@ LOADERS = {  # each with the contender that it belongs to
     "SPDL": ("spdl", functools.partial(spdl, order="input")),
     "SPDL, out of order": ("spdl", functools.partial(spdl, order="completion")),
     "Grain": ("grain", grain),
-    "drop-in, torch's seeding": ("drop-in", loader_for),
-    "drop-in, sample seeding": ("drop-in", seeded),
+    "slabloader, torch's seeding": ("drop-in", loader_for),
+    "slabloader, sample seeding": ("drop-in", seeded),
 }
+_METHOD = (
+    "Samples and the training step sleep, so the number of cores does not matter. A figure is the time in "
+    "the step, over all the time from the first batch's arrival. Each round has another shuffle. Workers are "
+    "persistent. Sample seeding has `prefetch_next_epoch=True`, and on `remote` also `concurrency=16`. SPDL "
+    "and Grain get as many threads as that makes samples in flight, and all epochs as one stream."
+)
 
 
 def train(job, open_loader, seeds):
@@ -179,4 +203,15 @@ def run(options):
     if not results or not loaders:
         return results, ""
     rows = [[title, *(percent(found[title]) for found in results.values())] for title in loaders]
-    return results, section("Keeping an accelerator busy", table(("loader", *results), rows))
+    jobs = [[name, *_described(shrunk(JOBS[name], options))] for name in results]
+    return results, section(
+        "Keeping an accelerator busy",
+        _METHOD,
+        table(("workload", "samples", "batch", "workers", "step", "epochs"), jobs),
+        table(("loader", *results), rows),
+    )
+
+
+def _described(job):
+    cells = job.batch_size, job.workers, f"{job.step_s * 1000:.0f} ms", job.epochs
+    return f"{job.samples:,}, {job.about}", *map(str, cells)

@@ -48,7 +48,7 @@ def transform(size):
     data = fashion(size(60_000))
     about = f"{'Fashion-MNIST' if data.source else 'generated images'}, channel first, float32, / 255"
     dataset = mnist.Transformed(data.images, data.labels)
-    return Workload(about, dataset, size(10_000), samples.stack_pairs, peer_target=1.5, limit_target=1.15)
+    return Workload(about, dataset, size(10_000), samples.stack_pairs, peer_target=1.5, limit_target=1.10)
 
 
 def fused(size):

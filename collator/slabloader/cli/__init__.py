@@ -14,7 +14,7 @@ from types import ModuleType
 from typing import NoReturn
 
 from slabloader.cli.errors import BadInput, CheckFailed
-from slabwatch.cli import drop_unwritable_output
+from slabwatch.cli import drop_unwritable_output, summary_of
 from slabwatch.errors import CannotRun, printable
 
 _COMMANDS = ("run", "compare", "demo", "doctor")
@@ -68,7 +68,7 @@ def _parse(words: list[str]) -> argparse.Namespace:
         parser.add_argument("--version", action="version", version=f"slabloader {version}")
     for name in chosen or _COMMANDS:
         module = _module(name)
-        module.describe(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
+        module.describe(commands.add_parser(name, help=summary_of(module), description=summary_of(module)))
     start = _end_of_options(words) if chosen in (["run"], ["compare"]) else len(words)
     if words[start : start + 1] == ["-m"]:
         words = [*words[:start], "--", *words[start:]]

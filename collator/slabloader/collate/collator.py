@@ -31,9 +31,27 @@ class Collator:
     """A `collate_fn` that gives the results of `default_collate`, written straight into reused slabs.
 
     Args:
-        fn: A collate function to run instead. The tensors and arrays in its result travel by slab.
-        pad: `{field: value or Pad(...)}`, where a field is a key, a position, or a tuple of them.
+        fn: A collate function to run instead. Its result may be anything that pickles, and keeps its types.
+        pad: `{field: value or Pad(...)}`. A field is a key, a position or a tuple of them, and `()` is the
+            sample itself. It cannot be combined with `fn`.
         pin_memory: Pin the slabs themselves. Leave the loader's own `pin_memory` off.
+
+    C writes arrays and CPU tensors of one dtype and shape, tensor subclasses, and numbers of one type, nested
+    up to 64 levels deep. A subclass's own `__torch_function__` decides its batch's type and metadata. Any
+    other field goes to torch, with one warning: mixed types or dtypes, `requires_grad`, subclasses with their
+    own dispatch or pickling, and types with a registered handler.
+
+    In a worker, what `fn` makes with `default_collate`, `torch.stack`, `torch.cat`, `clone` or `torch.zeros`
+    is made in a slab. Any other tensor or array over 64 KiB is copied into one, and so is a buffer that `fn`
+    keeps. Under torch's loader a result that does not pickle stalls the loop, as it does without this.
+
+    Hugging Face's `DataCollatorWithPadding` is done in C if it pads whole numbers to the longest row, returns
+    torch's tensors, and its tokenizer has no padding code of its own. Each process makes its first batch both
+    ways, and keeps to Hugging Face's code if they differ.
+
+    One Collator can serve several loaders. A copy or a pickle of it has the settings alone. One that is first
+    made inside a worker gives the right batches, but they travel in torch's way. `slabloader.DataLoader`
+    follows a Collator's settings and never calls it, so read `loader.stats()` there.
     """
 
     def __init__(
@@ -114,7 +132,11 @@ class Collator:
         return batch
 
     def stats(self) -> dict[str, Any]:
-        """`batches`, `bytes`, `pool_bytes` and `fallbacks` ({field: {reason: batches}}), over all workers."""
+        """`batches`, `bytes`, `pool_bytes` and `fallbacks`, over all workers.
+
+        `fallbacks` is `{field: {reason: batches}}`, for about the first 250 pairs. A function of your own
+        shows as `{"batch": {"collate_fn NAME": batches}}`.
+        """
         pools = [self._private, self._shared_pools.by_pid.get(os.getpid())] if self._shared_pools else []
         counts = collections.Counter(batches=self._portable_batches, bytes=0, pool_bytes=0)
         for pool in filter(None, pools):

@@ -15,10 +15,18 @@ from slabloader.errors import CollateError
 
 @dataclasses.dataclass(frozen=True)
 class Pad:
-    """How to pad one field along its first axis.
+    """How to pad one field along its first axis, as `pad_sequence(batch_first=True)` does.
 
-    `mask` and `lengths` name new keys beside the field: a bool tensor that is true for real
-    entries, and an int64 tensor of the lengths before padding.
+    Args:
+        value: The filler. One that does not fit an integer or bool field raises `CollateError`.
+        side: Where the filler goes.
+        multiple_of: Round the length up to a multiple of this.
+        mask: The name of a new key beside the field: a bool tensor that is true for real entries.
+        lengths: The name of a new key beside the field: an int64 tensor of the lengths before padding.
+
+    Mixed dtypes are promoted, and lists get the dtype that `torch.tensor` gives them. An empty row takes the
+    other rows' dtype and trailing axes. A field that is `[]` in every sample becomes `[batch, 0]`, so return
+    an array of shape `(0, 4)` for an image without boxes. Padded batches carry no gradient.
     """
 
     value: Any = 0

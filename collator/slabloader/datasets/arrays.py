@@ -10,11 +10,18 @@ from slabloader.datasets.pickling import pack_column, unpack_column
 
 
 class ArrayDataset(Dataset[Any]):
-    """Rows of arrays, memmaps, tensors, `Convert`s or `Images`.
+    """Rows of arrays, memmaps, tensors, `Convert`s or `Images`, which the loader gathers in C.
 
-    `(*columns)` gives tuples, and `(**columns)` dicts. slabloader's DataLoader gathers a whole batch in C.
-    Any other sequence (a list of paths, say) may be a column too, and then the dataset is read sample by
-    sample.
+    `ArrayDataset(a, b)` gives tuples, and `ArrayDataset(x=a, y=b)` gives dicts. `dataset[i]` gives views of
+    the columns, or copies where torch could not wrap a view. Only the rows of a batch are read from a memmap.
+
+    A `TensorDataset` is gathered too, and so is a `Subset` of either. The loader reads sample by sample
+    instead, with the same result, if a subclass has its own `__getitem__`, if a column is not plain numbers
+    in an array or a CPU tensor, or if torch would keep its channels-last layout.
+
+    Under spawn and forkserver, a memmap is pickled as its path, unless its file is gone or it holds private
+    changes. An array of 1 MiB or more is copied once into anonymous shared memory, which all workers map. A
+    `TensorDataset` uses `/dev/shm` instead.
     """
 
     def __init__(self, /, *columns: Any, **named_columns: Any) -> None:

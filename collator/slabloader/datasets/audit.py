@@ -1,7 +1,27 @@
-"""What one dataset object has found out about a store, and how much more comparing it can afford.
+"""A SharedCache loads some samples again, to notice a dataset that is not the one that was cached.
 
-It lies in the store, because workers end with their epoch and the next ones must not start over. The
-workers update it without a lock: a lost update only repeats a comparison.
+It compares the samples' data, so they need no `__eq__`, and it leaves the random generators as they were.
+
+- When a dataset joins a key, is copied or has an attribute set, up to 64 samples are compared before any is
+  used. That stops after a second, but not before 3 samples. After 8 harmless changes it is 3 samples, within
+  1% of the time.
+- When the cache has doubled or is complete, up to 16 samples that other datasets cached are compared.
+- A worker compares one such sample every 1.5 s at most, and any sample after 30 s without a comparison. That
+  finds changed files, and arrays that were written in place.
+
+The 500 values nearest to the dataset are watched for changes. Each read looks at the nearest 40, and at the
+others every 0.2 ms, so a read within that time of a change can still give the old sample. Outside a worker, a
+short-lived fork does the comparing, so that a file that the dataset opens on first use stays unopened. If
+that fork fails or is slow, the first read compares.
+
+- Another dataset's sample under the key differs: `ValueError`, at every use from then on. The length and the
+  class name must match too. A sample that depends on the rank counts as different.
+- The dataset has changed: one warning, and it loads uncached until the change is undone. With another length
+  and no key, it gets a new cache.
+- The sample is random, holds the time or a process id, differs only by rounding, or no longer loads: one
+  warning that the cache cannot tell, and the cached samples are used.
+
+A difference in a few samples may be found late or never, so put a version in the key.
 """
 
 import time
@@ -24,6 +44,12 @@ def _now_ms() -> int:
 
 
 class Audit:
+    """What one dataset object has found out about a store, and how much more comparing it can afford.
+
+    It lies in the store, because workers end with their epoch and the next ones must not start over. The
+    workers update it without a lock: a lost update only repeats a comparison.
+    """
+
     def __init__(self, store: Store) -> None:
         self._store, self._at = store, store.new_record()
         store.words[self._at + _PAID_UNTIL] = _now_ms()

@@ -14,11 +14,26 @@ _log = logging.getLogger("slabloader.cache")
 
 
 class SharedCache(Dataset[Any]):
-    """Keeps `dataset[i]` once per machine, for all workers, and for a user's processes with one `key`.
+    """Keeps `dataset[i]` in memory once for each machine, for all workers and ranks.
 
-    Each read gives a fresh copy, and then runs `transform` on it: random augmentation belongs there. Past
-    `max_bytes` (by default half of the available memory), samples load uncached. Public attributes that the
-    cache lacks, such as `classes` or `describe`, are the dataset's.
+    Args:
+        dataset: A map-style dataset with indices from 0, whose samples can be pickled.
+        key: Processes of one user that give the same text share one cache. They find it through `/proc`, so
+            they must be in one PID namespace. With None, only this object, its copies and its workers do.
+        max_bytes: The most that the samples may take. By default half of the available memory.
+        transform: Runs after the cache, on every read. Random augmentation belongs here.
+
+    Each read gives a new, contiguous copy. A sample that raises, is None or does not pickle is not cached.
+    Public attributes that the cache lacks, such as `classes`, are the dataset's. If two processes want the
+    same missing sample, one waits for the other, for up to twice the slowest load and at most 30 s.
+
+    Nothing is evicted. Past `max_bytes`, samples load uncached, with one warning. The cache also stops
+    growing while available memory is below a quarter of what it was at the start, or a tenth if `max_bytes`
+    was given. The kernel frees it with its last user, even after `kill -9`. It shows as `shared` in `free`.
+
+    A deep copy or an unpickled cache reads the original's samples while they compare equal, and never writes
+    among them. Once its dataset changes or a sample is missing, it moves to a cache of its own. Outside Linux
+    nothing is cached.
     """
 
     def __init__(
@@ -75,6 +90,9 @@ class SharedCache(Dataset[Any]):
 
         Processes that fill one key at the same time share the work. `num_workers` defaults to this rank's
         share of the cores; 0 loads in this process. Bad samples are passed over, and named in one warning.
+
+        A worker that dies is replaced, and a sample that kills two counts as bad. Starting the workers takes
+        a fixed time, so 0 is faster for a few hundred quick samples.
         """
         if num_workers is not None and (not isinstance(num_workers, int) or num_workers < 0):
             raise ValueError(

@@ -18,6 +18,11 @@ class Convert:
     Each row has its axes permuted, is cast to `dtype`, divided by `divide`, has `mean` subtracted and is
     divided by `std`. `mean` and `std` are one number, or one for each channel, which is the first axis after
     permuting. All operands are rounded to `dtype` first, and all arithmetic is done in it.
+
+    The result equals that of NumPy, bit for bit. `dtype` is bool, an integer, or a float of 16, 32 or 64
+    bits, and the last three steps need a float. For bfloat16, convert to float32 and cast later. Vector code
+    does the conversions to float32, float64 and int64, a table the others from single bytes, and NumPy the
+    rest.
     """
 
     def __init__(

@@ -23,6 +23,10 @@ class SharedList(Sequence[T]):
 
     Reading a Python list writes its items' reference counts, so each forked worker ends up with a copy of
     it. Reading this one writes nothing. Each read gives a new object.
+
+    Items may be anything that pickles, and strings take their UTF-8 bytes plus 8. Workers share the list, and
+    each rank builds its own. An ordinary pickle holds the items. Each list holds a file descriptor, so make
+    one long list and not one for each sample.
     """
 
     def __init__(self, items: Iterable[T] = ()) -> None:

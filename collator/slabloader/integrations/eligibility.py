@@ -1,4 +1,17 @@
-"""Why a loader must stay on torch's iterator under install(). Nothing here draws a random number."""
+"""Under `install()`, a loader that cannot be run exactly keeps torch's iterator, and `report()` says why.
+
+- Its class has its own iterator, or its workers are not processes, as with MONAI's thread workers.
+- The program has replaced torch's iterators, fetchers or workers, or their code.
+- A default device or another torch mode is active.
+- Its persistent workers were started before `install()`.
+- There is no shared memory for slabs, or the system is not Linux and no option was given.
+- Its class, or a function on the stack at `iter()`, uses private parts of torch's iterator that ours lacks:
+  `_sampler_iter`, `_dataset_fetcher`, the queues, the counters, or with workers `_next_index`. From anywhere
+  else these raise `AttributeError`, and `_next_index` drops the next batch with a warning. `_workers`,
+  `_reset`, `_shutdown_workers`, `_num_yielded` and the settings work as in torch.
+
+If `on_error` or `sample_timeout` was given, a warning says that it does not apply to that loader.
+"""
 
 import functools
 import numbers

@@ -35,9 +35,16 @@ _OWN_STATE_ONLY = (
 
 
 def prepare(accelerator: Any, loader: torch.utils.data.DataLoader[Any]) -> Any:
-    """What `accelerator.prepare(loader)` returns, with the drop-in and all its options inside.
+    """What `accelerator.prepare(loader)` returns, with a `slabloader.DataLoader` and all its options inside.
 
-    accelerate's `skip_first_batches` keeps them too. Torch's own loader gets the default options.
+    Torch's own loader gets the default options. Call `stats()`, `bad_samples` and `close()` on the result.
+    Resume in one of two ways, and do not mix them:
+
+    - `skip_first_batches` gives the order and the augmentations that it gives with torch's loader. To keep
+      the options there, the first call wraps the constructor of accelerate's `DataLoaderAdapter`.
+    - `state_dict()` and `load_state_dict()` of the result, on each rank, are exact. With
+      `use_stateful_dataloader`, a state from the last batch begins the next epoch. They are refused under
+      `dispatch_batches` without `split_batches`, which is accelerate's default for a stream.
     """
     if not isinstance(loader, torch.utils.data.DataLoader):
         raise TypeError(
@@ -56,13 +63,15 @@ def prepare(accelerator: Any, loader: torch.utils.data.DataLoader[Any]) -> Any:
 
 
 class TrainerMixin:
-    """Gives a Trainer the drop-in, for training, evaluation and prediction.
+    """Gives a Trainer a `slabloader.DataLoader`. It goes before the Trainer in the list of bases.
 
-        class MyTrainer(TrainerMixin, Trainer):
-            loader_options = {"sample_timeout": "5m", "on_error": "replace"}
+    `loader_options` holds the arguments that torch's loader lacks. It is a class attribute, to which the
+    constructor's argument of that name adds. The others come from the `dataloader_*` fields of
+    TrainingArguments. The options apply to evaluation and prediction too, so under `"replace"` a prediction
+    can belong to another sample.
 
-    `loader_options` holds the arguments that torch's loader lacks, and can also be given to the constructor.
-    The others come from the `dataloader_*` fields of TrainingArguments.
+    Under sample seeding the seed is `data_seed`, or else `seed`, and the epoch is the Trainer's. So a resume
+    gets the augmentations of an unbroken run.
     """
 
     loader_options: Mapping[str, Any] = {}

@@ -35,10 +35,11 @@ _replaced: dict[tuple[type, str], tuple[Any, Any]] = {}  # what was there, and w
 
 
 def install(*, on_error: str | None = None, sample_timeout: float | str | None = None) -> None:
-    """Has every `torch.utils.data.DataLoader` iterate on slabs, under the supervisor, from its next iter().
+    """Has every `torch.utils.data.DataLoader` iterate on slabs, under the supervisor, from its next `iter()`.
 
-    The options are those of `slabloader.DataLoader`. One that is left out is as `slabloader run` was
-    given it, or else has its default. A loader that cannot be run exactly stays on torch: see `report()`.
+    It applies to this process and its forks, and calling it twice is harmless. The options are those of
+    `slabloader.DataLoader`. One that is left out is as `slabloader run` was given it, or else has its
+    default. Torch's class gains no `state_dict` and no `close()`.
     """
     global _options
     given: dict[str, Any] = {"on_error": on_error, "sample_timeout": sample_timeout}
@@ -52,7 +53,7 @@ def install(*, on_error: str | None = None, sample_timeout: float | str | None =
 
 
 def uninstall() -> None:
-    """Iterators that exist go on, and so do persistent workers."""
+    """Undoes `install()`. Iterators that exist go on, and so do persistent workers."""
     global _options
     _options = None
     for (owner, name), (theirs, ours) in list(_replaced.items()):

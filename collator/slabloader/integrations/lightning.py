@@ -1,8 +1,27 @@
-"""Makes the checkpoints that Lightning takes by itself resume exactly.
+"""Lightning saves and loads the state of a `slabloader.DataLoader` by itself, and a resume is exact.
 
-Lightning calls state_dict() and load_state_dict(), but knows more about the epoch than it tells, saves
-rank 0's state alone, and does not load a state from the end of an epoch. It has no hook for a loader,
-so its fit loop is found on the call stack. Every private name of Lightning is in this file.
+Between epochs the dataset or the batch size may change, and the loader then warns and starts afresh. In
+mid-epoch that is a `ValueError`, and so is another number of ranks. A checkpoint from torch's loader loads,
+and draws a new order. Lightning refuses to resume ours in mid-epoch with torch's loader.
+
+In these cases Lightning 2.6 itself leaves out or repeats batches, as with torch's loader. The loader warns.
+
+- With `max_steps` and no validation loop, or `check_val_every_n_epoch=None`, it runs an epoch of one batch
+  after a checkpoint from an epoch's end. A checkpoint from `every_n_train_steps` avoids that.
+- If the last batch of a stream with no length fails on its way to the device, a run with a validation loop
+  resumes without that batch.
+- It counts an epoch that `should_stop` or `max_steps` cut short as done.
+- It does not save which of several combined loaders have run out.
+
+Other limits:
+
+- On several ranks, give the resumed run the same `seed_everything`, or it is told that the order differs.
+- With `reload_dataloaders_every_n_epochs`, a loader that is due to be rebuilt starts afresh.
+- Lightning saves rank 0's checkpoint alone, so rank 0 collects the other ranks' states. If one does not take
+  part within 60 s, it warns. The others then resume with the right order and other augmentations.
+- The wrapper from `fabric.setup_dataloaders` keeps every argument, but has no `stats()` or `state_dict()`.
+
+Lightning has no hook for a loader and tells it little, so its fit loop is found on the call stack.
 """
 
 import datetime

@@ -46,7 +46,13 @@ ON_ITER: list[Callable[[Any, Record], None]] = []  # called when one is about to
 
 
 def report() -> list[dict[str, Any]]:
-    """One dict for each loader that this process has iterated, oldest first. docs/run.md has the keys."""
+    """One dict for each loader that this process has iterated, oldest first.
+
+    - `loader`: the name of its class. A subclass with its own `__iter__` is listed from its construction.
+    - `source`: the file and line that made it, or that first iterated it if it is older than `install()`.
+    - `accelerated`, `reason`: whether its latest epoch ran on slabs, and why not, or None.
+    - The keys of `DataLoader.stats`. On torch's iterator, only batches, epochs and waiting are counted.
+    """
     return [record.as_dict() for record in records()]
 
 

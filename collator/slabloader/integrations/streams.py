@@ -1,4 +1,13 @@
-"""The streams of Hugging Face's `datasets` and of `webdataset`. All their private names are in this file."""
+"""The streams of Hugging Face's `datasets` and of WebDataset resume with no sample lost.
+
+A `datasets.IterableDataset` goes on from its own state. That leaves out the buffer of `shuffle()`, so a
+shuffled one is replayed from the epoch's start. A state that the loader loads into a stream inside one of
+your own lasts for one `iter()`. For that, the first load wraps `IterableDataset.load_state_dict`.
+
+A WebDataset pipeline has no state, and is replayed. The loader saves the seed of each `shuffle` and
+`detshuffle` stage, and gives one to a stage that would seed itself from the clock. With `resampled=True` the
+shards never repeat, so pass `stream_resume="restart"`.
+"""
 
 import copy
 import functools

@@ -1,1 +1,1 @@
-"""The drop-in DataLoader. docs/architecture.md shows how its parts work together."""
+"""The drop-in DataLoader. docs/how-it-works.md shows how its parts work together."""

@@ -31,26 +31,41 @@ _Self = TypeVar("_Self", bound="DataLoader[Any]")
 class DataLoader(torch.utils.data.DataLoader[_T_co]):
     """Torch's DataLoader, with the same batches, written into reused slabs by supervised workers.
 
-    It takes every argument of torch's. Sizes are bytes or text ("2GiB"), and times seconds or text ("10m").
+    It takes every argument of torch's. Sizes are bytes or text (`"2GiB"`). Times, torch's `timeout` included,
+    are seconds or text (`"90s"`). A size so small that it must lack its unit is refused.
 
     Args:
-        sample_timeout: Replace a worker that spends this long on one sample. With None, warn after 60 s.
+        sample_timeout: Replace a worker that spends this long on one sample, or in `worker_init_fn`. A step
+            that covers a whole batch, such as a collate function, gets this times the batch size. With None,
+            nothing is killed, and a warning after 60 s gives the index and the stack.
         max_retries: How often a batch is tried again after its worker died or stuck.
-        on_error: What a bad sample gets: "raise", "skip" or "replace".
-        max_bad_fraction: Under "skip" and "replace", an epoch fails once a larger share than this is bad.
-        worker_memory_limit: Replace a worker, between batches, whose private memory passes this.
-        prefetch_memory: A cap on the batches prepared ahead. By default a quarter of the free memory.
+        on_error: What a bad sample gets: `"raise"`, `"skip"` or `"replace"`.
+        max_bad_fraction: An epoch fails once a larger share of its samples than this is bad.
+        worker_memory_limit: Replace a worker, between batches, whose private memory passes this. Slabs,
+            mapped files and pages that it shares with the trainer do not count.
+        prefetch_memory: A cap on the batches prepared ahead, by default a quarter of the free memory. It goes
+            by the size of the latest batches, so a sudden larger one can pass it briefly.
         batch_transform: Called on each collated batch, in the worker, before pinning.
-        stream_resume: How a stream is brought back after a resume or a worker's death: by its "state",
-            by a checked "replay", or by a "restart". "auto" takes the state where that is sound.
-        snapshot_every_n_steps: How often a sampler's or dataset's own state is taken. The steps since
-            are replayed. With None, as often as a few percent of the time pay for.
-        seeding: "torch" gives torch's order and random numbers. With "sample", a sample's random numbers
-            follow from the seed, the epoch, the rank and its position, and any free worker loads it.
-            None is "sample" if num_workers="auto" or one of the next two needs that, and else "torch".
-        prefetch_next_epoch: Start on the next epoch before iter() asks for it. Needs persistent_workers.
+        stream_resume: How a stream is brought back after a resume or a worker's death: `"auto"`, `"state"`,
+            `"replay"` or `"restart"`.
+        snapshot_every_n_steps: After how many batches a sampler's or dataset's own state is taken. The
+            batches since are replayed, so `state_dict()` is exact anyway. None keeps the cost to about 2%.
+        seeding: `"torch"` gives torch's order and random numbers. With `"sample"`, a sample's random numbers
+            follow from the seed, the epoch, the rank and its position, and any free worker loads it. None is
+            `"sample"` if `num_workers="auto"` or one of the next two needs that, and else `"torch"`.
+        prefetch_next_epoch: Start on the next epoch before `iter()` asks for it. Needs `persistent_workers`.
         concurrency: How many samples each worker, or the trainer if there is none, has in flight.
         device: Every tensor of a batch arrives on this device, copied while an earlier step runs.
+
+    `sample_timeout`, `max_retries`, `worker_memory_limit` and `prefetch_memory` need workers.
+
+    Workers start by multiprocessing's default method if that has been fixed, and otherwise by fork. They also
+    fork if the default method cannot carry the dataset, as with a lambda or a notebook's class.
+
+    An exception from the dataset keeps its type and attributes, and the iterator goes on with the next batch.
+    Its message gains the index, the worker, the rank, the worker's traceback, and the result of the dataset's
+    `describe(index)` if it has that method. Where the message has no room, these come as a note. An exception
+    that cannot be pickled arrives as its nearest base class that can.
     """
 
     __module__ = "slabloader"
@@ -172,7 +187,10 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         return new_iterator(self)
 
     def close(self) -> None:
-        """Ends the workers and frees the slabs. Batches stay valid, and iter() starts again."""
+        """Ends the workers and frees the slabs, as leaving a `with` block or dropping the loader does.
+
+        Batches stay valid, and `iter()` starts again.
+        """
         self._runtime.close()
         vars(self)["_iterator"] = None
 
@@ -188,21 +206,49 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
 
     @property
     def bad_samples(self) -> list[BadSample]:
-        """Those of the latest epoch, in the order in which their batches were delivered."""
+        """The bad samples of the latest epoch, in order, each with `index`, `error` and `description`.
+
+        The first five errors of each worker carry their traceback. In a stream, `index` counts from the start
+        of that worker's stream.
+        """
         epoch = self._runtime.epoch
         return [] if epoch is None else list(epoch.bad_samples.records)
 
     def stats(self) -> dict[str, Any]:
-        """Counts and times since the loader was made. docs/loader.md explains each."""
+        """Counts and times since the loader was made.
+
+        - `batches`, `samples`, `epochs`: delivered or begun so far.
+        - `wait_s`: the trainer's time in `next()`, apart from waiting for the GPU.
+        - `start_s`: its time in `iter()` and in waiting for each epoch's first batch.
+        - `loop_s`: the time from each `iter()` to its latest `next()`, training included.
+        - `wait_share`: the share of `loop_s` that was spent in `iter()` and `next()`.
+        - `fetch_s`, `collate_s`: the workers' time in the dataset, and in the rest of making batches.
+        - `cpu_share`: CPU time over clock time while batches are made. It is low where samples wait.
+        - `workers`, `restarts`: the workers now running, and those replaced so far.
+        - `pool_bytes`, `pinned`: the memory that the slabs hold now, and whether it is pinned.
+        - `bad_samples`: the samples skipped or replaced.
+        - `fallbacks`: the fields that torch had to collate, as in `Collator.stats`.
+        - `slowest_samples`: the ten slowest as `(index, seconds)`, of those loaded one at a time. Among
+          samples that take microseconds only some are timed exactly, and the rest show from about 10 ms.
+        """
         return self._runtime.statistics()
 
     def state_dict(self) -> dict[str, Any]:
-        """The batches delivered so far, in plain values that `torch.load(weights_only=True)` accepts."""
+        """The batches delivered so far, in plain values that `torch.load(weights_only=True)` accepts.
+
+        The state is that of the iterator that began or delivered last. A look at one batch from inside the
+        loop does not count. If it is unclear which of two open iterators is the training loop, this warns.
+        The count of bad samples is saved, and their records are not.
+        """
         states = (each.checkpoint(self, self._runtime) for each in hooks.REGISTERED)
         return next(filter(None, states), None) or self._runtime.state_dict(self)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """The next iter() goes on from there. An empty dict means a fresh start."""
+        """Makes the next `iter()` go on from a saved state. An empty dict means a fresh start.
+
+        The state takes effect at the first `next()`, so a second `iter()` does not lose it. A
+        `next(iter(loader))` uses it up, and the next `iter()` warns of that.
+        """
         if not any(each.load(self, self._runtime, state_dict) for each in hooks.REGISTERED):
             self._runtime.load_state_dict(self, state_dict)
 

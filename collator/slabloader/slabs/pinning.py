@@ -1,9 +1,27 @@
-"""Pins slabs where they lie, and keeps each out of use until the GPU's copies from it have finished.
+"""Slabs are pinned where they lie, and stay out of use until the GPU's copies from them have finished.
 
-Torch guards a non_blocking copy only if the memory is from its own allocator. So a pinned slab that
-is released is merely noted, from any thread. The consumer's next batch puts a fence behind all the
-GPU's work, and the slab is free once that has passed. The driver is called only as a batch is delivered
-or a pool closes: never in the signal gate, and never while the consumer captures a graph.
+Torch guards a `non_blocking` copy only if the memory is from its own allocator. So a pinned slab that is
+dropped is merely noted, from any thread. The next batch puts a fence behind all the GPU's work, with
+`cuCtxRecordEvent`, and the slab is free once that has passed. With more than eight fences outstanding the
+trainer waits for the oldest, which bounds the pinned memory. The driver is called only as a batch is
+delivered or a pool closes: never while signals are held back, and never while the consumer captures a graph.
+
+Pinning a slab is slow, so a pinned pool keeps as many as were ever in use at once. They are unpinned when
+their owner goes, or else at the next pinned batch of any loader. Making a loader or a Collator does not start
+CUDA.
+
+With an older driver, another accelerator, no `cuda-bindings`, or a driver that refuses the fence or a slab,
+there is one warning, and batches are copied into torch's pinned memory. Fields of up to 64 KiB always are.
+With no accelerator, or MPS, nothing is pinned, as in torch.
+
+Limits:
+
+- A graph capture in another thread cannot be seen, so do not fetch batches during one. Before torch 2.11, a
+  batch that is fetched during a capture may be partly unpinned, with a warning.
+- A graph that captured a copy from a batch reads that address at each replay. Keep that batch, or copy into a
+  static tensor outside the graph.
+- A kernel that cannot end until the trainer has fetched more batches, such as a receive that was posted far
+  ahead, stalls the fence. Use torch's own `pin_memory` with a Collator there.
 """
 
 import collections

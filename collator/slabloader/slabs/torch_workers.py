@@ -1,4 +1,8 @@
-"""Sends batches by slab out of torch's own workers, which offer no channel but their result queue."""
+"""Sends batches by slab out of torch's own workers, which offer no channel but their result queue.
+
+After a `break`, torch ends its workers and drops their messages. The next worker that finds no free slab
+takes back those of the processes that have ended.
+"""
 
 import os
 from typing import Any

@@ -42,6 +42,11 @@ def seconds(text: str) -> float:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
+def summary_of(command: object) -> str:
+    """The rest of its docstring is for the manual's reference."""
+    return (command.__doc__ or "").partition("\n")[0]
+
+
 def drop_unwritable_output() -> None:
     """Or the flush at exit would complain, and change the exit code."""
     try:
@@ -66,7 +71,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if sys.platform != "linux":
             raise CommandError("this command needs Linux")
         command = importlib.import_module(f"{__name__}.{words[0]}")
-        parser = _Parser(f"slabwatch {words[0]}", description=command.__doc__, allow_abbrev=False)
+        parser = _Parser(f"slabwatch {words[0]}", description=summary_of(command), allow_abbrev=False)
         parser.usage_code = max(failure, parser.usage_code)
         command.describe(parser)
         code: int = command.execute(parser.parse_args(words[1:]))

@@ -1,7 +1,11 @@
-"""Runs the command of `--on-event`.
+"""The command of `--on-event` runs for each hang, restart and end, with the event's JSON on its stdin.
 
-That is the work of a process of its own beside the supervisor, which only writes each event into a pipe. So
-a hook holds nothing up, is not killed with an attempt, and still tells of the end if the runner was killed.
+It is split into words as a shell would, but no shell runs it. For pipes, variables or `~`, write
+`sh -c '...'`. A command that cannot be found is refused at the start.
+
+Hooks run in a process of their own, so they hold nothing up, and the last one runs even after `kill -9` of
+`slabwatch run`. They run in order, but none waits more than 5 s for the one before. One that fails is
+reported, and one that takes over 30 s is killed. `run` exits when the last has ended.
 """
 
 from __future__ import annotations

@@ -1,7 +1,24 @@
-"""All that a job's supervisor writes: its messages, the events, the record and the live views.
+"""`--log-dir` keeps `output.log`, the stacks of each hang, and `events.jsonl`. No write holds up the job.
 
-No write may end or hold up the job. Messages wait here while stderr is full, and a file that cannot
-be written is reported once.
+Output is both passed on and kept. A file or stream that cannot be written is reported once. If stdout lost
+output, an exit code of 0 becomes 125. Without `--log-dir`, stacks and a detached job's output lie beside the
+job's record.
+
+Each event is a JSON object on one line, with `version` (1), `time` (Unix), `job`, `attempt` (from 0) and
+`event`. These are the events, with their further fields:
+
+- `start`: `pid`, `command`
+- `signal`: `signal`
+- `stop`: `by`, `grace_s`
+- `hang`: `reason`, `stacks`
+- `kill`: none. The grace ran out, or Ctrl-C came twice.
+- `survivor`: `pid` of a process that SIGKILL did not end
+- `exit`: `exit_code`, `outcome` of one attempt
+- `restart`: `reason`, `delay_s`
+- `end`: `state`, `exit_code`, `outcome` of the job
+
+An `end` event has `"after_warning": true` if the job ended by itself within the grace after SIGUSR1. Under
+`auto`, a `timeout` event gives each new `heartbeat_timeout_s`. Readers should skip what they do not know.
 """
 
 from __future__ import annotations

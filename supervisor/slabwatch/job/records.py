@@ -1,7 +1,21 @@
-"""Job records: one folder for each name, inside a folder that only the user can enter.
+"""Each job has a folder with a `record.json`, in `/tmp/slabwatch-UID` or in `$SLABWATCH_DIR`.
 
-A running job holds a lock on its folder, which keeps the name its own. Nothing here is trusted to
-be current: supervisor_of() says whether the process in a record is still that very process.
+Only its user can enter that, and one that is a link or is open to others is refused. A running job holds a
+lock on its folder, which keeps the name its own. A record stays until its name is used again or you delete
+it. A job that cannot have one runs without, unless it is detached. A damaged record is reported, and hides no
+other job.
+
+- `version`: 1.
+- `name`, `command`, `cwd`, `max_restarts`, `grace`: what was asked for.
+- `state`: as in `status`, but never `paused` or `lost`.
+- `started`, `ended`: Unix times.
+- `exit_code`, `outcome`: how the job ended, as a number and in words.
+- `restarts`: a list of `time` and `reason`.
+- `runner_pid`, `job_pid`: `slabwatch run` itself, and the command.
+- `keeper_pid`, `keeper_started`, `boot_id`: the job's supervisor, its start in clock ticks, and that boot. No
+  record is trusted to be current: the job is running only while all three match.
+- `socket`: where beats and `stop` go. `stop` signals no process, so a stale record cannot hit a stranger.
+- `output`, `stacks`: the log, and the stacks of the last hang.
 """
 
 from __future__ import annotations

@@ -9,6 +9,7 @@ from torch.utils.data import IterableDataset
 
 import slabloader
 from slabloader.cli.fingerprint import fingerprint, first_difference
+from tools.benchmark import goals
 from tools.benchmark.isolation import in_fresh_process
 from tools.benchmark.pipelines import files
 from tools.benchmark.pipelines.recipes import PIPELINES
@@ -16,6 +17,8 @@ from tools.benchmark.report import progress, section, spread, table, times
 from tools.benchmark.trial import WrongBatches, timed_epoch
 
 _PATIENCE_S = 900
+_OVER_TORCH = {"monai": 2.5, "pyg": 2.5, "hf-map": 1.9}  # for the others, the goal is the limit
+_OVER_THE_LIMIT = 1.07
 _LEAST_S = 1  # a round repeats short epochs
 _ENVIRONMENT = {
     "HF_HOME": str(files.FOLDER / "hf"),
@@ -103,12 +106,19 @@ def run(options):
         seconds = results[name] = in_fresh_process(_trial, name, options, patience_s=_PATIENCE_S)
         ratios = ratio(seconds, "torch", "slabloader"), ratio(seconds, "slabloader", "limit")
         rows.append([PIPELINES[name][0], *map(spread, seconds.values()), *map(times, ratios)])
+        if name in _OVER_TORCH:
+            goals.at_least(f"{name}, over torch", ratios[0], _OVER_TORCH[name])
+        else:
+            goals.at_most(f"{name}, time over the limit", ratios[1], _OVER_THE_LIMIT)
     if not rows:
         return results, ""
     middle = statistics.median(ratio(seconds, "torch", "slabloader") for seconds in results.values())
     intro = (
-        f"Milliseconds an epoch (range), with {options.workers} persistent workers on each side. The limit "
-        f"loads the samples and collates nothing. The median speed-up is {times(middle)}."
+        "Each pipeline is built as its library's guide says, over generated data. Both loaders get the same "
+        f"arguments, with {options.workers} persistent workers, and give the same batches. Times are "
+        "milliseconds an epoch. The limit is torch's workers loading each sample and dropping it, with no "
+        "collation. For CutMix it includes the mixing. The ratios are medians over the turns. "
+        f"The median speed-up is {times(middle)}."
     )
     header = "pipeline", "torch", "slabloader", "limit", "speed-up", "over the limit"
     return results, section("Real pipelines", intro, table(header, rows))

@@ -18,11 +18,37 @@ from slabloader.datasets.indices import in_range, position_of
 class Images:
     """A column of an ArrayDataset whose rows are images: resized, cropped, flipped and normalised, in order.
 
-    `source` is a uint8 array of shape [N, H, W, C] or [N, H, W], or a sequence of paths or of encoded bytes,
-    which become RGB. `resize` scales the shorter side. `crop` is "center", "random" (after zero `padding`) or
-    "random_resized" (with `scale` and `ratio`), as in torchvision, and gives `size`. `flip` is the chance of
-    a horizontal flip. Rows are tensors, channel first. Floats are divided by 255, and then normalised by
-    `mean` and `std`. `cache` is True or a size, and keeps decoded pixels once per machine.
+    Args:
+        source: A uint8 array of shape `[N, H, W, C]` or `[N, H, W]`. Or a sequence of paths or of encoded
+            bytes, which become RGB and need the `images` extra.
+        size: The size of the crop, as one length or `(height, width)`.
+        crop: `"center"`, `"random"` or `"random_resized"`, as torchvision's transforms of those names.
+        resize: Scales the shorter side to this length first. A pair is the exact height and width.
+        padding: Zeros around the image before a `"random"` crop: one number, two or four, as in torchvision.
+        scale: The range of a `"random_resized"` crop's share of the area.
+        ratio: The range of its width over its height.
+        flip: The chance of a horizontal flip.
+        dtype: A float type, for values divided by 255, or `"uint8"`. Floats of 16 bits are rounded last.
+        mean: Subtracted from the floats: one number, or one for each channel.
+        std: Divides them.
+        cache: True or a size. Keeps the pixels of files as they are after `resize`, once for each machine.
+
+    `images[i]` is a tensor, channel first, with a new crop at each read. Crops follow torch's global
+    generator, so under one seed torch's loader gives the same batches. They have torchvision's distribution,
+    but are not its very crops. Pixels equal those of `ImageFolder` bit for bit where nothing is resized, and
+    EXIF orientation is ignored as it is there. Each resize is within 2 levels of 255, and within 0.3 on
+    average.
+
+    A missing, empty, truncated or unknown file is a bad sample that names its path. Pillow's
+    `LOAD_TRUNCATED_IMAGES` is honoured. An image of over twice `PIL.Image.MAX_IMAGE_PIXELS`, which is
+    178,956,970 pixels, is refused on its header.
+
+    The cache follows SharedCache's rules for memory, and changes no batch. All of a user's processes that
+    list the same files with the same `resize` share it. Each read compares the file's size, inode and times,
+    and a file that has changed is decoded at every read from then on, with one warning.
+
+    One process makes a whole batch, so a stuck read is noticed only after `sample_timeout` times the batch
+    size. Under `concurrency`, and where files keep their own sizes, they are read sample by sample.
     """
 
     __slots__ = ("__weakref__", "_renderer")  # to set an argument later is an error, and not ignored

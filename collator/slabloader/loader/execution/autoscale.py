@@ -1,7 +1,9 @@
-"""num_workers="auto": how many workers to run, going by the trainer's waiting and by what they get done.
+"""`num_workers="auto"` starts two workers, and follows the trainer's waiting from there.
 
-It grows while the trainer waits for jobs that no worker has begun, goes back if that made them no faster
-together, and sheds workers that stand idle. It reads no clock, and starts and ends nothing.
+It adds workers while the trainer waits for work that none has begun, takes them back if they bring nothing,
+and retires those that stand idle. It stays within this rank's share of the cores, and grows only into half of
+the rank's share of the free memory. `loader.num_workers` is the most that it may start. A stream, or a
+dataset with a `state_dict`, gets one worker for each core and torch's seeding instead.
 """
 
 import math

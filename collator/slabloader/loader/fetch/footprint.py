@@ -1,7 +1,18 @@
-"""Whether a batch may be loaded earlier than torch would load it, and loaded again, with the same result.
+"""With torch's seeding and no `prefetch_factor`, the prefetch deepens by itself when the trainer waits.
 
-That holds if the user's objects keep no state but their random generators, and share no memory that the
-trainer could change meanwhile. A worker can only watch for either, so it goes on watching.
+It goes up to 16 batches for each worker, within `prefetch_memory`, and the batches stay torch's. It needs a
+map-style dataset, `in_order=True`, and torch's sequential, shuffling, weighted or distributed sampler. The
+workers keep watch, and stay at torch's depth in two cases:
+
+- The trainer could steer them: they touch shared memory that is not slabloader's, the dataset holds some, or
+  the program uses a `multiprocessing.Manager`. Files that the trainer rewrites in mid-epoch are not seen, nor
+  is a server that it tells.
+- The dataset or the collate function changes as it loads, since after a `break` it would have moved further
+  than under torch. State in a C library, in another module or in large data is not seen. So a worker that has
+  run too far loads one batch twice more, and warns if the two differ.
+
+To keep torch's depth, give `slabloader.DataLoader` `prefetch_factor=2`. Under `slabloader run`, where 2
+cannot be told from the default, give any other value.
 """
 
 import gc

@@ -1,6 +1,11 @@
-"""Finds the random generators, or other objects, that a dataset, a transform or a collate function holds.
+"""The generators that a dataset, a transform or a collate function holds are saved and restored too.
 
-The search is bounded, except in `unreached_generators`, which says what the bounds have left out.
+Those of Python, NumPy and torch are found in attributes, slots, closures, lists and dicts, and in the globals
+that your own functions name. The search ends after 5,000 objects, and enters a container of over 64 items
+only if its first item holds a generator.
+
+Many generators are made on first use, so a process that has to restore any first loads one batch and drops
+it. If one is still missing then, a warning names it.
 """
 
 import collections

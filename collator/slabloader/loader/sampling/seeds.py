@@ -1,6 +1,38 @@
-"""Sample seeding: random numbers that are a function of (seed, epoch, rank, position).
+"""Sample seeding makes random numbers a function of the seed, the epoch, the rank and a sample's position.
 
-A key stands for all but the position. Stored states rely on these functions, so their values never change.
+The loader draws its seed once, from its `generator` or from torch's global one. The epoch is the count of its
+`iter()` calls. Before each sample it seeds the global generators of Python, NumPy and torch, and those that
+the dataset holds, whatever seed they were made with. That costs some microseconds. A collate function,
+`batch_transform` and `__getitems__` each get their own seed for the batch.
+
+Each epoch's shuffle follows from the seed too, or from one draw from the sampler's own `generator`. A sampler
+with a seed of its own, such as `DistributedSampler`, keeps its order.
+
+Workers load up to 32 batches ahead, or two each, within `prefetch_memory`. A `prefetch_factor` that you give
+sets that limit as in torch. Several workers fill one batch when it is needed soon and takes over 10 ms,
+unless it needs a collate function, padding, `batch_transform`, `__getitems__` or a field that torch has to
+collate.
+
+Limits:
+
+- Anything else that a worker remembers, such as a counter, makes batches depend on which worker loaded what.
+  If the first worker sees the dataset change, it loads four samples twice more, and warns if they differ.
+  Generators of other libraries, such as OpenCV's, and `get_worker_info()` get no such warning.
+- A sampler that keeps state between epochs sees, after a `break`, how far ahead the loader had drawn.
+- Without workers, the trainer's own generators are put back after each batch. So no other thread may draw
+  from them during `next()`.
+- `prefetch_next_epoch` guesses the next order from a copy of one of torch's samplers, and keeps only the
+  batches that match the real order. With any other sampler it warns and has no effect.
+- Under `concurrency`, `sample_timeout` counts the wait for a worker's oldest sample. Without workers, only
+  the samples of one batch overlap.
+
+These are refused with a `ValueError`:
+
+- A stream, whose samples have no position, and a dataset with a `state_dict`, which would depend on the
+  samples that each worker got.
+- `concurrency` with `__getitems__`, or with neither a batch size nor workers.
+
+Stored states rely on the values of these seeds, so they never change.
 """
 
 import hashlib
@@ -77,7 +109,7 @@ def samples_in_flight(key: int, first: int, count: int) -> list[Sample]:
 
 
 def rng() -> np.random.Generator:
-    """The current sample's own generator. It is reproducible also where samples are loaded concurrently.
+    """The current sample's own NumPy generator, which is reproducible also under `concurrency`.
 
     Without sample seeding, each call gives a new one, seeded from torch's global generator.
     """

@@ -1,4 +1,21 @@
-"""The stored form of a loader's state. See docs/resume.md. The tests keep a sample of each version."""
+"""A loader's state is a dict of plain values. Every later release reads versions 1 and 2.
+
+It takes about 4 KB for each generator, whatever the size of the dataset. It also holds up to two states of
+your sampler and three of each worker's dataset, and survives JSON if those do. Version 1 has no checksum of a
+stream, so its replay is unchecked, with a warning.
+
+- `version`, `checksum`: 2, and a CRC-32 of the plain values in the rest. A damaged or newer state is refused
+  with a `ValueError`.
+- `shape`, `rank`, `world_size`: what the loader must match.
+- `random`: generators by name, as zlib and base64 text.
+- `sampler`, `sampler_cut_short`: the sampler's own state, and whether it was left before its end.
+- `dataset`: the state of the trainer's copy of the dataset.
+- `epoch`: None before the first `iter()`. Otherwise its seed, the generators from before the sampler drew,
+  the `position`, and in `places` each worker's generators and cursor. Under sample seeding also the loader's
+  `seeds`, and `samples_before` the position.
+- `other_ranks`: their states, when Lightning saves for all.
+- `random_after_held_batch`: the trainer's generators, if a framework had read one batch ahead.
+"""
 
 import base64
 import json

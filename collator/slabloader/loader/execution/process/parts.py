@@ -3,6 +3,10 @@
 A part is an ordinary Builder's batch over some of the rows. Each of its columns goes into a window of the
 batch's slab if the layout was known beforehand. Any other column travels with the reply, and is copied in.
 All but Joined.batch() runs inside the signal gate.
+
+A dead worker's part is posted again only once that process is gone. Otherwise the batch is loaded anew into
+other slabs, since a late writer would change a delivered batch. If a sample does not fit the layout, one
+worker loads the batch whole, and splitting pauses for longer each time.
 """
 
 import ctypes

@@ -1,4 +1,22 @@
-"""What follows from a worker's death: whose fault it was, and whether to try again. It changes nothing."""
+"""A worker that dies or sticks is replaced, and its batches are made again, within these limits.
+
+- Deaths are dealt with inside `next()` and `iter()`. Nothing of the loader's runs during the training step.
+- `max_retries` counts the deaths in one batch, whoever caused them. The sample in hand at the last one gets
+  the blame. SIGKILL leaves no stack, but the error still names the sample.
+- A worker that fails while it starts raises at once. Only a kill from outside is tried again.
+- `sample_timeout` does not cover the imports and the unpickling with which a spawned worker starts. Time in
+  which the trainer is stopped or in a debugger does not count.
+- `worker_memory_limit` waits for a stream's end, with a warning, unless a replacement is sure to get back to
+  its place with memory left.
+- A worker that dies while it holds one of the dataset's locks leaves it locked.
+- Closing waits 2 s for all workers together, and then kills those that are stuck.
+- An interrupt inside your own sampler, or without workers inside your stream, ends that generator. The
+  iterator then raises. A signal handler that has landed there can save, but its `next()` raises.
+- Persistent workers finish the prefetched batches of an abandoned epoch first, as torch's do. After Ctrl-C or
+  a `timeout`, a worker that stays on one sample for another second is replaced.
+- A process in uninterruptible I/O survives SIGKILL. It is named, and its slabs are not reused.
+- A supervisor that is stopped with SIGSTOP replaces nobody until it is continued.
+"""
 
 import signal
 from typing import Any

@@ -1,0 +1,19 @@
+site_name: slabloader
+site_dir: build/site
+strict: true
+theme: readthedocs
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+nav:
+  - index.md
+  - Tasks: [speed-up.md, datasets.md, gpu.md, faults.md, resume.md, long-jobs.md, frameworks.md]
+  - Reference:
+      - reference/loader.md
+      - reference/collator.md
+      - reference/datasets.md
+      - reference/frameworks.md
+      - reference/slabloader.md
+      - reference/slabwatch.md
+  - Background: [benchmarks.md, compatibility.md, how-it-works.md, development.md]

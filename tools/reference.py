@@ -1,0 +1,122 @@
+"""Writes docs/reference from the docstrings and the commands' parsers: python -m tools.reference
+
+The pages are kept in the repository, so that the whole manual can be read as plain Markdown.
+"""
+
+import argparse
+import importlib
+import inspect
+import pkgutil
+import re
+import textwrap
+from pathlib import Path
+
+FOLDER = Path(__file__).parents[1] / "docs" / "reference"
+_LOADER, _JOB = "slabloader.loader.", "slabwatch.job."
+_WIDTH = 100
+
+# Each entry is a public name, a command, or a heading and the module whose docstring is its text.
+PAGES = {
+    "loader": (
+        "The loader",
+        *("slabloader.DataLoader", "slabloader.rng", "slabloader.WorkerError"),
+        ("Sample seeding", _LOADER + "sampling.seeds"),
+        ("Automatic workers", _LOADER + "execution.autoscale"),
+        ("Deeper prefetch", _LOADER + "fetch.footprint"),
+        ("Devices", _LOADER + "device"),
+        ("Pinning", "slabloader.slabs.pinning"),
+        ("Bad samples", _LOADER + "report.bad_samples"),
+        ("Recovery", _LOADER + "execution.process.recovery"),
+        ("Held generators", _LOADER + "sampling.held_generators"),
+        ("Resuming", _LOADER + "state"),
+        ("The format of a state", _LOADER + "state.format"),
+        ("Dataset checks", _LOADER + "checks"),
+    ),
+    "collator": ("The collator", "slabloader.Collator", "slabloader.Pad", "slabloader.CollateError"),
+    "datasets": (
+        "Datasets",
+        *(f"slabloader.{name}" for name in ("ArrayDataset", "Images", "Convert", "SharedCache")),
+        ("How a cache notices changes", "slabloader.datasets.audit"),
+        "slabloader.SharedList",
+    ),
+    "frameworks": (
+        "Frameworks",
+        ("Lightning", "slabloader.integrations.lightning"),
+        *("slabloader.huggingface.prepare", "slabloader.huggingface.TrainerMixin"),
+        ("Streams of other libraries", "slabloader.integrations.streams"),
+    ),
+    "slabloader": (
+        "The slabloader command",
+        *(f"slabloader {name}" for name in ("run", "compare", "demo", "doctor")),
+        *("slabloader.install", "slabloader.uninstall", "slabloader.report"),
+        ("What stays on torch", "slabloader.integrations.eligibility"),
+    ),
+    "slabwatch": (
+        "The slabwatch command",
+        *(f"slabwatch {name}" for name in ("run", "status", "check", "stacks", "stop")),
+        *(f"slabwatch.{name}" for name in ("heartbeat", "progress", "no_heartbeat", "restart_count")),
+        ("Heartbeats", _JOB + "watchdog"),
+        ("The automatic timeout", _JOB + "heartbeat_timeout"),
+        ("Restarts", _JOB + "policy"),
+        ("Under torchrun", "slabwatch.torchrun"),
+        ("Hooks", _JOB + "hooks"),
+        ("Logs and events", _JOB + "journal"),
+        ("Job records", _JOB + "records"),
+    ),
+}
+
+
+def _text(thing):
+    """Markdown has no `Args:` section, so that becomes a list."""
+
+    def as_list(match):
+        items = re.sub(r"^    (\w+):", r"- `\1`:", match[1], flags=re.MULTILINE)
+        return re.sub(r"^ {8}", "  ", items, flags=re.MULTILINE)
+
+    return re.sub(r"^Args:\n((?:    .*\n?)+)", as_list, inspect.cleandoc(thing.__doc__), flags=re.MULTILINE)
+
+
+def _call(name, thing):
+    """The signature with the defaults and without the types."""
+    function = thing.__init__ if inspect.isclass(thing) else thing
+    if not inspect.isfunction(function) or (inspect.isclass(thing) and "__init__" not in vars(thing)):
+        return []
+    given = [each for each in inspect.signature(function).parameters.values() if each.name != "self"]
+    bare = inspect.Signature([each.replace(annotation=each.empty) for each in given])
+    return ["```text\n" + textwrap.fill(f"{name}{bare}", _WIDTH, subsequent_indent="    ") + "\n```"]
+
+
+def _public(path):
+    thing, name = pkgutil.resolve_name(path), path.rpartition(".")[2]
+    parts = [f"## {name}", *_call(path, thing), _text(thing)]
+    for key, member in vars(thing).items() if inspect.isclass(thing) else ():
+        is_member = inspect.isfunction(member) or isinstance(member, property)
+        if is_member and not key.startswith("_") and member.__doc__:
+            parts += [f"### {name}.{key}", *_call(key, member), _text(member)]
+    return parts
+
+
+def _command(words):
+    module = importlib.import_module(words.replace(" ", ".cli."))
+    parser = argparse.ArgumentParser(
+        words, add_help=False, formatter_class=lambda prog: argparse.HelpFormatter(prog, width=_WIDTH)
+    )
+    module.describe(parser)
+    summary, _, details = _text(module).partition("\n\n")
+    return [f"## {words}", summary, f"```text\n{parser.format_help()}```", *filter(None, [details])]
+
+
+def page(title, *entries):
+    parts = [f"# {title}", "<!-- Written from the docstrings by `make reference`. -->"]
+    for entry in entries:
+        if isinstance(entry, tuple):
+            parts += [f"## {entry[0]}", _text(importlib.import_module(entry[1]))]
+        else:
+            parts += _command(entry) if " " in entry else _public(entry)
+    return "\n\n".join(parts) + "\n"
+
+
+if __name__ == "__main__":
+    FOLDER.mkdir(exist_ok=True)
+    for name, content in PAGES.items():
+        (FOLDER / f"{name}.md").write_text(page(*content))
