@@ -44,12 +44,12 @@ def save_atomically(content: Any, path: Path) -> None:
     partial.replace(path)
 
 
-def save_checkpoint(path: Path, shared: dict[str, Any], loader: DataLoader[Any]) -> None:
+def save_checkpoint(path: Path, shared: dict[str, Any], loader: DataLoader[Any], timeout: str) -> None:
     """All ranks go into one file, so they cannot resume from different steps."""
     own = {"loader": loader.state_dict(), "random": torch.get_rng_state()}
     ranks = [None] * dist.get_world_size()
     dist.all_gather_object(ranks, own)
-    with no_heartbeat(timeout="30m"):  # a slow disk is not a hang, but a dead one is
+    with no_heartbeat(timeout):  # a slow disk is not a hang, but a dead one is
         if dist.get_rank() == 0:
             save_atomically({**shared, "ranks": ranks}, path)
         dist.barrier()  # the other nodes wait here, with their deadlines halted too
@@ -62,7 +62,7 @@ def any_rank(wish: bool) -> bool:
     return bool(votes)
 
 
-def train(folder: Path, epochs: int, samples: int, save_every: int) -> bool:
+def train(folder: Path, epochs: int, samples: int, save_every: int, save_timeout: str = "30m") -> bool:
     """Returns whether the training is complete."""
     signals: list[int] = []
     for signum in (signal.SIGUSR1, signal.SIGTERM):
@@ -100,11 +100,10 @@ def train(folder: Path, epochs: int, samples: int, save_every: int) -> bool:
             leaving = any_rank(bool(signals))
             if leaving or step % save_every == 0:
                 shared = {"model": network.state_dict(), "optimizer": optimizer.state_dict(), "step": step}
-                save_checkpoint(path, shared, loader)
+                save_checkpoint(path, shared, loader, save_timeout)
                 if rank == 0:
                     print(f"saved step {step}, loss {loss.item():.4f}", flush=True)
             if leaving:
-                dist.barrier()  # no node ends before the checkpoint is on the disk
                 return False
     if rank == 0:
         save_atomically(network.state_dict(), folder / "weights.pt")
@@ -119,6 +118,7 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=20)
     parser.add_argument("--samples", type=int, default=50_000)
     parser.add_argument("--save-every", type=int, default=200, metavar="STEPS")
+    parser.add_argument("--save-timeout", default="30m", metavar="T", help="a longer save is a hang")
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
     dist.init_process_group("gloo")

@@ -81,6 +81,7 @@ class Lockstep:
 @pytest.mark.timeout(240)
 def test_the_example_survives_a_killed_rank_and_a_hung_one(programs):
     sizes = {"epochs": 4, "samples": 384, "save_every": 2}  # six steps in an epoch
+    sizes["save_timeout"] = "3"  # the stopped rank may still be inside a save
     calm, rough = programs.folder / "calm", programs.folder / "rough"
     calm.mkdir()
     train = runpy.run_path(str(EXAMPLE))["train"]
