@@ -12,7 +12,7 @@ from torch.utils.data import IterableDataset
 from slabloader import messages
 from slabloader.collate.collator import Collator
 from slabloader.collate.recipe import Recipe
-from slabloader.datasets.protocols import reads_batches
+from slabloader.datasets.protocols import class_keeps_state, reads_batches
 from slabloader.system.cpus import cpus_of_this_rank
 from slabwatch.units import parse_size, parse_time
 
@@ -163,7 +163,7 @@ def choose_seeding(loader: Any, own: Any) -> str:
     asked = needs[0] if needs else 'seeding="sample"' if own.seeding == "sample" else None
     if isinstance(dataset, IterableDataset):
         obstacle = "an IterableDataset, where each worker reads its own stream and no sample has a position"
-    elif all(callable(getattr(type(dataset), name, None)) for name in ("state_dict", "load_state_dict")):
+    elif class_keeps_state(dataset):
         obstacle = (
             "a dataset that has a state_dict, since each worker's state depends on which samples it got"
         )

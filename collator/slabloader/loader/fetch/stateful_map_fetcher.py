@@ -5,10 +5,16 @@ from typing import Any
 
 from slabloader.loader.fetch.fetcher import RetryPlan
 from slabloader.loader.fetch.map_fetcher import MapFetcher
-from slabloader.loader.progress import Cursor, DatasetSnapshot, WorkerState
+from slabloader.loader.progress import Cursor, DatasetSnapshot, Once, WorkerState
 from slabloader.loader.sampling.index_sources import plain_indices
 
 _MOST_REPLAYED = 64  # batches, whose indices travel with each reply
+_LARGE_STATE = 32 << 20
+_STATE_IS_LARGE = (
+    f"The dataset's state_dict() is over {_LARGE_STATE >> 20} MiB. It is copied again and again, so that a "
+    "new worker or a resume can go on from it, and that is slow. Leave the data out of it. If loading never "
+    "changes the dataset, set state_dict = None in its class."
+)
 
 
 class StatefulMapFetcher(MapFetcher):
@@ -30,6 +36,8 @@ class StatefulMapFetcher(MapFetcher):
 
     def take_snapshot(self, at_any_cost: bool = True) -> None:
         if (state := self.dataset_state.take(at_any_cost)) is not None:
+            if len(state) > _LARGE_STATE:
+                self.found().warnings.append(Once(_STATE_IS_LARGE))
             self.generators.note_batch()
             random = self.generators.snapshot() if self._config.workers else {}
             self.cursor = Cursor(latest=DatasetSnapshot(state, 0, None, random), since=())

@@ -7,6 +7,7 @@ import inspect
 from typing import Any
 
 from slabloader.collate.recipe import WHOLE_BATCH, report_fallback
+from slabloader.datasets.protocols import class_keeps_state
 from slabloader.loader.config import Config
 
 _KEPT = 10
@@ -70,7 +71,7 @@ class Setup:
             can_split=config.batched and (recipe.fn, recipe.pad, config.batch_transform) == (None,) * 3,
             is_stream=config.is_stream,
             is_ours=kind.__module__.partition(".")[0] == "slabloader",
-            keeps_state=hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict"),
+            keeps_state=class_keeps_state(config.dataset),
             has_set_epoch=_has_set_epoch(config.dataset),
             has_stock_sampler=has_stock_sampler,
         )

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from slabloader.datasets.protocols import is_plain_data
 from slabloader.errors import is_from_a_handler
 from slabloader.loader.sampling.checksum import checksum
 from slabloader.loader.sampling.randomness import Generators
@@ -29,7 +30,8 @@ def attribute(thing: object, name: str) -> Any:
 
 
 def is_stateful(thing: object) -> bool:
-    return callable(attribute(thing, "state_dict")) and callable(attribute(thing, "load_state_dict"))
+    has_methods = callable(attribute(thing, "state_dict")) and callable(attribute(thing, "load_state_dict"))
+    return has_methods and not is_plain_data(thing)
 
 
 def epoch_of(thing: object) -> int | None:
