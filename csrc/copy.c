@@ -60,6 +60,21 @@ static void lines_neon(char *dst, const char *src, size_t lines, const char *nex
 }
 #endif
 
+/* One channel of RGB pixels, of bytes or of floats. Compilers make shuffles of these, given the instructions. */
+#define PICK_CHANNEL(name, attributes)                                                                      \
+    attributes static void name(char *restrict dst, const char *restrict src, int64_t count, size_t item) { \
+        typedef uint32_t __attribute__((may_alias, aligned(1))) word;                                       \
+        if (item == 1)                                                                                      \
+            for (int64_t i = 0; i < count; i++) dst[i] = src[3 * i];                                        \
+        else                                                                                                \
+            for (int64_t i = 0; i < count; i++) ((word *)dst)[i] = ((const word *)src)[3 * i];              \
+    }
+PICK_CHANNEL(channel_portable, )
+#if defined(__x86_64__)
+PICK_CHANNEL(channel_avx2, __attribute__((target("avx2"))))
+#endif
+
+static void (*pick_channel)(char *, const char *, int64_t, size_t) = channel_portable;
 static line_copier copy_lines = lines_portable;
 static const char *kernel_name = "portable";
 
@@ -70,6 +85,7 @@ __attribute__((constructor)) static void choose_kernels(void) {
     __builtin_cpu_init();
     bool avx2 = __builtin_cpu_supports("avx2") && !(wanted && !strcmp(wanted, "sse2"));
     copy_lines = avx2 ? lines_avx2 : lines_sse2;
+    if (avx2) pick_channel = channel_avx2;
     kernel_name = avx2 ? "avx2" : "sse2";
 #elif defined(__aarch64__)
     copy_lines = lines_neon;
@@ -107,15 +123,14 @@ void copy_fence(void) {
 #endif
 }
 
-/* Always inlined with constant sizes, so that the compiler turns each memcpy into a move, and
- * the loop into shuffles where the step is constant too. */
+/* Always inlined with constant sizes, so that the compiler turns each memcpy into a move. */
 static inline __attribute__((always_inline)) void pick(char *restrict dst, const char *restrict src,
                                                        int64_t count, int64_t step, size_t item) {
     for (int64_t i = 0; i < count; i++) memcpy(dst + i * (int64_t)item, src + i * step, item);
 }
 
 static void pick_items(char *dst, const char *src, int64_t count, int64_t step, size_t item) {
-    if (item == 4 && step == 12) pick(dst, src, count, 12, 4); /* one channel of an RGB image */
+    if ((item == 1 || item == 4) && step == 3 * (int64_t)item) pick_channel(dst, src, count, item);
     else if (item == 1) pick(dst, src, count, step, 1);
     else if (item == 2) pick(dst, src, count, step, 2);
     else if (item == 4) pick(dst, src, count, step, 4);
