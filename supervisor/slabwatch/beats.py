@@ -159,11 +159,11 @@ def _claim_row(address: str) -> None:
         raise OSError(f"its process {supervisor} has ended, or runs in another container or as another user")
     table = memoryview(linux.Mapping(fd, heartbeat_table.SIZE)).cast("q")
     if table[heartbeat_table.VERSION] != heartbeat_table.LAYOUT:
-        raise ValueError("it is of another version of slabwatch")
+        raise ValueError("it is another version of slabwatch. Start the job with the one in this Python")
     # Threads that race to here all get the same row, because the lock is the process's.
     index = next((index for index in range(1, heartbeat_table.ROWS) if linux.lock_byte(fd, index)), None)
     if index is None:
-        raise OSError(f"{heartbeat_table.ROWS - 1} processes of this job are beating already")
+        raise OSError(f"at most {heartbeat_table.ROWS - 1} processes of one job can send heartbeats")
     row, rank = heartbeat_table.row(table, index), os.environ.get("RANK", "")
     if _row is None:
         if _header is None:

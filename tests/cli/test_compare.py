@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 import torch
 
+from slabloader.cli.comparison import is_noisy
+from slabloader.cli.epochs import Timing
 from slabloader.cli.fingerprint import fingerprint, first_difference
 
 HEADER = """
@@ -57,6 +59,15 @@ def test_loaders_of_every_kind_are_compared(compare, loader):
     assert (result.code, result.err) == (0, "")
     for part in (EQUAL, "range", "added memory", "Your dataset:", "What to change next"):
         assert part in result.out
+
+
+@pytest.mark.parametrize(
+    ("seconds", "speed_up", "expected"),
+    [((3, 4, 7), 1.25, True), ((3, 4, 4.4), 1.25, False), ((4, 5, 7), 1, False)],
+)
+def test_a_gain_is_called_noisy_if_the_ranges_overlap(seconds, speed_up, expected):
+    yours, other = ([Timing(each, 0.1) for each in rounds] for rounds in ((4.5, 5, 6), seconds))
+    assert is_noisy(yours, other, speed_up) is expected
 
 
 def test_the_advice_names_fallbacks_and_slow_samples(compare):

@@ -121,3 +121,8 @@ def test_a_problem_fails_the_command_after_every_check_has_run(command, monkeypa
     result = command("doctor")
     assert result.code == 1 and "1 problem: vector kernels" in result.err
     assert "SLABLOADER_KERNELS=portable" in result.out and "pinning" in result.out
+
+
+def test_with_no_command_the_commands_are_listed(command):
+    result = command()
+    assert result.code == 2 and all(name in result.err for name in ("run", "compare", "demo", "doctor"))

@@ -69,6 +69,9 @@ def _parse(words: list[str]) -> argparse.Namespace:
     for name in chosen or _COMMANDS:
         module = _module(name)
         module.describe(commands.add_parser(name, help=summary_of(module), description=summary_of(module)))
+    if not words:
+        parser.print_help(sys.stderr)
+        parser.exit(2)
     start = _end_of_options(words) if chosen in (["run"], ["compare"]) else len(words)
     if words[start : start + 1] == ["-m"]:
         words = [*words[:start], "--", *words[start:]]

@@ -13,7 +13,7 @@ from slabloader.cli.errors import BadInput, CheckFailed
 from slabloader.cli.output import show
 from slabloader.cli.user_code import loader_function
 
-_PLUG_IN, _DROP_IN = "plug-in", "drop-in"
+_PLUG_IN, _DROP_IN = "loader with a Collator", "slabloader.DataLoader"
 _CARRIED_OVER = (
     "num_workers",
     "pin_memory",

@@ -60,6 +60,8 @@ class Comparison:
         medians = {name: statistics.median(each.total_s for each in timings[name]) for name in timings}
         speed_ups = {name: medians[YOURS] / medians[name] for name in timings}
         yield [_HEADER, *(_row(name, timings[name], speed_ups[name], seen[name]) for name in timings)]
+        if any(is_noisy(timings[YOURS], timings[name], speed_ups[name]) for name in self._others):
+            yield "The ranges overlap, so part of the speed-up may be noise. More --rounds would tell."
         yield {f"Where the time goes in the {self._others[-1]}": times}
         yield {"What to change next": [self._recommend(speed_ups), *steps]}
 
@@ -138,6 +140,12 @@ def _time(loaders: dict[str, Loader], count: int, rounds: int) -> dict[str, list
                     "or sampler make a new iterator in its __iter__, instead of keeping one."
                 )
     return timings
+
+
+def is_noisy(yours: list[Timing], other: list[Timing], speed_up: float) -> bool:
+    """Whether a gain that would be recommended has a round that was slower than one of the user's."""
+    slowest, fastest = max(each.total_s for each in other), min(each.total_s for each in yours)
+    return speed_up >= WORTHWHILE and slowest > fastest
 
 
 def _row(name: str, rounds: list[Timing], speed_up: float, seen: Inspection) -> list[str]:

@@ -123,7 +123,10 @@ def _keep(prepared: Any, template: DataLoader[Any]) -> Any:
         return prepared
     if type(prepared) not in _KINDS:
         if not isinstance(prepared, DataLoader):
-            messages.warn(f"The drop-in cannot be put inside a {type(prepared).__name__}, so it is not used.")
+            messages.warn(
+                f"accelerate made a {type(prepared).__name__}, which cannot hold a slabloader.DataLoader. "
+                "Torch's loader is used instead, with no saved state and no options such as on_error."
+            )
         return prepared
     if prepared.use_stateful_dataloader and _batches_held(prepared) > 1:
         raise ValueError(_DISPATCHED)

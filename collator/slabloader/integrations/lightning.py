@@ -231,7 +231,10 @@ def _with_other_ranks(state: dict[str, Any], loop: Any) -> dict[str, Any]:
     try:
         store.wait(keys, _OTHER_RANKS_TIMEOUT)
     except RuntimeError:
-        messages.warn("Not every rank saved this checkpoint, so it holds rank 0's loader state alone.")
+        messages.warn(
+            "Not every rank saved this checkpoint, so it holds rank 0's loader state alone. After a resume "
+            "from it, the other ranks get other augmentations. Call save_checkpoint on every rank."
+        )
         return state
     others = [pickle.loads(store.get(key)) for key in keys]
     for key in keys:

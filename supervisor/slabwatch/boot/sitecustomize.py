@@ -36,7 +36,7 @@ class _TorchrunFinder:
                 _load("torchrun.py")["adapt"](module)
             except Exception as error:
                 sys.stderr.write(
-                    "slabwatch: this torchrun cannot be adapted (" + repr(error) + "). "
+                    "slabwatch: this version of torchrun is not supported (" + repr(error) + "). "
                     "It will die of SIGUSR1, and cut the grace to 30s.\n"
                 )
 

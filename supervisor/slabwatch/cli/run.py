@@ -68,10 +68,15 @@ def describe(parser: argparse.ArgumentParser) -> None:
         metavar="T|auto|auto:T",
         type=_heartbeat_timeout,
         default=(0.0, False),
-        help="a process that has beaten hangs after T of silence. "
-        "auto is five times the job's longest pause, and at least 10m, or T",
+        help="take a pause of T between heartbeats for a hang (default: never). "
+        "auto is five times the job's longest pause, and at least 10m, or at least T",
     )
-    add("--startup-timeout", metavar="T", type=seconds, help="the job hangs if it has not beaten after T")
+    add(
+        "--startup-timeout",
+        metavar="T",
+        type=seconds,
+        help="take it for a hang if the first heartbeat has not come after T (default: never)",
+    )
     add("--grace", metavar="T", type=seconds, default=30.0, help="from SIGTERM to SIGKILL (default: 30s)")
     add("--log-dir", metavar="D", help="keep the output, the events and a hang's stacks in this folder")
     add(

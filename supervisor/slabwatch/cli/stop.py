@@ -39,7 +39,8 @@ def execute(arguments: argparse.Namespace) -> int:
     while records.supervisor_of(record) is not None:
         if time.monotonic() > deadline:
             raise CommandError(
-                f"job {name!r} was told to stop, but its supervisor (process {record['keeper_pid']}) runs on"
+                f"job {name!r} was told to stop, but its supervisor (process {record['keeper_pid']}) is "
+                "still running. See `slabwatch status`, or end that process with kill -9."
             )
         time.sleep(0.01)
     last = records.load(arguments.name)

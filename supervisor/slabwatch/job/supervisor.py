@@ -164,7 +164,7 @@ class JobSupervisor:
             oom.forget_old()
         forced, ended_at = attempt.running, time.monotonic()
         if forced:
-            journal.log("the job has not ended, so it is killed")
+            journal.log("the job is killed: it has not ended within --grace, or Ctrl-C came twice")
             journal.event("kill")
             attempt.status = signal.SIGKILL  # stands if even that does not end it
         else:

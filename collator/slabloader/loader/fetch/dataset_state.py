@@ -79,7 +79,10 @@ class DatasetState:
             if is_from_a_handler(error):
                 raise
             self._works = False
-            self._warn(f"The dataset's state_dict() failed, and is not used again. {failures.summary(error)}")
+            self._warn(
+                "The dataset's state_dict() failed, and is not used again. After a resume or a worker's "
+                f"death, that state is not restored. Mend that method: {failures.summary(error)}"
+            )
             return None
 
     def of_trainer(self) -> bytes | None:

@@ -196,9 +196,12 @@ def _dataset(case: _Case) -> Iterator[Advice]:
     if setup.is_stream or setup.is_ours:
         change = "Move what can be done on whole batches to the GPU, or into slabloader's batch_transform"
     elif case.sample_s > _COSTLY_SAMPLE_S:
-        change = "Read and decode each sample only once, with SharedCache(dataset, transform=augment)"
+        change = (
+            "Read and decode each sample only once, with SharedCache(dataset, transform=augment), or with "
+            "the cache of Images for image files"
+        )
     else:
-        change = "If the dataset indexes arrays, use ArrayDataset and Convert, which gather batches in C"
+        change = "If the dataset indexes arrays, use ArrayDataset with Convert or Images, which work in C"
     yield Advice(_by_cheaper_work(case, share), f"{change}. Your dataset does {share:.0%} of the work.")
 
 

@@ -56,7 +56,8 @@ def load(state: Any, config: Config, order: Order, or_else: str, may_reshard: bo
         if (seeding := "sample" if "seeds" in record else "torch") != config.seeding:
             raise ValueError(
                 f'This loader state was saved in mid-epoch with seeding="{seeding}", and this loader has '
-                f'seeding="{config.seeding}", which shuffles otherwise. Resume with the first, or {or_else}.'
+                f'seeding="{config.seeding}", which gives another order. Resume with seeding="{seeding}", '
+                f"or {or_else}."
             )
         if record["position"] or record["beyond"]:
             _check_places(own, config, order, is_foreign, is_resharded, or_else)
@@ -66,7 +67,10 @@ def load(state: Any, config: Config, order: Order, or_else: str, may_reshard: bo
     if state is not None and state["samplers"] and not order.state().fits(state):
         if is_in_mid_epoch(own):
             raise ValueError(STATELESS_NOW.format(or_else))
-        messages.warn("The sampler is not of the kind whose state was saved, so it begins without that.")
+        messages.warn(
+            "This loader state was saved with another kind of sampler, so this loader's sampler starts "
+            "afresh. To go on from the saved sampler's state, build the loader as it was."
+        )
         own = own | {"sampler": None}
     _restore_trainers_dataset(own["dataset"], config, is_foreign)
     # A global generator that the program has restored by itself is the program's business from here on.
