@@ -42,7 +42,7 @@ def extensions() -> list[Extension]:
         return []
     return cythonize(
         bridges,
-        build_dir="build/cython",
+        build_dir=f"build/cython-{numpy.__version__}",  # the C fits only the NumPy that it was made for
         include_path=[str(BRIDGES)],
         compiler_directives={"language_level": 3, "auto_pickle": False, "binding": False},
     )

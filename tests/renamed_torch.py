@@ -58,6 +58,7 @@ def rename(paths):
     loading = [module for name, module in sys.modules.items() if name.startswith("torch.utils.data")]
     kinds = [each for module in loading for each in vars(module).values() if isinstance(each, type)]
     others = [*loading, *(kind for kind in kinds if kind.__module__.startswith("torch.utils.data"))]
+    others.append(torch.TypedStorage)
     for owner, name in (*owners, *itertools.product(others, new)):
         for namespace in (each for each in _namespaces(owner) if name in each):
             moved = namespace[new[name]] = namespace.pop(name)
@@ -68,7 +69,8 @@ def rename(paths):
     ctypes.pythonapi.PyType_ClearCache()
     for shared in ("pin_memory", "_cdata"):  # with a public argument and with storages, which alone are used
         new.pop(shared, None)
-    users = tuple(TORCH + part for part in ("utils/data/", "multiprocessing/", "storage.py"))
+    parts = "utils/data/", "multiprocessing/", "storage.py", "autograd/profiler.py", "_tensor.py"
+    users = tuple(TORCH + part for part in parts)
     for each in gc.get_objects():
         if type(each) is types.FunctionType and each.__code__.co_filename.startswith(users):
             each.__code__ = _rewritten(each.__code__, new)
