@@ -85,7 +85,10 @@ def test_damaged_jpegs_give_pillows_pixels_or_an_error():
         JPEG[:2],
         JPEG[:200],
         JPEG[:-200],
+        JPEG[:-200] + JPEG,  # a download that began again
+        JPEG[:-200] + b"\xff\xc2" + JPEG[-200:],
         ODD["progressive.jpg"][:-200],
+        ODD["progressive.jpg"][: ODD["progressive.jpg"].rindex(b"\xff\xc4") + 8] + b"\xff\xd9",
         ODD["alpha.png"][:-900],
     ],
     ids=len,

@@ -22,8 +22,9 @@ from slabloader.errors import is_from_a_handler
 
 _INSTALL = "Install slabloader's `images` extra, or run: pip install pillow simplejpeg"
 _SEQUENTIAL, _PROGRESSIVE = (0xC0, 0xC1), 0xC2
-_BEFORE_FRAME = {0xC4, 0xDB, 0xDD, 0xFE, *range(0xE0, 0xF0)}  # tables, comments and metadata
+_BEFORE_SCAN = {0xC4, 0xDB, 0xDD, 0xFE, *range(0xE0, 0xF0)}  # tables, comments and metadata
 _SEGMENT, _FRAME = struct.Struct(">BBH"), struct.Struct(">BHHB")
+_SCAN, _FIRST_RESTART = 0xDA, 0xD0
 _CONTEXT_LINES = 2  # a line's colours are interpolated from the next line of chroma
 _UNWRITTEN = np.frombuffer(b"\x00\xff\x01\xfe\x02\xfd\xfc\x03\xfb\x04\xfa\x05", np.uint8).reshape(4, 3)
 
@@ -83,18 +84,29 @@ def _jpeg_frame(data: bytes) -> _Frame | None:
     """None for all that is unusual. Image data cannot hold the end marker, so a truncated file lacks it."""
     if not (data.startswith(b"\xff\xd8") and data.endswith(b"\xff\xd9")):
         return None
-    at = 2
+    at, frame = 2, None
     while at + _SEGMENT.size + _FRAME.size <= len(data):
         mark, kind, size = _SEGMENT.unpack_from(data, at)
-        if mark == 0xFF and (kind in _SEQUENTIAL or kind == _PROGRESSIVE):
+        if mark != 0xFF:
+            return None
+        if frame and kind == _SCAN:
+            return frame if frame.height_at is None or _is_one_scan(data, at + 2 + size) else None
+        if not frame and (kind in _SEQUENTIAL or kind == _PROGRESSIVE):
             bits, height, width, components = _FRAME.unpack_from(data, at + _SEGMENT.size)
             if bits != 8 or components not in (1, 3) or not height or width < len(_UNWRITTEN):
                 return None
-            return _Frame(height, width, at + _SEGMENT.size + 1 if kind in _SEQUENTIAL else None)
-        if mark != 0xFF or kind not in _BEFORE_FRAME:
+            frame = _Frame(height, width, at + _SEGMENT.size + 1 if kind in _SEQUENTIAL else None)
+        elif kind not in _BEFORE_SCAN:
             return None
         at += 2 + size
     return None
+
+
+def _is_one_scan(data: bytes, start: int) -> bool:
+    """At a stray marker the library fills the rest with grey, and the error that follows is hidden."""
+    scan = np.frombuffer(data, np.uint8)[start:-1]
+    codes = scan[np.flatnonzero(scan[:-1] == 0xFF) + 1]
+    return bool((codes[codes != 0] & 0xF8 == _FIRST_RESTART).all())
 
 
 def _decode_jpeg(data: bytes, frame: _Frame, bottom: int) -> Pixels | None:
@@ -111,7 +123,7 @@ def _decode_jpeg(data: bytes, frame: _Frame, bottom: int) -> Pixels | None:
     marked = pixels[-1, : len(_UNWRITTEN)]
     marked[:] = _UNWRITTEN
     try:
-        shape = libraries()[1].decode_jpeg(data, "RGB", buffer=pixels, strict=False).shape
+        shape = libraries()[1].decode_jpeg(data, "RGB", buffer=pixels, strict=frame.height_at is None).shape
     except ValueError as error:
         if is_from_a_handler(error):
             raise
