@@ -9,11 +9,11 @@
 
 A rank with no handler for SIGUSR1 dies of it, as does a torchrun that has not started its ranks yet. Under
 `python -I`, `-E` or `-S`, or a replaced `PYTHONPATH`, torchrun is not adapted, and SIGTERM leaves only 30 s.
-
-Torchrun's own settings cannot do this: a signal that it is told to handle ends the ranks, even if they would
-save and go on. Nor can signals from outside, since some schedulers signal torchrun too. This file runs in
-Pythons that may have no slabwatch, so it imports nothing else of it.
 """
+
+# Torchrun's own settings cannot do this: a signal that it is told to handle ends the ranks, even if they
+# would save and go on. Nor can signals from outside, since some schedulers signal torchrun too. This file
+# runs in Pythons that may have no slabwatch, so it imports nothing else of it.
 
 from __future__ import annotations
 

@@ -12,9 +12,9 @@ Without `--loader`, it takes the first loader that looks like training, by the f
 3. It is passed over if another loader exists that shuffles and is not ruled out.
 4. Its line says `train`, or gradients are enabled.
 
-`compare FILE.py:FUNCTION` imports the file, and calls the function several times for a new loader. It times
-that beside a Collator and a `slabloader.DataLoader` with the same arguments. Methods that a subclass
-overrides are not carried over.
+`compare FILE.py:FUNCTION` imports the file, so keep its training under `if __name__ == "__main__":`. It calls
+the function several times, with no arguments, for a new loader. It times that beside a Collator and a
+`slabloader.DataLoader` with the same arguments. Methods that a subclass overrides are not carried over.
 
 Batches are compared by their containers, dtypes, shapes and a CRC-32 of every field, under one seed. The
 timed rounds follow, in turns and with no training step. Without `--batches`, an epoch is cut off after 2,000

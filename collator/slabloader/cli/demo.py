@@ -1,8 +1,7 @@
 """Time an epoch with and without `slabloader run`, and check that the batches are equal.
 
-The data is the first of these: the IDX files in `--data`, which may lie two folders down as under
-torchvision's `root`; Debian's `dataset-fashion-mnist`; generated data.
-At most 60,000 images are used.
+The IDX files may lie two folders below `--data`, as under torchvision's `root`. The training set is
+preferred, and naming a file chooses another. At most 60,000 images are used.
 """
 
 import argparse

@@ -1,8 +1,7 @@
 """Check this machine's kernels, shared memory, limits, pinning and versions, with a fix for each problem.
 
 It takes batches from a real worker, compares the vector kernels with NumPy, and pins a batch if there is a
-GPU. It warns below 1 GiB of memory or 1,024 descriptors. The exit code is 1 for a problem, and 0 for warnings
-alone.
+GPU. It warns below 1 GiB of memory or 1,024 descriptors.
 """
 
 import argparse

@@ -20,7 +20,8 @@ class SharedCache(Dataset[Any]):
         dataset: A map-style dataset with indices from 0, whose samples can be pickled.
         key: Processes of one user that give the same text share one cache. They find it through `/proc`, so
             they must be in one PID namespace. With None, only this object, its copies and its workers do.
-        max_bytes: The most that the samples may take. By default half of the available memory.
+        max_bytes: The most that the samples may take. By default half of the available memory, or
+            the limit of the process that made this key's cache.
         transform: Runs after the cache, on every read. Random augmentation belongs here.
 
     Each read gives a new, contiguous copy. A sample that raises, is None or does not pickle is not cached.

@@ -63,12 +63,12 @@ class Convert:
         return rows if rows.ndim or self.dtype == np.uint64 else rows[()]
 
     def permuted(self) -> NDArray[Any]:
-        """A view of the whole source after the first step."""
+        # For the loader's gather, and so not in the reference: a view of the source after the first step.
         source = self.array.numpy() if isinstance(self.array, torch.Tensor) else np.asarray(self.array)
         return source.transpose(0, *(1 + axis for axis in self.permute))
 
     def apply_steps(self, permuted_rows: Any) -> NDArray[Any]:
-        """The steps after the first, on a new array."""
+        # The steps after the first, on a new array.
         rows: NDArray[Any] = np.asarray(permuted_rows).astype(self.dtype, order="C")
         if self.divide is not None:
             rows /= self.divide

@@ -47,6 +47,7 @@ class SharedList(Sequence[T]):
 
     @property
     def nbytes(self) -> int:
+        """The size of the packed list in bytes."""
         return self._offsets_at + 8 * (self._length + 1)
 
     def __len__(self) -> int:

@@ -39,7 +39,7 @@ def install(*, on_error: str | None = None, sample_timeout: float | str | None =
 
     It applies to this process and its forks, and calling it twice is harmless. The options are those of
     `slabloader.DataLoader`. One that is left out is as `slabloader run` was given it, or else has its
-    default. Torch's class gains no `state_dict` and no `close()`.
+    default. It prints no closing report. Torch's class gains no `state_dict` and no `close()`.
     """
     global _options
     given: dict[str, Any] = {"on_error": on_error, "sample_timeout": sample_timeout}

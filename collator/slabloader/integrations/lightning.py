@@ -20,9 +20,9 @@ Other limits:
 - Lightning saves rank 0's checkpoint alone, so rank 0 collects the other ranks' states. If one does not take
   part within 60 s, it warns. The others then resume with the right order and other augmentations.
 - The wrapper from `fabric.setup_dataloaders` keeps every argument, but has no `stats()` or `state_dict()`.
-
-Lightning has no hook for a loader and tells it little, so its fit loop is found on the call stack.
 """
+
+# Lightning has no hook for a loader and tells it little, so its fit loop is found on the call stack.
 
 import datetime
 import pickle

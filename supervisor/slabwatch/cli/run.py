@@ -68,14 +68,14 @@ def describe(parser: argparse.ArgumentParser) -> None:
         metavar="T|auto|auto:T",
         type=_heartbeat_timeout,
         default=(0.0, False),
-        help="take a pause of T between heartbeats for a hang (default: never). "
+        help="a pause of T between heartbeats counts as a hang (default: no limit). "
         "auto is five times the job's longest pause, and at least 10m, or at least T",
     )
     add(
         "--startup-timeout",
         metavar="T",
         type=seconds,
-        help="take it for a hang if the first heartbeat has not come after T (default: never)",
+        help="the same for the time until the first heartbeat (default: no limit)",
     )
     add("--grace", metavar="T", type=seconds, default=30.0, help="from SIGTERM to SIGKILL (default: 30s)")
     add("--log-dir", metavar="D", help="keep the output, the events and a hang's stacks in this folder")

@@ -1,4 +1,8 @@
-"""Stops a job for good: SIGTERM, the grace, then SIGKILL. Returns once all of it is gone."""
+"""Stops a job for good: SIGTERM, the grace, then SIGKILL. Returns once all of it is gone.
+
+It succeeds for a job that has already ended. Like `status`, `check` and `stacks`, it exits with 1 for an
+unknown name.
+"""
 
 from __future__ import annotations
 

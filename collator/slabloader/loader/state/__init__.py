@@ -22,8 +22,9 @@ A stream's own state may leave out a buffer. So `"auto"` reads the last batch ag
 from the start if it differs. If that differs too, the stream goes on from its state, with a warning.
 Augmentations that never repeat look the same as a wrong order.
 
-Some streams and samplers go on at a new `iter()`, and others start over. A new process reads and drops up to
-six samples to see which kind it has.
+A stream's state carries over to the next epoch, with no workers or with persistent ones. Some streams and
+samplers go on at a new `iter()`, and others start over. A new process reads and drops up to six samples to
+see which kind it has.
 
 **Other ranks.** Another rank's state gives this rank's own order under a `DistributedSampler`, with other
 augmentations. A stream is then replayed unchecked, with a warning. Another number of ranks is refused if the

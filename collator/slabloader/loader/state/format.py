@@ -11,8 +11,8 @@ stream, so its replay is unchecked, with a warning.
 - `sampler`, `sampler_cut_short`: the sampler's own state, and whether it was left before its end.
 - `dataset`: the state of the trainer's copy of the dataset.
 - `epoch`: None before the first `iter()`. Otherwise its seed, the generators from before the sampler drew,
-  the `position`, and in `places` each worker's generators and cursor. Under sample seeding also the loader's
-  `seeds`, and `samples_before` the position.
+  the `position`, and in `places` each worker's generators and place in its stream or dataset. Under sample
+  seeding also the loader's `seeds`, and `samples_before` the position.
 - `other_ranks`: their states, when Lightning saves for all.
 - `random_after_held_batch`: the trainer's generators, if a framework had read one batch ahead.
 """
