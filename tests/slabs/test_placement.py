@@ -9,7 +9,7 @@ from torch.utils.data import default_collate, get_worker_info
 from torch.utils.data._utils.collate import collate_tensor_fn
 
 from tests.collate.helpers import assert_same
-from tests.slabs.helpers import drop_in, in_shared_slab, place_in_pool, plug_in
+from tests.slabs.helpers import drop_in, in_child, in_shared_slab, place_in_pool, plug_in
 
 both = pytest.mark.parametrize("loader_of", [drop_in, plug_in])
 SAMPLES = list(torch.rand(12, 3, 64, 48, generator=torch.Generator().manual_seed(0)))
@@ -60,6 +60,7 @@ LEFT_TO_TORCH = {
     "history": lambda rows: torch.tensor(cat([row.clone().requires_grad_() for row in rows]).requires_grad),
     "sparse": lambda rows: torch.cat([row.to_sparse() for row in rows]).to_dense() + 0,
     "grown": lambda rows: torch.stack(rows).resize_(5, 3, 64, 48).index_fill_(0, torch.tensor(4), 0),
+    "out": lambda rows: torch.stack(rows, out=torch.zeros(2, 3, 64, 48).resize_(0)),
     "vmap": lambda rows: torch.vmap(lambda row: torch.cat([row, row, row]))(torch.stack(rows)) + 0,
     "meta": lambda rows: torch.tensor(torch.zeros(1 << 20, device="meta").is_meta),
 }
@@ -117,6 +118,59 @@ def test_a_function_that_keeps_everything_is_given_one_slab():
         return sum(map(in_shared_slab, kept))
 
     assert list(drop_in(SAMPLES, collate_fn=collate, num_workers=1)) == [1, 1, 1]
+
+
+@both
+def test_a_kept_buffer_can_grow_later(loader_of):
+    kept = []
+
+    def collate(rows):
+        if not kept:
+            kept.append(torch.zeros(2, 3, 64, 48))
+            return torch.stack(rows)
+        return kept[0].resize_(4, 3, 64, 48).copy_(torch.stack(rows))
+
+    batches = list(loader_of(SAMPLES, collate_fn=collate, num_workers=1))
+    assert torch.equal(torch.cat(batches), torch.stack(SAMPLES))
+
+
+@pytest.mark.skipif(not hasattr(torch.UntypedStorage, "_swap_data_ptr_"), reason="needs a newer torch")
+def test_views_follow_a_tensor_that_grows():
+    def collate(rows):
+        batch = torch.stack(rows)
+        first = batch[0]
+        batch.resize_(5, 3, 64, 48)[4] = 1
+        first.zero_()
+        return batch
+
+    assert_same(next(iter(drop_in(SAMPLES, collate_fn=collate, num_workers=1))), collate(SAMPLES[:4]))
+
+
+def test_an_array_still_views_a_tensor_that_was_emptied():
+    def collate(rows):
+        batch = torch.zeros(4, 3, 64, 48)
+        array = batch.numpy()
+        torch.stack(rows, out=batch.resize_(0))
+        return torch.from_numpy(array)
+
+    assert_same(next(iter(drop_in(SAMPLES, collate_fn=collate, num_workers=1))), collate(SAMPLES[:4]))
+
+
+@pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
+def test_an_out_that_cannot_grow_is_explained():
+    def collate(rows):
+        return torch.stack(rows, out=torch.zeros(2, 3, 64, 48))
+
+    with pytest.raises(RuntimeError, match="Make one that must grow with"):
+        list(drop_in(SAMPLES, collate_fn=collate, num_workers=1))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_child_of_the_function_takes_no_slab():
+    def check():
+        assert not in_shared_slab(torch.stack(SAMPLES))
+
+    assert list(drop_in(SAMPLES[:4], collate_fn=lambda rows: in_child(check), num_workers=1)) == [None]
 
 
 def test_torchs_errors_stay():

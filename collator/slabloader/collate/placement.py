@@ -9,6 +9,7 @@ import contextlib
 import functools
 import math
 import operator
+import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -16,10 +17,14 @@ from typing import Any
 import torch
 
 from slabloader.slabs.backend import DTYPES, LENT, SMALL_BYTES, Pool, allocate
-from slabloader.torch_internals import Interception, replace_shared_allocator
+from slabloader.torch_internals import Interception, move_to_heap, replace_shared_allocator
 
 _BYTES_PER_CALL = 64 << 10  # an intercepted call costs about as much as copying this
 _PAUSE = 64  # batches without interception, after one in which it did not pay
+_CANNOT_GROW = (
+    "In a worker, slabloader makes a collate function's large tensors in memory of a fixed size. "
+    "Make one that must grow with torch.empty."
+)
 _in_worker = False
 
 
@@ -30,6 +35,8 @@ class _Thread(threading.local):
 
 
 _this = _Thread()
+if hasattr(os, "register_at_fork"):  # a child would take slabs in its parent's name, and never return them
+    os.register_at_fork(after_in_child=lambda: vars(_this).clear())
 
 
 def lend(tensor: torch.Tensor) -> torch.Tensor:
@@ -91,11 +98,12 @@ def _zeros(size: list[int], dtype: Any = None, layout: Any = None, device: Any =
 
 
 def _resize(tensor: torch.Tensor, size: list[int], **options: Any) -> None:
-    """A slab cannot grow, so such a tensor first moves out of it."""
+    """A slab cannot grow, so such a tensor first moves out. So does one that is emptied for `out=`."""
     _this.calls += 1
-    storage, start = tensor.untyped_storage(), int(tensor.storage_offset())
-    if storage.data_ptr() in LENT and (start + math.prod(size)) * tensor.itemsize > storage.nbytes():
-        tensor.set_(storage.clone(), start, tensor.shape, tensor.stride())
+    storage, end = tensor.untyped_storage(), int(tensor.storage_offset()) + math.prod(size)
+    grows = end * tensor.itemsize > storage.nbytes()
+    if storage.data_ptr() in LENT and (grows or 0 in size):
+        move_to_heap(tensor, with_views=grows)  # an array may view it, and could not follow
 
 
 def _shared_storage(nbytes: int) -> torch.UntypedStorage | None:
@@ -113,10 +121,13 @@ def _interception() -> Interception:
 def call_collate(fn: Callable[[Any], Any], samples: Any, pool: "Pool | None") -> Any:
     """Code that keeps what it makes gets no more slabs, so that it cannot use up the pool."""
     this = _this
-    if not _in_worker or pool is None or LENT or this.pool is not None:
+    if not _in_worker or pool is None or this.pool is not None:
         return fn(samples)
-    this.pool = pool
     try:
+        if LENT:
+            with _interception().active():  # what it has kept may still be resized
+                return fn(samples)
+        this.pool = pool
         if this.pause:
             this.pause -= 1
             return fn(samples)
@@ -126,6 +137,10 @@ def call_collate(fn: Callable[[Any], Any], samples: Any, pool: "Pool | None") ->
         if this.nbytes < max(this.calls, 1) * _BYTES_PER_CALL:
             this.pause = _PAUSE
         return batch
+    except RuntimeError as error:
+        if (LENT or this.nbytes) and str(error).startswith("Trying to resize storage that is not resizable"):
+            raise RuntimeError(f"{error}. {_CANNOT_GROW}") from error
+        raise
     finally:
         this.pool = None
 
