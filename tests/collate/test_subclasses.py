@@ -72,6 +72,19 @@ def test_one_sample_differs(collate, odd):
     assert_like_torch(collate, [sample(0), sample(1), odd, sample(3)])
 
 
+class Boxes(torch.Tensor):
+    """Cannot tell its strides, like torchvision's boxes under set_return_type("TVTensor")."""
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        assert func is not torch.Tensor.stride
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+def test_a_subclass_is_not_asked_for_its_layout(collate):
+    assert type(collate([sample(number, Boxes, (2, 4)) for number in range(3)])) is Boxes
+
+
 def test_channels_last_is_kept(collate):
     def last(plain):
         return plain.contiguous(memory_format=torch.channels_last)

@@ -12,6 +12,7 @@ import torch
 from torch.utils.data import default_collate
 
 from slabloader.errors import CollateError, NestingError, annotate
+from slabloader.slabs.subclasses import is_ordinary_subclass
 from slabloader.torch_internals import HANDLERS, TEXT_HANDLER, is_stock_handler
 
 MAX_DEPTH = 64
@@ -92,6 +93,8 @@ def is_empty_array(item: Any) -> bool:
 
 
 def _byte_range(tensor: torch.Tensor) -> tuple[int, int]:
+    if is_ordinary_subclass(type(tensor)):  # its __torch_function__ may fail on what torch never asks it
+        tensor = torch.Tensor.as_subclass(tensor, torch.Tensor)
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
 
