@@ -180,6 +180,8 @@ def test_indexing():
         (PIXELS / 255, {}, "holds float64"),
         (PIXELS[0, 0], {}, r"shape \(24, 3\)"),
         (PIXELS.transpose(0, 3, 1, 2), {}, r"source.transpose\(0, 2, 3, 1\)"),
+        (np.zeros((2, 4, 8, 8), np.uint8), {}, "looks channel first"),
+        (PIXELS[0], {}, "one colour image"),
         (PIXELS, {"crop": "centre", "size": 8}, "one of 'center'"),
         (PIXELS, {"crop": "random"}, "needs a size"),
         (PIXELS, {"size": 8}, "crop is None"),

@@ -74,7 +74,12 @@ def _array_source(source: Any) -> ArraySource:
     shape = tuple(source.shape)
     if len(shape) not in (3, 4) or 0 in shape[1:]:
         raise ValueError(f"Images: source has shape {shape}, but must be {_SOURCES}.")
-    if len(shape) == 4 and shape[1] in (1, 3) and shape[3] > 4:
+    if len(shape) == 3 and shape[2] == 3 and shape[1] > 4:
+        raise ValueError(
+            f"Images: source has shape {shape}, which looks like one colour image. For that, give "
+            "source[None]. For grey images that are 3 pixels wide, give source[..., None]."
+        )
+    if len(shape) == 4 and shape[1] <= 4 < shape[3]:
         move = "permute" if isinstance(source, torch.Tensor) else "transpose"
         raise ValueError(
             f"Images: source has shape {shape}, which looks channel first. Channels must come last: "
