@@ -8,6 +8,7 @@ from torch import cat
 from torch.utils.data import default_collate, get_worker_info
 from torch.utils.data._utils.collate import collate_tensor_fn
 
+from slabloader import ArrayDataset
 from tests.collate.helpers import assert_same
 from tests.slabs.helpers import drop_in, in_child, in_shared_slab, place_in_pool, plug_in
 
@@ -108,6 +109,34 @@ class Reusing:
 def test_a_buffer_that_is_kept_and_reused_changes_no_earlier_batch(loader_of, first, keep):
     batches = list(loader_of(SAMPLES, collate_fn=Reusing(first, keep), num_workers=1))
     assert torch.equal(torch.cat(batches), torch.stack(SAMPLES))
+
+
+SOURCES = {
+    "samples": lambda: [(row,) for row in SAMPLES],
+    "subclass": lambda: [(row.as_subclass(Counted),) for row in SAMPLES],
+    "gathered": lambda: ArrayDataset(torch.stack(SAMPLES), torch.arange(12)),
+}
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_a_transform_that_keeps_its_batch_changes_no_earlier_one(source):
+    kept = []
+
+    def transform(batch):
+        kept.append(batch[0])
+        return kept[0].copy_(kept[-1])
+
+    batches = list(drop_in(SOURCES[source](), batch_transform=transform, num_workers=1))
+    assert torch.equal(torch.cat(batches), torch.stack(SAMPLES))
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_a_transform_that_keeps_nothing_costs_no_copy(source):
+    def transform(batch):
+        return batch[0], place_in_pool(batch[0])
+
+    for batch, place in drop_in(SOURCES[source](), batch_transform=transform, num_workers=1):
+        assert place_in_pool(batch) == place is not None
 
 
 def test_a_function_that_keeps_everything_is_given_one_slab():

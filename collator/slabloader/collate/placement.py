@@ -11,12 +11,15 @@ import math
 import operator
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections import UserList, deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
+from slabloader.collate.fallback import MAX_DEPTH
 from slabloader.slabs.backend import DTYPES, LENT, SMALL_BYTES, Pool, allocate
+from slabloader.slabs.subclasses import is_ordinary_subclass
 from slabloader.torch_internals import Interception, move_to_heap, replace_shared_allocator
 
 _BYTES_PER_CALL = 64 << 10  # an intercepted call costs about as much as copying this
@@ -41,8 +44,24 @@ if hasattr(os, "register_at_fork"):  # a child would take slabs in its parent's 
 
 def lend(tensor: torch.Tensor) -> torch.Tensor:
     if _in_worker and tensor.nbytes > SMALL_BYTES:
-        LENT[tensor.data_ptr()] = tensor.untyped_storage()
+        storage = tensor.untyped_storage()
+        LENT[storage.data_ptr()] = storage
     return tensor
+
+
+def lend_all(batch: Any, depth: int = 0) -> None:
+    """For a batch that the program's code gets next. The containers are those that collation makes."""
+    if not _in_worker or depth > MAX_DEPTH:
+        return
+    if isinstance(batch, torch.Tensor) and is_ordinary_subclass(type(batch)):
+        batch = torch.Tensor.as_subclass(batch, torch.Tensor)
+    if type(batch) is torch.Tensor:
+        if batch.layout is torch.strided and hasattr(batch.untyped_storage(), "slab_field"):
+            lend(batch)
+    elif isinstance(batch, Mapping | list | tuple | UserList | deque):
+        for part in batch.values() if isinstance(batch, Mapping) else batch:
+            if type(part) is not str:
+                lend_all(part, depth + 1)
 
 
 def _empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor | None:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from slabloader import messages
 from slabloader.collate.backend import Builder
+from slabloader.collate.placement import lend_all
 from slabloader.loader.config import Config
 from slabloader.loader.fetch.dataset_state import DatasetGenerators, DatasetState
 from slabloader.loader.progress import Cursor, Diagnostics, EpochConfig, Outcome, WorkerState
@@ -139,6 +140,7 @@ class Fetcher:
         assert self._transform is not None
         self.reader.work_on_batch(self.samples)
         try:
+            lend_all(batch)
             return self._transform(batch)
         except Exception:
             self._doing = f"running batch_transform on {failures.name_batch(self._config, self.labels)}"
