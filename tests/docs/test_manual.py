@@ -34,6 +34,7 @@ def runnable(page, language):
 )
 def test_examples_run(page, language, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    monkeypatch.setenv("SLABWATCH_DIR", str(tmp_path / "jobs"))
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")  # that would listen on every interface
     shutil.copytree(ROOT / "examples", tmp_path / "examples")

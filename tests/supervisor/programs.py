@@ -139,6 +139,8 @@ class Programs:
     def end_all(self):
         for each in self._started:
             each.kill()
+        if not Path(os.environ.get("SLABWATCH_DIR", "/")).is_relative_to(self.folder):
+            return  # the jobs on record there are the developer's own, or another test's
         with contextlib.suppress(CommandError):
             for name in records.names():
                 with contextlib.suppress(CommandError, psutil.NoSuchProcess):
