@@ -17,7 +17,7 @@ or two epochs of one loader do for other samples.
   their own.
 - Code that mentions `advance`, `jumped`, `bit_generator` or a setter of state passes. Where it mentions a
   seed, workers must have drawn equally much.
-- To tell draws from a new seed, the trainer replays up to 2**28 words, and more than 2**17 only once.
+- To tell draws from a new seed, the trainer replays up to `2**28` words, and more than `2**17` only once.
 
 **A stream comes once for each worker.** All workers give the same first batches. Or the stream never asks for
 its worker's id, ends at the same place in each, and gives equal items or equal ids.
