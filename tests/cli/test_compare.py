@@ -63,7 +63,7 @@ def test_loaders_of_every_kind_are_compared(compare, loader):
 
 @pytest.mark.parametrize(
     ("seconds", "speed_up", "expected"),
-    [((3, 4, 7), 1.25, True), ((3, 4, 4.4), 1.25, False), ((4, 5, 7), 1, False)],
+    [((3, 4, 7), 1.25, True), ((3, 4, 4.4), 1.25, False), ((4, 5, 7), 1, False), ((1, 1, 7), 5, False)],
 )
 def test_a_gain_is_called_noisy_if_the_ranges_overlap(seconds, speed_up, expected):
     yours, other = ([Timing(each, 0.1) for each in rounds] for rounds in ((4.5, 5, 6), seconds))
@@ -71,7 +71,7 @@ def test_a_gain_is_called_noisy_if_the_ranges_overlap(seconds, speed_up, expecte
 
 
 def test_the_advice_names_fallbacks_and_slow_samples(compare):
-    get = "lambda i: time.sleep(0.06 * (i == 7)) or {'[red]x': np.zeros(2, 'f4' if i % 2 else 'f8')}"
+    get = "lambda i: time.sleep(0.2 * (i == 7)) or {'[red]x': np.zeros(2, 'f4' if i % 2 else 'f8')}"
     result = compare(f"DataLoader(Data({get}), 4)")
     assert "Look at sample 7" in result.out and "SharedCache" in result.out
     assert 'batch["[red]x"] is collated by torch' in result.out

@@ -20,6 +20,7 @@ from slabwatch.units import format_size
 Loader = torch.utils.data.DataLoader[Any]
 YOURS = "your loader"
 WORTHWHILE = 1.1  # a smaller gain is within the noise of most machines
+_BEYOND_NOISE = 2  # such a gain in the median stands, even with one slow round
 _HEADER = ["", "median ms", "range", "speed-up", "first batch ms", "added memory"]
 
 
@@ -143,9 +144,9 @@ def _time(loaders: dict[str, Loader], count: int, rounds: int) -> dict[str, list
 
 
 def is_noisy(yours: list[Timing], other: list[Timing], speed_up: float) -> bool:
-    """Whether a gain that would be recommended has a round that was slower than one of the user's."""
+    """Whether a modest gain that would be recommended has a round that was slower than one of the user's."""
     slowest, fastest = max(each.total_s for each in other), min(each.total_s for each in yours)
-    return speed_up >= WORTHWHILE and slowest > fastest
+    return WORTHWHILE <= speed_up < _BEYOND_NOISE and slowest > fastest
 
 
 def _row(name: str, rounds: list[Timing], speed_up: float, seen: Inspection) -> list[str]:
