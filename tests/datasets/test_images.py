@@ -212,3 +212,12 @@ def test_bad_arguments(source, options, message):
 def test_a_mean_on_the_wrong_scale_is_pointed_out(caplog):
     Images(PIXELS, mean=(124, 116, 104))
     assert "divide them by 255" in caplog.text
+
+
+def test_columns_that_would_drift_apart_get_a_warning(caplog):
+    pixels = np.zeros((2, 8, 8, 3), np.uint8)
+    image, mask = Images(pixels, flip=0.5), Images(pixels[..., 0], flip=0.5)
+    ArrayDataset(image, image, Images(pixels))
+    assert not caplog.text
+    ArrayDataset(image=image, mask=mask)
+    assert "['image', 'mask'] each get their own random crops" in caplog.text

@@ -2,10 +2,12 @@
 
 import collections
 import contextlib
+import gc
 import os
 import random
 import signal
 import time
+import weakref
 
 import numpy as np
 import psutil
@@ -207,3 +209,28 @@ def test_a_killed_trainer_leaves_no_worker_inside_its_batch():
 
     with Trainer(lambda _: list(by_sample(Calls(load, 32), 16, shuffle=False, num_workers=2))) as trainer:
         assert stuck.wait(30) and len(titled("slabloader worker", trainer.pid)) == 2
+
+
+def test_a_half_filled_batch_is_freed_without_the_garbage_collector():
+    may_go_on = FORK.Event()
+
+    def load(index):
+        if index == 11:
+            may_go_on.wait(30)
+        return np.full(WIDE, index, np.float32)
+
+    def has_an_answered_part():
+        batches._executor.collect()
+        return any(job.outcome for job in batches._executor._tasks[0].jobs)
+
+    gc.disable()
+    try:
+        batches = iter(by_sample(Calls(load, 12), 6, num_workers=3, shuffle=False))
+        next(batches)
+        assert wait_until(has_an_answered_part)
+        task = weakref.ref(batches._executor._tasks[0])
+        may_go_on.set()
+        batches = None
+        assert task() is None
+    finally:
+        gc.enable()

@@ -109,6 +109,7 @@ def _grain(workers):
     ]
 
 
+TITLES = {"torch": "torch", "plug-in": "Collator", "drop-in": "DataLoader"}  # as the manual calls them
 CONTENDERS = {
     "torch": Contender("stock torch", "torch", _with_and_without(stock_torch, True)),
     "torch-numpy": Contender(

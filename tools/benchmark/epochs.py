@@ -8,6 +8,8 @@ from tools.benchmark.report import ms, section, spread, table, times
 from tools.benchmark.workloads import WORKLOADS
 
 _PEERS = [name for name, contender in CONTENDERS.items() if contender.kind == "peer"]
+# The others repeat one of these, a real pipeline or a case of the images suite.
+_PUBLISHED = "transform", "gather", "records", "images", "small", "small-with-workers", "detection"
 _METHOD = (
     "Samples that cost little, so that the loader's own work shows. Milliseconds an epoch, with each loader "
     "in a fresh process, at the faster of no workers and persistent ones. The other loaders are torchdata's "
@@ -17,7 +19,7 @@ _METHOD = (
 
 
 def run(options):
-    if not (names := options.pick_workloads(WORKLOADS)):
+    if not (names := options.pick_workloads(_PUBLISHED if options.publish else WORKLOADS)):
         return {}, ""
     missing = {name: CONTENDERS[name].missing() for name in options.pick_contenders(CONTENDERS)}
     notes, workloads = [note for note in missing.values() if note], {}

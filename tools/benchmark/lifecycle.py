@@ -11,7 +11,7 @@ import psutil
 
 import slabloader
 from slabloader.cli.mnist import Transformed
-from tools.benchmark.contenders import drop_in, plug_in, stock_torch
+from tools.benchmark.contenders import TITLES, drop_in, plug_in, stock_torch
 from tools.benchmark.isolation import interleaved
 from tools.benchmark.report import progress, section, spread, table, times
 from tools.benchmark.samples import Records
@@ -50,10 +50,10 @@ def cycle(options):
     names = options.pick_contenders(_LOADERS)
     trials = {name: functools.partial(_time_cycles, _LOADERS[name], options.workers) for name in names}
     seconds = interleaved(trials, options.rounds)
-    rows = [[name, spread(values)] for name, values in seconds.items()]
+    rows = [[TITLES[name], spread(values)] for name, values in seconds.items()]
     intro = (
-        f"Building a loader of {options.workers} workers, taking one batch, and dropping it. The plug-in is "
-        "the Collator, and the drop-in is slabloader's DataLoader, whose supervisor is one more process."
+        f"Building a loader of {options.workers} workers, taking one batch, and dropping it. slabloader's "
+        "DataLoader starts one more process, the supervisor. Persistent workers pay this once."
     )
     return seconds, section("Starting and stopping", intro, table(("loader", "ms (range)"), rows))
 

@@ -1,14 +1,13 @@
 """The cases that suit slabloader least, with the same arguments on both sides."""
 
 from tools.benchmark import goals
-from tools.benchmark.contenders import drop_in, plug_in, setting, stock_torch
+from tools.benchmark.contenders import TITLES, drop_in, plug_in, setting, stock_torch
 from tools.benchmark.race import Entry, race
 from tools.benchmark.report import section, spread, table, times
 from tools.benchmark.samples import Listed, Records
 from tools.benchmark.workloads import Workload, ready_rows
 
 _LOADERS = {"torch": stock_torch, "plug-in": plug_in, "drop-in": drop_in}
-_TITLES = {"torch": "torch", "plug-in": "Collator", "drop-in": "DataLoader"}
 
 
 def _falling_back(count):
@@ -50,6 +49,6 @@ def run(options):
                 goals.at_least(f"{first.name}, {first.setting.label}: {name} over torch", ratio, 1)
             rows[-1].append(cell)
     intro = "Milliseconds an epoch, and the speed-up. All have the same arguments, and no persistent workers."
-    header = "case", "setting", *(_TITLES[name] for name in names)
+    header = "case", "setting", *(TITLES[name] for name in names)
     page = section("The least favourable cases", intro, table(header, rows))
     return [entry.as_json() for entry in entries], page

@@ -50,8 +50,8 @@ class Recipe:
             if self.pad is None:
                 return default_collate(samples), None
             samples = list(samples)
-        elif samples and type(samples[0]) is str and self.pad is None:  # torch returns the list itself
-            return default_collate(samples), None
+        elif type(samples) is list and samples and type(samples[0]) is str and self.pad is None:
+            return default_collate(samples), None  # which is the list itself
         builder = Builder(pool, len(samples), self.pad, False)
         builder.extend(samples)
         return builder.finish(labels, bare), builder

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Dataset
 
-from slabloader.datasets.images.column import Images
+from slabloader import messages
+from slabloader.datasets.images.column import Images, renderer_of
 from slabloader.datasets.pickling import pack_column, unpack_column
 
 
@@ -39,6 +40,17 @@ class ArrayDataset(Dataset[Any]):
                     f"ArrayDataset: column {label!r} has {length} rows, but column {labels[0]!r} has "
                     f"{lengths[0]}. Every column needs one row per sample, on its first axis."
                 )
+        drawing = {
+            id(column): label
+            for label, column in zip(labels, self.columns, strict=True)
+            if isinstance(column, Images) and renderer_of(column).draws
+        }
+        if len(drawing) > 1:
+            messages.warn(
+                f"ArrayDataset: the columns {list(drawing.values())} each get their own random crops "
+                "and flips. If they must stay aligned, as an image and its mask must, leave those out here, "
+                "and augment both together in batch_transform."
+            )
 
     def __len__(self) -> int:
         return len(self.columns[0])

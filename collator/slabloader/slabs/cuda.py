@@ -80,7 +80,7 @@ class CudaDriver:
             self._home_device()
             self._destroy(self.fence())  # a sandbox or a virtual GPU may refuse what the version promises
         except DriverError as error:
-            return f"the driver refused a fence ({error})"
+            return f"the driver cannot tell when copies have finished ({error})"
         return None
 
     def capturing(self) -> bool:

@@ -140,7 +140,8 @@ class Pinner:
                 self._fenced.append((cuda.driver.fence(), self._released[:count]))
                 del self._released[:count]
             except cuda.DriverError as error:  # those slabs stay out of use until a fence succeeds
-                self._copy_from_now_on(f"The driver refused a fence ({error}).", "Check it with nvidia-smi.")
+                what = f"The driver cannot tell when copies have finished ({error})."
+                self._copy_from_now_on(what, "Check it with nvidia-smi.")
         while self._fenced:
             if not cuda.driver.has_passed(self._fenced[0][0], wait or len(self._fenced) > _MAX_FENCES):
                 break

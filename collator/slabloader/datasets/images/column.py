@@ -19,7 +19,7 @@ class Images:
     """A column of an ArrayDataset whose rows are images: resized, cropped, flipped and normalised, in order.
 
     Args:
-        source: A uint8 array of shape `[N, H, W, C]` or `[N, H, W]`. Or a sequence of paths or of encoded
+        source: A uint8 array or tensor, `[N, H, W, C]` or `[N, H, W]`. Or a sequence of paths or of encoded
             bytes, which become RGB and need the `images` extra.
         size: The size of the crop, as one length or `(height, width)`.
         crop: `"center"`, `"random"` or `"random_resized"`, as torchvision's transforms of those names.
@@ -38,6 +38,9 @@ class Images:
     but are not its very crops. Pixels equal those of `ImageFolder` bit for bit where nothing is resized, and
     EXIF orientation is ignored as it is there. Each resize is within 2 levels of 255, and within 0.3 on
     average.
+
+    Each column draws by itself. So `ArrayDataset(images, images)` gives two views of each image, and an image
+    and its mask would not stay aligned.
 
     A missing, empty, truncated or unknown file is a bad sample that names its path. Pillow's
     `LOAD_TRUNCATED_IMAGES` is honoured. An image of over twice `PIL.Image.MAX_IMAGE_PIXELS`, which is

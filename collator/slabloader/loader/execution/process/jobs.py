@@ -78,13 +78,13 @@ class Jobs:
         jobs, task.jobs, task.is_posted = task.jobs, [], False
         task.outcome = task.packed = task.value = task.diagnostics = task.copy = None
         for job in jobs:
-            job.task, job.abandoned = None, True
+            job.abandoned = True
             if job.serial in self.out and self.table.withdraw(job.slot):
                 self._end(job)
 
     def drop_all(self) -> None:
         for job in self.out.values():
-            job.task = None
+            job.abandoned = True
 
     def _end(self, job: Job) -> None:
         del self.out[job.serial]

@@ -6,6 +6,7 @@ nothing. What may hold the user's objects is a pickle within the pickle, and is 
 
 import collections
 import pickle
+import weakref
 from typing import Any, NamedTuple
 
 from slabloader.loader.execution.executor import Task
@@ -125,7 +126,11 @@ class Job(WorkerTask):
 
     def __init__(self, task: QueuedTask, indices: Indices) -> None:
         super().__init__(task.number, indices)
-        self.task: QueuedTask | None = task  # None once it is abandoned
+        self._task = weakref.ref(task)  # a cycle would keep an abandoned batch's slabs until a collection
+
+    @property
+    def task(self) -> QueuedTask | None:
+        return None if self.abandoned else self._task()
 
 
 class WorkerHandle:
