@@ -11,7 +11,8 @@ INSTALL := $(PY) -m pip install --quiet --no-compile
 SOURCES := $(shell find csrc -type f) setup.py
 SANITIZED := build/sanitized
 NEED_MORE_PACKAGES := $(addprefix --ignore tests/,docs frameworks libraries platforms)
-OWN_TARGETS := $(NEED_MORE_PACKAGES) --ignore tests/cli --ignore tests/supervisor
+PROCESS_TESTS := tests/cli tests/faults tests/sharing tests/supervisor
+OWN_TARGETS := $(NEED_MORE_PACKAGES) $(addprefix --ignore ,$(PROCESS_TESTS))
 # The first job is mostly waiting for downloads, so there is room for a compiler beside it.
 TOGETHER := $(MAKE) --no-print-directory --jobs 3 --output-sync=target
 
@@ -31,7 +32,7 @@ export PATH := $(BIN):$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-frameworks test-libraries libraries test-platforms develop lint pytest sanitize check-wheel benchmark wheels clean
-.PHONY: test-commands docs reference $(PLATFORM_TESTS)
+.PHONY: test-processes docs reference $(PLATFORM_TESTS)
 
 demo:
 	@$(TOGETHER) $(VENV)/.base build/.in-place
@@ -43,8 +44,8 @@ test:
 	@$(TOGETHER) lint build/.in-place $(SANITIZED)/.built check-wheel
 	@$(MAKE) --no-print-directory pytest sanitize
 
-test-commands: $(VENV)/.test build/.in-place
-	$(PY) -m pytest -n 2 tests/cli tests/supervisor $(PYTEST_ARGS)
+test-processes: $(VENV)/.test build/.in-place
+	$(PY) -m pytest -n 2 $(PROCESS_TESTS) $(PYTEST_ARGS)
 
 docs: $(VENV)/.docs build/.in-place
 	$(PY) -m mkdocs build
