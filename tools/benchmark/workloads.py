@@ -79,7 +79,7 @@ def rows(size):
 def gather(size):
     columns = ready_rows(size(60_000)).images, fashion(size(60_000)).labels
     return Workload(
-        "the same rows in a `TensorDataset`",
+        "ready Fashion-MNIST rows in a `TensorDataset`",
         TensorDataset(*map(torch.from_numpy, columns)),
         size(10_000),
         samples.stack_tensor_pairs,
