@@ -52,7 +52,7 @@ def pad_text(fn: Any, samples: Any, pool: "Pool | None") -> Any:
     if _agrees.get(kind) is False:
         return None
     try:
-        batch = _padded(samples, pool, *kind)
+        batch = _padded(samples, pool, names[0], _pads(names, fillers, side, fn.pad_to_multiple_of))
     except Exception:  # the collator has its own words for these
         return None
     if batch is None or kind in _agrees:
@@ -78,15 +78,16 @@ def _pads(
     return {key: Pad(value, side=side, multiple_of=multiple) for key, value in values.items()}
 
 
-def _padded(samples: list[Any], pool: "Pool | None", names: Any, keys: Any, *settings: Any) -> Any:
-    pads, columns = _pads(names, *settings), {key: [sample[key] for sample in samples] for key in keys}
-    lengths = list(map(len, columns[names[0]]))
-    if settings[0][0] < 0 or not min(lengths):
+def _padded(samples: list[Any], pool: "Pool | None", ids: str, pads: dict[str, Pad]) -> Any:
+    keys = tuple(samples[0])
+    columns = {key: [sample[key] for sample in samples] for key in keys}
+    lengths = list(map(len, columns[ids]))
+    if pads[ids].value < 0 or not min(lengths):
         return None
     if _MASK in pads and _MASK not in columns:
         ones = np.ones(max(lengths), np.int64)
         columns[_MASK] = [ones[:length] for length in lengths]
-    batch, are_lists = {}, type(columns[names[0]][0]) is list
+    batch, are_lists = {}, type(columns[ids][0]) is list
     for key, column in columns.items():
         kinds = set(map(type, column))
         if key in pads:

@@ -5,19 +5,11 @@ cimport cython
 cimport numpy as cnp
 from libc.stdint cimport int64_t, uint8_t, uintptr_t
 
+from conversions cimport *
+
 cnp.import_array()
 
 cdef extern from "crop.h" nogil:
-    ctypedef struct convert_steps:
-        const char *divide
-        const char *mean
-        const char *std
-        const char *table
-    ctypedef void (*convert_kernel)()
-    ctypedef struct conversion:
-        convert_kernel kernel
-        convert_steps steps
-        size_t item_bytes
     ctypedef struct crop_source:
         const uint8_t *base
         int64_t height, width, image_step, line_step, pixel_step, channel_step
@@ -26,8 +18,6 @@ cdef extern from "crop.h" nogil:
     ctypedef struct crop_target:
         int64_t channels, height, width
         conversion how
-    convert_kernel convert_by_arithmetic(const char *, const char *)
-    convert_kernel convert_by_table(size_t)
     void crop_images(char *, const crop_target *, const crop_source *, const crop_window *, size_t, size_t, int)
 
 cdef int64_t FARTHEST = <int64_t>1 << 62

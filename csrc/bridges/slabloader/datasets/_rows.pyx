@@ -5,6 +5,8 @@ cimport numpy as cnp
 from cpython.number cimport PyNumber_AsSsize_t
 from libc.stdint cimport int64_t, uintptr_t
 
+from conversions cimport *
+
 cnp.import_array()
 
 cdef extern from "convert.h" nogil:
@@ -16,22 +18,9 @@ cdef extern from "convert.h" nogil:
         int ndim
         int64_t shape[COPY_MAX_DIMS]
         int64_t strides[COPY_MAX_DIMS]
-    ctypedef struct convert_steps:
-        const char *divide
-        const char *mean
-        const char *std
-        const char *table
-    ctypedef void (*convert_kernel)()
-    ctypedef struct conversion:
-        convert_kernel kernel
-        convert_steps steps
-        size_t item_bytes
-        bint per_channel
     void gather_prepare(gather_source *, bint)
     size_t gather_first_bad_index(const int64_t *, size_t, int64_t)
     void gather_rows(char *, const gather_source *, const int64_t *, size_t, int)
-    convert_kernel convert_by_arithmetic(const char *, const char *)
-    convert_kernel convert_by_table(size_t)
     void convert_rows(char *, const gather_source *, const conversion *, const int64_t *, size_t, int)
 
 cdef enum:
