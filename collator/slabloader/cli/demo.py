@@ -55,7 +55,7 @@ def execute(arguments: argparse.Namespace) -> None:
         rows = [_race(title, stock, ours, workers) for workers in (0, min(2, usable_cpus()))]
         show_table(("workers", "stock torch, ms", "slabloader run, ms", "speed-up"), rows)
     say()
-    say("Every epoch gave exactly torch's batches. To try your script: slabloader compare -- python train.py")
+    say("The checked epochs had exactly torch's batches. Try yours: slabloader compare -- python train.py")
 
 
 def _workloads(data: mnist.Mnist) -> Iterator[tuple[str, Any, Any]]:
