@@ -18,7 +18,10 @@ from slabwatch.cli import drop_unwritable_output, summary_of
 from slabwatch.errors import CannotRun, printable
 
 _COMMANDS = ("run", "compare", "demo", "doctor")
-_WITH_A_VALUE = ("--on-error", "--sample-timeout", "--report", "--batches", "--rounds", "--loader")
+_WITH_A_VALUE = (
+    *("--on-error", "--sample-timeout", "--on-worker-death", "--pin", "--prefetch-factor"),
+    *("--report", "--batches", "--rounds", "--loader"),
+)
 _WITH_NONE = ("--quiet", "-h", "--help")
 
 

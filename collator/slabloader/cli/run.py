@@ -24,6 +24,8 @@ from slabloader.cli.launch import become, check_startable, command_of, environme
 from slabloader.cli.report_file import empty, report_path
 from slabwatch.units import parse_time
 
+_OPTIONS = ("on_error", "sample_timeout", "on_worker_death", "pin")
+
 
 def describe(parser: argparse.ArgumentParser) -> None:
     forms = ("SCRIPT.py [ARGS...]", "-m MODULE [ARGS...]", "-- COMMAND...")
@@ -33,12 +35,30 @@ def describe(parser: argparse.ArgumentParser) -> None:
     add(
         "--on-error",
         metavar="MODE",
-        type=lambda text: text.strip().lower(),
+        type=_word,
         choices=("raise", "skip", "replace"),
         default="raise",
         help="what a bad sample gets: raise (the default), skip or replace",
     )
     add("--sample-timeout", metavar="T", type=_seconds, help="replace a worker that spends T on one sample")
+    add(
+        "--on-worker-death",
+        metavar="MODE",
+        type=_word,
+        choices=("verify", "replace", "raise"),
+        default="verify",
+        help="verify (the default) goes on only if a new worker loads what the dead one did, "
+        "replace takes the new worker on trust, and raise stops as torch does",
+    )
+    add(
+        "--pin",
+        metavar="MODE",
+        type=_word,
+        choices=("copy", "in-place"),
+        default="copy",
+        help="for pin_memory=True: copy (the default) on a background thread as torch does, "
+        "or pin the slabs in-place",
+    )
     add("--report", metavar="FILE", help="write a JSON line for each loader of each process")
     add("--quiet", action="store_true", help="print no closing report")
     add("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
@@ -52,11 +72,15 @@ def execute(arguments: argparse.Namespace) -> None:
         check_startable(command[0])
         empty(report)
     settings = {
-        "options": {"on_error": arguments.on_error, "sample_timeout": arguments.sample_timeout},
+        "options": {name: getattr(arguments, name) for name in _OPTIONS},
         "report": report,
         "quiet": arguments.quiet,
     }
     become(command, environment("SLABLOADER_RUN", settings))
+
+
+def _word(text: str) -> str:
+    return text.strip().lower()
 
 
 def _seconds(text: str) -> float:

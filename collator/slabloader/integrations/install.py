@@ -34,7 +34,13 @@ _options: Options | None = None  # while installed
 _replaced: dict[tuple[type, str], tuple[Any, Any]] = {}  # what was there, and what we put there
 
 
-def install(*, on_error: str | None = None, sample_timeout: float | str | None = None) -> None:
+def install(
+    *,
+    on_error: str | None = None,
+    sample_timeout: float | str | None = None,
+    on_worker_death: str | None = None,
+    pin: str | None = None,
+) -> None:
     """Has every `torch.utils.data.DataLoader` iterate on slabs, under the supervisor, from its next `iter()`.
 
     It applies to this process and its forks, and calling it twice is harmless. The options are those of
@@ -42,7 +48,12 @@ def install(*, on_error: str | None = None, sample_timeout: float | str | None =
     default. It prints no closing report. Torch's class gains no `state_dict` and no `close()`.
     """
     global _options
-    given: dict[str, Any] = {"on_error": on_error, "sample_timeout": sample_timeout}
+    given: dict[str, Any] = {
+        "on_error": on_error,
+        "sample_timeout": sample_timeout,
+        "on_worker_death": on_worker_death,
+        "pin": pin,
+    }
     _options = Options(**DEFAULTS | {name: value for name, value in given.items() if value is not None})
     warn_of_missing_names()
     if CAN_INSTALL:

@@ -16,7 +16,11 @@ from slabloader.datasets.protocols import class_keeps_state, reads_batches
 from slabloader.system.cpus import cpus_of_this_rank
 from slabwatch.units import parse_size, parse_time
 
-_CHOICES = {"on_error": ("raise", "skip", "replace"), "stream_resume": ("auto", "state", "replay", "restart")}
+_CHOICES = {
+    "on_error": ("raise", "skip", "replace"),
+    "on_worker_death": ("verify", "replace", "raise"),
+    "stream_resume": ("auto", "state", "replay", "restart"),
+}
 # Bare numbers in these ranges can only be meant as MB or GB.
 _UNLIKELY_BYTES = {"worker_memory_limit": range(1, 1 << 20), "prefetch_memory": range(1, 1 << 16)}
 
@@ -24,6 +28,7 @@ _UNLIKELY_BYTES = {"worker_memory_limit": range(1, 1 << 20), "prefetch_memory": 
 @dataclasses.dataclass(frozen=True)
 class Config:
     dataset: Any
+    is_installed: bool  # The loader is torch's own class, under install(), so it has no state to save.
     is_stream: bool
     batched: bool
     batch_size: int | None
@@ -31,6 +36,7 @@ class Config:
     drop_last: bool
     recipe: Recipe
     pin_memory: bool
+    pins_in_place: bool  # Slabs may be registered with the driver. Otherwise pinning copies, as in torch.
     device: Any  # as it was given
     workers: int
     worker_init_fn: Callable[[int], None] | None
@@ -46,6 +52,7 @@ class Config:
     sample_timeout: float | None
     max_retries: int
     on_error: str
+    on_worker_death: str
     max_bad_fraction: float
     worker_memory_limit: int | None
     prefetch_memory: int | None
@@ -99,9 +106,13 @@ class Options:
     seeding: str | None = "torch"
     prefetch_next_epoch: bool = False
     concurrency: int = 1
+    on_worker_death: str = "verify"
+    pin: str = "copy"
 
     def __post_init__(self) -> None:
         own_options(self)
+        if self.pin not in ("copy", "in-place"):
+            raise ValueError(f'pin must be "copy" or "in-place", but got {self.pin!r}.')
 
 
 def own_options(loader: Any) -> dict[str, Any]:
@@ -131,6 +142,7 @@ def own_options(loader: Any) -> dict[str, Any]:
     options = {
         "max_retries": int(retries),
         "on_error": loader.on_error,
+        "on_worker_death": loader.on_worker_death,
         "max_bad_fraction": float(fraction),
         "batch_transform": transform,
         "stream_resume": loader.stream_resume,
@@ -222,6 +234,7 @@ def read_config(loader: Any, options: Options | None = None) -> Config:
     factor, rows = loader.prefetch_factor, inspect.getattr_static(loader.batch_sampler, "batch_size", 1)
     return Config(
         dataset=loader.dataset,
+        is_installed=options is not None,
         is_stream=isinstance(loader.dataset, IterableDataset),
         batched=loader.batch_sampler is not None,
         batch_size=loader.batch_size,
@@ -229,6 +242,7 @@ def read_config(loader: Any, options: Options | None = None) -> Config:
         drop_last=loader.drop_last,
         recipe=collate.recipe if plug_in else Recipe(collate),
         pin_memory=bool(loader.pin_memory or (plug_in and collate.pin_memory)),
+        pins_in_place=options is None or options.pin == "in-place",
         device=loader.device if options is None and loader._has_device else None,
         workers=workers,
         worker_init_fn=loader.worker_init_fn,

@@ -40,6 +40,10 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             nothing is killed, and a warning after 60 s gives the index and the stack.
         max_retries: How often a batch is tried again after its worker died or stuck.
         on_error: What a bad sample gets: `"raise"`, `"skip"` or `"replace"`.
+        on_worker_death: With `"verify"`, a new worker first shows that it loads what the old one did, and
+            otherwise the death is a `WorkerError`. With `"replace"` it is taken on trust, for mosaic buffers
+            and unseeded noise. `"raise"` stops, as torch does. This also holds for `sample_timeout` and
+            `worker_memory_limit`.
         max_bad_fraction: An epoch fails once a larger share of its samples than this is bad.
         worker_memory_limit: Replace a worker, between batches, whose private memory passes this. Slabs,
             mapped files and pages that it shares with the trainer do not count.
@@ -75,6 +79,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
     seeding: str | None = None
     prefetch_next_epoch = False
     concurrency = 1
+    on_worker_death = "verify"
     # Only there if it was given: a program or a subclass may have a `device` that means something else.
     device: Any
     _has_device = False
@@ -104,6 +109,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         sample_timeout: float | str | None = None,
         max_retries: int = 2,
         on_error: Literal["raise", "skip", "replace"] = "raise",
+        on_worker_death: Literal["verify", "replace", "raise"] = "verify",
         max_bad_fraction: float = 0.05,
         worker_memory_limit: int | str | None = None,
         prefetch_memory: int | str | None = None,
@@ -140,6 +146,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         self.sample_timeout = sample_timeout
         self.max_retries = max_retries
         self.on_error = on_error
+        self.on_worker_death = on_worker_death
         self.max_bad_fraction = max_bad_fraction
         self.worker_memory_limit = worker_memory_limit
         self.prefetch_memory = prefetch_memory
