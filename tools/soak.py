@@ -50,8 +50,7 @@ FAULTS = {  # and how often each is chosen
 }
 MODES = {  # and how often each is chosen
     "stream": 3,
-    "fixed prefetch": 3,
-    "deepening": 2,
+    "torch's seeding": 5,
     "sample seeding": 4,
     "concurrency": 2,
 }
@@ -70,7 +69,7 @@ def sample(index: int, width: int) -> dict[str, Any]:
 
 
 class Samples(torch.utils.data.Dataset[Any]):
-    """Only samples that take time are shared out, and only uneven ones deepen the prefetch."""
+    """Only samples that take time are shared out."""
 
     def __init__(self, size: int, width: int, batch_s: float = 0) -> None:
         self.size, self.width, self.sample_s = size, width, batch_s * BATCHES / size
@@ -182,11 +181,9 @@ class Trainer:
             # How far torch's persistent workers get in an abandoned stream depends on timing.
             "persistent_workers": choose.random() < 0.6 and not (mode == "stream" and any(takes)),
         }
-        if mode in ("stream", "fixed prefetch"):
+        if mode in ("stream", "torch's seeding"):
             return (Stream if mode == "stream" else Samples)(*shape), both | workers, {}
         workers |= {"num_workers": choose.randint(2, 4), "prefetch_factor": None}
-        if mode == "deepening":
-            return Samples(*shape, 0.005), both | workers, {}
         workers["prefetch_next_epoch"] = workers["persistent_workers"] and choose.random() < 0.7
         workers["num_workers"] = choose.choice([workers["num_workers"], workers["num_workers"], "auto"])
         both["seeding"] = "sample"

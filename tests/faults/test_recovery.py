@@ -86,14 +86,14 @@ def test_while_its_reply_is_pickled(tmp_path):
 
 
 @pytest.mark.parametrize("victim", ["worker 1", "supervisor"])
-@pytest.mark.parametrize("dataset", [Augmented(160, WIDE), StatefulStream(60)], ids=["map", "stream"])
+@pytest.mark.parametrize("dataset", [Augmented(60, WIDE), StatefulStream(60)], ids=["map", "stream"])
 def test_from_outside_within_and_between_epochs(victim, dataset, caplog):
     def strike():
         doomed = [the(f"slabloader {victim}"), the("slabloader worker 1")]
         doomed[0].kill()
         assert wait_until(lambda: all(map(is_gone, doomed)))
 
-    loader = ours(dataset, persistent_workers=True)  # the epoch is longer than the deepest prefetch
+    loader = ours(dataset, persistent_workers=True)
     iterator = iter(loader)
     first = [next(iterator) for _ in range(3)]
     strike()

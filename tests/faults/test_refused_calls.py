@@ -15,7 +15,6 @@ import numpy as np
 import pytest
 
 from slabloader import DataLoader
-from slabloader.system import mappings
 from slabwatch.workers import WorkerGroup
 from tests.faults.helpers import FORK
 from tests.slabs.helpers import BATCH_BYTES, Ramp, churn, drop_in, in_child, is_batch, pool_bytes
@@ -143,19 +142,6 @@ def test_without_subreapers_the_program_below_a_wrapper_script_gets_its_grace(tm
         environment = {**os.environ, "SLABWATCH_DIR": str(tmp_path)}
         assert subprocess.run(job, env=environment, stdout=subprocess.PIPE, timeout=20).stdout == b"saved\n"
 
-    in_child(check)
-
-
-@pytest.mark.parametrize("has_pagemap", [True, False])
-def test_touched_shared_memory_is_noticed(has_pagemap, monkeypatch):
-    def check():
-        memory = mmap.mmap(-1, mmap.PAGESIZE)
-        assert not mappings.has_used_shared_memory()
-        memory[0] = 1
-        assert mappings.has_used_shared_memory()
-
-    if not has_pagemap:
-        monkeypatch.setattr(mappings, "_PAGEMAP", "/proc/self/none")
     in_child(check)
 
 

@@ -4,7 +4,6 @@ import itertools
 import json
 import math
 import random
-import time
 
 import numpy as np
 import pytest
@@ -260,15 +259,3 @@ def test_a_state_is_refused_by_the_other_seeding():
 def test_what_cannot_work_is_refused_at_construction(dataset, options, message):
     with pytest.raises(ValueError, match=message):
         DataLoader(dataset, **options)
-
-
-@pytest.mark.parametrize("mixes", [False, True], ids=["a cache", "a mosaic"])
-def test_a_dataset_whose_samples_depend_on_earlier_ones_is_reported(mixes, caplog):
-    class Remembering(Augmented):
-        def __getitem__(self, index):
-            time.sleep(0.001)
-            vars(self).setdefault("seen", []).append(index)
-            return random.random() + mixes * len(self.seen)
-
-    assert len(list(by_sample(Remembering(), num_workers=1))) == 10
-    assert ["depends on which worker" in each for each in logged(caplog)] == [True] * mixes

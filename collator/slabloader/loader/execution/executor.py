@@ -56,7 +56,6 @@ class Executor:
     """
 
     takes_tasks_ahead = False  # if not, it loads a task inside wait(), and is never given one earlier
-    lead = 0  # how many tasks it would take beyond torch's prefetch, and could take back
     processes: Sequence[Any] = ()  # its latest workers, each like a multiprocessing.Process
 
     def __init__(
@@ -76,9 +75,6 @@ class Executor:
 
     def submit(self, tasks: deque[Any]) -> None:
         """Is given all undelivered tasks, oldest first, and starts as many as there is memory for."""
-
-    def take_back(self, tasks: list[Any]) -> None:
-        """Makes it as if these, its latest and all within its `lead`, had never been given. In the gate."""
 
     def look_ahead(self, epoch: Epoch) -> None:
         """Is told that it has been given the epoch's last task."""

@@ -7,7 +7,6 @@ import math
 from slabloader.loader.config import Config
 from slabloader.loader.execution.executor import Executor, Task
 from slabloader.loader.progress import Epoch, Outcome
-from slabloader.system.native import gate
 
 _LEAST_QUEUE = 32  # batches, so that others can run past a sample that takes as long as a dozen steps
 
@@ -44,7 +43,6 @@ class OnDemand:
 class RoundRobin:
     """Torch's schedule: workers get batches in turn, `prefetch_factor` ahead. Its random numbers need that.
 
-    It goes further by the executor's `lead`, with batches that an ArraySource knows without drawing them.
     Only draw() runs user code. The rest is called inside the signal gate.
     """
 
@@ -55,7 +53,6 @@ class RoundRobin:
         self._drawn = self._done = self._first.batches  # counted from the epoch's start
         self._upcoming: collections.deque[Task] = collections.deque()  # drawn, and given to no worker yet
         self._tasks: collections.deque[Task] = collections.deque()
-        self._sizes = epoch.source.sizes
         self._loads = [0] * config.workers
         self._ended = {index for index, worker in enumerate(self._first.workers) if worker.cursor.ended}
 
@@ -63,9 +60,6 @@ class RoundRobin:
         """Runs the sampler exactly as far ahead as torch does."""
         source, wanted = self._epoch.source, self._epoch.progress.batches + self._depth + beyond_depth
         source.reach(wanted)
-        if source.sizes is not self._sizes:
-            self._take_back_from(source.sizes)
-        wanted += self._executor.lead
         while (nth := self._drawn) < wanted:
             number = nth if nth >= self._first.frontier else self._first.undelivered(nth - self._done)
             if number >= source.drawn:
@@ -76,22 +70,9 @@ class RoundRobin:
                 self._drawn += 1
                 self._upcoming.append(task)
 
-    def _take_back_from(self, sizes: list[tuple[int, int, int]]) -> None:
-        """The batch size has changed, so batches that torch would not have drawn yet are cut anew."""
-        with gate:
-            self._sizes, first, stale = sizes, sizes[-1][0], list[Task]()
-            while self._upcoming and self._upcoming[-1].number >= first:
-                self._drawn = self._upcoming.pop().number
-            while self._tasks and self._tasks[-1].number >= first:
-                stale.insert(0, task := self._tasks.pop())
-                self._drawn, self._turn = task.number, task.worker
-                self._loads[task.worker] -= 1
-            self._executor.take_back(stale)
-
     def refill(self) -> collections.deque[Task]:
         """Gives drawn tasks to workers. Returns all that are undelivered."""
-        depth = self._depth + self._executor.lead
-        while self._upcoming and len(self._tasks) < depth and (worker := self._next_worker()) >= 0:
+        while self._upcoming and len(self._tasks) < self._depth and (worker := self._next_worker()) >= 0:
             task = self._upcoming.popleft()
             task.worker = worker
             self._loads[worker] += 1

@@ -94,7 +94,6 @@ class Worker:
         self._fetcher = fetcher_for(config)(config, pool, words, self._slowest, pool is not None)
         self._generators = self._fetcher.generators
         self._random = self._generators.snapshot()
-        self._seeded = dict(self._random)
         self._probes = Probes(config, index, self._generators)
         self._cursor: Cursor | None = None  # as the trainer knows it
         self._is_seeded = config.seeding == "sample"  # then its generators are of no interest
@@ -129,13 +128,6 @@ class Worker:
                 self._fetcher.is_replacement = message.is_replacement
         except Exception as error:
             self._bad_start = self._bad_start or self._frozen(error, "beginning an epoch")
-
-    def rewind(self, random: Snapshot) -> None:
-        """`random` is that of an earlier WorkerState."""
-        self._random = self._seeded | random
-        self._generators.restore(self._random)
-        if self._fetcher.pending is not None:
-            self._fetcher.pending = self._fetcher.pending._replace(random=random)
 
     def answer(
         self, number: int, indices: Any, retry: RetryPlan | None, place: Place | None = None

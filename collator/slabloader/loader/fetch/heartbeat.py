@@ -11,7 +11,6 @@ TASK: Final = 2  # the serial number of the task that it began last
 POSITION: Final = 3  # the row that it loads. Past the batch's end come the spares; a stream counts on.
 PID: Final = 5
 AWAITED: Final = 6  # written by the trainer: the serial number of the task that it waits for
-CANCELLED: Final = 7  # written by the trainer: unless 0, tasks from this serial number on are not loaded
 
 WHOLE_BATCH: Final = -1  # the POSITION during __getitems__, a gather, collation and batch_transform
 INIT_FN: Final = -2  # the POSITION during worker_init_fn

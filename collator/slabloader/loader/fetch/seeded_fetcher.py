@@ -1,7 +1,6 @@
 """Batches of a map-style dataset under sample seeding: any process gives the same for the same place."""
 
 import functools
-import itertools
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -12,17 +11,10 @@ from slabloader.loader.config import Config
 from slabloader.loader.fetch.fetcher import FatalSamples, RetryPlan
 from slabloader.loader.fetch.map_fetcher import MapFetcher, spares_in_turn
 from slabloader.loader.progress import Once
-from slabloader.loader.sampling.checksum import checksum
 from slabloader.loader.sampling.held_generators import AttributeWatch
 from slabloader.loader.sampling.seeds import Seeder, current_sample, derive, torch_seeds
 
 _MOST_WATCHES = 32  # that bring no generator, as in a dataset that fills a cache
-_REPEATED = 4
-_REMEMBERS = (
-    "The dataset changes as it loads, and gave another sample for the same index and seeds. Each sample "
-    "still comes once, but under sample seeding its content now depends on which worker loaded what before. "
-    'So runs and resumes do not repeat exactly. With seeding="torch", runs do.'
-)
 _MADE_LATE = (
     "The random generator {} was made in mid-epoch, so a few batches may have drawn from it before sample "
     "seeding found it. Their numbers depend on the workers, and may repeat. Make it in __init__, or use "
@@ -51,7 +43,6 @@ class SeededFetcher(MapFetcher):
         self._is_unsearched = self._has_reported_late = False  # the first: since the batch before this
         self._watch: AttributeWatch | None = None
         self._watches_left = _MOST_WATCHES
-        self._repeated: tuple[list[Any], list[int]] | None = None  # indices, and their samples' checksums
         self._replaced_row: int | None = None  # the one for which a spare is being read
 
     def fetch(self, number: int, indices: Any, retry: RetryPlan | None = None) -> Any:
@@ -87,20 +78,6 @@ class SeededFetcher(MapFetcher):
         if generators.own is not before:
             self._watch = AttributeWatch(generators.roots) if self._watches_left > 0 else None
         return has_changed
-
-    def check_that_samples_repeat(self, indices: Any) -> bool:
-        """For a dataset that changes, as a cache does too. False until it is called after a second batch."""
-        rows = list(itertools.islice(indices, _REPEATED)) if self._batched else [indices]
-        rows, before = self._repeated or (rows, None)
-        seed, found = Seeder(0, self.generators.own), []
-        self.reader.work_on_batch(len(rows))
-        for row, index in enumerate(rows):
-            seed(row)
-            found.append(checksum(self._config.dataset[index]))
-        self._repeated = rows, found
-        if before not in (None, found):
-            self.found().warnings.append(Once(_REMEMBERS))
-        return before is not None
 
     def _fetch_seeded(self, number: int, indices: Any, retry: RetryPlan | None) -> Any:
         if self.place.key != self._key:

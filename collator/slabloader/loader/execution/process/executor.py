@@ -21,7 +21,6 @@ from slabloader.loader.execution.process.memory_limits import Window
 from slabloader.loader.execution.process.parts import Joined
 from slabloader.loader.execution.process.protocol import (
     Response,
-    Rewind,
     WorkerHandle,
     WorkerTask,
     decode_indices,
@@ -32,10 +31,8 @@ from slabloader.loader.execution.process.start_method import start_workers
 from slabloader.loader.execution.process.worker import WorkerMain
 from slabloader.loader.execution.worker import OUTCOMES, BeginEpoch, Reply, WorkerSetup
 from slabloader.loader.fetch import heartbeat
-from slabloader.loader.fetch.footprint import may_deepen
 from slabloader.loader.progress import START, Diagnostics, Epoch, Outcome, WorkerState
 from slabloader.loader.report import failures
-from slabloader.loader.sampling.index_sources import ArraySource
 from slabloader.slabs._pool import Pool
 from slabloader.slabs.transport import pack
 from slabloader.system.native import gate
@@ -43,22 +40,11 @@ from slabwatch.workers import Exited, Stalled, WorkerGroup
 
 # Python's handler for a signal that comes just before poll(), or to another thread, runs only after it.
 _LONGEST_WAIT_S = 0.2
-GLANCE_S = 0.002  # how often a wait looks for a worker that could load further ahead
 # After a wait that Ctrl-C or the timeout broke off, a worker that is still this long at one sample is
 # taken to be the reason, and the next epoch does not wait for it.
 PATIENCE_AFTER_BREAK_S = 1.0
-_DEEPEST = 16  # batches for each worker
-_WORTH_DEEPENING_S = 0.04  # in all, of waits that are longer than a glance
-
 
 _BATCH = Outcome.BATCH  # looking up a member of an enum is slow
-
-
-def _has_run_out(worker: WorkerHandle) -> bool:
-    words = worker.heartbeat
-    return not worker.tasks or (
-        words[heartbeat.TASK] == worker.tasks[-1].serial and not words[heartbeat.ALLOWANCE]
-    )
 
 
 class ProcessExecutor(Executor):
@@ -76,7 +62,6 @@ class ProcessExecutor(Executor):
             epoch.epoch_config(), pack(self._spares, None), None, False, next(self._epochs)
         )
         self._watches_all = not config.in_order or config.timeout > 0
-        self._may_deepen, self.lead = may_deepen(config) and type(epoch.source) is ArraySource, 0
         with gate:
             for worker, state in zip(self._workers, itertools.cycle(epoch.progress.workers)):
                 worker.state = state
@@ -85,9 +70,7 @@ class ProcessExecutor(Executor):
 
     def _start(self, epoch: Epoch) -> None:
         config, depth = self._config, self._config.prefetch_factor * self._config.workers
-        self._window = Window(
-            config, self._pool, depth, max(depth, may_deepen(config) * _DEEPEST * config.workers)
-        )
+        self._window = Window(config, self._pool, depth, depth)
         setup = WorkerSetup(config, epoch.start.base_seed, epoch.start.datapipe_seed)
         self._group = self._started(WorkerMain(setup, self._pool), config.workers)
 
@@ -106,9 +89,6 @@ class ProcessExecutor(Executor):
         self._stalls: list[tuple[Stalled, WorkerTask | None]] = []
         self._decisions: list[recovery.RecoveryDecision] = []
         self._heard = 0.0
-        self._long_waits = 0.0, 0.0, 0.0  # the sum of the earlier ones, and the start and length of the last
-        self._is_stateless: bool | None = None
-        self._rewinding: set[int] = set()
         self._is_sound = self._has_events = self._wait_was_broken = False
         return group
 
@@ -144,8 +124,6 @@ class ProcessExecutor(Executor):
             sent -= 1
         for at in range(sent, min(len(tasks), most or self._window.size)):
             task = tasks[at]
-            if self._rewinding and not self._rewind(self._workers[task.worker]):
-                break
             task.serial, worker = next(self._serials), self._workers[task.worker]
             if task.outcome is None:
                 worker.tasks.append(task)
@@ -156,61 +134,14 @@ class ProcessExecutor(Executor):
         if tasks:
             self._workers[tasks[0].worker].heartbeat[heartbeat.AWAITED] = tasks[0].serial
 
-    def take_back(self, tasks: list[WorkerTask]) -> None:
-        for task in reversed(tasks):
-            if task.serial:
-                worker, task.abandoned, task.is_cancelled = self._workers[task.worker], True, True
-                worker.state, worker.taken_back = task.before or worker.state, task
-                first = worker.heartbeat[heartbeat.CANCELLED] or task.serial
-                worker.heartbeat[heartbeat.CANCELLED] = min(first, task.serial)
-                self._rewinding.add(worker.index)
-
-    def _rewind(self, worker: WorkerHandle) -> bool:
-        """False while it has yet to answer, since its state is not known until then."""
-        if worker.index in self._rewinding and not worker.tasks:
-            self._rewinding.remove(worker.index)
-            worker.heartbeat[heartbeat.CANCELLED] = 0
-            task, worker.taken_back = worker.taken_back, None
-            loaded = (task.number, task.indices) if task and task.outcome is _BATCH else None
-            self._send(worker, pickle.dumps(Rewind(worker.state.random, loaded)))
-        return worker.index not in self._rewinding
-
     def _send(self, worker: WorkerHandle, frame: bytes) -> None:
         if worker.is_running and not worker.channel.send(frame):
             self._backlogged.add(worker.index)
 
     def wait(self, task: Task, since: float) -> None:
-        longest = _LONGEST_WAIT_S
-        if self._may_deepen and self._is_stateless:
-            if self._has_waited_enough(since) and self._deepen():
-                return
-            longest = GLANCE_S if self._window.can_deepen or not self.lead else longest
-        watches_all = self._watches_all or (self._may_deepen and self._is_stateless is None)  # any may tell
-        self._wait(self._workers if watches_all else [self._workers[task.worker]], since, longest)
+        self._wait(self._workers if self._watches_all else [self._workers[task.worker]], since)
 
-    def _has_waited_enough(self, since: float) -> bool:
-        """A busy machine delays any worker now and then, which is no reason to use more memory."""
-        if (seconds := time.perf_counter() - since) < GLANCE_S:
-            return False
-        earlier_s, last_since, last_s = self._long_waits
-        earlier_s += 0 if since == last_since else last_s
-        self._long_waits = earlier_s, since, seconds
-        return earlier_s + seconds >= _WORTH_DEEPENING_S
-
-    def _deepen(self) -> bool:
-        """For a trainer that waits. Large batches go deeper only if a worker has run out of tasks."""
-        depth, window = self._config.prefetch_factor * self._config.workers, self._window
-        if len(self._tasks) < depth + self.lead:
-            return False
-        if not self.lead:
-            window.allow_small()
-        if window.can_deepen and window.size <= depth + self.lead and any(map(_has_run_out, self._workers)):
-            window.deepen(self._config.workers)
-        before, self.lead = self.lead, max(window.size - depth, 0)
-        self._watches_all |= self.lead > 0  # or their replies would fill the sockets
-        return self.lead > before
-
-    def _wait(self, workers: list[WorkerHandle], since: float, longest: float = _LONGEST_WAIT_S) -> None:
+    def _wait(self, workers: list[WorkerHandle], since: float) -> None:
         self._wait_was_broken = True
         if self._dead or self._stalls:
             self._judge()
@@ -218,7 +149,7 @@ class ProcessExecutor(Executor):
             left = max(since, self._heard) + (self._config.timeout or math.inf) - time.perf_counter()
             if left <= 0:
                 raise RuntimeError(f"DataLoader timed out after {self._config.timeout} seconds")
-            self._poll(workers, min(left, longest), since)
+            self._poll(workers, min(left, _LONGEST_WAIT_S), since)
         self._wait_was_broken = False
 
     def _poll(self, workers: list[WorkerHandle], seconds: float, since: float) -> None:
@@ -284,12 +215,7 @@ class ProcessExecutor(Executor):
     def _take_in(self, worker: WorkerHandle, task: WorkerTask, response: Response) -> None:
         reply, slabs = tuple.__new__(Reply, response.reply), response.slabs
         claimed: Any = None
-        task.before, task.state = worker.state, reply.applied_to(worker.state, self._stats)
-        if not task.is_cancelled:
-            worker.state = task.state
-        if response.is_stateless is not None and self._is_stateless is not False:
-            self._is_stateless = response.is_stateless
-            self.lead *= self._is_stateless
+        worker.state = task.state = reply.applied_to(worker.state, self._stats)
         task.outcome, task.samples = OUTCOMES[reply.outcome], reply.samples
         worker.retiring = worker.retiring or response.retiring
         worker.blameless_deaths, self._wait_was_broken = 0, False
@@ -411,8 +337,6 @@ class ProcessExecutor(Executor):
         """Torch's workers finish an abandoned epoch's tasks too, and their random generators show it."""
         is_wary, began = self._wait_was_broken, time.perf_counter()
         with gate:
-            extra = len(self._tasks) - self._config.prefetch_factor * self._config.workers
-            self.take_back([self._tasks.pop() for _ in range(extra)][::-1])
             for task in self._tasks:
                 task.abandoned = True
         moved = {worker.index: (-1, 0.0) for worker in self._workers}
@@ -433,7 +357,5 @@ class ProcessExecutor(Executor):
                         group.kill(worker.index)
                 if not any(worker.tasks for worker in self._workers):
                     self._tasks.clear()
-                    for worker in self._workers:
-                        self._rewind(worker)
                     return
             self._wait(self._workers, math.inf if is_wary else began)

@@ -14,7 +14,6 @@ from slabloader.loader.execution.process._channel import Channel
 from slabloader.loader.fetch.fetcher import Place, RetryPlan
 from slabloader.loader.progress import WorkerState
 from slabloader.loader.report.failures import Frozen
-from slabloader.loader.sampling.randomness import Snapshot
 from slabloader.slabs._field import received
 from slabloader.slabs._pool import Pool
 from slabloader.slabs.transport import pack
@@ -52,14 +51,6 @@ class Response(NamedTuple):
     slabs: list[tuple[int, int, int]]  # those that the payload refers to
     nbytes: int
     retiring: str | None  # why the worker ends after this
-    is_stateless: bool | None  # see Footprint
-
-
-class Rewind(NamedTuple):
-    """Puts a worker's generators back to where they were before some tasks that were taken back."""
-
-    random: Snapshot
-    loaded: tuple[int, Indices] | None  # the first of those tasks, if it gave a batch
 
 
 def encode_indices(indices: Any, batched: bool) -> Indices:
@@ -96,8 +87,6 @@ class WorkerTask(Task):
 
     serial = 0  # until it is sent
     abandoned = False  # its epoch has ended, but it is still run, as torch's workers would run it
-    is_cancelled = False  # torch's workers would not have run it, so it leaves no trace
-    before: WorkerState | None = None  # its worker's, once it is answered
     deaths = 0
     retry: RetryPlan | None = None
 
@@ -141,7 +130,6 @@ class WorkerHandle:
         self.state = state  # after its last reply
         self.tasks: collections.deque[WorkerTask] = collections.deque()  # sent, and not yet answered
         self.is_running = channel.fd >= 0  # or about to be replaced
-        self.taken_back: WorkerTask | None = None  # the first, until it has been rewound
         self.retiring: str | None = None
         self.is_dismissed = False  # it was asked to end, and is not replaced then
         self.exited: Exited | None = None  # until it is replaced

@@ -14,11 +14,7 @@ from slabloader import messages
 from slabloader.loader.execution.autoscale import Autoscaler, first_count
 from slabloader.loader.execution.executor import Task
 from slabloader.loader.execution.process._work_table import WorkTable
-from slabloader.loader.execution.process.executor import (
-    GLANCE_S,
-    PATIENCE_AFTER_BREAK_S,
-    ProcessExecutor,
-)
+from slabloader.loader.execution.process.executor import PATIENCE_AFTER_BREAK_S, ProcessExecutor
 from slabloader.loader.execution.process.jobs import Jobs
 from slabloader.loader.execution.process.memory_limits import Window, workers_that_fit
 from slabloader.loader.execution.process.parts import Splitter
@@ -35,6 +31,7 @@ from slabloader.loader.sampling.index_sources import IndexSource
 from slabloader.system.native import gate
 from slabwatch.workers import Exited, Stalled, WorkerGroup
 
+_GLANCE_S = 0.002  # how often a wait looks for a worker that could load further ahead
 _SHARED_BATCHES = 3  # one that is due, one that is being filled, and one for those who finish early
 _NUMBER_BITS = 40  # of a priority, below those of the epoch
 
@@ -242,13 +239,13 @@ class QueueExecutor(ProcessExecutor):
         began, is_starved = time.perf_counter(), jobs.table.has_backlog()
         if (
             is_held_back
-            and began - since >= GLANCE_S
+            and began - since >= _GLANCE_S
             and jobs.table.resting(0, False) >= 0
             and not is_starved
         ):
             window.deepen(1)
             return
-        if poller.poll(min(seconds, GLANCE_S) if is_held_back or self._backlogged else seconds):
+        if poller.poll(min(seconds, _GLANCE_S) if is_held_back or self._backlogged else seconds):
             self._heard = time.perf_counter()
         if is_starved and self._autoscaler is not None:
             self._autoscaler.note_starving(time.perf_counter() - began)

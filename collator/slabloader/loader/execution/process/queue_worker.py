@@ -10,12 +10,11 @@ import multiprocessing.reduction
 import pickle
 from typing import Any
 
-from slabloader.loader.checks.base import are_on
 from slabloader.loader.execution.process._work_table import WorkTable
 from slabloader.loader.execution.process.parts import freeze_outline
 from slabloader.loader.execution.process.protocol import JobRequest, decode_indices
 from slabloader.loader.execution.process.worker import ProcessWorker, WorkerMain
-from slabloader.loader.execution.worker import BUSY_S, WorkerSetup
+from slabloader.loader.execution.worker import WorkerSetup
 from slabloader.loader.fetch import heartbeat
 from slabloader.loader.fetch.fetcher import Place
 from slabloader.loader.progress import Outcome
@@ -64,7 +63,6 @@ class _QueueWorker(ProcessWorker):
         self._table, self._epoch, self._is_dismissed = table, 0, False
         self._claims: collections.deque[_Claim] = collections.deque()  # the first is in hand
         super().__init__(setup, pool, context)
-        self._checks_repeats = context.index == 0 and self._fetcher.source is None and are_on()
 
     def _is_needed(self) -> bool:
         return any(self._table.is_needed(claim.priority) for claim in self._claims)
@@ -122,16 +120,7 @@ class _QueueWorker(ProcessWorker):
         if self._config.concurrency > 1 and self._fetcher.source is not None:
             self._fetcher.started, self._fetcher.source.on_room = claim.started, self._claim_ahead
         place = tuple.__new__(Place, job.place)
-        reply = self.answer(job.number, job.indices, job.retry, place)
-        if self._checks_repeats and self._footprint.has_changed and not job.retry:
-            self._checks_repeats = False
-            with contextlib.suppress(Exception):  # a bad sample has been reported already
-                self._checks_repeats = not self._fetcher.check_that_samples_repeat(
-                    decode_indices(job.indices)
-                )
-        self._respond(job.serial, reply)
-        if self._checks_repeats:
-            self._footprint.note_batch(reply[BUSY_S])
+        self._respond(job.serial, self.answer(job.number, job.indices, job.retry, place))
 
     def _window(self, loan: Any, start: int, rows: int) -> Any:
         try:

@@ -13,14 +13,12 @@ import torch
 
 from slabloader.loader.execution.process._channel import Channel
 from slabloader.loader.execution.process.memory_limits import MemoryLimit, RoomWaiter
-from slabloader.loader.execution.process.protocol import Request, Rewind, decode_indices
-from slabloader.loader.execution.worker import BUSY_S, BeginEpoch, Reply, Worker, WorkerSetup
+from slabloader.loader.execution.process.protocol import Request, decode_indices
+from slabloader.loader.execution.worker import Worker, WorkerSetup
 from slabloader.loader.fetch import heartbeat
 from slabloader.loader.fetch.fetcher import RetryPlan
-from slabloader.loader.fetch.footprint import Footprint, may_deepen
-from slabloader.loader.progress import Once, Outcome
+from slabloader.loader.progress import Outcome
 from slabloader.loader.report import failures
-from slabloader.loader.sampling.checksum import checksum
 from slabloader.slabs._field import SMALL_BYTES, allocate
 from slabloader.slabs._pool import Pool
 from slabloader.slabs.transport import Parcel, pack
@@ -28,13 +26,6 @@ from slabloader.torch_internals import is_spawning
 from slabwatch.workers import WorkerContext
 
 _EXIT_GRACE_S = 2.0
-_UNREPEATABLE = (
-    "The workers had loaded further ahead than torch's when the epoch was left or its batch size changed, "
-    "and the dataset does not give the same batch twice. If it keeps state, later batches now differ from "
-    "torch's. The prefetch stays at torch's depth from here on. To have that from the start, give "
-    "prefetch_factor=2, or under slabloader run any other value."
-)
-_NOT_LOADED = Reply(Outcome.DROPPED.value, None, 0, 0.0, 0.0, 0.0, None, None, None, None, None)[:]
 
 
 class WorkerMain:
@@ -81,7 +72,6 @@ def _exit_soon(code: int) -> None:
 class ProcessWorker(Worker):
     _dumps = staticmethod(lambda value: pack(value, None))
     _retiring: str | None = None
-    _has_checked = _is_unrepeatable = False  # the second until that has been reported
 
     def __init__(self, setup: WorkerSetup, pool: Pool, context: WorkerContext) -> None:
         self._pool, self._channel, self._nbytes = pool, Channel(context.fd, True), 0
@@ -95,7 +85,6 @@ class ProcessWorker(Worker):
         )
         limit = setup.config.worker_memory_limit
         self._memory_limit = None if limit is None else MemoryLimit(limit)
-        self._footprint, self._may_deepen = Footprint(setup.config), may_deepen(setup.config)
         super().__init__(setup, context.index, pool, context.heartbeat)
 
     def _is_needed(self) -> bool:
@@ -109,55 +98,22 @@ class ProcessWorker(Worker):
             message = pickle.loads(frame)
             if type(message) is tuple:
                 self._serve_one(tuple.__new__(Request, message))
-            elif type(message) is BeginEpoch:
-                self.begin(message)
             else:
-                self._check_the_rewind(message)
-                self.rewind(message.random)
+                self.begin(message)
             if self._retiring:
                 return True
         return False
 
-    def _check_the_rewind(self, message: Rewind) -> None:
-        """Once. If a batch that was taken back does not repeat, there is state that the Footprint missed."""
-        fetcher, pool = self._fetcher, self._pool
-        if message.loaded is None or self._has_checked or fetcher.pending is not None:
-            return
-        (number, indices), checksums, self._has_checked = message.loaded, set(), True
-        diagnostics, waiter, pool.wait_for_room = fetcher.diagnostics, pool.wait_for_room, None
-        for _ in range(2):
-            self.rewind(message.random)
-            fetcher.reader.work_on_batch(1)
-            try:
-                checksums.add(checksum(fetcher.fetch(number, decode_indices(indices))))
-            except Exception as error:
-                fetcher.doing(None)
-                checksums.add(hash(type(error)))
-        fetcher.diagnostics, pool.wait_for_room = diagnostics, waiter
-        self._heartbeat[heartbeat.ALLOWANCE] = 0
-        if len(checksums) > 1:
-            self._footprint.is_stateless, self._is_unrepeatable = False, True
-
     def _serve_one(self, request: Request) -> None:
         self._take_up(request.serial)
-        if 0 < self._heartbeat[heartbeat.CANCELLED] <= request.serial:
-            self._respond(request.serial, _NOT_LOADED)
-            return
-        if self._is_unrepeatable:
-            self._is_unrepeatable = False
-            self._fetcher.found().warnings.append(Once(_UNREPEATABLE))
-        reply = self.answer(request.number, request.indices, request.retry)
-        if self._may_deepen:
-            self._footprint.note_batch(reply[BUSY_S])
-        self._respond(request.serial, reply)
+        self._respond(request.serial, self.answer(request.number, request.indices, request.retry))
 
     def _take_up(self, serial: int) -> None:
         self._fetcher.reader.work_on_batch(1)
         self._heartbeat[heartbeat.TASK] = serial
 
     def _respond(self, serial: int, reply: tuple[Any, ...]) -> None:
-        response = serial, reply, self._sent, self._nbytes, self._retiring, self._footprint.is_stateless
-        frame = pickle.dumps(response)
+        frame = pickle.dumps((serial, reply, self._sent, self._nbytes, self._retiring))
         self._sent.clear()
         self._heartbeat[heartbeat.ALLOWANCE] = 0  # from here on it waits for the trainer
         self._channel.send(frame)
