@@ -22,7 +22,6 @@ PAGES = {
         *("slabloader.DataLoader", "slabloader.rng", "slabloader.WorkerError"),
         ("Sample seeding", _LOADER + "sampling.seeds"),
         ("Automatic workers", _LOADER + "execution.autoscale"),
-        ("Deeper prefetch", _LOADER + "fetch.footprint"),
         ("Devices", _LOADER + "device"),
         ("Pinning", "slabloader.slabs.pinning"),
         ("Bad samples", _LOADER + "report.bad_samples"),

@@ -33,20 +33,56 @@ class NestingError(CollateError, RecursionError):
     """A sample contains itself, or is nested too deeply. Torch raises RecursionError for that."""
 
 
-class _Verbatim(str):
+class Verbatim(str):
     """Stays readable in an exception that shows the repr of its arguments, as KeyError does."""
 
     def __repr__(self) -> str:
         return str(self)
 
 
+class _Reworded(Verbatim):
+    """A message of ours. It remembers the arguments that it has replaced, but does not pickle them."""
+
+    replaced: tuple[Any, ...]
+    addition: str
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Verbatim, (str(self),)
+
+
+def _in_place_of(replaced: tuple[Any, ...], message: str, addition: str) -> _Reworded:
+    ours = _Reworded(message)
+    ours.replaced, ours.addition = replaced, addition
+    return ours
+
+
+def collate_error(message: str, torchs_message: str) -> CollateError:
+    """For samples over which torch raises a RuntimeError with `torchs_message`."""
+    return CollateError(_in_place_of((torchs_message,), message, message))
+
+
+def in_torchs_words(error: Exception) -> tuple[Exception, str]:
+    """Takes our wording back out of an error of collation. Returns the error, and that wording."""
+    if not error.args or type(ours := error.args[-1]) is not _Reworded:
+        return error, ""
+    if type(error) is CollateError:
+        error = RuntimeError().with_traceback(error.__traceback__)
+    error.args = ours.replaced
+    return error, ours.addition
+
+
+def add_note(error: _Error, text: str) -> _Error:
+    """Adds text to an exception's traceback alone. Unlike its own method, this suits a frozen one too."""
+    if text not in (notes := vars(error).get("__notes__", ())):
+        error.__dict__["__notes__"] = [*notes, text]
+    return error
+
+
 def annotate(error: _Error, text: str) -> _Error:
     """Adds text to an exception's message, and keeps its type and attributes."""
     with contextlib.suppress(AttributeError, TypeError):  # it may be frozen
         _add_to_message(error, text)
-    if text not in message_of(error):
-        error.__dict__["__notes__"] = [*vars(error).get("__notes__", ()), text]
-    return error
+    return error if text in message_of(error) else add_note(error, text)
 
 
 def _add_to_message(error: BaseException, text: str) -> None:
@@ -57,9 +93,9 @@ def _add_to_message(error: BaseException, text: str) -> None:
         error.reason = f"{error.reason}\n{text}"
         error.args = (*before[:-1], error.reason)
     elif len(before) == 1 or (not before and _takes_any_arguments(error)):
-        error.args = (_Verbatim(f"{message_of(error)}\n{text}".lstrip()),)
+        error.args = (_in_place_of(before, f"{message_of(error)}\n{text}".lstrip(), text),)
     elif _takes_any_arguments(error):
-        error.args = (*before, _Verbatim(text))
+        error.args = (*before, _in_place_of(before, text, text))
     if text not in message_of(error):  # it has a __str__ of its own
         error.args = before
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch.utils.data import ConcatDataset, Subset, TensorDataset, default_collate, random_split
 
+import slabloader
 from slabloader.datasets import ArrayDataset, Convert
 from slabloader.datasets.dtypes import TORCH_DTYPES
 from slabloader.datasets.gather import plan_gather
@@ -112,8 +113,37 @@ def test_a_plan_follows_a_tensor_that_moves():
     tensor.share_memory_().add_(5)
     assert [field.result().tolist() for field in gather(np.array([1, 2]), Field, 1)] == [[6, 7], [6, 7]]
     tensor.set_(torch.arange(3))
-    with pytest.raises(RuntimeError, match="changed its shape"):
+    with pytest.raises((IndexError, TypeError)):  # which leaves the batch to the loop over samples
         gather(np.array([9]), Field, 1)
+
+
+def relabel_by_a_subclass(dataset):
+    dataset.dataset.__class__ = type("Zeros", (TensorDataset,), {"__getitem__": lambda self, index: (0,)})
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda it: setattr(it, "indices", [7, 6, 5, 4, 3, 2]),
+        lambda it: it.indices.reverse(),
+        lambda it: setattr(it, "dataset", TensorDataset(torch.ones(8), torch.zeros(8, 3))),
+        lambda it: setattr(it, "dataset", [(-1,)] * 8),
+        lambda it: setattr(it.dataset, "tensors", (-torch.arange(8),)),
+        lambda it: setattr(it.dataset.tensors[0], "data", torch.ones(8, 2)),
+        lambda it: it.dataset.tensors[0].t_(),
+        lambda it: it.dataset.tensors[0].requires_grad_(),
+        relabel_by_a_subclass,
+    ],
+)
+def test_a_change_between_two_batches_counts_at_once_as_in_torch(change):
+    def epoch(kind):
+        dataset = Subset(TensorDataset(torch.arange(64.0).reshape(8, 8)), list(range(6)))
+        batches = iter(kind(dataset, 2))
+        first = next(batches)
+        change(dataset)
+        return [[(field.tolist(), field.requires_grad) for field in each] for each in (first, *batches)]
+
+    assert epoch(slabloader.DataLoader) == epoch(torch.utils.data.DataLoader)
 
 
 class Tagged(torch.Tensor):

@@ -50,7 +50,7 @@ def best(stats, machine=None, takes_options=True, **changes):
         ("short epochs", "with prefetch_next_epoch=True ("),
         ("cold workers", "Set persistent_workers=True."),
         ("big batches", 'seeding="sample" (its random numbers differ from torch\'s). An epoch has few'),
-        ("slow samples", 'seeding="sample" (its random numbers differ from torch\'s). A few slow samples'),
+        ("slow samples", "Set prefetch_factor=8. Some batches take much longer"),
         ("remote", "concurrency=16"),
         ("too few workers", 'num_workers=5, or num_workers="auto"'),
         ("no workers", "num_workers=3"),
@@ -73,6 +73,12 @@ def test_sample_seeding_is_never_advised_where_it_cannot_work(obstacle):
             assert not re.search('seeding|concurrency|prefetch_next_epoch|"auto"', text)
     assert "Set num_workers=23" in best(WORKLOADS["remote"](), None, takes_options, **obstacle)
     assert "prefetch_factor=8" in best(WORKLOADS["slow samples"](), None, takes_options, **obstacle)
+
+
+def test_a_deeper_prefetch_is_a_flag_for_an_unchanged_script_and_gives_way_to_sample_seeding():
+    stats = WORKLOADS["slow samples"]
+    assert best(stats(), is_installed=True).startswith("Run with --prefetch-factor 8.")
+    assert 'seeding="sample"' in best(stats(), prefetch_factor=8)
 
 
 def test_prefetching_the_next_epoch_comes_with_the_workers_that_it_needs():

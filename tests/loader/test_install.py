@@ -117,6 +117,62 @@ def test_options_that_a_loader_cannot_have_are_not_dropped_in_silence(caplog):
     assert "stays on torch, without on_error" in caplog.text
 
 
+class Counted:
+    """A sampler that shows how far it has been read."""
+
+    drawn = 0
+
+    def __iter__(self):
+        for self.drawn in range(1, 100):
+            yield 0
+
+
+@pytest.mark.parametrize(("given", "drawn"), [(None, 6), (8, 16)])
+def test_the_prefetch_factor_is_the_scripts_unless_one_is_given(given, drawn):
+    slabloader.install(prefetch_factor=given)
+    iterator = iter(DataLoader([0], sampler=(sampler := Counted()), num_workers=2, prefetch_factor=3))
+    assert sampler.drawn == drawn and next(iterator) == 0
+    assert len(list(DataLoader(range(4)))) == 4 and slabloader.report()[-1]["accelerated"]
+    with pytest.raises(ValueError, match="prefetch_factor must be"):
+        slabloader.install(prefetch_factor=0)
+
+
+def test_an_argument_of_a_later_torch_keeps_the_loader_there_unless_it_is_at_its_default(monkeypatch):
+    stock = DataLoader.__init__
+
+    def later(self, *arguments, worker_method=None, **keywords):
+        self._worker_method = worker_method or "process"
+        stock(self, *arguments, **keywords)
+
+    monkeypatch.setattr(DataLoader, "__init__", later)
+    for given in ({}, {"worker_method": "process"}, {"worker_method": "thread"}):
+        assert len(list(DataLoader(range(4), 2, **given))) == 2
+    assert [row["accelerated"] for row in slabloader.report()] == [True, True, False]
+    assert "_worker_method" in slabloader.report()[-1]["reason"]
+
+
+class OneBad:
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, index):
+        return 1 // (index - 13)
+
+
+@pytest.mark.parametrize("on_error", ["skip", "replace"])
+@pytest.mark.parametrize("no_gradients", [torch.no_grad, torch.inference_mode])
+def test_on_error_is_for_training_and_a_prediction_raises(on_error, no_gradients):
+    slabloader.install(on_error=on_error)
+    assert len(list(DataLoader(OneBad(), 4))) == 10
+    with no_gradients():
+        assert len(list(DataLoader(OneBad(), 4, shuffle=True))) == 10
+        assert "left out" not in closing_report(registry.records())
+        for sampler in (None, torch.utils.data.DistributedSampler(OneBad(), 1, 0, shuffle=False)):
+            with pytest.raises(ZeroDivisionError):
+                list(DataLoader(OneBad(), 4, sampler=sampler))
+    assert f'on_error="{on_error}" is for training, and was left out' in closing_report(registry.records())
+
+
 def test_a_killed_worker_is_replaced():
     iterator = iter(DataLoader(range(40), 2, num_workers=2))
     os.kill(iterator._workers[0].pid, signal.SIGKILL)

@@ -24,7 +24,7 @@ from slabloader.cli.launch import become, check_startable, command_of, environme
 from slabloader.cli.report_file import empty, report_path
 from slabwatch.units import parse_time
 
-_OPTIONS = ("on_error", "sample_timeout", "on_worker_death", "pin")
+_OPTIONS = ("on_error", "sample_timeout", "on_worker_death", "pin", "prefetch_factor")
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +38,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
         type=_word,
         choices=("raise", "skip", "replace"),
         default="raise",
-        help="what a bad sample gets: raise (the default), skip or replace",
+        help="what a bad sample of a training loader gets: raise (the default), skip or replace",
     )
     add("--sample-timeout", metavar="T", type=_seconds, help="replace a worker that spends T on one sample")
     add(
@@ -58,6 +58,12 @@ def describe(parser: argparse.ArgumentParser) -> None:
         default="copy",
         help="for pin_memory=True: copy (the default) on a background thread as torch does, "
         "or pin the slabs in-place",
+    )
+    add(
+        "--prefetch-factor",
+        metavar="N",
+        type=_count,
+        help="have each worker load N batches ahead, in place of the script's own number",
     )
     add("--report", metavar="FILE", help="write a JSON line for each loader of each process")
     add("--quiet", action="store_true", help="print no closing report")
@@ -81,6 +87,12 @@ def execute(arguments: argparse.Namespace) -> None:
 
 def _word(text: str) -> str:
     return text.strip().lower()
+
+
+def _count(text: str) -> int:
+    if not text.strip().isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"it must be a whole number, 1 or more, but got {text!r}.")
+    return int(text)
 
 
 def _seconds(text: str) -> float:

@@ -5,6 +5,7 @@ might not is refused, and the loader reads it sample by sample.
 """
 
 from collections.abc import Callable, Iterator
+from operator import is_not
 from typing import Any
 
 import numpy as np
@@ -24,15 +25,18 @@ _STOCK_READERS: dict[type, dict[str, object]] = {
     base: {name: getattr(base, name, None) for name in ("__getitem__", "__getitems__", "__getattribute__")}
     for base in (Subset, TensorDataset, ArrayDataset)
 }
+_ATTRIBUTES = ("dataset", "indices", "tensors", "columns", "names", "__getitems__")
 
 
 class Gather:
     """Writes the samples at `indices` into memory from `allocate`, and returns what `allocate` returned."""
 
     def __init__(
-        self, subsets: list[Any], columns: list[Any], names: tuple[str, ...] | None, length: int
+        self, chain: list[Any], columns: list[Any], names: tuple[str, ...] | None, length: int
     ) -> None:
-        self._subsets = subsets  # each Subset's indices, outermost first
+        self._chain = chain  # the dataset, and those inside it if it is a Subset
+        self._parts, self._layouts = _relied_on(chain)
+        self._subsets = [vars(each)["indices"] for each in chain[:-1]]
         self._columns = columns
         self._names = names
         self._length = length
@@ -43,6 +47,9 @@ class Gather:
         self, indices: Indices, allocate: Allocate, threads: int, seed_of: Callable[[int], int] | None = None
     ) -> list[Any] | dict[str, Any]:
         """Under sample seeding, `seed_of(row)` is the seed that torch's generator would have for that row."""
+        parts, layouts = _relied_on(self._chain)
+        if len(parts) != len(self._parts) or any(map(is_not, parts, self._parts)) or layouts != self._layouts:
+            self._plan_again()
         for chosen in self._subsets:
             indices = _look_up(chosen, indices)
         kernels.check_indices(indices, self._length)
@@ -50,6 +57,12 @@ class Gather:
             return self._write(indices, allocate, threads, iter(()))
         with keys_for_batch(len(indices), self._draws, seed_of) as keys:
             return self._write(indices, allocate, threads, iter(keys.T))
+
+    def _plan_again(self) -> None:
+        """The program may relabel its data between two batches, and torch would read the new data at once."""
+        if (plan := plan_gather(self._chain[0])) is None:
+            raise TypeError("the dataset has changed, and must now be read sample by sample")
+        vars(self).update(vars(plan))
 
     def _write(
         self, indices: Indices, allocate: Allocate, threads: int, keys: Iterator[Any]
@@ -66,17 +79,32 @@ class Gather:
         return fields if self._names is None else dict(zip(self._names, fields, strict=True))
 
 
+def _relied_on(chain: list[Any]) -> tuple[list[Any], list[Any]]:
+    """The objects that a plan was made from, and the layouts of the tensors, which can change in place."""
+    parts: list[Any] = []
+    for dataset in chain:
+        kind, state = type(dataset), vars(dataset)
+        parts += (kind.__getitem__, getattr(kind, "__getitems__", None), *map(state.get, _ATTRIBUTES))
+    sources = state.get("columns" if isinstance(dataset, ArrayDataset) else "tensors")
+    sources = sources if type(sources) in (tuple, list) else ()
+    layouts = [
+        (each.data_ptr(), each.shape, each.stride(), each.dtype, each.requires_grad)
+        for each in sources
+        if type(each) is torch.Tensor and each.layout is torch.strided and not each.is_nested
+    ]
+    return [*parts, *sources], layouts
+
+
 def plan_gather(dataset: object) -> Gather | None:
     """Takes microseconds, whatever the dataset's size."""
     if kernels is None:
         return None
-    subsets = []
+    chain = [dataset]
     while _reads_like(dataset, Subset, "dataset", "indices"):
         state = vars(dataset)
         if not _holds_integers(state["indices"]):
             return None
-        subsets.append(state["indices"])
-        dataset = state["dataset"]
+        chain.append(dataset := state["dataset"])
     if _reads_like(dataset, ArrayDataset, "columns", "names"):
         sources, names = vars(dataset)["columns"], vars(dataset)["names"]
     elif _reads_like(dataset, TensorDataset, "tensors"):
@@ -88,7 +116,7 @@ def plan_gather(dataset: object) -> Gather | None:
     columns = [plan_column(source) for source in sources]
     if None in columns or len({len(source) for source in sources}) != 1:
         return None
-    return Gather(subsets, columns, names, len(sources[0]))
+    return Gather(chain, columns, names, len(sources[0]))
 
 
 def _reads_like(dataset: object, base: type, *attributes: str) -> bool:

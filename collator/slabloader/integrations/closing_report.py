@@ -36,6 +36,7 @@ def _entry(group: list[Record], machine: Machine) -> list[str]:
     times = f", made {len(group):,} times," if len(group) > 1 else ""
     where = "ran on slabs" if first.reason is None else f"stayed on torch, because {first.reason}"
     lines = [f"{short_source(first.source)}: {first.loader} of {first.dataset}{times} {where}."]
+    lines += sorted({f"  {record.left_out}" for record in group if record.left_out})
     if not stats.batches:
         return [*lines, "  It gave no batch." if first.reason is None else "  Its waiting was not measured."]
     counts = {"batches": stats.batches, "workers replaced": stats.restarts, "bad samples": stats.bad_samples}

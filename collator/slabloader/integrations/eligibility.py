@@ -2,6 +2,7 @@
 
 - Its class has its own iterator, or its workers are not processes, as with MONAI's thread workers.
 - The program has replaced torch's iterators, fetchers or workers, or their code.
+- It uses an argument of torch's loader that is newer than slabloader.
 - A default device or another torch mode is active.
 - Its persistent workers were started before `install()`.
 - There is no shared memory for slabs, or the system is not Linux and no option was given.
@@ -10,7 +11,7 @@
   else these raise `AttributeError`, and `_next_index` drops the next batch with a warning. `_workers`,
   `_reset`, `_shutdown_workers`, `_num_yielded` and the settings work as in torch.
 
-If `on_error` or `sample_timeout` was given, a warning says that it does not apply to that loader.
+If an option was given, a warning says that it does not apply to that loader.
 """
 
 import functools
@@ -35,6 +36,8 @@ def reason_to_stay(loader: Any, options: Options) -> str | None:
         return "a default device or another torch mode is active, which changes how tensors are made"
     kind: type = type(loader)
     try:
+        if argument := torch_internals.unknown_argument(loader):
+            return f"it sets {argument}, which slabloader does not know of torch's loader"
         config = read_config(loader, options)
         reason = _about_the_class(kind) or _about_the_workers(loader) or _about_batching(loader, config)
         return reason or private_use(bool(config.workers))

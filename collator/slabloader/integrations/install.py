@@ -16,6 +16,7 @@ from slabloader import messages
 from slabloader.integrations import registry
 from slabloader.integrations.accelerate_notice import warn_of_repeats
 from slabloader.integrations.eligibility import reason_for_no_slabs, reason_to_stay
+from slabloader.integrations.evaluation import why_it_evaluates
 from slabloader.loader.dataloader import new_iterator
 from slabloader.loader.hooks import Options, Stats, runtime_of
 from slabloader.torch_internals import (
@@ -40,11 +41,12 @@ def install(
     sample_timeout: float | str | None = None,
     on_worker_death: str | None = None,
     pin: str | None = None,
+    prefetch_factor: int | None = None,
 ) -> None:
     """Has every `torch.utils.data.DataLoader` iterate on slabs, under the supervisor, from its next `iter()`.
 
-    It applies to this process and its forks, and calling it twice is harmless. The options are those of
-    `slabloader.DataLoader`. One that is left out is as `slabloader run` was given it, or else has its
+    It applies to this process and its forks, and calling it twice is harmless. The options are the flags of
+    `slabloader run`. One that is left out is as `slabloader run` was given it, or else has its
     default. It prints no closing report. Torch's class gains no `state_dict` and no `close()`.
     """
     global _options
@@ -53,6 +55,7 @@ def install(
         "sample_timeout": sample_timeout,
         "on_worker_death": on_worker_death,
         "pin": pin,
+        "prefetch_factor": prefetch_factor,
     }
     _options = Options(**DEFAULTS | {name: value for name, value in given.items() if value is not None})
     warn_of_missing_names()
@@ -99,7 +102,10 @@ def _choosing(theirs: Callable[[Any], Any]) -> Callable[[Any], Any]:
         if reason is not None:
             _note_fallback(loader, reason)
             return theirs(loader)
-        registry.note_iteration(loader, runtime_of(loader))
+        record = registry.note_iteration(loader, runtime_of(loader))
+        if options.on_error != "raise" and (why := why_it_evaluates(loader)):
+            record.left_out = f'on_error="{options.on_error}" is for training, and was left out: {why}.'
+            options = dataclasses.replace(options, on_error="raise")
         if not loader.num_workers:  # one option for all loaders is no mistake about this one
             options = dataclasses.replace(options, sample_timeout=None)
         warn_of_repeats(loader, options.on_error)
@@ -110,10 +116,11 @@ def _choosing(theirs: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 def _note_fallback(loader: Any, reason: str) -> registry.Record:
     record = registry.note_iteration(loader, None, reason)
-    if _options != Options() and record.source not in _warned:
+    given = [name for name, default in vars(Options()).items() if getattr(_options, name) != default]
+    if given and record.source not in _warned:
         _warned.add(record.source)
         messages.warn(
-            f"The {record.loader} of {record.source} stays on torch, without on_error and sample_timeout, "
+            f"The {record.loader} of {record.source} stays on torch, without {' and '.join(given)}, "
             f"because {reason}."
         )
     return record

@@ -25,6 +25,7 @@ class Record:
     dataset: str
     takes_options: bool  # slabloader.DataLoader could stand in its place, which it cannot for a subclass
     reason: str | None = None
+    left_out: str | None = None  # says which option did not apply to it, and why
     rank: int | None = None
     stats: Stats = dataclasses.field(default_factory=Stats)
     runtime: Callable[[], Runtime | None] = NoneType

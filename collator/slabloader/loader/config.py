@@ -35,6 +35,7 @@ class Config:
     usual_rows: int  # of a batch, as far as its sampler says
     drop_last: bool
     recipe: Recipe
+    has_collator: bool  # The program has given a Collator, so it expects that one's errors.
     pin_memory: bool
     pins_in_place: bool  # Slabs may be registered with the driver. Otherwise pinning copies, as in torch.
     device: Any  # as it was given
@@ -62,7 +63,8 @@ class Config:
 
     seeding: str
     scales_workers: bool  # `workers` is then the most
-    deepens: bool  # prefetch_factor was not given
+    has_default_prefetch: bool  # Sample seeding may then load further ahead.
+    deepens: bool
     prefetch_next_epoch: bool
     concurrency: int
 
@@ -108,9 +110,12 @@ class Options:
     concurrency: int = 1
     on_worker_death: str = "verify"
     pin: str = "copy"
+    prefetch_factor: int | None = None  # in place of the loader's own
 
     def __post_init__(self) -> None:
         own_options(self)
+        if (factor := self.prefetch_factor) is not None and not _is_count(factor, 1):
+            raise ValueError(f"prefetch_factor must be an integer, 1 or more, but got {factor!r}.")
         if self.pin not in ("copy", "in-place"):
             raise ValueError(f'pin must be "copy" or "in-place", but got {self.pin!r}.')
 
@@ -123,8 +128,8 @@ def own_options(loader: Any) -> dict[str, Any]:
             listed = ", ".join(f'"{choice}"' for choice in others)
             raise ValueError(f'{name} must be {listed} or "{last}", but got {given!r}.')
     every = loader.snapshot_every_n_steps
-    if every is not None and not _is_count(every, 1):
-        raise ValueError(f"snapshot_every_n_steps must be None or an integer, 1 or more, but got {every!r}.")
+    if every is not None and not _is_count(every, 0):
+        raise ValueError(f"snapshot_every_n_steps must be None or an integer, 0 or more, but got {every!r}.")
     if not _is_count(retries, 0):
         raise ValueError(f"max_retries must be an integer, 0 or more, but got {retries!r}.")
     if not _is_count(loader.concurrency, 1):
@@ -231,7 +236,8 @@ def read_config(loader: Any, options: Options | None = None) -> Config:
     seeding, workers = choose_seeding(loader, options or loader), loader.num_workers
     if is_auto := isinstance(workers, AutoWorkers):
         workers = min(int(workers), cpus_of_this_rank())  # the other ranks may have been started since
-    factor, rows = loader.prefetch_factor, inspect.getattr_static(loader.batch_sampler, "batch_size", 1)
+    factor = (options and options.prefetch_factor) or loader.prefetch_factor
+    rows = inspect.getattr_static(loader.batch_sampler, "batch_size", 1)
     return Config(
         dataset=loader.dataset,
         is_installed=options is not None,
@@ -241,6 +247,7 @@ def read_config(loader: Any, options: Options | None = None) -> Config:
         usual_rows=rows if _is_count(rows, 1) else 1,
         drop_last=loader.drop_last,
         recipe=collate.recipe if plug_in else Recipe(collate),
+        has_collator=plug_in,
         pin_memory=bool(loader.pin_memory or (plug_in and collate.pin_memory)),
         pins_in_place=options is None or options.pin == "in-place",
         device=loader.device if options is None and loader._has_device else None,
@@ -256,7 +263,7 @@ def read_config(loader: Any, options: Options | None = None) -> Config:
         log_rank=messages.rank(),
         seeding=seeding,
         scales_workers=is_auto and seeding == "sample",
-        # Torch's class stores its default as if it had been given.
-        deepens=factor is None or type(factor) is DefaultPrefetch or (options is not None and factor == 2),
+        has_default_prefetch=factor is None or type(factor) is DefaultPrefetch,
+        deepens=factor is None or type(factor) is DefaultPrefetch,
         **own_options(options or loader),
     )

@@ -269,7 +269,8 @@ def new_iterator(loader: torch.utils.data.DataLoader[Any], options: Options | No
         raise AssertionError("prefetch_factor must be greater than 0 for a loader with workers")
     if loader.pin_memory and loader.pin_memory_device:
         warnings.warn(
-            "pin_memory_device is deprecated, the current accelerator will be used as the device.",
+            "pin_memory_device is deprecated, the current accelerator will be used as the device,"
+            f"ignore pin_memory_device='{loader.pin_memory_device}'.",
             stacklevel=3,
         )
     if not config.workers and runtime.epoch is None:

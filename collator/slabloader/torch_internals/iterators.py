@@ -1,6 +1,8 @@
 """What it takes to stand in for torch's iterators."""
 
 import contextlib
+import functools
+import inspect
 import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -91,6 +93,36 @@ def replaced_loader_code() -> str | None:
             owner, _, name = path.rpartition(".")
             return f"{look_up(owner).__name__}.{name}"
     return None
+
+
+_KNOWN_ARGUMENTS = frozenset(
+    {"self", "dataset", "batch_size", "shuffle", "sampler", "batch_sampler", "num_workers", "collate_fn"}
+    | {"pin_memory", "drop_last", "timeout", "worker_init_fn", "multiprocessing_context", "generator"}
+    | {"prefetch_factor", "persistent_workers", "pin_memory_device", "in_order"}
+)
+_KNOWN_ATTRIBUTES = _KNOWN_ARGUMENTS | {
+    *("_DataLoader__multiprocessing_context", "_DataLoader__initialized"),
+    *("_dataset_kind", "_IterableDataset_len_called", "_iterator"),
+}
+
+
+def unknown_argument(loader: DataLoader[Any]) -> str | None:
+    """An argument that a later torch has added, if this loader does not leave it at its default."""
+    for name, default in _unknown_defaults(inspect.unwrap(DataLoader.__init__)).items():
+        value = vars(loader).get(name, default)
+        if type(value) is not type(default) or value != default:
+            return name
+    return None
+
+
+@functools.lru_cache(maxsize=1)
+def _unknown_defaults(constructor: Callable[..., None]) -> dict[str, Any]:
+    """As a loader stores them, which may be under other names or as other values than it is given them."""
+    parameters = inspect.signature(constructor).parameters.values()
+    if all(each.name in _KNOWN_ARGUMENTS or each.default is each.empty for each in parameters):
+        return {}
+    constructor(plain := StockLoader.__new__(StockLoader), ())
+    return {name: value for name, value in vars(plain).items() if name not in _KNOWN_ATTRIBUTES}
 
 
 _HAS_STRATEGIES = torch.__version__ >= "2.7"

@@ -22,6 +22,7 @@ _COSTLY_SAMPLE_S = 1e-4  # well above the cost of a read from SharedCache
 _WORKERS_START_S, _TRANSPORT_S = 0.02, 1e-4  # what workers add to an epoch, and to a batch
 _HEADROOM = 1.5  # over the workers or threads that would just keep up on average
 _MOST_LANES = 32
+_PREFETCH_FACTORS = (8, 16, 32)
 _FEW_BATCHES = 4  # for each worker in an epoch
 
 
@@ -50,7 +51,7 @@ def advise(stats: Stats, takes_options: bool, machine: Machine, share_of_epoch: 
     if stats.setup is None or not stats.batches:
         return []
     case = _Case(stats, stats.setup, takes_options, machine, share_of_epoch)
-    rules = (_in_flight, _workers, _starts, _idle_workers, _collating, _dataset)
+    rules = (_in_flight, _workers, _starts, _prefetch, _idle_workers, _collating, _dataset)
     found = sorted((advice for rule in rules for advice in rule(case)), key=lambda advice: -advice.saves_s)
     return [advice.text for advice in found if advice.saves_s >= _NOTICEABLE * (case.wait_s + case.step_s)]
 
@@ -146,6 +147,26 @@ def _starts(case: _Case) -> Iterator[Advice]:
         yield Advice(min(later_s, case.slack_s), f"{case.use(options)}. {why}.")
 
 
+def _prefetch(case: _Case) -> Iterator[Advice]:
+    """Workers that keep up on average still make the trainer wait, if a slow batch outlasts the prefetch."""
+    setup = case.setup
+    if not setup.workers or setup.is_seeded or case.epoch_batches <= _FEW_BATCHES * setup.workers:
+        return
+    turn_s = max(case.step_s * setup.workers, case.work_s) / case.batches  # between a worker's batches
+    slowest_s = max((seconds for _, seconds in case.figures["slowest_samples"]), default=0.0)
+    needed = (slowest_s + case.work_s / case.batches) / turn_s
+    factor = next((each for each in _PREFETCH_FACTORS if each >= needed), _PREFETCH_FACTORS[-1])
+    if min(needed, factor) > setup.prefetch_factor:
+        change = (
+            f"Run with --prefetch-factor {factor}" if setup.is_installed else f"Set prefetch_factor={factor}"
+        )
+        yield Advice(
+            min(case.wait_s - case.start_s, case.slack_s) * min(factor / needed, 1.0),
+            f"{change}. Some batches take much longer than others, and {setup.prefetch_factor} ahead for "
+            f"each worker do not bridge them. That keeps up to {factor * setup.workers} batches in memory.",
+        )
+
+
 def _idle_workers(case: _Case) -> Iterator[Advice]:
     """With torch's seeding each batch belongs to one worker, and the others cannot help it."""
     setup = case.setup
@@ -158,13 +179,10 @@ def _idle_workers(case: _Case) -> Iterator[Advice]:
         saves_s = batch_s * case.epochs * (1 - 1 / setup.workers) + max(case.wait_s - case.start_s, 0.0)
         text = f"{seeded}. An epoch has few batches, and all workers would then fill each one together."
         yield Advice(min(saves_s, case.slack_s), text)
-    elif slowest and slowest[0][1] > max(_OUTLIER_S, 4 * case.sample_s, batch_s):
+    elif can_share and slowest and slowest[0][1] > max(_OUTLIER_S, 4 * case.sample_s, batch_s):
         why = f"A few slow samples, of up to {slowest[0][1] * 1000:,.0f} ms, hold up the other workers"
         saves_s = min(case.wait_s - case.start_s, case.slack_s)
-        if can_share:
-            yield Advice(saves_s, f"{seeded}. {why}, which could then load past them.")
-        elif setup.prefetch_factor < 8:
-            yield Advice(saves_s / 2, f"Set prefetch_factor=8. {why}.")
+        yield Advice(saves_s, f"{seeded}. {why}, which could then load past them.")
 
 
 def _collating(case: _Case) -> Iterator[Advice]:

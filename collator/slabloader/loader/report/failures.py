@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from slabloader.errors import annotate, is_from_a_handler, message_of
+from slabloader.errors import Verbatim, add_note, annotate, in_torchs_words, is_from_a_handler, message_of
 from slabloader.loader.config import Config
 
 Frozen = tuple[bytes, str, str, str]  # a pickle, its type and message, and what to add to that
@@ -28,7 +28,9 @@ _brief.maxstring = _brief.maxother = 200
 
 
 def describe(config: Config, index: Any) -> str | None:
-    """What the dataset's own describe(index) says."""
+    """What the dataset's own describe(index) says. In an unchanged script, that name may mean anything."""
+    if config.is_installed and config.on_error == "raise":
+        return None
     try:
         method = None if config.is_stream else getattr(config.dataset, "describe", None)
         description = None if method is None else method(index)
@@ -71,11 +73,56 @@ def name_process(config: Config, worker: int | None) -> str:
 
 def whereabouts(error: Exception, config: Config, worker: int | None, doing: str) -> str:
     """What to add to its message. A worker adds the traceback too, which cannot be pickled."""
-    text = f"Caught {type(error).__name__} in {name_process(config, worker)}, while {doing}."
-    if worker is None:
-        return text
+    text = _caught(error, config, worker, doing)
+    return text if worker is None else f"{text}\n{original_traceback(error)}"
+
+
+def _caught(error: Exception, config: Config, worker: int | None, doing: str) -> str:
     wants_input = is_a_quit(error) or (type(error) is EOFError and "reading a line" in message_of(error))
-    return f"{text}{_NO_INPUT * wants_input}\n{original_traceback(error)}"
+    advice = _NO_INPUT if wants_input and worker is not None else ""
+    return f"Caught {type(error).__name__} in {name_process(config, worker)}, while {doing}.{advice}"
+
+
+def raised_here(error: Exception, config: Config, doing: str) -> Exception:
+    """What the program gets for an error in the trainer. Under install() it only gains a note."""
+    if not config.is_installed:
+        return annotate(error, _caught(error, config, None, doing))
+    return add_note(*_as_under_torch(error, config, None, doing))
+
+
+def raised_in_worker(error: Exception, config: Config, worker: int, doing: str) -> Frozen:
+    """Under install(), it is built anew from a message, as torch builds it, and gains a note."""
+    if not config.is_installed or not _picklable(type(error)):
+        return freeze(error, whereabouts(error, config, worker, doing))
+    error, note = _as_under_torch(error, config, worker, doing)
+    kind = type(error)
+    message = f"Caught {kind.__name__} in DataLoader worker process {worker}.\n{original_traceback(error)}\n"
+    return pickle.dumps(_Call(as_torch_raises, kind, message, note)), kind.__name__, message, ""
+
+
+def _as_under_torch(
+    error: Exception, config: Config, worker: int | None, doing: str
+) -> tuple[Exception, str]:
+    """The error that torch would have caught, and all that we have to say about it."""
+    is_our_collator = config.batched and config.recipe.fn is None and not config.has_collator
+    error, ours = in_torchs_words(error) if is_our_collator and doing.startswith("collating") else (error, "")
+    return error, f"{ours}\n{_caught(error, config, worker, doing)}".lstrip()
+
+
+def as_torch_raises(kind: Any, message: str, note: str) -> Exception:
+    """A program's `except` clauses rely on which type this gives, so it follows torch's rules."""
+    error: Exception
+    if kind is not KeyError and getattr(kind, "message", None):
+        try:
+            error = kind(message=message)
+        except Exception as refusal:
+            error = refusal.with_traceback(None)
+    else:
+        try:
+            error = kind(Verbatim(message) if kind is KeyError else message)
+        except Exception:
+            error = RuntimeError(message)
+    return add_note(error, note)
 
 
 def is_a_quit(error: BaseException | None) -> bool:
@@ -107,23 +154,25 @@ def _rebuilt(kind: type[Exception], arguments: tuple[Any, ...], attributes: dict
     return error
 
 
-class _InParts:
-    def __init__(self, *parts: Any) -> None:
-        self._parts = parts
+class _Call:
+    """Unpickles as the result of a call."""
+
+    def __init__(self, function: Any, *arguments: Any) -> None:
+        self._call = function, arguments
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuilt, self._parts
+        return self._call
 
 
 def _forms(error: Exception, message: str) -> Any:
     yield error
     # None and not missing, since a __getattr__ may count on it, as that of urllib's HTTPError does.
     attributes = {name: value if _picklable(value) else None for name, value in vars(error).items()}
-    yield _InParts(type(error), error.args, attributes)
+    yield _Call(_rebuilt, type(error), error.args, attributes)
     for kind in type(error).__mro__:
         if issubclass(kind, Exception):
             text = message if kind is type(error) else f"{type(error).__name__}: {message}"
-            yield _InParts(kind, annotate(Exception(), text).args, attributes)
+            yield _Call(_rebuilt, kind, annotate(Exception(), text).args, attributes)
 
 
 def _is_simple(error: Exception) -> bool:

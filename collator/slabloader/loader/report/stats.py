@@ -41,6 +41,7 @@ class Slowest:
 class Setup:
     """What advice must know of a Config. It holds none of the user's objects, so it can outlive them."""
 
+    is_installed: bool = False
     workers: int = 0
     prefetch_factor: int = 2
     concurrency: int = 1
@@ -60,6 +61,7 @@ class Setup:
     def of(cls, config: Config, has_stock_sampler: bool) -> "Setup":
         kind, recipe = type(config.dataset), config.recipe
         return cls(
+            is_installed=config.is_installed,
             workers=int(config.workers),
             prefetch_factor=config.prefetch_factor,
             concurrency=config.concurrency,

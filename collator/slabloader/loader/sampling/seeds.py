@@ -16,8 +16,7 @@ collate.
 Limits:
 
 - Anything else that a worker remembers, such as a counter, makes batches depend on which worker loaded what.
-  If the first worker sees the dataset change, it loads four samples twice more, and warns if they differ.
-  Generators of other libraries, such as OpenCV's, and `get_worker_info()` get no such warning.
+  So do the generators of other libraries, such as OpenCV's, and `get_worker_info()`.
 - A sampler that keeps state between epochs sees, after a `break`, how far ahead the loader had drawn.
 - Without workers, the trainer's own generators are put back after each batch. So no other thread may draw
   from them during `next()`.
