@@ -22,7 +22,8 @@ FLOORS = [
     *["loader.config", "loader.report", "loader.bad_samples", "loader.sampling"],
     *["loader.checks", "loader.progress"],
     *["loader.fetch", "loader.state", "loader.execution", "loader.idle", "loader.runtime", "loader.hooks"],
-    *["loader.batch_tensors", "loader.pin_thread", "loader.device", "loader.iterator", "loader.torch_names"],
+    *["loader.batch_tensors", "loader.pin_thread", "loader.destination", "loader.device"],
+    *["loader.iterator", "loader.torch_names"],
     *["loader.dataloader", "integrations", "huggingface", "public", "", "boot", "cli", "__main__"],
 ]
 # At any indentation, so also in type hints and functions.

@@ -6,6 +6,7 @@ Mersenne Twisters of Python and NumPy are read where they lie, once a probe has 
 
 import array
 import ctypes
+import functools
 import json
 import random
 import struct
@@ -107,11 +108,43 @@ def _restore_numpy(generator: np.random.RandomState, state: bytes) -> None:
 _PYTHON_IN_PLACE, _GAUSS_OFFSET = _python_lies_as_expected(), _find_numpys_gaussian()
 
 
+def _bits_reader(bits: Any) -> Callable[[], bytes]:
+    """A dataset may hold hundreds, of which a batch moves a few. The others' states are not built again."""
+    if not _holds_its_state(type(bits)):
+        return lambda: _as_json(bits.state)
+    memory, known, state = _body(bits), b"", b""
+
+    def read() -> bytes:
+        nonlocal known, state
+        if (now := memory.raw) != known:
+            state, known = _as_json(bits.state), now
+        return state
+
+    return read
+
+
+def _body(value: Any) -> "ctypes.Array[ctypes.c_char]":
+    """The memory of an object, without its count of references."""
+    return _memory(id(value) + object.__basicsize__, type(value).__basicsize__ - object.__basicsize__)
+
+
+@functools.cache
+def _holds_its_state(kind: type) -> bool:
+    """Whether each draw changes the memory of the bit generator itself, and not memory that it points to."""
+    if kind not in (np.random.PCG64, np.random.PCG64DXSM, np.random.Philox, np.random.SFC64):
+        return False
+    probe, seen = np.random.Generator(kind(1)), set()
+    for _ in range(20):
+        probe.random(dtype=np.float32)
+        seen.add(_body(probe.bit_generator).raw)
+    return len(seen) == 20
+
+
 def _reader(generator: Any) -> Callable[[], bytes]:
     if isinstance(generator, torch.Generator):
         return lambda: generator.get_state().numpy().tobytes()
     if isinstance(generator, np.random.Generator):
-        return lambda: _as_json(generator.bit_generator.state)
+        return _bits_reader(generator.bit_generator)
     if isinstance(generator, random.Random):
         return _python_in_place(generator) if _PYTHON_IN_PLACE else lambda: _python_by_getter(generator)
     if _GAUSS_OFFSET is not None and _is_twister(generator):
@@ -204,11 +237,11 @@ class Generators:
         self.hold(own or {})
 
     def hold(self, own: Mapping[str, Any]) -> None:
-        self.own, self._readers = own, [(name, _reader(generator)) for name, generator in own.items()]
+        self.own, self._readers = own, {name: _reader(generator) for name, generator in own.items()}
 
     def snapshot(self) -> Snapshot:
         snapshot = {"python": _read_python(), "numpy": _read_numpy(), "torch": _read_torch()}
-        for name, read in self._readers:
+        for name, read in self._readers.items():
             snapshot[name] = read()
         return snapshot
 
@@ -216,7 +249,7 @@ class Generators:
         for name, state in snapshot.items():
             if name in _WRITERS:
                 _WRITERS[name](state)
-            elif name in self.own:
+            elif name in self.own and self._readers[name]() != state:
                 _restore(self.own[name], state)
 
     def isolated(self, function: _Function) -> _Function:

@@ -2,8 +2,9 @@
 
 The loader draws its seed once, from its `generator` or from torch's global one. The epoch is the count of its
 `iter()` calls. Before each sample it seeds the global generators of Python, NumPy and torch, and those that
-the dataset holds, whatever seed they were made with. That costs some microseconds. A collate function,
-`batch_transform` and `__getitems__` each get their own seed for the batch.
+the dataset holds, whatever seed they were made with. That costs some microseconds for each generator, and of
+a `ConcatDataset` only those of the sample's own part count. A collate function, `batch_transform` and
+`__getitems__` each get their own seed for the batch.
 
 Each epoch's shuffle follows from the seed too, or from one draw from the sampler's own `generator`. A sampler
 with a seed of its own, such as `DistributedSampler`, keeps its order.
@@ -34,6 +35,7 @@ These are refused with a `ValueError`:
 Stored states rely on the values of these seeds, so they never change.
 """
 
+import bisect
 import hashlib
 import random
 from collections.abc import Callable, Mapping
@@ -41,15 +43,25 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import torch
+from torch.utils.data import ConcatDataset
 
 from slabloader.datasets.draws import Sample, current_sample
-from slabloader.loader.sampling.randomness import GLOBAL, Generators, Snapshot, twister_filler
+from slabloader.loader.sampling import held_generators
+from slabloader.loader.sampling.randomness import (
+    GLOBAL,
+    Generators,
+    Snapshot,
+    is_own_generator,
+    twister_filler,
+)
 from slabloader.system.native import NATIVE
 from slabloader.torch_internals import numpy_bit_generator
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 Seeds = tuple[int, ...]  # see draw_loader_seeds
 _WORDS = 312  # of 64 bits, in a Mersenne Twister
+_FEW_GENERATORS = 8  # To seed so many costs less than to look for those of a part.
+_CONCATENATES = ConcatDataset.__getitem__
 _PRIVATE = "private "
 
 
@@ -134,6 +146,38 @@ class Seeder:
         for seed in self._seeders:
             seed(position)
         current_sample.set(Sample(self._key, position))
+
+
+class SampleSeeder:
+    """A Seeder for single samples. Of a ConcatDataset's parts, it seeds only the one that holds the sample.
+
+    Each part may hold generators, and to seed them all would cost each sample time in the number of parts.
+    """
+
+    def __init__(self, key: int, held: Mapping[str, Any], dataset: Any) -> None:
+        self._key, self._held, self._dataset = key, held, dataset
+        self._all, self._by_part = Seeder(key, held), dict[int, tuple[Any, Seeder]]()
+        self._routes = (
+            len(held) > _FEW_GENERATORS and getattr(type(dataset), "__getitem__", None) is _CONCATENATES
+        )
+
+    def __call__(self, position: int, index: Any) -> None:
+        """`index` is None where it is not known."""
+        if self._routes and type(index) is int and 0 <= index < self._dataset.cumulative_sizes[-1]:
+            self._of_part(bisect.bisect_right(self._dataset.cumulative_sizes, index))(position)
+        else:
+            self._all(position)
+
+    def _of_part(self, number: int) -> Seeder:
+        part, (known, seeder) = self._dataset.datasets[number], self._by_part.get(number, (None, self._all))
+        if part is not known:
+            # A generator that parts share is named after the first of them, so the name does not tell.
+            reached = set(map(id, held_generators.held({"part": part}, is_own_generator)))
+            seeder = Seeder(
+                self._key, {name: each for name, each in self._held.items() if id(each) in reached}
+            )
+            self._by_part[number] = part, seeder
+        return seeder
 
 
 def draw_loader_seeds(generator: torch.Generator | None, of_sampler: Any, is_stock: bool) -> Seeds:
