@@ -29,6 +29,10 @@ class WorkerError(RuntimeError):
     __module__ = "slabloader"
 
 
+class Refusal(ValueError):
+    """The dataset is set up wrongly. That is no fault of one sample, so no policy for bad samples applies."""
+
+
 class NestingError(CollateError, RecursionError):
     """A sample contains itself, or is nested too deeply. Torch raises RecursionError for that."""
 

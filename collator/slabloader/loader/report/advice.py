@@ -212,7 +212,7 @@ def _dataset(case: _Case) -> Iterator[Advice]:
     if share <= 0.5:
         return
     if setup.is_stream or setup.is_ours:
-        change = "Move what can be done on whole batches to the GPU, or into slabloader's batch_transform"
+        change = "Move steps that draw no random numbers, such as normalising, to the GPU"
     elif case.sample_s > _COSTLY_SAMPLE_S:
         change = (
             "Read and decode each sample only once, with SharedCache(dataset, transform=augment), or with "

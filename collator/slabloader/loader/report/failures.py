@@ -10,7 +10,15 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from slabloader.errors import Verbatim, add_note, annotate, in_torchs_words, is_from_a_handler, message_of
+from slabloader.errors import (
+    Refusal,
+    Verbatim,
+    add_note,
+    annotate,
+    in_torchs_words,
+    is_from_a_handler,
+    message_of,
+)
 from slabloader.loader.config import Config
 
 Frozen = tuple[bytes, str, str, str]  # a pickle, its type and message, and what to add to that
@@ -78,7 +86,8 @@ def whereabouts(error: Exception, config: Config, worker: int | None, doing: str
 
 
 def _caught(error: Exception, config: Config, worker: int | None, doing: str) -> str:
-    wants_input = is_a_quit(error) or (type(error) is EOFError and "reading a line" in message_of(error))
+    has_no_line = type(error) is EOFError and "reading a line" in message_of(error)
+    wants_input = has_no_line or isinstance(error, bdb.BdbQuit)
     advice = _NO_INPUT if wants_input and worker is not None else ""
     return f"Caught {type(error).__name__} in {name_process(config, worker)}, while {doing}.{advice}"
 
@@ -126,8 +135,8 @@ def as_torch_raises(kind: Any, message: str, note: str) -> Exception:
 
 
 def is_a_quit(error: BaseException | None) -> bool:
-    """Whether a debugger was told to quit, or found no input. That is no fault of the sample's."""
-    return isinstance(error, bdb.BdbQuit)
+    """Whether a debugger has quit, or the dataset was refused. That is no fault of the sample's."""
+    return isinstance(error, bdb.BdbQuit | Refusal)
 
 
 def original_traceback(error: Exception) -> str:
