@@ -276,7 +276,7 @@ def test_a_large_state_is_given_up_before_it_is_copied():
 
 
 @pytest.mark.parametrize(
-    "option", [{"stream_resume": "Replay"}, *({"snapshot_every_n_steps": n} for n in (0, 1.5, True, "10"))]
+    "option", [{"stream_resume": "Replay"}, *({"snapshot_every_n_steps": n} for n in (-1, 1.5, True, "10"))]
 )
 def test_bad_options(option):
     with pytest.raises(ValueError, match=f"{next(iter(option))} must be"):

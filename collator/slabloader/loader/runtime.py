@@ -49,13 +49,14 @@ class Runtime:
 
     def new_executor(self, config: Config, wants_pins: bool) -> Executor:
         self.pins = wants_pins and can_pin(stacklevel=3)
-        shared = self.pins or config.workers > 0
+        in_place = self.pins and config.pins_in_place
+        shared = in_place or config.workers > 0
         _note_use(self)
         pools = self._pools
         # Only a pinned epoch frees a registered slab from behind its fence.
-        if (pool := pools.get(shared)) is None or (pool.pinner and not self.pins):
+        if (pool := pools.get(shared)) is None or (pool.pinner and not in_place):
             pool = pools[shared] = new_pool(shared)
-        if pool is not None and self.pins:
+        if pool is not None and in_place:
             pool.pinner = pinner
         kind: type[Executor] = WorkersExecutor if config.workers else InlineExecutor
         if config.seeding == "sample":
@@ -63,6 +64,9 @@ class Runtime:
         executor = kind(config, pool, self.pins, self.stats, self._learned)
         self._executors = [weakref.ref(each) for each in (*self._live_executors(), executor)]
         return executor
+
+    def take_back_a_look(self) -> None:
+        """Called before an epoch begins."""
 
     def note_start(self, epoch: Epoch) -> None:
         if (last := self._epoch_in_use(is_saving=False)) is not None:
@@ -157,7 +161,7 @@ class Runtime:
         for pool in filter(None, pools.values()):
             pool.close()
         if any(pool is not None and pool.pinner for pool in pools.values()):
-            pinner.collect(wait=True)
+            pinner.after_close()
 
     def state_dict(self, loader: Any, caller: Checkpoint | None = None) -> dict[str, Any]:
         if self.saved is not None:

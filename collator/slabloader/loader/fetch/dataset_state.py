@@ -14,8 +14,8 @@ from slabloader.loader.sampling.held_generators import held_generators
 from slabloader.loader.sampling.randomness import GLOBALS, Generators, Snapshot
 from slabloader.loader.sampling.stateful import (
     Pacer,
+    can_give_state,
     epoch_of,
-    is_stateful,
     restore_between_epochs,
 )
 
@@ -23,12 +23,19 @@ _CREDIT_S, _STEP_S = 0.01, 25e-6  # so that a state as quick as a position is ta
 _SEARCH_PAUSE = 200  # times the length of a search. An epoch's first batch is always followed by one.
 
 
+def keeps_state(config: Config) -> bool:
+    """Whether the loader takes the dataset's state. Under install() it never does, since torch does not."""
+    return not config.is_installed and can_give_state(config.dataset)
+
+
 class DatasetGenerators(Generators):
     """The global ones, and those that the dataset and the functions of a batch hold. Some are made late."""
 
     def __init__(self, config: Config) -> None:
         super().__init__()
-        self.roots = roots_of(config)
+        # Under install() and with no workers, nothing is ever resumed or replaced.
+        is_needed = config.workers or not config.is_installed or config.seeding == "sample"
+        self.roots = roots_of(config) if is_needed else {}
         self.search()
 
     def search(self) -> None:
@@ -58,7 +65,7 @@ class DatasetState:
         self.support = support_for(config.dataset) if config.is_stream else StreamSupport()
         self._pacer = Pacer(config.snapshot_every_n_steps, _CREDIT_S, _STEP_S, config.prefetch_factor)
         self.is_due = self._pacer.is_due
-        self._works, self._is_stateful = True, is_stateful(config.dataset)
+        self._works, self._is_stateful = not config.is_installed, keeps_state(config)
         self._iterator: Any = None
 
     def is_kept(self) -> bool:
@@ -70,7 +77,8 @@ class DatasetState:
 
     def follow(self, iterator: Any) -> None:
         """From now on, states hold that of this iterator, if it has one of its own."""
-        self._iterator = iterator if iterator is not self._dataset and is_stateful(iterator) else None
+        has_its_own = self._works and iterator is not self._dataset and can_give_state(iterator)
+        self._iterator = iterator if has_its_own else None
 
     def take(self, at_any_cost: bool = False) -> bytes | None:
         try:

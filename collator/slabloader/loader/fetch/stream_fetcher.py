@@ -8,7 +8,7 @@ from slabloader.collate.backend import Builder
 from slabloader.loader.fetch.fetcher import Fetcher, RetryPlan
 from slabloader.loader.progress import Cursor, DatasetSnapshot, EpochConfig, Outcome
 from slabloader.loader.report import failures
-from slabloader.loader.sampling.checksum import checksum
+from slabloader.loader.sampling.checksum_v2 import checksum_v2 as checksum
 from slabloader.loader.sampling.randomness import Snapshot, differing
 from slabloader.torch_internals import seed_datapipe
 

@@ -112,7 +112,10 @@ class Order:
         return source
 
     def state(self) -> SamplerState:
-        return SamplerState(self._layers, self.generators, self._config.snapshot_every_n_steps)
+        config = self._config
+        return SamplerState(
+            self._layers, self.generators, config.snapshot_every_n_steps, not config.is_installed
+        )
 
     def open(self) -> IndexSource:
         """Calls iter() on the sampler."""

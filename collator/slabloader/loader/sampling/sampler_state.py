@@ -9,7 +9,7 @@ from torch.utils.data import BatchSampler
 from slabloader.errors import is_from_a_handler
 from slabloader.loader.report.failures import summary
 from slabloader.loader.sampling.randomness import Generators, Snapshot
-from slabloader.loader.sampling.stateful import Pacer, copy_of, is_stateful, restore_between_epochs
+from slabloader.loader.sampling.stateful import Pacer, can_give_state, copy_of, restore_between_epochs
 
 SamplerDict = dict[str, Any]  # "samplers": the state of each stateful layer. "iterator": its own, or None.
 
@@ -29,8 +29,9 @@ class SamplerSnapshot(NamedTuple):
 class SamplerState:
     """Reads and loads the state around one iter() of the sampler."""
 
-    def __init__(self, layers: list[Any], generators: Generators, every: int | None) -> None:
-        self._layers, self._generators = [layer for layer in layers if is_stateful(layer)], generators
+    def __init__(self, layers: list[Any], generators: Generators, every: int | None, is_wanted: bool) -> None:
+        self._layers = [layer for layer in layers if is_wanted and can_give_state(layer)]
+        self._generators, self._is_wanted = generators, is_wanted
         self._pacer = Pacer(every)
         self._iterator: Any = None
         self._loaded: SamplerDict | None = None
@@ -53,7 +54,7 @@ class SamplerState:
     def open(self, sampler: Any) -> Iterator[Any]:
         iterator, state = self._generators.isolated(iter)(sampler), self._loaded
         is_a_layer = any(iterator is layer for layer in self._layers)
-        if not is_a_layer and is_stateful(iterator):
+        if self._is_wanted and not is_a_layer and can_give_state(iterator):
             self._iterator, self.is_kept = iterator, True
         if state is not None and is_a_layer:  # its __iter__ may have set its position
             self._load(state)

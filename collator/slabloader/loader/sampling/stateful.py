@@ -1,6 +1,7 @@
 """What samplers and datasets that have a state_dict share: when it is taken, and how it is put back."""
 
 import contextlib
+import inspect
 import io
 import pickle
 import time
@@ -32,6 +33,19 @@ def attribute(thing: object, name: str) -> Any:
 def is_stateful(thing: object) -> bool:
     has_methods = callable(attribute(thing, "state_dict")) and callable(attribute(thing, "load_state_dict"))
     return has_methods and not is_plain_data(thing)
+
+
+def can_give_state(thing: object) -> bool:
+    """A state_dict() that needs arguments is meant for its library's own loader."""
+    if not is_stateful(thing):
+        return False
+    try:
+        inspect.signature(attribute(thing, "state_dict")).bind()
+    except TypeError:
+        return False
+    except ValueError:  # A compiled method may have no signature.
+        pass
+    return True
 
 
 def epoch_of(thing: object) -> int | None:
@@ -88,6 +102,8 @@ def _pickle_within(state: Any, size: float) -> bytes | None:
 class Pacer:
     """Takes a state every so many steps, or with None as often as a small share of the time pays for.
 
+    With 0, none is ever due.
+
     `credit_s` may be spent at once, and `step_s` at each step. Large states are `spacing` steps apart.
     """
 
@@ -102,6 +118,8 @@ class Pacer:
 
     def is_due(self) -> bool:
         """Counts a step."""
+        if self._every == 0:
+            return False
         self._steps_left -= 1
         self._credit_s += self._step_s
         return self._steps_left <= 0 and (self._every is not None or self._credit() >= self._cost_s)

@@ -6,13 +6,13 @@ from typing import Any
 
 from slabloader import messages
 from slabloader.loader.config import Config
-from slabloader.loader.fetch.dataset_state import DatasetGenerators, DatasetState
+from slabloader.loader.fetch.dataset_state import DatasetGenerators, DatasetState, keeps_state
 from slabloader.loader.sampling.index_sources import ArraySource, fingerprint_of
 from slabloader.loader.sampling.order import Order
 from slabloader.loader.sampling.randomness import GLOBALS, Snapshot
 from slabloader.loader.sampling.sampler_state import STATELESS_NOW
 from slabloader.loader.sampling.shards import Shard, WholeOrder, shard_of
-from slabloader.loader.sampling.stateful import copy_of, is_stateful
+from slabloader.loader.sampling.stateful import copy_of
 from slabloader.loader.state.format import decode_random, is_in_mid_epoch, upgraded, verify
 from slabloader.loader.state.save import shape_of
 
@@ -143,7 +143,7 @@ def _shard(record: dict[str, Any], order: Order, there: Shard, here: Shard, or_e
 
 def _restore_trainers_dataset(state: Any, config: Config, is_foreign: bool) -> None:
     """At once, so that what the program then tells the dataset, such as its epoch, comes on top."""
-    if state is not None and not is_foreign and is_stateful(config.dataset):
+    if state is not None and not is_foreign and keeps_state(config):
         DatasetState(config, messages.warn).restore_trainers(
             pickle.dumps((state, None)), DatasetGenerators(config)
         )
