@@ -11,8 +11,6 @@ INSTALL := $(PY) -m pip install --quiet --no-compile
 SOURCES := $(shell find csrc -type f) setup.py
 SANITIZED := build/sanitized
 NEED_MORE_PACKAGES := $(addprefix --ignore tests/,docs frameworks libraries platforms)
-PROCESS_TESTS := tests/cli tests/faults tests/sharing tests/supervisor
-OWN_TARGETS := $(NEED_MORE_PACKAGES) $(addprefix --ignore ,$(PROCESS_TESTS))
 # The first job is mostly waiting for downloads, so there is room for a compiler beside it.
 TOGETHER := $(MAKE) --no-print-directory --jobs 3 --output-sync=target
 
@@ -32,7 +30,7 @@ export PATH := $(BIN):$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-frameworks test-libraries libraries test-platforms develop lint pytest sanitize check-wheel benchmark wheels clean
-.PHONY: test-processes docs reference $(PLATFORM_TESTS)
+.PHONY: test-all docs reference $(PLATFORM_TESTS)
 
 demo:
 	@$(TOGETHER) $(VENV)/.base build/.in-place
@@ -41,11 +39,12 @@ demo:
 
 # The tests themselves have the machine alone: many of them watch processes against a deadline.
 test:
-	@$(TOGETHER) lint build/.in-place $(SANITIZED)/.built check-wheel
-	@$(MAKE) --no-print-directory pytest sanitize
+	@$(TOGETHER) lint build/.in-place
+	@$(MAKE) --no-print-directory pytest
 
-test-processes: $(VENV)/.test build/.in-place
-	$(PY) -m pytest -n 2 $(PROCESS_TESTS) $(PYTEST_ARGS)
+test-all: test
+	@$(TOGETHER) $(SANITIZED)/.built check-wheel $(VENV)/.docs
+	@$(MAKE) --no-print-directory --jobs 1 sanitize test-frameworks docs test-libraries
 
 docs: $(VENV)/.docs build/.in-place
 	$(PY) -m mkdocs build
@@ -94,7 +93,7 @@ lint: $(VENV)/.test
 	$(PY) -m mypy
 
 pytest: $(VENV)/.test build/.in-place
-	$(PY) -m pytest -n 2 $(OWN_TARGETS) $(PYTEST_ARGS)
+	$(PY) -m pytest -n 2 $(NEED_MORE_PACKAGES) $(PYTEST_ARGS)
 
 # Python itself is not instrumented, so the runtime is preloaded, with libstdc++ for torch's exceptions.
 # Python and torch free little at exit: tests/conftest.py looks for leaks instead.

@@ -22,6 +22,7 @@ from tools.benchmark import (
     scaling,
     sharing,
     states,
+    unchanged,
     utilisation,
 )
 from tools.benchmark.contenders import CONTENDERS
@@ -36,6 +37,7 @@ PUBLISHED = {
     "utilisation": utilisation.run,
     "epochs": epochs.run,
     "never-slower": never_slower.run,
+    "unchanged": unchanged.run,
     "cycle": lifecycle.cycle,
 }
 SUITES = PUBLISHED | {
