@@ -54,6 +54,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             `"replay"` or `"restart"`.
         snapshot_every_n_steps: After how many batches a sampler's or dataset's own state is taken. The
             batches since are replayed, so `state_dict()` is exact anyway. None keeps the cost to about 2%.
+            0 takes none within an epoch, so a resume replays that from its start.
         seeding: `"torch"` gives torch's order and random numbers. With `"sample"`, a sample's random numbers
             follow from the seed, the epoch, the rank and its position, and any free worker loads it. None is
             `"sample"` if `num_workers="auto"` or one of the next two needs that, and else `"torch"`.
@@ -177,6 +178,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         runtime = self._runtime
         for each in hooks.REGISTERED:
             each.before_iter(self, runtime)
+        runtime.take_back_a_look()
         if self.persistent_workers and self.num_workers:
             if (iterator := self._iterator) is not None:
                 iterator._reset(self)
@@ -244,7 +246,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         """The batches delivered so far, in plain values that `torch.load(weights_only=True)` accepts.
 
         The state is that of the iterator that began or delivered last. A look at one batch from inside the
-        loop does not count. If it is unclear which of two open iterators is the training loop, this warns.
+        loop does not count. If it is unclear which of two open iterators is the training loop, this raises.
         The count of bad samples is saved, and their records are not.
         """
         states = (each.checkpoint(self, self._runtime) for each in hooks.REGISTERED)
@@ -253,8 +255,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Makes the next `iter()` go on from a saved state. An empty dict means a fresh start.
 
-        The state takes effect at the first `next()`, so a second `iter()` does not lose it. A
-        `next(iter(loader))` uses it up, and the next `iter()` warns of that.
+        The state takes effect at the first `next()`. A look at the data, such as `next(iter(loader))`, does
+        not use it up. A resume that cannot be confirmed raises.
         """
         if not any(each.load(self, self._runtime, state_dict) for each in hooks.REGISTERED):
             self._runtime.load_state_dict(self, state_dict)
