@@ -40,8 +40,16 @@ def extensions() -> list[Extension]:
     ]
     if not bridges:
         return []
+    # A plain library for ctypes, since it serves every Python of a job, also those without sanitizers.
+    stack_dump = Extension(
+        "slabwatch._stack_dump",
+        ["csrc/stack_dump.c"],
+        libraries=["dl"],
+        extra_compile_args=FLAGS,
+        extra_link_args=FLAGS,
+    )
     return cythonize(
-        bridges,
+        [*bridges, stack_dump],
         build_dir=f"build/cython-{numpy.__version__}",  # the C fits only the NumPy that it was made for
         include_path=[str(BRIDGES)],
         compiler_directives={"language_level": 3, "auto_pickle": False, "binding": False},

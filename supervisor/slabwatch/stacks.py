@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import faulthandler
 import functools
 import os
 import signal
@@ -14,17 +13,10 @@ from slabwatch.core import send_signal
 
 _LAUNCHER = "/slabwatch/workers/worker.py"
 _ANSWER_S = 0.5  # a process that takes longer is stuck in the kernel, or starved
-_QUIET_S = 0.03  # faulthandler writes a word at a time and marks no end
+_DUMP_S = 5.0  # for one that has begun to answer
 _NOTE_MEMFD = "slabwatch-note"
-CRASH_LOG_MEMFD = "slabwatch-last-words"  # of those that can answer, only workers hold one
-
-
-def disarm() -> None:
-    """Undoes dump.arm(). The memfd goes first: without its handler, a request would kill this process."""
-    for fd in linux.memfds_of(os.getpid(), dump.MEMFD_NAME):
-        os.close(fd)
-    faulthandler.unregister(dump.DUMP_SIGNAL)
-    faulthandler.unregister(dump.DUMP_AND_STOP_SIGNAL)
+CRASH_LOG_MEMFD = "slabwatch-last-words"
+disarm = dump.disarm
 
 
 def show_instead(stack: str) -> None:
@@ -41,33 +33,35 @@ def _note_of(pid: int) -> int:
 class _StackRequest:
     def __init__(self, pid: int, fd: int, halt: bool) -> None:
         self.pid, self.fd = pid, fd
-        self._size, self._changed = 0, time.monotonic()
-        # A stopped process has to run in order to answer. One that can stops itself right after.
-        self._was_stopped = linux.is_stopped(pid)
-        self._stops = (halt or self._was_stopped) and linux.catches(
-            pid, dump.DUMP_AND_STOP_SIGNAL, presumed=bool(linux.memfds_of(pid, CRASH_LOG_MEMFD))
-        )
+        self._asked_at, self._begun = time.monotonic(), False
+        # A stopped process has to run in order to answer, and stops itself right after.
+        was_stopped = linux.is_stopped(pid)
+        self._stops = halt or was_stopped
         os.ftruncate(fd, 0)
         linux.signal_main_thread(pid, dump.DUMP_AND_STOP_SIGNAL if self._stops else dump.DUMP_SIGNAL)
-        if self._was_stopped:
+        if was_stopped:
             send_signal(pid, signal.SIGCONT)
 
     def settled(self) -> bool:
-        size, now = os.fstat(self.fd).st_size, time.monotonic()
-        if size != self._size:
-            self._size, self._changed = size, now
-        if size and self._stops and linux.is_stopped(self.pid):
+        size = os.fstat(self.fd).st_size
+        self._begun |= size > 0
+        if (
+            size
+            and os.pread(self.fd, 1, size - 1) == b"\0"
+            and (not self._stops or linux.is_stopped(self.pid))
+        ):
             return True
-        return now - self._changed > (_QUIET_S if size and not self._stops else _ANSWER_S)
+        is_late = time.monotonic() - self._asked_at > (_DUMP_S if self._begun else _ANSWER_S)
+        return is_late or linux.start_time(self.pid) is None
 
     def answer(self) -> str:
-        if self._was_stopped and not self._stops:
-            send_signal(self.pid, signal.SIGSTOP)
         if (fd := linux.open_memfd_of(self.pid, _NOTE_MEMFD)) is not None:
             with open(fd, errors="replace") as file:
                 if note := file.read().strip():
                     return note
-        return without_launch_frames(os.pread(self.fd, 1 << 20, 0).decode(errors="replace"))
+        return without_launch_frames(
+            os.pread(self.fd, 1 << 20, 0).replace(b"\0", b"").decode(errors="replace")
+        )
 
 
 def without_launch_frames(stack: str) -> str:
@@ -82,14 +76,14 @@ def without_launch_frames(stack: str) -> str:
 
 
 def take(pids: Iterable[int], *, halt: bool = False) -> dict[int, str]:
-    """Each process's stacks, or "" where there is no answer. `halt` leaves workers stopped on the spot."""
+    """Each process's stacks, or "" where there is no answer. `halt` leaves them stopped on the spot."""
     stacks = dict.fromkeys(pids, "")
     waiting = list(stacks)
     while waiting:
         asked: dict[int, _StackRequest] = {}  # by the memfd's inode
         later = []
         for pid in waiting:
-            # Where the kernel shows no handlers, the memfd vouches for one: see disarm().
+            # Where the kernel shows no handlers, the memfd vouches for one.
             may_answer = linux.catches(pid, dump.DUMP_SIGNAL, presumed=True)
             if not may_answer or (fd := linux.open_memfd_of(pid, dump.MEMFD_NAME)) is None:
                 continue

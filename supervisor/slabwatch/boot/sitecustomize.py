@@ -1,10 +1,11 @@
 """Runs first in every Python of a job, because `slabwatch run` puts this folder on PYTHONPATH.
 
-It makes the process answer for its stacks, adapts torchrun if that is imported, takes the folder off
-sys.path, and hands over to the sitecustomize that it shadows. That Python may be of any age, and may not
-have slabwatch.
+It makes the process answer for its stacks and outlive the scheduler's warning, adapts torchrun if that is
+imported, takes the folder off sys.path, and hands over to the sitecustomize that it shadows. That Python may
+be of any age, and may not have slabwatch.
 """
 
+import _signal  # type: ignore[import-not-found]
 import os
 import sys
 
@@ -13,10 +14,33 @@ sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _here]
 
 
 def _load(name):  # type: ignore[no-untyped-def]
-    names = {}  # type: ignore[var-annotated]
-    with open(os.path.join(os.path.dirname(_here), name), "rb") as file:
-        exec(compile(file.read(), file.name, "exec"), names)
+    path = os.path.join(os.path.dirname(_here), name)
+    names = {"__file__": path}
+    with open(path, "rb") as file:
+        exec(compile(file.read(), path, "exec"), names)
     return names
+
+
+def _shield():  # type: ignore[no-untyped-def]
+    """Some schedulers warn every process. Python still reports the default, as Lightning needs to find it."""
+    if _warning and _signal.getsignal(_warning) == _signal.SIG_DFL:
+        _dump["set_unseen"](_warning, _signal.SIG_IGN)
+
+
+def _guarded(execute):  # type: ignore[no-untyped-def]
+    """An exec drops handlers, so a request for stacks during it would kill the new program."""
+
+    def guarded(*arguments, **options):  # type: ignore[no-untyped-def]
+        _dump["ignore_requests"]()
+        if _warning and _signal.getsignal(_warning) == _signal.SIG_DFL:
+            _dump["set_unseen"](_warning, _signal.SIG_DFL)  # a shell cannot trap what it finds ignored
+        try:
+            execute(*arguments, **options)
+        finally:
+            _shield()  # type: ignore[no-untyped-call]
+            _dump["arm"]()
+
+    return guarded
 
 
 class _TorchrunFinder:
@@ -37,7 +61,7 @@ class _TorchrunFinder:
             except Exception as error:
                 sys.stderr.write(
                     "slabwatch: this version of torchrun is not supported (" + repr(error) + "). "
-                    "It will die of SIGUSR1, and cut the grace to 30s.\n"
+                    "It will cut the grace to 30s.\n"
                 )
 
         spec.loader.exec_module = execute_and_adapt  # type: ignore[method-assign]
@@ -45,9 +69,15 @@ class _TorchrunFinder:
 
 
 try:
-    _load("dump.py")["arm"]()
+    _dump = _load("dump.py")
+    _warning = int(os.environ.get("SLABWATCH_WARNING_SIGNAL", 0))
+    if _warning and _signal.getsignal(_warning) == _signal.SIG_IGN:  # a parent's shield
+        _signal.signal(_warning, _signal.SIG_DFL)
+    _shield()
+    _dump["arm"]()
+    os.execv, os.execve = _guarded(os.execv), _guarded(os.execve)
 except Exception:
-    pass  # no memfd or no faulthandler: the job runs as well without
+    pass  # no memfd or no ctypes: the job runs as well without
 else:
     if "SLABWATCH_GRACE" in os.environ:
         sys.meta_path.insert(0, _TorchrunFinder())
