@@ -12,10 +12,11 @@ import os
 import sys
 from collections.abc import Iterator
 from time import monotonic_ns
-from typing import TYPE_CHECKING, SupportsIndex
+from typing import TYPE_CHECKING, Any, SupportsIndex
 
 from slabwatch import heartbeat_table
 from slabwatch.heartbeat_table import BEAT_NS, SAMPLES, STEPS, WAIT_NS
+from slabwatch.tallies import Tally, new_tally
 from slabwatch.units import parse_time
 
 if TYPE_CHECKING:
@@ -59,7 +60,7 @@ def progress(step: SupportsIndex) -> None:
         _header[STEPS] = number + 1
 
 
-def batch_delivered(samples: int, wait_s: float) -> None:
+def batch_delivered(samples: int, wait_s: float, tally: Tally | None = None) -> None:
     """A heartbeat that also feeds `slabwatch status`."""
     row = _beating
     if row is None and (_silent or (row := _first_beat()) is None):
@@ -67,6 +68,37 @@ def batch_delivered(samples: int, wait_s: float) -> None:
     row[BEAT_NS] = monotonic_ns()
     row[SAMPLES] += samples
     row[WAIT_NS] += int(wait_s * 1e9)
+    if tally is not None and tally.row is row:  # a fork leaves its parent's row alone
+        row[tally.count] += 2
+
+
+def begin_pass(loader: object) -> Tally | None:
+    """Counts the batches of one pass over a loader, to compare with other ranks. It is no heartbeat."""
+    if _silent or _is_loader_worker() or (row := _own_row()) is None:
+        return None
+    if row[heartbeat_table.RANK] < 0 and (distributed := initialized_distributed()):
+        row[heartbeat_table.RANK] = distributed.get_rank()  # as under torch.multiprocessing.spawn
+    return new_tally(row, loader)
+
+
+def end_pass(tally: Tally | None) -> None:
+    """For a pass whose data has ended, and not for one that is abandoned."""
+    if tally is not None and tally.row is _row:
+        tally.end()
+
+
+def note_saved() -> None:
+    """torchrun turns every exit code into 1, so the supervisor has to be told of this one."""
+    if _own_row() is not None and _header is not None:
+        _header[heartbeat_table.SAVED] = 1
+
+
+def initialized_distributed() -> Any:
+    """torch.distributed, if the program has imported it and has a process group."""
+    distributed = sys.modules.get("torch.distributed")
+    return (
+        distributed if distributed and distributed.is_available() and distributed.is_initialized() else None
+    )
 
 
 def worker_restarted(reason: str) -> None:
@@ -121,10 +153,14 @@ def _publish_resume_by(row: memoryview) -> None:
         row[heartbeat_table.RESUME_BY_NS] = earliest
 
 
+def _is_loader_worker() -> bool:
+    worker_info = getattr(sys.modules.get("torch.utils.data"), "get_worker_info", None)
+    return _loader_worker or bool(worker_info and worker_info())
+
+
 def _first_beat() -> memoryview | None:
     global _beating, _silent
-    worker_info = getattr(sys.modules.get("torch.utils.data"), "get_worker_info", None)
-    if _loader_worker or (worker_info and worker_info()) or (row := _own_row()) is None:
+    if _is_loader_worker() or (row := _own_row()) is None:
         _silent = True
         return None
     assert _header is not None

@@ -1,4 +1,4 @@
-"""The shared memory in which a job's processes beat: a header, then one row of 32 words for each.
+"""The shared memory in which a job's processes beat: a header, then one row of words for each.
 
 The job's supervisor makes a new table for each attempt, and names it in the environment. A process owns
 row N while it holds a POSIX lock on byte N. The kernel drops that lock at exit and at exec, and a
@@ -11,17 +11,21 @@ them anew at each look, so one that arrives late costs one look.
 from __future__ import annotations
 
 ENVIRONMENT = "SLABWATCH_PULSES"  # "SUPERVISOR_PID:MEMFD_NAME"
-LAYOUT = 1  # changes if a word moves. One that was unused reads as 0 from an older slabwatch.
+LAYOUT = 2  # changes if a word moves. One that was unused reads as 0 from an older slabwatch.
 
-ROW = 32
+ROW = 64
 ROWS = 1024
 SIZE = ROWS * ROW * 8
 
 # The header, which outlives the processes that write it. STEPS is one more than the furthest step.
-VERSION, BEGUN, STEPS = range(3)
+# SAVED is set by exit_for_restart().
+VERSION, BEGUN, STEPS, SAVED = range(4)
 # RESUME_BY_NS is the earliest deadline of the process's open no_heartbeat() blocks, or 0.
 CLAIMED, BEAT_NS, SUSPENDED, RANK, SAMPLES, WAIT_NS, RESTARTS, RESUME_BY_NS = range(8)
-REASON = slice(8, ROW)
+REASON = slice(8, 32)
+# Where each of the latest passes over a loader has two words: its key, which is the same on every rank and
+# never 0, and twice its batches so far, plus one once its data has ended.
+PASSES = range(32, ROW, 2)
 
 
 def row(table: memoryview, index: int) -> memoryview:

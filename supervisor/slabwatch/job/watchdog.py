@@ -24,7 +24,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from slabwatch import core, heartbeat_table, linux
+from slabwatch import core, heartbeat_table, linux, tallies
 from slabwatch.job.heartbeat_timeout import MARGIN, HeartbeatTimeout
 from slabwatch.units import format_time
 
@@ -148,6 +148,16 @@ class Watchdog:
     def step(self) -> int | None:
         steps = self._table[heartbeat_table.STEPS]
         return steps - 1 if steps else None
+
+    @property
+    def saved(self) -> bool:
+        return bool(self._table[heartbeat_table.SAVED])
+
+    def unequal_batches(self) -> str | None:
+        """Also of ranks that have exited, whose rows stay."""
+        claimed = self._table[heartbeat_table.CLAIMED :: heartbeat_table.ROW].tolist()
+        rows = [heartbeat_table.row(self._table, at) for at, is_set in enumerate(claimed) if at and is_set]
+        return tallies.describe_unequal(rows)
 
     def close(self) -> None:
         os.close(self._fd)
