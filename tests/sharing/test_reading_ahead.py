@@ -1,6 +1,7 @@
 """The sampler and the dataset are read exactly as far ahead as torch reads them."""
 
 import itertools
+import signal
 import time
 
 import pytest
@@ -10,7 +11,14 @@ from slabloader import DataLoader
 from tests.collate.helpers import assert_same
 from tests.loader import datasets
 from tests.loader.datasets import Augmented
-from tests.loader.helpers import TorchLoader, every_mode, seed_all, seeded
+from tests.loader.helpers import (
+    TorchLoader,
+    every_mode,
+    next_draws,
+    seed_all,
+    seeded,
+    with_and_without_workers,
+)
 from tests.sharing.helpers import by_sample
 
 
@@ -78,3 +86,76 @@ def test_a_subset_samplers_list_that_changes_in_mid_epoch():
         return found
 
     assert run(DataLoader) == run(TorchLoader)
+
+
+class Resized:
+    size, lengths = 10, 0
+
+    def __len__(self):
+        self.lengths += 1
+        return self.size
+
+    def __getitem__(self, index):
+        return index
+
+
+@every_mode
+@pytest.mark.parametrize("size", [7, 10, 13])
+@pytest.mark.parametrize("has_generator", [False, True])
+def test_a_shuffled_dataset_that_is_resized_in_mid_epoch(mode, size, has_generator):
+    def run(kind):
+        seed_all()
+        dataset, found = Resized(), []
+        loader = kind(dataset, 1, True, generator=seeded() if has_generator else None, **mode)
+        for batch in itertools.chain(loader, loader):
+            found.append(batch)
+            dataset.size = size
+        return found, dataset.lengths, next_draws()
+
+    assert_same(run(DataLoader), run(TorchLoader))
+
+
+@with_and_without_workers
+def test_getitems_is_called_once_for_a_batch_that_fails(workers):
+    class Cursor:
+        position = 0
+
+        def __getitems__(self, indices):
+            self.position += len(indices)
+            if indices[0] == 4:
+                raise TimeoutError
+            return list(range(self.position - len(indices), self.position))
+
+    def run(kind):
+        iterator = iter(kind(Cursor(), 4, sampler=range(24), num_workers=workers))
+        first = next(iterator)
+        with pytest.raises(TimeoutError):
+            next(iterator)
+        return [first, *iterator]
+
+    assert_same(run(DataLoader), run(TorchLoader))
+
+
+@pytest.mark.parametrize("policy", ["skip", "replace"])
+@pytest.mark.parametrize("kind", [datasets.Troubled, datasets.TroubledTogether])
+def test_a_signal_handlers_exception_is_no_bad_sample(policy, kind, tmp_path):
+    class Preempted(Exception):
+        pass
+
+    def warn(number, frame):
+        raise Preempted
+
+    trouble = datasets.Trouble(tmp_path, [7], lambda: signal.raise_signal(signal.SIGUSR1))
+    before = signal.signal(signal.SIGUSR1, warn)
+    try:
+        seed_all()
+        iterator = iter(loader := DataLoader(kind(trouble), 4, on_error=policy))
+        first = next(iterator)
+        with pytest.raises(Preempted):
+            next(iterator)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    found = [first, *iterator]
+    seed_all()
+    assert_same(found, list(TorchLoader(Augmented(), 4)))
+    assert not loader.bad_samples

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from slabloader.loader.config import Config
@@ -65,6 +65,7 @@ class Executor:
         self._learned = learned
         self.is_interruptible = True  # false if an interrupt inside wait() loses samples
         self.is_closed = False
+        self.on_close: Callable[[], object] = tuple  # The iterator's pin thread ends by this.
 
     def begin(self, epoch: Epoch) -> None:
         """Starts the workers, unless it still has them, and tells them about the epoch."""
@@ -115,3 +116,4 @@ class Executor:
         """Stops, and makes its iterator raise."""
         self.is_closed = True
         self.stop()
+        self.on_close()

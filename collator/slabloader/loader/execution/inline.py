@@ -5,7 +5,6 @@ import time
 import weakref
 from typing import Any
 
-from slabloader.errors import annotate
 from slabloader.loader.execution.executor import Executor, Task
 from slabloader.loader.fetch import heartbeat
 from slabloader.loader.fetch.fetcher import Fetcher, Place
@@ -40,7 +39,10 @@ class InlineExecutor(Executor):
         fetcher.pending, epoch.fetcher = saved if epoch.dataset_lacks_state else None, weakref.ref(fetcher)
         self._held, self._opening, self._dataset_draws = saved.random, Snapshot(), False
         self._watches_left, self._next_watch, self._held_then = _ALWAYS_WATCHED, 0.0, Snapshot()
-        if config.is_stream:
+        if config.is_installed:  # Nothing can be saved, so the generators need no watching.
+            self._watches_left, self._next_watch = 0, math.inf
+            fetcher.open()
+        elif config.is_stream:
             self._open_stream(fetcher)
 
     def _open_stream(self, fetcher: Fetcher) -> None:
@@ -77,8 +79,10 @@ class InlineExecutor(Executor):
             else:
                 batch = fetcher.fetch(number, task.indices)
         except Exception as error:
-            where = failures.whereabouts(error, self._config, None, fetcher.doing(task.indices))
-            task.outcome, task.value = Outcome.ERROR, annotate(error, where)
+            doing = fetcher.doing(task.indices)
+            if fetcher.is_an_interrupt(error):
+                raise
+            task.outcome, task.value = Outcome.ERROR, failures.raised_here(error, self._config, doing)
         else:
             if samples := fetcher.samples:
                 task.outcome, task.value, task.samples = _BATCH, batch, samples
@@ -105,7 +109,7 @@ class InlineExecutor(Executor):
                 before = epoch.before_unfinished_batch = generators.snapshot()
             return fetcher.fetch(task.number, task.indices)
         except BaseException as error:
-            if not isinstance(error, Exception):
+            if fetcher.is_an_interrupt(error):
                 generators.restore(before)
                 epoch.before_unfinished_batch = None
             raise

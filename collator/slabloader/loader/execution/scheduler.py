@@ -13,7 +13,7 @@ _LEAST_QUEUE = 32  # batches, so that others can run past a sample that takes as
 
 def queue_depth(config: Config) -> int:
     """The most batches that may be ahead under sample seeding."""
-    if not config.deepens:
+    if not config.has_default_prefetch:
         return config.prefetch_factor * config.workers
     return max(_LEAST_QUEUE, batches_to_keep_busy(config, config.workers))
 

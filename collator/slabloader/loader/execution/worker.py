@@ -118,6 +118,7 @@ class Worker:
         try:
             spares = pickle.loads(message.spares)
             self._fetcher.begin(message.epoch_config, lambda: spares)
+            self._fetcher.is_replacement |= message.is_replacement
             self._cursor = None
             self._probes.begin(is_taken_over=message.is_replacement or message.state not in (None, START))
             if (state := message.state) is not None and state != START:
@@ -125,7 +126,6 @@ class Worker:
                 self._generators.restore(state.random)
                 self._random.update(state.random)
                 self._fetcher.pending = state._replace(opening_random=opening)
-                self._fetcher.is_replacement = message.is_replacement
         except Exception as error:
             self._bad_start = self._bad_start or self._frozen(error, "beginning an epoch")
 
@@ -189,4 +189,4 @@ class Worker:
         return Outcome.BATCH, held[0]
 
     def _frozen(self, error: Exception, doing: str) -> failures.Frozen:
-        return failures.freeze(error, failures.whereabouts(error, self._config, self._index, doing))
+        return failures.raised_in_worker(error, self._config, self._index, doing)

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from slabloader import messages
 from slabloader.collate.backend import Builder
 from slabloader.collate.placement import lend_all
+from slabloader.datasets.epochs import note_epoch
+from slabloader.errors import is_from_a_handler
 from slabloader.loader.config import Config
 from slabloader.loader.fetch.dataset_state import DatasetGenerators, DatasetState
 from slabloader.loader.progress import Cursor, Diagnostics, EpochConfig, Outcome, WorkerState
@@ -73,6 +75,7 @@ class Fetcher:
         self.generators, self.dataset_state = DatasetGenerators(config), DatasetState(config, messages.warn)
 
     def begin(self, epoch_config: EpochConfig, spares: Callable[[], list[Any]]) -> None:
+        note_epoch()
         self._epoch, self._spares = epoch_config, spares
         self.pending = self.pending and self.pending.for_next_epoch()
         self.generators.begin_epoch()
@@ -99,6 +102,17 @@ class Fetcher:
     def doing(self, indices: Any) -> str:
         doing, self._doing = self._doing, None
         return doing or f"collating {failures.name_batch(self._config, indices)}"
+
+    def is_an_interrupt(self, error: BaseException) -> bool:
+        """Whether it is the trainer's own, and says nothing about the sample. The batch is then made again.
+
+        Under "raise" a signal handler's exception ends its batch like any other, as in torch.
+        """
+        is_in_trainer = self._tolerant and not self._config.workers
+        return not isinstance(error, Exception) or (is_in_trainer and is_from_a_handler(error))
+
+    def _is_no_samples_fault(self, error: Exception | None) -> bool:
+        return error is not None and (failures.is_a_quit(error) or self.is_an_interrupt(error))
 
     def found(self) -> Diagnostics:
         if self.diagnostics is None:
@@ -149,7 +163,7 @@ class Fetcher:
     def _note_bad(self, index: Any, error: Exception | None) -> None:
         """Records a sample that failed, or was None. Under "raise", raises its error."""
         description = failures.describe(self._config, index)
-        if not self._tolerant or failures.is_a_quit(error):
+        if not self._tolerant or self._is_no_samples_fault(error):
             assert error is not None
             self._doing = f"loading {failures.name_sample(self._config, index, description)}"
             try:

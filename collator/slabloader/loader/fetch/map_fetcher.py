@@ -13,6 +13,7 @@ from slabloader.collate.backend import Builder
 from slabloader.datasets.gather import plan_gather
 from slabloader.datasets.images.renderer import BadImageInBatch
 from slabloader.datasets.protocols import is_async, reads_batches
+from slabloader.errors import is_from_a_handler
 from slabloader.loader.fetch.concurrent import ConcurrentSource
 from slabloader.loader.fetch.fetcher import FatalSamples, Fetcher, RetryPlan
 from slabloader.loader.progress import EpochConfig, Outcome, WorkerState
@@ -75,8 +76,9 @@ class MapFetcher(Fetcher):
         super().begin(epoch_config, spares)
         config = self._config
         self._dataset, self._batched, self._pad = config.dataset, config.batched, config.recipe.pad
-        # Under torch's seeding, a collate function may await the coroutines itself.
-        awaits = (self._writes_rows or config.seeding == "sample") and is_async(config.dataset)
+        # Torch hands coroutines on, and under its seeding a collate function may await them itself.
+        is_ours = config.seeding == "sample" or (self._writes_rows and not config.is_installed)
+        awaits = is_ours and is_async(config.dataset)
         if (awaits or config.concurrency > 1) and not reads_batches(config.dataset):
             self.source = self.source or ConcurrentSource(
                 config.dataset, config.concurrency, awaits, self._heartbeat
@@ -134,7 +136,9 @@ class MapFetcher(Fetcher):
         self.reader.work_on_batch(len(chosen))
         try:
             fields = self._gather(chosen, self._allocate, torch.get_num_threads(), self._torch_seed)
-        except (IndexError, TypeError, BadImageInBatch):
+        except (IndexError, TypeError, BadImageInBatch) as error:
+            if is_from_a_handler(error):
+                raise
             return None
         self.samples, self.is_plain, self.labels = len(chosen), self._bare, indices
         values = list(fields.values()) if isinstance(fields, dict) else fields
@@ -171,7 +175,7 @@ class MapFetcher(Fetcher):
                     if self._read_spare(source, spare, at, sink, count):
                         labels.append(spares[spare])
                         break
-                    if failures.is_a_quit(error := self.reader.take_error()):
+                    if self._is_no_samples_fault(error := self.reader.take_error()):
                         self._note_bad(spares[spare], error)
                     del error  # see _note_bad
                     bad_spares.add(spare)
@@ -198,16 +202,16 @@ class MapFetcher(Fetcher):
         if not hasattr(indices, "__len__"):
             indices = list(indices)
         if retry is not None and retry.narrow:
-            return self._narrow_down(number, list(indices), retry.fatal, None)
+            return self._narrow_down(number, list(indices), retry.fatal)
         try:
             samples = self._get_items(indices)
         except Exception as error:
-            if failures.is_a_quit(error):
+            if not self._tolerant or self._is_no_samples_fault(error):
                 self._doing = f"loading {failures.name_batch(self._config, indices)}"
                 raise
-            return self._narrow_down(number, list(indices), _NO_DEATHS, error)
+            samples = None
         if self._tolerant and self._lacks_a_sample(samples, indices):
-            return self._narrow_down(number, list(indices), _NO_DEATHS, None)
+            return self._narrow_down(number, list(indices), _NO_DEATHS)
         return self._collate_items(samples, indices)
 
     @staticmethod
@@ -225,31 +229,24 @@ class MapFetcher(Fetcher):
         one_each = type(samples) is list and len(samples) == len(indices)
         return self._collate(samples, indices if one_each else None, len(indices))
 
-    def _narrow_down(
-        self, number: int, rows: list[Any], fatal: FatalSamples, failure: Exception | None
-    ) -> Any:
+    def _narrow_down(self, number: int, rows: list[Any], fatal: FatalSamples) -> Any:
         """Finds the bad samples of a batch that __getitems__ reads together."""
         source, samples, generators = _OneAtATime(self._dataset), list[Any](), self.generators
         before = generators.snapshot()
         try:
-            try:
-                at = self.reader.read(source, rows, 0, _next_fatal(fatal, 0, len(rows)), samples)
-                labels = self._read_on(source, number, rows, samples, fatal, at)
-            except BaseException:
-                generators.restore(before)  # torch would not have made these draws
-                raise
-            if labels is not rows and not labels:
-                return self._nothing(Outcome.GAVE_UP if labels is None else Outcome.DROPPED)
-            assert labels is not None
-            if labels is not rows and source.gives_samples and self._writes_rows:
-                return self._collate_items(samples, labels)
-            # Only a call for the whole batch is sure to give what its collate function expects.
-            generators.restore(before)
-            self._doing = f"loading {failures.name_batch(self._config, labels)}"
-            if labels is rows and failure is not None and not self._tolerant:
-                raise failure
-            samples = self._get_items(labels)
-            self._doing = None
+            at = self.reader.read(source, rows, 0, _next_fatal(fatal, 0, len(rows)), samples)
+            labels = self._read_on(source, number, rows, samples, fatal, at)
+        except BaseException:
+            generators.restore(before)  # torch would not have made these draws
+            raise
+        if labels is not rows and not labels:
+            return self._nothing(Outcome.GAVE_UP if labels is None else Outcome.DROPPED)
+        assert labels is not None
+        if labels is not rows and source.gives_samples and self._writes_rows:
             return self._collate_items(samples, labels)
-        finally:
-            del failure  # see _note_bad
+        # Only a call for the whole batch is sure to give what its collate function expects.
+        generators.restore(before)
+        self._doing = f"loading {failures.name_batch(self._config, labels)}"
+        samples = self._get_items(labels)
+        self._doing = None
+        return self._collate_items(samples, labels)

@@ -12,7 +12,7 @@ from slabloader.loader.fetch.fetcher import FatalSamples, RetryPlan
 from slabloader.loader.fetch.map_fetcher import MapFetcher, spares_in_turn
 from slabloader.loader.progress import Once
 from slabloader.loader.sampling.held_generators import AttributeWatch
-from slabloader.loader.sampling.seeds import Seeder, current_sample, derive, torch_seeds
+from slabloader.loader.sampling.seeds import SampleSeeder, Seeder, current_sample, derive, torch_seeds
 
 _MOST_WATCHES = 32  # that bring no generator, as in a dataset that fills a cache
 _MADE_LATE = (
@@ -39,6 +39,8 @@ class SeededFetcher(MapFetcher):
             type(self)._before_sample, weakref.proxy(self)
         )  # no cycle
         self._seeders: dict[str, Seeder] = {}
+        self._sample_seeder: SampleSeeder | None = None
+        self._rows: Any = None  # the indices of the batch in hand, if they can be looked up by row
         self._key, self._is_new = -1, True
         self._is_unsearched = self._has_reported_late = False  # the first: since the batch before this
         self._watch: AttributeWatch | None = None
@@ -56,7 +58,7 @@ class SeededFetcher(MapFetcher):
         now, is_new, self._is_new = self.generators.own, self._is_new, False
         may_be_late, self._is_unsearched = self._is_unsearched and not is_seen_at_once, now is held
         if now is not held and any(now[name] is not held.get(name) for name in now):
-            self._seeders = {}
+            self._seeders, self._sample_seeder = {}, None
             # Many make their generator on first use in a process, and this batch got it unseeded.
             if is_new or now.keys() - held.keys():
                 self.diagnostics, batch = diagnostics, None
@@ -81,7 +83,9 @@ class SeededFetcher(MapFetcher):
 
     def _fetch_seeded(self, number: int, indices: Any, retry: RetryPlan | None) -> Any:
         if self.place.key != self._key:
-            self._key, self._seeders = self.place.key, {}
+            self._key, self._seeders, self._sample_seeder = self.place.key, {}, None
+        rows = indices if self._batched else [indices]
+        self._rows = rows if type(rows) in (list, memoryview) else None
         self._replaced_row = None
         if self._gather is not None:
             self._torch_seed = torch_seeds(derive(self._key, "sample"), self.place.position)
@@ -97,13 +101,19 @@ class SeededFetcher(MapFetcher):
     def _fetch_rows(self, number: int, indices: Any, retry: RetryPlan | None) -> Any:
         return super().fetch(number, indices, retry)
 
-    def _seed(self, step: str, row: int = 0) -> None:
+    def _seed(self, step: str) -> None:
         if (seeder := self._seeders.get(step)) is None:
             seeder = self._seeders[step] = Seeder(derive(self._key, step), self.generators.own)
-        seeder(self.place.position + row)
+        seeder(self.place.position)
 
     def _before_sample(self, row: int) -> None:
-        self._seed("sample", row if self._replaced_row is None else self._replaced_row)
+        if (seeder := self._sample_seeder) is None:
+            key, held = derive(self._key, "sample"), self.generators.own
+            seeder = self._sample_seeder = SampleSeeder(key, held, self._config.dataset)
+        if self._replaced_row is None:
+            seeder(self.place.position + row, None if self._rows is None else self._rows[row])
+        else:
+            seeder(self.place.position + self._replaced_row, None)
 
     def _read_on(
         self, source: Any, number: int, rows: list[Any], sink: Any, fatal: FatalSamples, at: int

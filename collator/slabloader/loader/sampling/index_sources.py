@@ -114,6 +114,7 @@ class ArraySource(IndexSource):
     def __init__(self, batches: BatchSampler, generators: Generators, runs_out: bool) -> None:
         super().__init__()
         self._batches, self._generators, self._runs_out = batches, generators, runs_out
+        self._shuffler: torch.Generator | None = None  # of a RandomSampler that has yet to run out
         self._sampler: Any = batches.sampler
         self._indices: memoryview | range | None = None
         self._size = self._first = self._origin = self._full_batches = 0  # as of the last of `sizes`
@@ -125,7 +126,7 @@ class ArraySource(IndexSource):
             return False
         sampler: Any = batches.sampler
         if type(sampler) is RandomSampler:
-            return not sampler.replacement and 0 < sampler.num_samples == len(sampler.data_source)
+            return not sampler.replacement and vars(sampler).get("_num_samples", 0) is None
         # SubsetRandomSampler reads its list as it goes, and a program may change that meanwhile.
         return type(sampler) not in (BatchSampler, SubsetRandomSampler)
 
@@ -134,7 +135,7 @@ class ArraySource(IndexSource):
             return
         if self._indices is None:
             before = self._generators.snapshot()
-            indices = self._generators.isolated(_all_indices)(self._sampler)
+            indices, self._shuffler = self._generators.isolated(_all_indices)(self._sampler)
             self.before_draw = differing(before, self._generators.snapshot())
             self._cut(len(indices), *(self.sizes[-1] if self.sizes else (0, 0, self._batches.batch_size)))
             self._indices = indices
@@ -143,7 +144,7 @@ class ArraySource(IndexSource):
         ):
             # With drop_last, torch reads the size only once.
             self._cut(len(self._indices), self.asked, self.position(self.asked), self._batches.batch_size)
-        if self.asked <= self._full_batches < count and self._runs_out:
+        if self.asked <= self._full_batches < count and self._runs_out and self._shuffler is not None:
             self._run_out()
         self.asked = count
 
@@ -156,9 +157,14 @@ class ArraySource(IndexSource):
         self._first, self._origin, self._size = first, origin, size
 
     def _run_out(self) -> None:
-        """RandomSampler shuffles once more as it ends, which shows if the generator is the user's."""
-        if type(self._sampler) is RandomSampler and self._sampler.generator is not None:
-            randperm(len(self._sampler), self._sampler.generator)
+        """RandomSampler shuffles once more as it ends, and gives some of that if the dataset was resized."""
+        assert self._indices is not None
+        sampler, length, shuffler, self._shuffler = self._sampler, len(self._indices), self._shuffler, None
+        if (more := sampler.num_samples % length) or sampler.generator is not None:
+            order = randperm(length, shuffler)
+            if more:
+                self._indices = np.concatenate([self._indices, order[:more]]).view("q").data
+                self._cut(length + more, *self.sizes[-1])
 
     def position(self, number: int) -> int:
         first, origin, size = next(each for each in reversed(self.sizes or [(0, 0, 0)]) if each[0] <= number)
@@ -188,23 +194,32 @@ def is_stock(sampler: Any) -> bool:
     return _STOCK_ITER.get(type(sampler), False) is getattr(type(sampler), "__iter__", None)
 
 
-def _all_indices(sampler: Any) -> memoryview | range:
-    """The same draws as the sampler's own __iter__."""
-    kind = type(sampler)
+def starts_over(sampler: Any) -> bool:
+    """Whether it is known that reading further ahead takes nothing from its next epoch."""
+    if type(sampler) is BatchSampler and is_stock(sampler):
+        return starts_over(sampler.sampler)
+    return is_stock(sampler) or type(sampler) in (list, tuple, range, np.ndarray, torch.Tensor)
+
+
+def _all_indices(sampler: Any) -> tuple[memoryview | range, torch.Generator | None]:
+    """The same draws as the sampler's own __iter__, and the generator if it is a RandomSampler."""
+    kind, generator = type(sampler), None
     if kind is SequentialSampler:
-        return range(len(sampler.data_source))
+        return range(len(sampler.data_source)), None
     if kind is RandomSampler:
-        generator = sampler.generator
+        length, generator = len(sampler.data_source), sampler.generator
         if generator is None:
             generator = torch.Generator().manual_seed(int(torch.empty((), dtype=torch.int64).random_()))
-        indices = randperm(len(sampler.data_source), generator)
+        if not sampler.num_samples // length:  # It has shrunk in between. An empty one raises, as in torch.
+            return randperm(length, generator)[: sampler.num_samples].view("q").data, None
+        indices = randperm(length, generator)
     elif kind is WeightedRandomSampler:
         weights, count = sampler.weights, sampler.num_samples
         drawn = torch.multinomial(weights, count, sampler.replacement, generator=sampler.generator)
         indices = drawn.cpu().numpy()
     else:
         indices = np.fromiter(sampler, np.int64)
-    return indices.view("q").data
+    return indices.view("q").data, generator
 
 
 class SamplerSource(IndexSource):

@@ -27,9 +27,9 @@ from slabloader.loader.checks.hangs import explain_stall
 from slabloader.loader.config import Config
 from slabloader.loader.execution.process.protocol import WorkerHandle, WorkerTask, decode_indices
 from slabloader.loader.fetch import heartbeat
+from slabloader.loader.fetch.dataset_state import keeps_state
 from slabloader.loader.fetch.fetcher import RetryPlan
 from slabloader.loader.report import failures
-from slabloader.loader.sampling.stateful import is_stateful
 from slabwatch.units import format_time
 from slabwatch.workers import Exited, Stalled
 
@@ -197,8 +197,4 @@ def _kept(config: Config) -> str:
     generators = "the global random generators and those that the dataset and collate_fn hold"
     if config.is_stream and config.stream_resume != "restart":
         return f"its place in the stream, {generators}"
-    return (
-        f"its state_dict, {generators}"
-        if is_stateful(config.dataset) and not config.is_stream
-        else generators
-    )
+    return f"its state_dict, {generators}" if keeps_state(config) and not config.is_stream else generators
