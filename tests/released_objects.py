@@ -1,9 +1,11 @@
-"""One object of each public class. fixtures/pickles-1.pkl holds `make()` as the first release pickled it."""
+"""One object of each public class. fixtures/pickles-N.pkl holds `make()` as release N pickled it."""
 
+import io
 import pickle
 
 import numpy as np
 import torch
+from PIL import Image
 
 import slabloader
 
@@ -17,6 +19,29 @@ class Halves:
 
     def describe(self, index):
         return f"half-{index}"
+
+
+def encoded(pixels):
+    Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+def since_the_second_release():
+    pixels = np.arange(4 * 6 * 6 * 3).astype(np.uint8).reshape(4, 6, 6, 3)
+    cropped = slabloader.Images(pixels, size=6, crop="random", padding=2, flip=0.5, mean=0.5, std=0.25)
+    files = slabloader.Images([*map(encoded, pixels)], size=4, crop="center", dtype="uint8", cache="1MiB")
+    options = {
+        "num_workers": "auto",
+        "persistent_workers": True,
+        "prefetch_next_epoch": True,
+        "device": "cpu",
+    }
+    generator = torch.Generator().manual_seed(3)
+    return {
+        "images": slabloader.ArrayDataset(cropped, files),
+        "two views": slabloader.ArrayDataset(cropped, cropped),
+        "seeded loader": slabloader.DataLoader(range(8), 4, True, generator=generator, **options),
+    }
 
 
 def make():
@@ -38,5 +63,6 @@ def make():
         "cache": cache,
         "list": slabloader.SharedList(["a", {"b": 2}]),
         "errors": [slabloader.CollateError("shapes"), slabloader.WorkerError("died")],
+        **since_the_second_release(),
     }
     return {name: pickle.dumps(each, 4) for name, each in objects.items()}

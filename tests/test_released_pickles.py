@@ -9,12 +9,14 @@ import torch
 import slabloader
 from tests import released_objects
 
-RELEASED = pickle.loads((Path(__file__).parent / "fixtures/pickles-1.pkl").read_bytes())
+FIXTURES = Path(__file__).parent / "fixtures"
+since_the_second_release = pytest.mark.parametrize("load", [2, "current"], indirect=True)
 
 
-@pytest.fixture(params=["released", "current"])
+@pytest.fixture(params=[1, 2, "current"])
 def load(request):
-    pickles = RELEASED if request.param == "released" else released_objects.make()
+    stored = FIXTURES / f"pickles-{request.param}.pkl"
+    pickles = released_objects.make() if request.param == "current" else pickle.loads(stored.read_bytes())
     return lambda name: pickle.loads(pickles[name])
 
 
@@ -47,3 +49,14 @@ def test_datasets(load):
     assert labels.tolist() == [0, 1, 2, 3]
     assert [load("cache")[index] for index in (1, 2)] == [0.5, 1.0]
     assert list(load("list")) == ["a", {"b": 2}]
+
+
+@since_the_second_release
+def test_images_and_sample_seeding_draw_what_they_drew(load):
+    drawn = pickle.loads((FIXTURES / "pickles-2-batches.pkl").read_bytes())
+    for name in ("images", "two views"):
+        torch.manual_seed(0)
+        (batch,) = slabloader.DataLoader(load(name), 4)
+        assert [field.tolist() for field in batch] == drawn[name]
+    with load("seeded loader") as loader:
+        assert [torch.cat(list(loader)).tolist() for _ in range(2)] == drawn["seeded loader"]

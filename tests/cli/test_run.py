@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -11,6 +12,7 @@ from slabloader.cli import run
 from tests.supervisor.programs import SLABWATCH, await_job
 
 RUN = (sys.executable, "-m", "slabloader", "run")
+RELEASED_REPORT = (Path(__file__).parents[1] / "fixtures/report-1.jsonl").read_text()
 EARLIER = '{"version": 1, "pid": 1, "rank": 0, "loader": "DataLoader", "accelerated": true}\n'
 
 MIRROR = """
@@ -104,7 +106,7 @@ def test_a_refused_report_touches_no_file(command, started, tmp_path, words, cod
     assert {each.name: each.read_text() for each in tmp_path.iterdir()} == files
 
 
-@pytest.mark.parametrize("before", [None, "", EARLIER * 2, EARLIER + EARLIER[:30]])
+@pytest.mark.parametrize("before", [None, "", RELEASED_REPORT, EARLIER * 2, EARLIER + EARLIER[:30]])
 def test_a_new_or_earlier_report_is_emptied(command, started, tmp_path, before):
     if before is not None:
         (tmp_path / "test").write_text(before)

@@ -9,6 +9,7 @@ import random
 import signal
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -210,7 +211,10 @@ def test_quiet_leaves_the_file_alone_to_tell(tmp_path):
     with in_a_job(tmp_path, lambda pipe: list(DataLoader(range(4), 2)), quiet=True) as trainer:
         assert wait_until(lambda: is_gone(psutil.Process(trainer.pid)))
     assert (tmp_path / "stderr").read_text() == ""
-    assert json.loads((tmp_path / "report").read_text())["batches"] == 2
+    row = json.loads((tmp_path / "report").read_text())
+    released = json.loads((Path(__file__).parents[1] / "fixtures/report-1.jsonl").read_text())
+    assert row["batches"] == 2 and row["version"] == released["version"]
+    assert {name: type(row[name]) for name in released} == {name: type(it) for name, it in released.items()}
 
 
 class Remote:
