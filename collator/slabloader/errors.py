@@ -37,11 +37,14 @@ class NestingError(CollateError, RecursionError):
     """A sample contains itself, or is nested too deeply. Torch raises RecursionError for that."""
 
 
-class Verbatim(str):
+class _Verbatim(str):
     """Stays readable in an exception that shows the repr of its arguments, as KeyError does."""
 
     def __repr__(self) -> str:
         return str(self)
+
+
+Verbatim = _Verbatim  # Stored pickles of errors name the class as it is defined.
 
 
 class _Reworded(Verbatim):

@@ -97,12 +97,15 @@ def test_type_and_attributes_are_kept(make, kind, attributes, workers):
     assert {name: getattr(caught.value, name) for name in attributes} == attributes
 
 
-@pytest.mark.parametrize("kind", [Troubled, TroubledTogether])
-def test_the_message_has_index_description_worker_rank_and_traceback(kind, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("kind", "sample"),
+    [(Troubled, "sample 13 (file-13.jpg)"), (TroubledTogether, "samples [12, 13, 14, 15]")],
+)
+def test_the_message_has_index_description_worker_rank_and_traceback(kind, sample, tmp_path, monkeypatch):
     monkeypatch.setenv("RANK", "3")
     with pytest.raises(ValueError, match="corrupt") as caught:
         list(DataLoader(kind(Trouble(tmp_path, [13], fail, times=99)), 4, num_workers=2))
-    for part in ("sample 13 (file-13.jpg)", "worker process 1 of rank 3", "in fail"):
+    for part in (sample, "worker process 1 of rank 3", "in fail"):
         assert part in str(caught.value)
 
 

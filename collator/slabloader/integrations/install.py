@@ -13,7 +13,7 @@ from typing import Any
 from torch.utils.data import DataLoader, get_worker_info
 
 from slabloader import messages
-from slabloader.integrations import registry
+from slabloader.integrations import own_iterators, registry
 from slabloader.integrations.accelerate_notice import warn_of_repeats
 from slabloader.integrations.eligibility import reason_for_no_slabs, reason_to_stay
 from slabloader.integrations.evaluation import why_it_evaluates
@@ -29,6 +29,7 @@ from slabloader.torch_internals import (
     not_compiled,
     warn_of_missing_names,
 )
+from slabwatch import heartbeat
 
 DEFAULTS: dict[str, Any] = {}  # the options of `slabloader run`, which a script's own install() keeps
 _options: Options | None = None  # while installed
@@ -64,6 +65,7 @@ def install(
     _replace(DataLoader, "__iter__", _noting_own_iterators)
     _replace(BaseIterator, "__init__", _noting_torchs_iterators)
     _replace(DataLoader, "check_worker_number_rationality", lambda _: registry.ConstructionNotice(DataLoader))
+    own_iterators.watch_subclasses(_is_ours_to_run)
 
 
 def uninstall() -> None:
@@ -145,7 +147,7 @@ def _noting_own_iterators(theirs: Callable[[Any], Any]) -> Callable[[Any], Any]:
             is_older = CAN_INSTALL and is_stock and loader.persistent_workers
             older = "its persistent workers were started before install()"
             _note_fallback(loader, older if is_older else _why_passed_by(loader))
-        return iterator
+        return own_iterators.beating(loader, iterator) if _is_ours_to_run(loader) else iterator
 
     return __iter__
 
@@ -174,6 +176,7 @@ class _Stopwatch:
         last, self._delivered_at = self._delivered_at or began, 0.0  # which stays if the epoch ends here
         stats.loop_s += began - last
         batch = getattr(type(iterator), NEXT_DATA)(iterator)
+        heartbeat()  # This also covers the replay that torchdata's loader does inside iter().
         self._delivered_at = now = time.perf_counter()
         if last == began:
             stats.epochs += 1

@@ -64,7 +64,6 @@ class Config:
     seeding: str
     scales_workers: bool  # `workers` is then the most
     has_default_prefetch: bool  # Sample seeding may then load further ahead.
-    deepens: bool
     prefetch_next_epoch: bool
     concurrency: int
 
@@ -264,6 +263,5 @@ def read_config(loader: Any, options: Options | None = None) -> Config:
         seeding=seeding,
         scales_workers=is_auto and seeding == "sample",
         has_default_prefetch=factor is None or type(factor) is DefaultPrefetch,
-        deepens=factor is None or type(factor) is DefaultPrefetch,
         **own_options(options or loader),
     )

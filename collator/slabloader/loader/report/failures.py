@@ -44,7 +44,7 @@ def describe(config: Config, index: Any) -> str | None:
         description = None if method is None else method(index)
         return None if description is None else str(description)
     except Exception as error:  # it may fail as the sample did
-        if config.workers and get_worker_info() is None and is_from_a_handler(error):
+        if get_worker_info() is None and is_from_a_handler(error):
             raise
         return None
 
