@@ -91,6 +91,7 @@ class SimulatedDevice(SimulatedGpu):
         self.blocks_allowed = 10_000
 
     def install(self, monkeypatch):
+        super().install(monkeypatch)
         names = {
             "is_available": lambda: True,
             "device_count": lambda: 1,

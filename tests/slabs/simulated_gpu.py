@@ -2,11 +2,16 @@
 
 import ctypes
 import os
+import threading
+import types
 
 import torch
 from torch.utils._pytree import tree_map_only
 
 from slabloader.slabs.cuda import DriverError
+from slabloader.torch_internals import pin_in_torch
+
+_CLONE = torch.Tensor.clone
 
 
 class SimulatedGpu:
@@ -18,8 +23,24 @@ class SimulatedGpu:
         self.registrations = self.staged_bytes = self.waits = 0
         self.misuses = []
         self.results = []
+        self.staged_on = []  # the thread of each copy into pinned memory, and its device
+        self._devices = threading.local()
         self._pid = os.getpid()
         self._queue = []
+
+    def install(self, monkeypatch):
+        """Has torch's own pinning, and so its loader too, run on this GPU."""
+        monkeypatch.setattr(self, "pin_copy", pin_in_torch)
+        monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: self._pinned(tensor))
+        names = {
+            "is_available": self.available,
+            "current_accelerator": lambda check_available=False: torch.device("cuda"),
+            "current_device_index": self.current_device,
+            "set_device_index": self.use_device,
+        }
+        loader = types.SimpleNamespace(**vars(torch) | {"accelerator": types.SimpleNamespace(**names)})
+        monkeypatch.setattr(torch.utils.data.dataloader, "torch", loader)
+        monkeypatch.setattr(torch.utils.data._utils.pin_memory, "torch", loader)
 
     # What a trainer does
 
@@ -47,6 +68,12 @@ class SimulatedGpu:
 
     def available(self):
         return True
+
+    def current_device(self):
+        return getattr(self._devices, "index", 0)
+
+    def use_device(self, index):
+        self._devices.index = index
 
     def why_no_fence(self):
         self._called("why_no_fence")
@@ -86,7 +113,8 @@ class SimulatedGpu:
 
     def _pinned(self, tensor):
         if not self.is_pinned(tensor):
-            tensor = tensor.clone()
+            self.staged_on.append((threading.current_thread(), self.current_device()))
+            tensor = _CLONE(tensor)
             tensor.untyped_storage().in_torchs_allocator = True
             self.staged_bytes += tensor.nbytes
         return tensor
@@ -98,3 +126,5 @@ class SimulatedGpu:
         assert os.getpid() == self._pid, f"{name} in a worker"
         if self.is_capturing:
             self.misuses.append(f"{name} during a capture")
+        if name != "a stream" and threading.current_thread() is not threading.main_thread():
+            self.misuses.append(f"{name} off the main thread")

@@ -2,6 +2,7 @@
 
 import collections
 import ctypes
+import importlib.metadata
 import subprocess
 import sys
 from pathlib import Path
@@ -50,6 +51,8 @@ def state(library, monkeypatch):
         monkeypatch.setattr(torch.cuda, name, lambda answer=answer: answer)
     monkeypatch.setattr(torch, "empty", lambda *shape, pin_memory=False, **options: empty(*shape, **options))
     monkeypatch.setattr(cuda.CudaDriver, "available", lambda self: True)
+    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)
+    monkeypatch.setattr(torch.accelerator, "set_device_index", lambda index: None)
     monkeypatch.setattr(cuda, "pin_in_torch", lambda batch: batch)
     with driven_by(cuda.CudaDriver(), monkeypatch):
         yield state
@@ -127,6 +130,14 @@ def test_without_the_extra_the_warning_and_the_doctor_name_it(library, state, mo
         assert (
             "cuda-bindings package is not installed" in text and "`cuda` extra" in text and "copied" in text
         )
+
+
+@pytest.mark.parametrize(("version", "is_refused"), [("12.9.0", True), ("12.9.1", False), ("12.10.0", False)])
+def test_bindings_that_keep_the_gil_are_refused(state, monkeypatch, version, is_refused):
+    monkeypatch.setattr(importlib.metadata, "version", lambda name: version)
+    assert cuda.driver.why_no_fence() == (
+        f"cuda-bindings {version} is older than 12.9.1" if is_refused else None
+    )
 
 
 def test_a_function_that_the_driver_lacks_is_a_refusal(state):

@@ -7,6 +7,7 @@ import dataclasses
 import pickle
 import select
 import signal
+import threading
 import types
 
 import numpy as np
@@ -77,6 +78,24 @@ def test_two_batches_are_copied_ahead_and_no_more(device, options):
     assert max(ahead) == (2 if options else 0) and ahead[-1] == 0
     assert sum(block.memory.size == BATCH_BYTES for block in device.blocks) <= 6
     assert sorted(int(rows.cpu()[0, 0]) for rows in seen) == list(range(0, 30 * BATCH, BATCH))
+
+
+def test_where_slabs_cannot_be_pinned_the_thread_copies_ahead(device):
+    device.missing, device.copies_are_late, results = "the driver is old", True, []
+    with drop_in(Ramp(30), device="cuda", num_workers=2) as loader:
+        batches = iter(loader)
+        let_the_workers_finish(batches)
+        for rows, _ in batches:
+            assert device.batches_on_the_device(BATCH_BYTES) <= 3
+            results.append(rows.clone())
+            let_the_workers_finish(batches)
+    assert in_order(results) == [True] * 30 and len(device.staged_on) == 60
+    assert sum(thread is threading.main_thread() for thread, _ in device.staged_on) == 2  # the first batch
+
+
+def test_fields_that_shared_memory_are_apart_on_the_device(device):
+    (batch,) = DataLoader([torch.ones(2)], None, collate_fn=lambda x: {"a": x, "b": [x]}, device="cuda")
+    assert batch["a"].data_ptr() != batch["b"][0].data_ptr() and batch["b"][0].cpu().tolist() == [1, 1]
 
 
 def test_replies_that_have_come_are_copied_ahead(device):

@@ -128,13 +128,30 @@ def test_a_copy_that_is_queued_long_after_the_batch_came(gpu, load):
     assert all_right(gpu, 8)
 
 
-def test_a_dropped_loader_waits_for_its_copies_and_unpins(gpu, load):
+def test_a_loader_that_is_dropped_on_an_idle_gpu_unpins(gpu, load):
     loader = load(Ramp(), pin_memory=True)
     for rows, _ in loader:
         gpu.copy_later(rows)
+    gpu.run()
     del rows, loader
     assert not gpu.registered
     assert all_right(gpu, 8)
+
+
+@pytest.mark.parametrize("closes", [False, True])
+def test_a_loader_that_ends_on_a_busy_gpu_waits_for_nothing(gpu, load, closes):
+    loader = load(Ramp(20), pin_memory=True)
+    for rows, _ in loader:
+        gpu.copy_later(rows)
+    waits, registered = gpu.waits, dict(gpu.registered)
+    del rows
+    if closes and hasattr(loader, "close"):
+        loader.close()
+    del loader
+    assert gpu.waits == waits and gpu.registered == registered  # Unregistering may wait too.
+    assert all_right(gpu, 20)
+    for _ in load(Ramp(1), pin_memory=True):
+        assert len(gpu.registered) == 1
 
 
 def test_a_batch_that_outlives_its_loader_is_still_fenced(gpu, load):

@@ -80,6 +80,16 @@ class Tree:
             pending += (new := set(holders[pending.pop()]) - self._branches)
             self._branches |= new
 
+    def repeated(self, matters: Callable[[Any], bool]) -> bool:
+        """Whether two paths lead to one holder of leaves, or to one leaf that matters."""
+        wanted = self._branches.union(map(id, filter(matters, self.leaves)))
+        reached = [id(child) for _, child in self._edges if id(child) in wanted]
+        return len(reached) > len(set(reached))
+
+    def holder_types(self) -> set[type]:
+        """Of the objects that lead to a leaf."""
+        return {type(holder) for holder, _ in self._edges if id(holder) in self._branches}
+
     def with_leaves(self, leaves: list[Any]) -> Any:
         """Whatever holds no leaf is shared with the batch."""
         return self._copy(self.batch, dict(zip(map(id, self.leaves), leaves, strict=True)))
@@ -140,7 +150,12 @@ def _new(base: Any, kind: Any, *arguments: Any) -> Any:
         ) from None
 
 
+def tensors_of(value: Any) -> Tree:
+    """With every tensor as a leaf, also those in an object that has its own `to`."""
+    return Tree(value, _is_tensor)
+
+
 def copy_around_tensors(value: Any) -> Any:
     """A deep copy of just those parts that lead to a tensor."""
-    tree = Tree(value, _is_tensor)
+    tree = tensors_of(value)
     return copy.deepcopy(value, {id(each): each for _, each in tree._edges if id(each) not in tree._branches})

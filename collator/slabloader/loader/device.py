@@ -6,6 +6,8 @@ outside Linux, nothing is copied ahead.
 - `"cuda"`, `"cuda:1"`, an index or a `torch.device` implies `pin_memory`. `"cuda"` is the current device at
   the first batch. `"mps"` and `"meta"` have no streams, so each batch is moved as it is delivered. An unknown
   device is a `ValueError` at `iter()`, and an absent one a `RuntimeError`.
+- Fields that shared memory each get their own, as they do from torch's `pin_memory` and `to`.
+- Where slabs cannot be [pinned in place](#pinning), a background thread first copies them to pinned memory.
 - Only the constructor's argument counts. A `device` attribute that a subclass sets is left alone.
 - Tensors are found in containers and objects of any type, which keep their types. NumPy arrays, modules and
   datasets stay as they are.
@@ -29,13 +31,16 @@ import torch
 
 from slabloader.errors import is_from_a_handler
 from slabloader.loader.batch_tensors import Tree, copy_around_tensors
+from slabloader.loader.config import Config
+from slabloader.loader.destination import CopiedToPinned, Destination, PinnedInPlace
 from slabloader.loader.execution.executor import Task
+from slabloader.loader.pin_thread import Job, PinThread
 from slabloader.loader.progress import Outcome
 from slabloader.slabs import cuda
-from slabloader.slabs.pinning import pinner
-from slabloader.system.native import gate
+from slabloader.slabs.pinning import pinner, separated, storage_of
+from slabloader.system.native import NATIVE, gate
 
-BATCHES_AHEAD = 2
+_BATCHES_AHEAD = 2
 # A trainer may queue steps far ahead of the device, and each would keep its batch's memory.
 _STEPS_QUEUED = 2
 
@@ -84,29 +89,16 @@ def has_streams(device: torch.device | None) -> bool:
     return device is not None and hasattr(getattr(torch, device.type, None), "current_stream")
 
 
-class Destination:
-    """Pinned memory. Every method may be interrupted and called again, and none is called in the gate."""
-
-    def keep_pace(self) -> None:
-        """At the start of next(). What it waits for is the accelerator, and so no wait for data."""
-        pinner.collect()
-
-    def deliver(self, task: Task) -> Any:
-        return pinner.pin(task.value)
-
-    def copy_ahead(self, tasks: list[Task], unpack: Callable[[Task], None]) -> None:
-        """Is given the answered tasks that are next in line."""
-
-
 class Device(Destination):
     """One without streams, such as MPS."""
 
-    def __init__(self, device: torch.device, has_workers: bool) -> None:
-        self._device, self._has_workers = device, has_workers
+    def __init__(self, config: Config, loads_ahead: bool, device: torch.device) -> None:
+        super().__init__(config, loads_ahead)
+        self._device, self._has_workers = device, config.workers > 0
 
     def deliver(self, task: Task) -> Any:
         tree = Tree(task.value)
-        return tree.with_leaves([self._moved(leaf, may_be_late=False) for leaf in tree.leaves])
+        return separated(tree.with_leaves([self._moved(leaf, may_be_late=False) for leaf in tree.leaves]))
 
     def _moved(self, leaf: Any, may_be_late: bool) -> Any:
         """On the trainer's own stream."""
@@ -117,6 +109,11 @@ class Device(Destination):
         return own if (moved := own.to(self._device, **options)) is None else moved
 
 
+class Staged(NamedTuple):
+    tree: Tree
+    sources: dict[int, tuple[torch.Tensor, bool]]  # by the leaf's number, as _pinned() gives them
+
+
 class Copy(NamedTuple):
     tree: Tree  # of the task's value, which changes if the batch is loaded again
     moved: dict[int, torch.Tensor]  # by the leaf's number, made on the side stream. The rest go at delivery.
@@ -124,8 +121,10 @@ class Copy(NamedTuple):
 
 
 class StreamedDevice(Device):
-    def __init__(self, device: torch.device, has_workers: bool) -> None:
-        super().__init__(device, has_workers)
+    """A task's `copy` is a Copy, and before that a Job if its slabs cannot be pinned in place."""
+
+    def __init__(self, config: Config, loads_ahead: bool, device: torch.device) -> None:
+        super().__init__(config, loads_ahead, device)
         self._module = getattr(torch, device.type)
         self._steps: collections.deque[Any] = collections.deque()  # events, each at the end of a step
 
@@ -134,6 +133,8 @@ class StreamedDevice(Device):
             raise RuntimeError(_IN_A_CAPTURE)
         if self._device.index is None:  # only now, so that the workers were forked before CUDA began
             self._device = torch.device(self._device.type, self._module.current_device())
+        if self._loads_ahead and self._thread is None:
+            self._thread = PinThread(self._device.index)
         event = self._module.Event(blocking=True) if self._device.type == "cuda" else None  # no spinning
         self._steps.append(self._module.current_stream(self._device).record_event(event))
         while len(self._steps) > _STEPS_QUEUED:
@@ -150,27 +151,43 @@ class StreamedDevice(Device):
             copied.moved[at] if at in copied.moved else self._moved(leaf, may_be_late=self._has_workers)
             for at, leaf in enumerate(copied.tree.leaves)
         ]
-        return copied.tree.with_leaves(leaves)
+        return separated(copied.tree.with_leaves(leaves))
+
+    def batches_ahead(self) -> int:
+        """One more is with the thread while two go to the device."""
+        return _BATCHES_AHEAD + (not pinner.can_register) if self._loads_ahead else 0
 
     def copy_ahead(self, tasks: list[Task], unpack: Callable[[Task], None]) -> None:
-        room = BATCHES_AHEAD - sum(task.copy is not None for task in tasks)
-        for task in [task for task in tasks if task.copy is None and task.outcome is Outcome.BATCH][:room]:
+        room = _BATCHES_AHEAD - sum(isinstance(task.copy, Copy) for task in tasks)
+        waiting = [
+            task for task in tasks if not isinstance(task.copy, Copy) and task.outcome is Outcome.BATCH
+        ]
+        for at, task in enumerate(waiting[: room + (not pinner.can_register)]):
             try:
                 with torch.inference_mode(False):  # the next() that delivers it may be a training step's
                     unpack(task)
-                    if task.outcome is Outcome.BATCH:
+                    if task.outcome is Outcome.BATCH and self._is_staged(task) and at < room:
                         self._copy_of(task)
             except Exception as error:  # such as a full device. If it lasts, that batch's next() raises it.
                 if is_from_a_handler(error):
                     raise
                 return
 
+    def _is_staged(self, task: Task) -> bool:
+        """Whether its copy to the device can start without one on the CPU. If not, the thread makes that."""
+        if task.copy is None and self._thread is not None and not pinner.can_register:
+            task.copy = self._thread.submit(_staged, task.value)
+        return not isinstance(job := task.copy, Job) or job.is_done
+
     def _copy_of(self, task: Task) -> Copy:
         if isinstance(copied := task.copy, Copy) and copied.tree.batch is task.value:
             return copied
-        tree, module, device = Tree(task.value), self._module, self._device
+        if isinstance(copied, Job) and self._thread is not None:
+            self._thread.wait(copied, self._config.timeout)
         pinner.register_arrivals()
-        sources = {at: _pinned(leaf) for at, leaf in enumerate(tree.leaves) if _is_dense_on_the_cpu(leaf)}
+        # What has failed on the thread is tried again here, where it raises.
+        tree, sources = (isinstance(copied, Job) and copied.result) or _staged(task.value)
+        module, device = self._module, self._device
         side, own = _side_stream(module, device), module.current_stream(device)
         # No signal handler may run on the side stream, or leave it current by raising. torch's own
         # context for streams would also make a CUDA context on the current device, which may be unused.
@@ -182,6 +199,13 @@ class StreamedDevice(Device):
                 module.set_stream(own)
         task.copy = copied = Copy(tree, moved, side.record_event())
         return copied
+
+
+def _staged(batch: Any) -> Staged:
+    tree = Tree(batch)
+    return Staged(
+        tree, {at: _pinned(leaf) for at, leaf in enumerate(tree.leaves) if _is_dense_on_the_cpu(leaf)}
+    )
 
 
 def _pinned(leaf: torch.Tensor) -> tuple[torch.Tensor, bool]:
@@ -199,13 +223,7 @@ def _side_stream(module: Any, device: torch.device) -> Any:
 
 def _is_dense_on_the_cpu(leaf: Any) -> bool:
     """Whether one copy of one storage moves it, so that record_stream can cover the result."""
-    return (
-        isinstance(leaf, torch.Tensor)
-        and type(leaf).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-        and leaf.is_cpu
-        and leaf.layout is torch.strided
-        and not (leaf.is_nested or leaf.is_quantized or leaf.requires_grad)
-    )
+    return storage_of(leaf) is not None and leaf.is_cpu and not (leaf.is_quantized or leaf.requires_grad)
 
 
 @functools.lru_cache(maxsize=64)
@@ -213,7 +231,11 @@ def _takes_non_blocking(to: Callable[..., Any]) -> bool:
     return "non_blocking" in inspect.signature(to).parameters
 
 
-def destination_for(device: torch.device | None, pins: bool, has_workers: bool) -> Destination | None:
-    if device is None:
-        return Destination() if pins else None
-    return (StreamedDevice if has_streams(device) else Device)(device, has_workers)
+def destination_for(
+    config: Config, device: torch.device | None, pins: bool, loads_ahead: bool
+) -> Destination | None:
+    if device is not None:
+        return (StreamedDevice if has_streams(device) else Device)(config, loads_ahead, device)
+    if not pins or (config.workers and not loads_ahead):  # Outside Linux, torch's own thread has pinned it.
+        return None
+    return (PinnedInPlace if config.pins_in_place and NATIVE else CopiedToPinned)(config, loads_ahead)

@@ -12,7 +12,8 @@ import torch
 from slabloader import messages
 from slabloader.errors import is_from_a_handler
 from slabloader.loader.config import Config
-from slabloader.loader.device import BATCHES_AHEAD, Destination, destination_for, find_device, has_streams
+from slabloader.loader.destination import Destination
+from slabloader.loader.device import destination_for, find_device, has_streams
 from slabloader.loader.execution.executor import Task
 from slabloader.loader.execution.scheduler import OnDemand, RoundRobin, SharedQueue
 from slabloader.loader.progress import Carryover, Epoch, Outcome, Progress, begin_epoch
@@ -66,8 +67,9 @@ class EpochIterator(BaseIterator):
         self._config, self._runtime, self._stats = config, runtime, runtime.stats
         device, self._order = find_device(config.device), Order(loader, config)
         self._executor = runtime.new_executor(config, has_streams(device) if device else config.pin_memory)
-        self._destination = destination_for(device, runtime.pins, config.workers > 0)
-        self._copies_ahead = has_streams(device) and self._executor.takes_tasks_ahead
+        self._destination = destination_for(config, device, runtime.pins, self._executor.takes_tasks_ahead)
+        if self._destination is not None:
+            self._executor.on_close = self._destination.close
         self._pins, self._state, self._carryover = runtime.pins, State.CLOSED, Carryover()
         if (last := runtime.epoch) is not None:
             workers = () if config.workers or last.config.workers else last.progress.workers
@@ -118,6 +120,8 @@ class EpochIterator(BaseIterator):
         runtime.reclaim()
         runtime.checks.begin(config, epoch.dataset_lacks_state, follows_a_whole_one)
         executor.begin(epoch)
+        if self._destination is not None:
+            self._destination.begin()
         if executor.takes_tasks_ahead:
             self._scheduler = (RoundRobin if config.seeding == "torch" else SharedQueue)(epoch, executor)
             self._scheduler.draw(0)
@@ -143,6 +147,8 @@ class EpochIterator(BaseIterator):
             epoch = self._epoch
             if task.packed is not None:
                 executor.unpack(task)
+            if destination is not None and task.outcome is _BATCH:
+                destination.prepare(task)
             is_batch = task.outcome is _BATCH
             after = epoch.progress.after(
                 task.number, task.samples if is_batch else 0, task.worker, task.state
@@ -173,8 +179,8 @@ class EpochIterator(BaseIterator):
 
     def _deliver(self, destination: Destination, task: Task) -> Any:
         batch = destination.deliver(task)
-        if self._copies_ahead and isinstance(scheduler := self._scheduler, RoundRobin):
-            destination.copy_ahead(scheduler.answered(BATCHES_AHEAD), self._executor.unpack)
+        if (count := destination.batches_ahead()) and isinstance(scheduler := self._scheduler, RoundRobin):
+            destination.copy_ahead(scheduler.answered(count), self._executor.unpack)
         return batch
 
     def _observed_next(self) -> Any:
@@ -234,8 +240,8 @@ class EpochIterator(BaseIterator):
                     executor.collect()
                     self._ready = scheduler.pop()
                     executor.submit(scheduler.refill())
-                    if self._copies_ahead and self._ready is not None:
-                        executor.collect_next(BATCHES_AHEAD)
+                    if self._destination is not None and self._ready is not None:
+                        executor.collect_next(self._destination.batches_ahead())
                     self._state = _RUNNING
                 finally:
                     self._state = State.BROKEN if self._state is _BUSY else self._state
@@ -300,6 +306,8 @@ class EpochIterator(BaseIterator):
             if not self._config.persistent:
                 self._executor.stop()
                 self._runtime.reclaim()
+                if self._destination is not None:
+                    self._destination.close()
 
     def close(self) -> None:
         self._executor.close()

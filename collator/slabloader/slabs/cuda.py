@@ -1,14 +1,17 @@
 """The one seam to the accelerator. Tests put a simulated driver in its place."""
 
 import contextlib
+import importlib.metadata
 from collections.abc import Iterator
 from typing import Any, Protocol
 
 import torch
+from torch.torch_version import TorchVersion
 
 from slabloader.torch_internals import pin_in_torch
 
 _FENCE_VERSION = 12050  # the driver that brought cuCtxRecordEvent
+_LEAST_BINDINGS = "12.9.1"  # Earlier ones keep the GIL while they wait, which stops every other thread.
 
 # Earlier, torch's pinned allocator queries events and calls cudaHostAlloc, which both end a capture.
 PINS_IN_A_CAPTURE = torch.__version__ >= "2.11"
@@ -16,7 +19,7 @@ PINS_IN_A_CAPTURE = torch.__version__ >= "2.11"
 TO_PIN_MORE = "Run `ulimit -l unlimited`, or docker run --ulimit memlock=-1."
 TO_PIN_IN_PLACE = (
     "Pinning in place needs an NVIDIA driver for CUDA 12.5 or later, and slabloader's `cuda` extra, which is "
-    '`pip install "cuda-bindings>=12.8"`.'
+    '`pip install "cuda-bindings>=12.9.1"`.'
 )
 
 
@@ -29,6 +32,12 @@ class Driver(Protocol):
 
     def available(self) -> bool:
         """Whether there is an accelerator that pinned memory helps."""
+
+    def current_device(self) -> int:
+        """This thread's."""
+
+    def use_device(self, index: int) -> None:
+        """For a new thread, which would otherwise make a context on the first device."""
 
     def why_no_fence(self) -> str | None:
         """None if slabs can be registered and fenced, else what is missing."""
@@ -63,15 +72,23 @@ class CudaDriver:
         accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
         return accelerator is not None and accelerator.type != "mps"
 
+    def current_device(self) -> int:
+        return torch.accelerator.current_device_index()
+
+    def use_device(self, index: int) -> None:
+        torch.accelerator.set_device_index(index)
+
     def why_no_fence(self) -> str | None:
         if not torch.cuda.is_available() or torch.version.hip:
             return "the accelerator is not a CUDA device"
         try:
             from cuda.bindings import driver as api
+
+            version = importlib.metadata.version("cuda-bindings")
         except ImportError:
             return "the cuda-bindings package is not installed"
-        if not hasattr(api, "cuCtxRecordEvent"):
-            return "the cuda-bindings package is too old"
+        if TorchVersion(version) < _LEAST_BINDINGS:
+            return f"cuda-bindings {version} is older than {_LEAST_BINDINGS}"
         self._api = api
         torch.cuda.init()
         try:

@@ -1,36 +1,49 @@
-"""Slabs are pinned where they lie, and stay out of use until the GPU's copies from them have finished.
+"""With `pin_memory=True`, a batch is either copied into torch's pinned memory or pinned in its slabs.
+
+Under `slabloader run` and `install()` it is copied, by torch's own function: on a background thread, or
+without workers as it is delivered. `slabloader.DataLoader`, `Collator(pin_memory=True)` and `--pin in-place`
+pin in place. Either way, fields that shared memory each get their own, as in torch. With no accelerator, or
+MPS, nothing is pinned, as in torch.
 
 Torch guards a `non_blocking` copy only if the memory is from its own allocator. So a pinned slab that is
 dropped is merely noted, from any thread. The next batch puts a fence behind all the GPU's work, with
 `cuCtxRecordEvent`, and the slab is free once that has passed. With more than eight fences outstanding the
-trainer waits for the oldest, which bounds the pinned memory. The driver is called only as a batch is
-delivered or a pool closes: never while signals are held back, and never while the consumer captures a graph.
+trainer waits for the oldest, which bounds the pinned memory. The driver is called only on the main thread, as
+a batch is delivered or a pool closes: never while signals are held back, and never during a graph capture.
 
-Pinning a slab is slow, so a pinned pool keeps as many as were ever in use at once. They are unpinned when
-their owner goes, or else at the next pinned batch of any loader. Making a loader or a Collator does not start
-CUDA.
+Pinning a slab is slow, so a pinned pool keeps as many as were ever in use at once. Closing or dropping their
+owner never waits: they are unpinned then if the GPU is idle, or else at the next batch that any loader pins
+in place. Making a loader or a Collator does not start CUDA.
 
-With an older driver, another accelerator, no `cuda-bindings`, or a driver that refuses the fence or a slab,
-there is one warning, and batches are copied into torch's pinned memory. Fields of up to 64 KiB always are.
-With no accelerator, or MPS, nothing is pinned, as in torch.
+A loader copies as `slabloader run` does in these cases. A Collator has no thread, and copies on its caller's.
 
-Limits:
+- Another thread than the main one takes the batches, since a fence would break a capture in the main one.
+- Fields of a batch share a slab, or the batch has a `pin_memory` method of its own.
+- The driver is older, the accelerator is another, `cuda-bindings` is missing or too old, or the driver
+  refuses the fence or a slab. There is one warning.
 
-- A graph capture in another thread cannot be seen, so do not fetch batches during one. Before torch 2.11, a
-  batch that is fetched during a capture may be partly unpinned, with a warning.
+Fields of up to 64 KiB are always copied.
+
+Limits of pinning in place:
+
+- A graph capture in another thread cannot be seen, so the main thread must not fetch batches during one.
+  Before torch 2.11, a batch that is fetched during a capture may be partly unpinned, with a warning.
 - A graph that captured a copy from a batch reads that address at each replay. Keep that batch, or copy into a
   static tensor outside the graph.
 - A kernel that cannot end until the trainer has fetched more batches, such as a receive that was posted far
-  ahead, stalls the fence. Use torch's own `pin_memory` with a Collator there.
+  ahead, stalls the fence. Use torch's loader under `slabloader run` there.
 """
 
 import collections
+import copy
 import os
 import threading
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from typing import TYPE_CHECKING, Any
+
+import torch
 
 from slabloader import messages
 from slabloader.slabs import cuda
@@ -45,6 +58,10 @@ _NOT_PINNED_IN_A_CAPTURE = (
     "A batch was fetched during a CUDA graph capture, and pinning memory would break that capture before "
     "torch 2.11. Some of its tensors may not be pinned. Fetch the batch before the capture, or upgrade torch."
 )
+
+
+def _is_main_thread() -> bool:
+    return threading.get_ident() == threading.main_thread().ident
 
 
 class Pinner:
@@ -62,19 +79,19 @@ class Pinner:
         self._fenced: collections.deque[tuple[Any, list[Lease]]] = collections.deque()
         self._registers: bool | None = None
         self._collecting = self._has_warned_of_a_capture = False
-        self._consumer = 0  # the thread that last took a batch
 
     @property
-    def registers(self) -> bool:
-        """Whether slabs are pinned where they lie, as opposed to copied."""
-        return bool(self._registers)
+    def can_register(self) -> bool:
+        """Whether a batch that this thread takes may be pinned where it lies."""
+        return self._registers is not False and _is_main_thread()
 
     def note_arrival(self, mapping: "Mapping") -> None:
         """Called by a pool for each slab that the consumer takes hold of, unless it is registered."""
         if self._pid != os.getpid():
             self._reset()
         if self._registers is not False:
-            self._arrived = [*map(weakref.ref, self._held_arrivals()), weakref.ref(mapping)]
+            with self._lock:
+                self._arrived = [*map(weakref.ref, self._held_arrivals()), weakref.ref(mapping)]
 
     def _held_arrivals(self) -> list["Mapping"]:
         return [mapping for each in self._arrived if (mapping := each()) is not None and mapping.held]
@@ -90,11 +107,18 @@ class Pinner:
             return batch
         return cuda.driver.pin_copy(batch)
 
+    def leave_unregistered(self, addresses: set[int]) -> set[int]:
+        """Sees that these slabs are not registered while they are held. Returns those that already are."""
+        with self._lock:
+            self._arrived = [
+                weakref.ref(each) for each in self._held_arrivals() if each.address not in addresses
+            ]
+            return addresses & self._registered.keys()
+
     def register_arrivals(self) -> None:
         if self._pid != os.getpid():
             self._reset()
-        self._consumer = threading.get_ident()
-        if self._arrived:
+        if self._arrived and _is_main_thread():
             with self._lock:
                 for mapping in self._held_arrivals():
                     self._register(mapping)
@@ -123,40 +147,60 @@ class Pinner:
 
     def collect(self, wait: bool = False) -> None:
         """Frees the slabs that the GPU has finished with, and unpins those that no pool will use again."""
-        if self._pid != os.getpid() or not self._registered or cuda.driver.capturing():
+        self._exclusively(lambda: self._collect(wait))
+
+    def after_close(self) -> None:
+        """For a pool that is closed or dropped, and so has no next batch at which to unpin its slabs.
+
+        It never waits, since the GPU may be stuck in a collective that another rank has left.
+        """
+        self._exclusively(self._collect_if_idle)
+
+    def _exclusively(self, step: Callable[[], None]) -> None:
+        """Only the main thread calls the driver, because another cannot tell whether that one captures."""
+        if self._pid != os.getpid() or not self._registered or not _is_main_thread():
+            return
+        if self._collecting or cuda.driver.capturing():  # The garbage collector may interrupt a step.
             return
         with self._lock:
-            if self._collecting:  # the garbage collector ran a finalizer in the middle of this
-                return
             try:
                 self._collecting = True
-                self._collect(wait)
+                step()
             finally:
                 self._collecting = False
 
     def _collect(self, wait: bool) -> None:
-        if count := len(self._released):  # other threads may append meanwhile
-            try:
-                self._fenced.append((cuda.driver.fence(), self._released[:count]))
-                del self._released[:count]
-            except cuda.DriverError as error:  # those slabs stay out of use until a fence succeeds
-                what = f"The driver cannot tell when copies have finished ({error})."
-                self._copy_from_now_on(what, "Check it with nvidia-smi.")
-        while self._fenced:
-            if not cuda.driver.has_passed(self._fenced[0][0], wait or len(self._fenced) > _MAX_FENCES):
-                break
+        if self._released:
+            self._fence_released()
+        while self._fenced and cuda.driver.has_passed(
+            self._fenced[0][0], wait or len(self._fenced) > _MAX_FENCES
+        ):
             self._fenced.popleft()
+        self._unregister_retired()
+
+    def _collect_if_idle(self) -> None:
+        """Unregistering may itself wait for the GPU, so it takes a fence that has passed at once."""
+        has_fenced = self._fence_released()
+        while self._fenced and cuda.driver.has_passed(self._fenced[0][0], False):
+            self._fenced.popleft()
+        if has_fenced and not self._fenced:
+            self._unregister_retired()
+
+    def _fence_released(self) -> bool:
+        count = len(self._released)  # Other threads may append meanwhile.
+        try:
+            self._fenced.append((cuda.driver.fence(), self._released[:count]))
+        except cuda.DriverError as error:  # Those slabs stay out of use until a fence succeeds.
+            what = f"The driver cannot tell when copies have finished ({error})."
+            self._copy_from_now_on(what, "Check it with nvidia-smi.")
+            return False
+        del self._released[:count]
+        return True
+
+    def _unregister_retired(self) -> None:
         for address in [address for address, mapping in self._registered.items() if mapping.retired]:
             cuda.driver.unregister(address)
             del self._registered[address]
-
-    def after_close(self) -> None:
-        """Called by a pool that is dropped, and so has no next batch at which to unpin its slabs.
-
-        Any thread may drop it, and only the consumer can tell whether it is capturing.
-        """
-        if threading.get_ident() == self._consumer:
-            self.collect(wait=True)
 
 
 pinner = Pinner()
@@ -166,12 +210,59 @@ def can_pin(stacklevel: int) -> bool:
     """Warns, in torch's words, when pin_memory cannot be honoured. Asking starts the CUDA driver."""
     if cuda.driver.available():
         return True
+    if torch.accelerator.is_available():
+        why = "not supported on MPS now, "
+    else:
+        why = "no accelerator is found, then "
     warnings.warn(
-        "'pin_memory' argument is set as true but no accelerator is found, "
-        "then device pinned memory won't be used.",
+        f"'pin_memory' argument is set as true but {why}device pinned memory won't be used.",
         stacklevel=stacklevel + 1,
     )
     return False
+
+
+def storage_of(value: Any) -> torch.UntypedStorage | None:
+    """None for anything but a tensor that is one view of one storage."""
+    is_dense = (
+        isinstance(value, torch.Tensor)
+        and type(value).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        and value.layout is torch.strided
+        and not value.is_nested
+    )
+    return value.untyped_storage() if is_dense else None
+
+
+def separated(batch: Any) -> Any:
+    """The batch with a clone for each field on an earlier one's storage, as torch's pinning leaves it.
+
+    It looks into dicts, lists and tuples, and copies only those in which something changes.
+    """
+    return _separated(batch, set(), ())
+
+
+def _separated(value: Any, seen: set[torch.UntypedStorage], holders: tuple[int, ...]) -> Any:
+    if (storage := storage_of(value)) is not None:
+        is_repeat = storage in seen
+        seen.add(storage)
+        return value.clone() if is_repeat else value
+    if not isinstance(value, MutableMapping | list | tuple) or id(value) in holders:
+        return value
+    items = value.items() if isinstance(value, MutableMapping) else enumerate(value)
+    holders = (*holders, id(value))
+    changed = {
+        key: new
+        for key, item in items
+        if not isinstance(item, str | int | float) and (new := _separated(item, seen, holders)) is not item
+    }
+    if not changed:
+        return value
+    if isinstance(value, tuple):
+        fields = [changed.get(at, item) for at, item in enumerate(value)]
+        return type(value)(*fields) if hasattr(value, "_fields") else type(value)(fields)
+    value = copy.copy(value)
+    for key, item in changed.items():
+        value[key] = item
+    return value
 
 
 def pin_received(rebuild: Callable[..., Any], arguments: tuple[Any, ...], may_warn: bool) -> Any:

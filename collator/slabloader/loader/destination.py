@@ -1,0 +1,153 @@
+"""What becomes of a batch between its executor and the trainer: it is pinned, or goes on to a device."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from slabloader.errors import is_from_a_handler
+from slabloader.loader.batch_tensors import Tree, tensors_of
+from slabloader.loader.config import Config
+from slabloader.loader.execution.executor import Task
+from slabloader.loader.pin_thread import Job, PinThread
+from slabloader.loader.progress import Outcome
+from slabloader.slabs import cuda
+from slabloader.slabs.backend import SMALL_BYTES
+from slabloader.slabs.pinning import pinner, storage_of
+
+_PINNED = object()  # as a task's copy, once its value is the pinned batch
+
+
+class Destination:
+    """Every method may be interrupted and called again, and none is called in the gate."""
+
+    def __init__(self, config: Config, loads_ahead: bool) -> None:
+        self._config, self._loads_ahead = config, loads_ahead
+        self._thread: PinThread | None = None
+
+    def begin(self) -> None:
+        """Once the workers run, so that they were forked before CUDA began."""
+
+    def keep_pace(self) -> None:
+        """At the start of next(). What it waits for is the accelerator, and so no wait for data."""
+
+    def batches_ahead(self) -> int:
+        """How many of the next tasks copy_ahead() wants now."""
+        return 0
+
+    def copy_ahead(self, tasks: list[Task], unpack: Callable[[Task], None]) -> None:
+        """Is given the answered tasks that are next in line."""
+
+    def prepare(self, task: Task) -> None:
+        """For a batch that is due. It may turn the batch into an error, which then counts as delivered."""
+
+    def deliver(self, task: Task) -> Any:
+        """If this raises, the next next() tries the same batch again."""
+        return task.value
+
+    def close(self) -> None:
+        """Until the next batch."""
+        if self._thread is not None:
+            self._thread.stop()
+
+
+class CopiedToPinned(Destination):
+    """Torch's way. While the thread has a batch, the task's `copy` is the job, and its `value` is None."""
+
+    def begin(self) -> None:
+        if self._loads_ahead and self._thread is None:
+            self._thread = PinThread(cuda.driver.current_device())
+
+    def batches_ahead(self) -> int:
+        return self._config.prefetch_factor * self._config.workers if self._thread else 0
+
+    def copy_ahead(self, tasks: list[Task], unpack: Callable[[Task], None]) -> None:
+        for task in tasks:
+            if task.copy is None and task.outcome is Outcome.BATCH:
+                unpack(task)
+                self._submit(task)
+
+    def _submit(self, task: Task) -> None:
+        if self._thread is not None and task.copy is None and task.outcome is Outcome.BATCH:
+            job = self._thread.submit(self._copy, task.value)
+            if task.copy is None:  # or a signal handler's next() has been here
+                task.copy, task.value = job, None
+
+    @staticmethod
+    def _copy(batch: Any) -> Any:
+        return cuda.driver.pin_copy(batch)
+
+    def prepare(self, task: Task) -> None:
+        self._submit(task)
+        if (job := task.copy) is None:
+            self._pin_here(task, self._copy)
+        elif isinstance(job, Job) and self._thread is not None:
+            self._thread.wait(job, self._config.timeout)
+            if job.error is None:
+                task.copy, task.value = _PINNED, job.result
+            else:
+                task.outcome, task.value, task.copy, job.error = Outcome.ERROR, job.error, None, None
+
+    def _pin_here(self, task: Task, pin: Callable[[Any], Any]) -> None:
+        try:
+            task.copy, task.value = _PINNED, pin(task.value)
+        except Exception as error:
+            if is_from_a_handler(error):
+                raise
+            task.outcome, task.value = Outcome.ERROR, error
+
+
+class PinnedInPlace(CopiedToPinned):
+    """It copies where slabs cannot be registered, and from the first batch on that needs a copy."""
+
+    _needs_copies = False
+
+    def keep_pace(self) -> None:
+        pinner.collect()
+
+    def _copies(self) -> bool:
+        return self._needs_copies or not pinner.can_register
+
+    def batches_ahead(self) -> int:
+        return super().batches_ahead() if self._copies() else 0
+
+    def prepare(self, task: Task) -> None:
+        if task.copy is None and not self._copies():
+            if not _needs_a_copy(tensors_of(task.value)):
+                self._pin_here(task, pinner.pin)
+                return
+            self._needs_copies = True
+        super().prepare(task)
+
+    @staticmethod
+    def _copy(batch: Any) -> Any:
+        if _needs_a_copy(tree := tensors_of(batch)):
+            _leave_registered_slabs(tree)
+        return cuda.driver.pin_copy(batch)
+
+
+def _slab_under(tensor: torch.Tensor) -> int | None:
+    field = getattr(storage_of(tensor), "slab_field", None)
+    return None if field is None or field.nbytes <= SMALL_BYTES else int(field.address)
+
+
+def _needs_a_copy(tree: Tree) -> bool:
+    """Torch's pinning gives each field its own memory, and a batch's own method may make fields of views."""
+    slabs = [slab for slab in map(_slab_under, tree.leaves) if slab is not None]
+    return bool(slabs) and (
+        len(slabs) > len(set(slabs))
+        or tree.repeated(lambda leaf: _slab_under(leaf) is not None)
+        or any(hasattr(kind, "pin_memory") for kind in tree.holder_types())
+    )
+
+
+def _leave_registered_slabs(tree: Tree) -> None:
+    """Torch does not copy what is pinned already, so such tensors move to ordinary memory, still aliased."""
+    slabs = [_slab_under(tensor) for tensor in tree.leaves]
+    registered, copies = pinner.leave_unregistered({slab for slab in slabs if slab is not None}), {}
+    for tensor, slab in zip(tree.leaves, slabs, strict=True):
+        if slab in registered:
+            if slab not in copies:
+                copies[slab] = tensor.untyped_storage().clone()  # type: ignore[no-untyped-call]
+            with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+                tensor.set_(copies[slab], tensor.storage_offset(), tensor.shape, tensor.stride())
