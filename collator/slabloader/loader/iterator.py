@@ -22,7 +22,7 @@ from slabloader.loader.sampling.order import Order
 from slabloader.loader.state.resume import resume_epoch
 from slabloader.system.native import gate
 from slabloader.torch_internals import BaseIterator, not_compiled, profiler_is_on, promised_length
-from slabwatch.beats import batch_delivered
+from slabwatch.beats import batch_delivered, begin_pass, end_pass
 
 _STOPPED_BY_DATASET = "The dataset raised StopIteration, which ends the loop as it does with torch's loader: "
 _INTERRUPTED = (
@@ -97,6 +97,7 @@ class EpochIterator(BaseIterator):
         self._promised_length = promised_length(loader) if self._config.is_stream else None
         self._delivered, self._pid, self._executor.is_closed = 0, os.getpid(), False
         self._delivered_at, began = 0.0, time.perf_counter()
+        self._tally = begin_pass(loader)
         self._ready: Task | None = None  # answered, due, and not yet delivered
         if self._runtime.saved is None:
             self._begin()
@@ -161,7 +162,7 @@ class EpochIterator(BaseIterator):
                     continue
             batch = task.value if destination is None else self._deliver(destination, task)
             seconds = time.perf_counter() - began
-            batch_delivered(task.samples, seconds)
+            batch_delivered(task.samples, seconds, self._tally)
             # No call from here on: Python runs no signal handler between these lines.
             if self._ready is task:
                 stats.batches += 1
@@ -296,6 +297,7 @@ class EpochIterator(BaseIterator):
         if not (self._epoch.source.exhausted or self._config.is_stream):
             raise RuntimeError(_INTERRUPTED.format("the sampler"))
         self._stats.loop_s += began - (self._delivered_at or began)  # the last batch's training step
+        end_pass(self._tally)
         self._finish(check=True)
 
     def _finish(self, check: bool) -> None:
