@@ -113,7 +113,17 @@ def test_each_field_gets_its_own_memory(gpu, make, workers, share):
             yield type(batch), type(batch["inputs"]), inputs.sum(1).tolist()
 
     assert list(epoch(make)) == list(epoch(stock))
-    assert bool(gpu.registrations) == (make is in_place)
+    assert bool(gpu.registrations) == (make is in_place and workers > 0)
+
+
+def test_fields_that_a_transform_shares_get_their_own_memory_without_workers(gpu):
+    def share(batch):
+        return batch[0], batch[0] if batch[1][0] else torch.ones(1)
+
+    for at, (rows, labels) in enumerate(in_place(Ramp(4), batch_transform=share)):
+        labels.fill_(-100)
+        assert is_batch(rows, at) and gpu.is_pinned(rows) and gpu.is_pinned(labels)
+    assert gpu.registrations
 
 
 class Refuses:
@@ -198,13 +208,12 @@ def test_the_thread_ends_with_close_and_starts_again(gpu):
 
 @pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
 def test_a_forked_child_pins_on_a_thread_of_its_own(gpu):
-    batches = iter(loader := installed(Ramp(), num_workers=1, persistent_workers=True))
+    batches = iter(loader := installed(Ramp(), num_workers=1))
     next(batches)
 
     def epoch():
-        assert [is_batch(rows, at) and gpu.is_pinned(rows) for at, (rows, _) in enumerate(loader)] == [
-            True
-        ] * 8
+        found = [is_batch(rows, at) and gpu.is_pinned(rows) for at, (rows, _) in enumerate(loader)]
+        assert found == [True] * 8
 
     in_child(epoch)
     assert [is_batch(rows, at) for at, (rows, _) in enumerate(batches, 1)] == [True] * 7

@@ -107,6 +107,8 @@ class EpochIterator(BaseIterator):
 
     def _begin(self) -> None:
         runtime, config, executor = self._runtime, self._config, self._executor
+        if self._state is State.RESUMING:
+            runtime.take_back_a_look()
         if self._state is State.RESUMING and runtime.saved is not None:
             executor.stop()
             epoch = resume_epoch(config, self._order, runtime.saved)
