@@ -104,7 +104,7 @@ static char *crop_channel(const crop_job *job, char *dst, const crop_window *win
     int64_t y = window->top, x = 0;
     for (int64_t left = target->height * width, count; left; left -= count) {
         count = least(left, TILE);
-        if (is_padded) memset(tile, 0, count);
+        if (is_padded) memset(tile, target->fill ? target->fill[channel] : 0, count);
         for (int64_t filled = 0; filled < count;) {
             int64_t end = least(width, x + count - filled), from = most(x, inside), to = least(end, outside);
             if (from < to && y >= 0 && y < source->height) {

@@ -10,7 +10,7 @@ typedef struct {
     int64_t image_step, line_step, pixel_step, channel_step; /* in bytes; may be zero or negative */
 } crop_source;
 
-/* The window may lie partly or wholly outside its image, where pixels are zero before the conversion.
+/* The window may lie partly or wholly outside its image, where pixels are the target's fill before the conversion.
  * The corner must be within 2^62 of the image's, so that no sum overflows. */
 typedef struct {
     int64_t image, top, left, flip;
@@ -19,6 +19,7 @@ typedef struct {
 typedef struct {
     int64_t channels, height, width;
     conversion how; /* per channel. With no kernel, the bytes are copied. */
+    const uint8_t *fill; /* one byte for each channel, or NULL for zeros */
 } crop_target;
 
 /* Writes count rows. batch_bytes is the size of the whole batch, of which they may be a part. */

@@ -1,6 +1,8 @@
 """Small image files of the kinds that real folders hold."""
 
 import io
+import struct
+import zlib
 
 import numpy as np
 from PIL import Image
@@ -22,7 +24,6 @@ def odd_files(height=53, width=67):
     turned[0x0112] = 6  # an orientation, which ImageFolder ignores
     with_alpha = image.copy()
     with_alpha.putalpha(photo(1, height, width).convert("L"))
-    deep = Image.fromarray(np.asarray(image)[..., 0].astype(np.uint16) * 2)
     return {
         "420.jpg": encoded(image, subsampling=2),
         "422.jpg": encoded(image, subsampling=1),
@@ -40,7 +41,8 @@ def odd_files(height=53, width=67):
         "alpha.png": encoded(with_alpha, "PNG"),
         "grey alpha.png": encoded(with_alpha.convert("LA"), "PNG"),
         "one bit.png": encoded(image.convert("1"), "PNG"),
-        "sixteen bits.png": encoded(deep, "PNG"),
+        "cmyk.tif": encoded(image.convert("CMYK"), "TIFF", compression="tiff_lzw"),
+        "turned.tif": encoded(image.transpose(Image.Transpose.ROTATE_90), "TIFF", exif=turned),
         "plain.bmp": encoded(image, "BMP"),
         "lossy.webp": encoded(with_alpha, "WEBP"),
     }
@@ -60,3 +62,13 @@ def photos(folder, count):
 def by_pillow(data):
     """Channel first."""
     return np.asarray(Image.open(io.BytesIO(data)).convert("RGB")).transpose(2, 0, 1)
+
+
+def png(pixels, bits, colour_type, after=()):
+    """Pillow cannot write every kind. `after` holds chunks that follow the pixels."""
+    header = struct.pack(">IIBBBBB", pixels.shape[1], pixels.shape[0], bits, colour_type, 0, 0, 0)
+    lines = zlib.compress(b"".join(b"\0" + line.tobytes() for line in pixels))
+    return b"\x89PNG\r\n\x1a\n" + b"".join(
+        struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
+        for kind, body in [(b"IHDR", header), (b"IDAT", lines), *after, (b"IEND", b"")]
+    )

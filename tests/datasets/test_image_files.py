@@ -20,6 +20,7 @@ from tests.datasets.image_files import by_pillow, encoded, odd_files, photo, pho
 
 ODD = odd_files()
 JPEG = ODD["420.jpg"]
+AS_STORED = decode.Reading(exif=False)
 
 
 @pytest.fixture
@@ -45,9 +46,9 @@ def let_settle():
 @pytest.mark.parametrize("name", ODD)
 def test_any_lines_of_any_file_are_pillows(name):
     expected = by_pillow(ODD[name])
-    assert np.array_equal(Images([ODD[name]], dtype="uint8")[0], expected)
+    assert np.array_equal(Images([ODD[name]], dtype="uint8", exif=False)[0], expected)
     for bottom in range(1, expected.shape[1]):
-        lines = decode.open_encoded(ODD[name], name).lines(bottom // 2, bottom)
+        lines = decode.open_encoded(ODD[name], name, AS_STORED).lines(bottom // 2, bottom)
         assert np.array_equal(lines.transpose(2, 0, 1), expected[:, bottom // 2 : bottom]), bottom
 
 
@@ -55,8 +56,8 @@ def test_ordinary_jpegs_do_not_need_pillow_and_stop_early(monkeypatch):
     pytest.importorskip("simplejpeg")
     monkeypatch.delattr(decode, "_open_in_pillow")
     for name in ("420.jpg", "grey.jpg", "restarts.jpg", "turned.jpg"):
-        assert len(decode.open_encoded(ODD[name], name).lines(0, 10).base) == 12
-    decode.open_encoded(ODD["progressive.jpg"], "").whole()
+        assert len(decode.open_encoded(ODD[name], name, AS_STORED).lines(0, 10).base) == 12
+    decode.open_encoded(ODD["progressive.jpg"], "", decode.Reading()).whole()
 
 
 def test_damaged_jpegs_give_pillows_pixels_or_an_error():
@@ -128,6 +129,9 @@ def test_sources_as_people_give_them(paths):
         tuple(texts),
         np.array(texts),
         np.array(paths),
+        np.array(texts, np.bytes_),
+        list(np.array(texts, np.bytes_)),
+        np.array(texts, np.dtypes.StringDType() if hasattr(np.dtypes, "StringDType") else str),
         iter(paths),
         SharedList(paths),
         contents,

@@ -17,14 +17,14 @@ from slabloader.datasets.images.output import PlainCropper, Values, new_cropper
 from tests.datasets.helpers import Field, assert_same, gathered
 
 PIXELS = np.random.default_rng(0).integers(256, size=(6, 20, 24, 3), dtype=np.uint8)
-DTYPES = [torch.uint8, torch.float16, torch.bfloat16, torch.float32, torch.float64]
+DTYPES = [torch.uint8, torch.int64, torch.float16, torch.bfloat16, torch.float32, torch.float64]
 
 
 def assert_crops_like_numpy(images, windows, size, dtype, batch_bytes=0, threads=1):
     channels, windows = images.shape[3], np.array(windows, np.int64)
-    numbers = None if dtype is torch.uint8 else tuple(np.linspace(0.2, 0.6, channels))
-    values, results = Values(channels, dtype, numbers, numbers), []
-    for cropper in (new_cropper(values, *size), PlainCropper(values.table(), *size)):
+    numbers = tuple(np.linspace(0.2, 0.6, channels)) if dtype.is_floating_point else None
+    values, results = Values(channels, dtype, numbers, numbers, tuple(range(251, 256))[:channels]), []
+    for cropper in (new_cropper(values, *size), PlainCropper(values, *size)):
         field = Field((len(windows), channels, *size), dtype)
         cropper.write(images, windows, field.address, batch_bytes, threads)
         results.append(field.result())
@@ -195,10 +195,21 @@ def test_indexing():
         (PIXELS, {"crop": "random_resized", "size": 8, "ratio": (0, 1)}, "ratio must be a positive range"),
         (PIXELS, {"flip": True}, "such as 0.5"),
         (PIXELS, {"flip": float("nan")}, "such as 0.5"),
-        (PIXELS, {"dtype": "int32"}, "dtype must be one of"),
+        (PIXELS, {"dtype": "bool"}, "dtype must be one of"),
         (PIXELS, {"dtype": "uint8", "mean": 0.5}, "floating-point dtype"),
         (PIXELS, {"mean": (0.5, 0.5)}, "2 numbers, but the images have 3 channels"),
         (PIXELS, {"mean": "0.5"}, "made of numbers"),
+        (PIXELS, {"mean": (124, 116, 104)}, "measured from 0 to 255.*Divide"),
+        (PIXELS, {"mean": (0.9, 116, 104)}, "measured from 0 to 255"),
+        (PIXELS, {"std": (58, 57, 57)}, "measured from 0 to 255"),
+        (PIXELS, {"interpolation": "lanczos"}, "one of 'bilinear'"),
+        (PIXELS, {"fill": 256}, "from 0 to 255"),
+        (PIXELS, {"fill": 0.5}, "whole numbers"),
+        (PIXELS, {"fill": -1, "interpolation": "nearest", "dtype": "uint8"}, "from 0 to 255"),
+        (PIXELS, {"fill": (1, 2)}, "2 numbers"),
+        (PIXELS, {"exif": "no"}, "True or False"),
+        (PIXELS, {"follows": True}, "another Images column or False"),
+        (PIXELS.astype(int), {}, 'For labels, give interpolation="nearest"'),
         (PIXELS, {"std": 0}, "not zero"),
         (PIXELS, {"cache": 4}, '"4GiB"'),
         (PIXELS, {"cache": "plenty"}, "cache"),
@@ -207,17 +218,3 @@ def test_indexing():
 def test_bad_arguments(source, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         Images(source, **options)
-
-
-def test_a_mean_on_the_wrong_scale_is_pointed_out(caplog):
-    Images(PIXELS, mean=(124, 116, 104))
-    assert "divide them by 255" in caplog.text
-
-
-def test_columns_that_would_drift_apart_get_a_warning(caplog):
-    pixels = np.zeros((2, 8, 8, 3), np.uint8)
-    image, mask = Images(pixels, flip=0.5), Images(pixels[..., 0], flip=0.5)
-    ArrayDataset(image, image, Images(pixels))
-    assert not caplog.text
-    ArrayDataset(image=image, mask=mask)
-    assert "['image', 'mask'] each get their own random crops" in caplog.text

@@ -101,7 +101,7 @@ def test_other_start_methods(paths):
         torch.arange(COUNT * 128 * 128 * 3).to(torch.uint8).view(COUNT, 128, 128, 3)
     )  # large enough to share
     files = Images(paths, size=8, crop="random", cache=True)
-    dataset = ArrayDataset(files, Images(pixels, size=8, crop="random"))
+    dataset = ArrayDataset(files, Images(pixels, size=8, crop="random", follows=False))
     found = epochs(dataset, count=1, num_workers=1, multiprocessing_context="forkserver")
     assert files.stats()["cached"] == COUNT
     assert_same(found, epochs(dataset, count=1, num_workers=1))

@@ -32,9 +32,9 @@ def batch_of(images):
     return next(iter(DataLoader(ArrayDataset(images), len(images))))[0]
 
 
-def assert_close(ours, image):
+def assert_close(ours, image, most=MOST_LEVELS):
     difference = (ours.float() - transforms.PILToTensor()(image)).abs()
-    assert difference.max() <= MOST_LEVELS and difference.mean() <= MEAN_LEVELS
+    assert difference.max() <= most and difference.mean() <= MEAN_LEVELS
 
 
 @pytest.mark.parametrize("size", [(53, 67), (20, 33), (22, 32), (56, 70), (58, 30)], ids=str)
@@ -44,7 +44,7 @@ def test_odd_files_equal_image_folders_bit_for_bit(tmp_path, size):
     folder = datasets.ImageFolder(tmp_path, transforms.Compose([*steps, transforms.Normalize(MEAN, STD)]))
     assert len(folder) == len(odd_files())
     images = Images(
-        [path for path, _ in folder.samples], size=size, crop="center", flip=1, mean=MEAN, std=STD
+        [path for path, _ in folder.samples], size=size, crop="center", flip=1, mean=MEAN, std=STD, exif=False
     )
     assert torch.equal(batch_of(images), torch.stack([image for image, _ in folder]))
 
@@ -128,6 +128,39 @@ def test_noise_is_within_the_tolerance_too():
         pixels = random.choice(np.uint8([0, 255]), (1, height, width, 3))
         expected = transforms.Resize(size)(Image.fromarray(pixels[0]))
         assert_close(Images(pixels, resize=size, dtype="uint8")[0], expected)
+
+
+def test_bicubic_is_within_its_tolerance():
+    bicubic = transforms.InterpolationMode.BICUBIC
+    for size, resize in itertools.product([(375, 500), (333, 100), (28, 28)], [256, 37, (40, 90)]):
+        image = photo(0, *size)
+        ours = Images(np.asarray(image)[None], resize=resize, interpolation="bicubic", dtype="uint8")[0]
+        assert_close(ours, transforms.Resize(resize, bicubic)(image), most=3)
+
+
+@pytest.mark.parametrize("fill", [255, (124, 116, 104)], ids=str)
+def test_the_padding_is_torchvisions(fill):
+    image = photo(0, 6, 7)
+    steps = [transforms.Pad(2, fill), transforms.ToTensor(), transforms.Normalize(MEAN, STD)]
+    options = {"size": (10, 11), "crop": "random", "padding": 2, "mean": MEAN, "std": STD}
+    ours = batch_of(Images(np.asarray(image)[None], fill=fill, **options))[0]
+    assert torch.equal(ours, transforms.Compose(steps)(image))
+
+
+def test_a_mask_is_torchvisions_crop_of_its_images_box(tmp_path):
+    mask, nearest = photo(1, 75, 100).convert("P"), transforms.InterpolationMode.NEAREST
+    mask.save(path := tmp_path / "mask.png")
+    pixels = np.broadcast_to(np.asarray(photo(0, 75, 100)), (30, 75, 100, 3))
+    images = Images(pixels, size=(40, 56), crop="random_resized")
+    dataset = ArrayDataset(
+        images, Images([path] * 30, follows=images, interpolation="nearest", dtype="uint8")
+    )
+    torch.manual_seed(1)
+    rows = dataset[:][1]
+    torch.manual_seed(1)
+    for row, box in zip(rows, boxes(30, 75, 100), strict=True):
+        expected = transforms.functional.resized_crop(mask, *box, (40, 56), nearest)
+        assert torch.equal(row, transforms.PILToTensor()(expected))
 
 
 class Transformed:

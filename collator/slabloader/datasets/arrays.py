@@ -1,12 +1,12 @@
 """ArrayDataset: the per-sample reading, which gather.py must equal."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from torch.utils.data import Dataset
 
-from slabloader import messages
-from slabloader.datasets.images.column import Images, renderer_of
+from slabloader.datasets.images.column import Images, key_owners, renderer_of
 from slabloader.datasets.pickling import pack_column, unpack_column
 
 
@@ -40,23 +40,17 @@ class ArrayDataset(Dataset[Any]):
                     f"ArrayDataset: column {label!r} has {length} rows, but column {labels[0]!r} has "
                     f"{lengths[0]}. Every column needs one row per sample, on its first axis."
                 )
-        drawing = {
-            id(column): label
-            for label, column in zip(labels, self.columns, strict=True)
-            if isinstance(column, Images) and renderer_of(column).draws
-        }
-        if len(drawing) > 1:
-            messages.warn(
-                f"ArrayDataset: the columns {list(drawing.values())} each get their own random crops "
-                "and flips. If they must stay aligned, as an image and its mask must, leave those out here, "
-                "and augment both together in batch_transform."
-            )
+        _check_draws(labels, self.columns)
 
     def __len__(self) -> int:
         return len(self.columns[0])
 
     def __getitem__(self, index: Any) -> Any:
-        rows = [_read(column, index) for column in self.columns]
+        columns = self.columns
+        if any(isinstance(column, Images) for column in columns):
+            rows = _read_leaders_first(columns, index)
+        else:
+            rows = [_read(column, index) for column in columns]
         return tuple(rows) if self.names is None else dict(zip(self.names, rows, strict=True))
 
     def describe(self, index: int) -> str | None:
@@ -69,6 +63,33 @@ class ArrayDataset(Dataset[Any]):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, columns=tuple(unpack_column(column) for column in state["columns"]))
+
+
+def _check_draws(labels: Sequence[Any], columns: Sequence[Any]) -> None:
+    undeclared = {}
+    for at, (label, column, owner) in enumerate(zip(labels, columns, key_owners(columns), strict=True)):
+        if not isinstance(column, Images) or not (renderer := renderer_of(column)).draws or owner != at:
+            continue
+        if renderer.leader is not None:
+            raise ValueError(
+                f"ArrayDataset: column {label!r} follows a column that is not in this dataset. Add that one."
+            )
+        if not renderer.is_independent:
+            undeclared[id(renderer)] = label
+    if len(undeclared) > 1:
+        raise ValueError(
+            f"ArrayDataset: the columns {list(undeclared.values())} would each get their own random crops "
+            "and flips. To keep one aligned with another, as a mask with its image, make it with "
+            "Images(..., follows=images). For crops of its own, give follows=False."
+        )
+
+
+def _read_leaders_first(columns: Sequence[Any], index: Any) -> list[Any]:
+    """A follower takes the key of its leader's last read."""
+    owners, rows = key_owners(columns), [None] * len(columns)
+    for at in sorted(range(len(columns)), key=lambda at: (owners[at], owners[at] != at)):
+        rows[at] = _read(columns[at], index)
+    return rows
 
 
 def _length(label: object, column: Any) -> int:

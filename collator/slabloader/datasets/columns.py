@@ -2,7 +2,7 @@
 
 import ctypes
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from slabloader.datasets.backend import kernels
 from slabloader.datasets.convert import Convert
 from slabloader.datasets.dtypes import TORCH_DTYPES, is_plain_tensor
-from slabloader.datasets.images.column import Images, renderer_of
+from slabloader.datasets.images.column import Images, key_owners, renderer_of
 
 Write = Callable[[NDArray[np.int64], int, int], None]  # indices, destination address, threads
 
@@ -24,17 +24,47 @@ class Column(NamedTuple):
     row_shape: tuple[int, ...]
     dtype: torch.dtype
     write: Callable[..., None]  # a Write
-    draws: bool = False  # then `write` also takes a key for each row: see draws.py
+    key: int | None = None  # which of each row's keys `write` also takes: see draws.py
     reads_files: bool = False
 
 
-def plan_column(source: Any) -> Column | None:
+def plan_columns(sources: Sequence[Any]) -> list[Column] | None:
     """None if a gather would differ from `default_collate` of the rows."""
+    columns = [column for source in sources if (column := _plan_column(source)) is not None]
+    if len(columns) != len(sources):
+        return None
+    owners = key_owners(sources)
+    drawing = [at for at, column in enumerate(columns) if column.key is not None and owners[at] == at]
+    if any(renderer_of(sources[at]).leader for at in drawing):  # its leader has been taken out
+        return None
+    return [
+        column if column.key is None else column._replace(key=drawing.index(owner))
+        for column, owner in zip(columns, owners, strict=True)
+    ]
+
+
+class _Old(NamedTuple):
+    row_shape: tuple[int, ...]
+    dtype: torch.dtype
+    write: Callable[..., None]
+    draws: bool
+    reads_files: bool
+
+
+def plan_column(source: Any) -> _Old | None:
+    if (planned := plan_columns([source])) is None:
+        return None
+    (column,) = planned
+    return _Old(*column[:3], column.key is not None, column.reads_files)
+
+
+def _plan_column(source: Any) -> Column | None:
     if type(source) is Images:
         images = renderer_of(source)
         if images.row_shape is None:
             return None
-        return Column(images.row_shape, images.dtype, images.write_batch, images.draws, images.reads_files)
+        key = 0 if images.draws else None
+        return Column(images.row_shape, images.dtype, images.write_batch, key, images.reads_files)
     if type(source) is Convert:
         write = _following(source.array, lambda: _converting(source))
         return Column(source.shape[1:], TORCH_DTYPES[source.dtype], write)

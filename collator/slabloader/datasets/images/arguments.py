@@ -1,6 +1,6 @@
 """Checks the arguments of Images, and brings each into one form."""
 
-import logging
+import contextlib
 import math
 import operator
 import os
@@ -10,21 +10,26 @@ from typing import Any
 import numpy as np
 import torch
 
+from slabloader.datasets.images.decode import Reading
 from slabloader.datasets.images.geometry import Geometry, Size
 from slabloader.datasets.images.output import Values
+from slabloader.datasets.images.renderer import Renderer
 from slabloader.datasets.images.sources import ENCODED, ArraySource, FileSource
 from slabloader.datasets.shared_list import SharedList
 
 SCALE, RATIO = (0.08, 1.0), (3 / 4, 4 / 3)
 _CROPS = ("center", "random", "random_resized")
-_DTYPES = ("uint8", "float16", "bfloat16", "float32", "float64")
+_INTERPOLATIONS = ("bilinear", "bicubic", "nearest")
+_DTYPES = ("uint8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64")
+# Above these, a number was measured from 0 to 255. A deviation of a little over 1 may be a chosen scale.
+_LARGEST = {"mean": 1, "std": 8}
 _LONGEST = 1 << 20  # no sum or product of such lengths overflows
 _SOURCES = "a uint8 array of shape [N, H, W, C] or [N, H, W], or a sequence of paths or of encoded bytes"
 
 
-def checked_source(source: Any) -> ArraySource | FileSource:
-    if isinstance(source, torch.Tensor) or (isinstance(source, np.ndarray) and source.dtype.kind not in "OU"):
-        return _array_source(source)
+def checked_source(source: Any, reading: Reading) -> ArraySource | FileSource:
+    if torch.is_tensor(source) or (isinstance(source, np.ndarray) and source.dtype.kind not in "OSTU"):
+        return _array_source(source, reading.keeps_labels)
     if isinstance(source, (str, os.PathLike, *ENCODED)):
         raise TypeError(
             f"Images: source is one {type(source).__name__}, but must be {_SOURCES}. "
@@ -36,11 +41,17 @@ def checked_source(source: Any) -> ArraySource | FileSource:
         if not isinstance(source, Iterable):
             raise TypeError(f"Images: source must be {_SOURCES}, not {source!r}.")
         source = list(source)  # pandas would index by label
-    if len(source) and not isinstance(source[0], ENCODED):
+    if len(source) and not _is_encoded(source[0]):
         _path(0, source[0])
-        if not isinstance(source, SharedList):  # each forked worker would slowly copy a list
+        # Each forked worker would slowly copy a list.
+        if not isinstance(source, SharedList) or isinstance(source[0], bytes):
             source = SharedList(_paths(source))
-    return FileSource(source)
+    return FileSource(source, reading)
+
+
+def _is_encoded(item: Any) -> bool:
+    """NumPy's byte strings are paths. They cannot hold a file, since they lose the zeros at its end."""
+    return isinstance(item, ENCODED) and not (isinstance(item, np.bytes_) and b"\0" not in item)
 
 
 def _paths(source: Any) -> Iterator[Any]:
@@ -48,9 +59,9 @@ def _paths(source: Any) -> Iterator[Any]:
 
 
 def _path(index: int, item: Any) -> Any:
-    if isinstance(item, ENCODED):
+    if _is_encoded(item):
         return bytes(item)
-    if isinstance(item, str | os.PathLike):
+    if isinstance(item, str | bytes | os.PathLike):
         return str(os.fsdecode(item))
     advice = ""
     if isinstance(item, tuple):
@@ -63,11 +74,12 @@ def _path(index: int, item: Any) -> Any:
     )
 
 
-def _array_source(source: Any) -> ArraySource:
-    if source.dtype not in (np.uint8, torch.uint8):
+def _array_source(source: Any, keeps_labels: bool) -> ArraySource:
+    is_whole = str(source.dtype).removeprefix("torch.").startswith(("int", "uint", "bool"))
+    if source.dtype not in (np.uint8, torch.uint8) and not (keeps_labels and is_whole):
         raise TypeError(
             f"Images: source holds {source.dtype}, but pixels must be uint8, from 0 to 255. "
-            "For other numbers, use Convert."
+            'For labels, give interpolation="nearest" and an integer dtype. For other numbers, use Convert.'
         )
     if isinstance(source, torch.Tensor) and not (source.is_cpu and source.layout is torch.strided):
         raise TypeError("Images: a tensor must be dense and on the CPU. Use source.to_dense().cpu().")
@@ -113,6 +125,43 @@ def checked_geometry(
     if (geometry.scale, geometry.ratio) != (SCALE, RATIO) and crop != "random_resized":
         raise ValueError(
             f'Images: scale and ratio are for crop="random_resized", and would do nothing with crop={crop!r}.'
+        )
+    return geometry
+
+
+def checked_interpolation(interpolation: Any) -> str:
+    if not (isinstance(interpolation, str) and interpolation in _INTERPOLATIONS):
+        choices = ", ".join(map(repr, _INTERPOLATIONS))
+        raise ValueError(f"Images: interpolation must be one of {choices}, not {interpolation!r}.")
+    return interpolation
+
+
+def followed(leader: Renderer, source: ArraySource | FileSource, arguments: tuple[Any, ...]) -> Geometry:
+    """The leader's geometry. The arguments are those of `checked_geometry`, and may repeat it."""
+    if len(source) != len(leader.source):
+        raise ValueError(
+            f"Images: source has {len(source)} rows, but the column that it follows has {len(leader.source)}."
+        )
+    if isinstance(source, ArraySource) and isinstance(leader.source, ArraySource):
+        own, other = source.images().shape[1:3], leader.source.images().shape[1:3]
+        if own != other:
+            raise ValueError(
+                f"Images: each image has height and width {own}, but follows one of {other}. "
+                "They must be the same."
+            )
+    geometry = leader.geometry
+    given = dict(zip(("size", "crop", "resize", "padding", "scale", "ratio", "flip"), arguments, strict=True))
+    defaults = {"padding": 0, "scale": SCALE, "ratio": RATIO, "flip": 0}
+    for name, value in given.items():
+        if _listed(value) == _listed(defaults.get(name)):
+            continue
+        with contextlib.suppress(ValueError):
+            repeated = {key: getattr(geometry, key) for key in given} | {name: value}
+            if fitted(checked_geometry(**repeated), leader.source)[: len(given)] == geometry[: len(given)]:
+                continue
+        raise ValueError(
+            f"Images: {name}={value!r}, but the column that it follows has {getattr(geometry, name)!r}. "
+            f"Leave {name} out, and it is taken from there."
         )
     return geometry
 
@@ -176,36 +225,65 @@ def _chance(flip: Any) -> float:
     return chance[0]
 
 
-def checked_values(channels: int, dtype: Any, mean: Any, std: Any) -> Values:
+def checked_dtype(dtype: Any) -> torch.dtype:
     name = str(dtype).removeprefix("torch.")
     if isinstance(dtype, type) and issubclass(dtype, np.generic):
-        name = dtype.__name__
+        name = np.dtype(dtype).name
     if name not in _DTYPES:
         raise TypeError(f"Images: dtype must be one of {', '.join(_DTYPES)}, not {dtype!r}.")
-    if name == "uint8" and (mean is not None or std is not None):
-        raise ValueError('Images: mean and std need a floating-point dtype such as "float32", not uint8.')
-    operands = _per_channel("mean", mean, channels), _per_channel("std", std, channels)
-    return Values(channels, getattr(torch, name), *operands)
+    chosen: torch.dtype = getattr(torch, name)
+    return chosen
 
 
-def _per_channel(name: str, value: Any, channels: int) -> tuple[float, ...] | None:
-    if value is None:
-        return None
+def channels_of(source: ArraySource | FileSource, geometry: Geometry) -> int:
+    """Files of labels are taken to be like the first. One that is not gives a row of its own kind."""
+    if isinstance(source, ArraySource):
+        return int(source.images().shape[3])
+    if not source.reading.keeps_labels:
+        return 3
+    with contextlib.suppress(OSError, ValueError, IndexError):  # a bad file is reported when it is read
+        return source.open(0, geometry).channels
+    return 1
+
+
+def checked_values(
+    channels: int, dtype: torch.dtype, mean: Any, std: Any, fill: Any, keeps_labels: bool
+) -> Values:
+    if not dtype.is_floating_point and (mean is not None or std is not None):
+        raise ValueError(f'Images: mean and std need a floating-point dtype such as "float32", not {dtype}.')
+    operands = _operand("mean", mean, channels), _operand("std", std, channels)
+    fills = _per_channel("fill", fill, channels)
+    limits = torch.iinfo(dtype if keeps_labels else torch.uint8)
+    if not all(limits.min <= number <= limits.max and number.is_integer() for number in fills):
+        raise ValueError(
+            f"Images: fill must be whole numbers from {limits.min} to {limits.max}, not {fill!r}. "
+            "It is the value of a pixel as it is stored, before any division."
+        )
+    return Values(channels, dtype, *operands, tuple(map(int, fills)), keeps_labels)
+
+
+def _per_channel(name: str, value: Any, channels: int) -> tuple[float, ...]:
     numbers = _numbers(name, value)
     if len(numbers) not in (1, channels):
         raise ValueError(
             f"Images: {name} has {len(numbers)} numbers, but the images have {channels} "
             f"channel{'s' * (channels != 1)}. Give one number, or one for each channel."
         )
+    return tuple(numbers * (channels // len(numbers)))
+
+
+def _operand(name: str, value: Any, channels: int) -> tuple[float, ...] | None:
+    if value is None:
+        return None
+    numbers = _per_channel(name, value, channels)
     with np.errstate(over="ignore"):
         rounded = np.array(numbers, np.float32)
     if not np.isfinite(rounded).all() or (name == "std" and not rounded.all()):
         wanted = "finite" if name == "mean" else "finite and not zero"
         raise ValueError(f"Images: {name} must be {wanted}, but is {value!r}.")
-    if name == "mean" and min(numbers) > 1:
-        logging.getLogger("slabloader").warning(
-            "Images: mean=%s is above 1, but pixels are divided by 255 before it is subtracted. "
-            "If mean and std were measured from 0 to 255, divide them by 255.",
-            numbers,
+    if max(numbers) > _LARGEST[name]:
+        raise ValueError(
+            f"Images: {name}={value!r} looks measured from 0 to 255, but is applied to pixels from 0 to 1. "
+            "Divide mean and std by 255, or by 65535 if they were measured on 16-bit files."
         )
-    return tuple(numbers * (channels // len(numbers)))
+    return numbers

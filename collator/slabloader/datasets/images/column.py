@@ -8,11 +8,13 @@ import torch
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from slabloader.datasets.cache import cache_size
-from slabloader.datasets.draws import draw_keys
+from slabloader.datasets.draws import Keys, draw_keys
 from slabloader.datasets.images import arguments
+from slabloader.datasets.images.decode import Reading
 from slabloader.datasets.images.renderer import Renderer
-from slabloader.datasets.images.sources import ArraySource, FileSource
+from slabloader.datasets.images.sources import FileSource
 from slabloader.datasets.indices import in_range, position_of
+from slabloader.errors import Refusal
 
 
 class Images:
@@ -24,31 +26,43 @@ class Images:
         size: The size of the crop, as one length or `(height, width)`.
         crop: `"center"`, `"random"` or `"random_resized"`, as torchvision's transforms of those names.
         resize: Scales the shorter side to this length first. A pair is the exact height and width.
-        padding: Zeros around the image before a `"random"` crop: one number, two or four, as in torchvision.
+        padding: Around the image before a `"random"` crop: one number, two or four, as in torchvision.
         scale: The range of a `"random_resized"` crop's share of the area.
         ratio: The range of its width over its height.
         flip: The chance of a horizontal flip.
-        dtype: A float type, for values divided by 255, or `"uint8"`. Floats of 16 bits are rounded last.
-        mean: Subtracted from the floats: one number, or one for each channel.
+        dtype: A float type, for values from 0 to 1, or an integer type, for values from 0 to 255. Floats of
+            16 bits are rounded last.
+        mean: Subtracted from the floats: one number, or one for each channel. One above 1 is refused.
         std: Divides them.
         cache: True or a size. Keeps the pixels of files as they are after `resize`, once for each machine.
+        follows: Another `Images` column, whose resize, crop and flip this one takes, as a mask does. A row
+            of another size than its leader's is a bad sample. False: this one draws by itself.
+        interpolation: `"bilinear"`, `"bicubic"` or `"nearest"`. With `"nearest"` and an integer `dtype`, a
+            grey or palette file keeps its labels, in one channel, and an array may hold any integers.
+        fill: The value of the padding, such as 255 for a mask: one number, or one for each channel. It is
+            from 0 to 255, as a pixel is before it is divided. A label may be any value of `dtype`.
+        exif: True turns a photo upright. False reads it as `ImageFolder` does.
 
     `images[i]` is a tensor, channel first, with a new crop at each read. Crops follow torch's global
     generator, so under one seed torch's loader gives the same batches. They have torchvision's distribution,
-    but are not its very crops. Pixels equal those of `ImageFolder` bit for bit where nothing is resized, and
-    EXIF orientation is ignored as it is there. Each resize is within 2 levels of 255, and within 0.3 on
-    average.
+    but are not its very crops. Where nothing is resized or turned, the pixels of files of up to 8 bits equal
+    `ImageFolder`'s bit for bit, so transparency is dropped. A nearest resize equals Pillow's. A bilinear one
+    is within 2 levels of 255, and within 0.3 on average. A bicubic one is within 3 on photographs, and can
+    differ by more at hard edges, as Pillow's own versions do.
 
-    Each column draws by itself. So `ArrayDataset(images, images)` gives two views of each image, and an image
-    and its mask would not stay aligned.
+    A 16-bit grey file is scaled by its range, and floats keep its full depth. Of 16-bit colour, Pillow reads
+    the upper 8 bits. A file of floats, or of signed or 32-bit shades, has no range and is a bad sample.
+
+    `ArrayDataset(images, images)` gives two views of each image. Two different columns that both draw are
+    refused, unless one has `follows`. In a dataset of your own, read `images[i]` and then `masks[i]`.
 
     A missing, empty, truncated or unknown file is a bad sample that names its path. Pillow's
     `LOAD_TRUNCATED_IMAGES` is honoured. An image of over twice `PIL.Image.MAX_IMAGE_PIXELS`, which is
     178,956,970 pixels, is refused on its header.
 
     The cache follows SharedCache's rules for memory, and changes no batch. All of a user's processes that
-    list the same files with the same `resize` share it. Each read compares the file's size, inode and times,
-    and a file that has changed is decoded at every read from then on, with one warning.
+    list the same files, and read and resize them alike, share it. Each read compares the file's size, inode
+    and times, and a file that has changed is decoded at every read from then on, with one warning.
 
     One process makes a whole batch, so a stuck read is noticed only after `sample_timeout` times the batch
     size. Under `concurrency`, and where files keep their own sizes, they are read sample by sample.
@@ -71,17 +85,32 @@ class Images:
         mean: ArrayLike | torch.Tensor | None = None,
         std: ArrayLike | torch.Tensor | None = None,
         cache: bool | int | str = False,
+        follows: "Images | Literal[False] | None" = None,
+        interpolation: Literal["bilinear", "bicubic", "nearest"] = "bilinear",
+        fill: int | Sequence[int] = 0,
+        exif: bool = True,
     ) -> None:
-        geometry = arguments.checked_geometry(size, crop, resize, padding, scale, ratio, flip)
+        if not (follows is None or follows is False or isinstance(follows, Images)):
+            raise TypeError(f"Images: follows must be another Images column or False, not {follows!r}.")
+        if not isinstance(exif, bool | np.bool_):
+            raise TypeError(f"Images: exif must be True or False, not {exif!r}.")
         is_switch = cache is None or isinstance(cache, bool | np.bool_)
         max_bytes = None if is_switch else cache_size(cache, "Images", "cache")
-        pictures = arguments.checked_source(source)
-        geometry = arguments.fitted(geometry, pictures)
-        channels = pictures.images().shape[3] if isinstance(pictures, ArraySource) else 3
-        values = arguments.checked_values(channels, dtype, mean, std)
+        row_dtype, resampling = arguments.checked_dtype(dtype), arguments.checked_interpolation(interpolation)
+        keeps_labels = resampling == "nearest" and not row_dtype.is_floating_point
+        pictures = arguments.checked_source(source, Reading(bool(exif), keeps_labels))
+        given = (size, crop, resize, padding, scale, ratio, flip)
+        if isinstance(follows, Images):
+            leader = follows._renderer.leader or follows._renderer
+            geometry = arguments.followed(leader, pictures, given)
+        else:
+            leader, geometry = None, arguments.checked_geometry(*given)
+        geometry = arguments.fitted(geometry, pictures)._replace(interpolation=resampling)
+        channels = arguments.channels_of(pictures, geometry)
+        values = arguments.checked_values(channels, row_dtype, mean, std, fill, keeps_labels)
         if isinstance(pictures, FileSource) and (cache if is_switch else max_bytes):
             pictures.use_cache(geometry, max_bytes)
-        self._renderer = Renderer(pictures, geometry, values)
+        self._renderer = Renderer(pictures, geometry, values, leader, follows is False)
 
     def __len__(self) -> int:
         return len(self._renderer.source)
@@ -92,8 +121,25 @@ class Images:
             position = position_of(index)
         except TypeError:
             return self._rows(index)
-        position, renderer = in_range(position, len(self)), self._renderer
-        return renderer.row(position, draw_keys(1) if renderer.draws else None)
+        position = in_range(position, len(self))
+        (keys,) = self._keys([position])
+        return self._renderer.row(position, keys)
+
+    def _keys(self, positions: list[int]) -> Sequence[Keys | None]:
+        renderer = self._renderer
+        if not renderer.draws:
+            return [None] * len(positions)
+        if renderer.leader is None:
+            keys = [draw_keys(1) for _ in positions]
+            renderer.last_read.keys = positions, keys
+            return keys
+        read, keys = getattr(renderer.leader.last_read, "keys", (None, None))
+        if read != positions:
+            raise Refusal(
+                "Images: a column that follows another takes the crop of that one's last read, which was not "
+                "of the same rows. Put both into one ArrayDataset, or read images[i] just before masks[i]."
+            )
+        return keys
 
     def _rows(self, index: Any) -> torch.Tensor:
         if isinstance(index, tuple):
@@ -107,7 +153,8 @@ class Images:
         if not positions.size:
             shape = self._renderer.row_shape or (3, 0, 0)
             return torch.empty((0, *shape), dtype=self._renderer.dtype, device="cpu")
-        return torch.stack([self[position] for position in positions.tolist()])
+        chosen = [in_range(position, len(self)) for position in positions.tolist()]
+        return torch.stack(list(map(self._renderer.row, chosen, self._keys(chosen))))
 
     def describe(self, index: int) -> str | None:
         """The path of that row's file, if it has one."""
@@ -128,3 +175,21 @@ class Images:
 
 def renderer_of(images: Images) -> Renderer:
     return images._renderer
+
+
+def key_owners(columns: Sequence[Any]) -> list[int]:
+    """For each column, the position of the one that draws its key, which is its own unless it follows.
+
+    Of a leader that comes several times, a follower takes the nearest view before it, or else the first.
+    """
+    owners = list(range(len(columns)))
+    for at, column in enumerate(columns):
+        if isinstance(column, Images) and column._renderer.leader and column._renderer.draws:
+            leader = column._renderer.leader
+            views = [view for view, each in enumerate(columns) if _is_drawn_by(each, leader)]
+            owners[at] = max((view for view in views if view < at), default=views[0] if views else at)
+    return owners
+
+
+def _is_drawn_by(column: Any, renderer: Renderer) -> bool:
+    return isinstance(column, Images) and column._renderer is renderer

@@ -19,6 +19,7 @@ class Geometry(NamedTuple):
     scale: tuple[float, float]
     ratio: tuple[float, float]
     flip: float
+    interpolation: str = "bilinear"
 
     @property
     def is_random(self) -> bool:

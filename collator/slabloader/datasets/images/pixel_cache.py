@@ -1,8 +1,7 @@
-"""Decoded pixels, once per machine. An entry is an image's height and width, and then its lines.
+"""Decoded pixels, once per machine. An entry is an image's shape and type, and then its lines.
 
 The identity only says who shares a store. What keeps pixels right is each entry's stamp, which stands for
-the bytes that it was decoded from, and is compared at every read. SharedCache compares samples now and then
-instead, since it cannot know where they come from.
+the bytes that it was decoded from, and is compared at every read.
 """
 
 import hashlib
@@ -16,8 +15,8 @@ from slabloader.datasets.images.picture import Picture, Pixels
 from slabwatch.units import format_size
 
 _log = logging.getLogger("slabloader.cache")
-_SIZE = struct.Struct("=QQ")
-_VERSION = 1  # of an entry's layout and meaning
+_HEAD = struct.Struct("=5Qc")  # height, width, channels, the size before resize, and NumPy's type code
+_VERSION = 2  # of an entry's layout and meaning
 
 
 class PixelCache:
@@ -49,25 +48,26 @@ class PixelCache:
                     index,
                 )
             return None
-        height, width = _SIZE.unpack_from(head)
+        height, width, channels, first_height, first_width, code = _HEAD.unpack_from(head)
 
         def lines(top: int, bottom: int) -> Pixels:
-            pixels = np.empty((bottom - top, width, 3), np.uint8)
+            pixels = np.empty((bottom - top, width, channels), code.decode())
             if pixels.size:
-                self.store.read_into(start + top * width * 3, pixels)
+                self.store.read_into(start + top * width * channels * pixels.itemsize, pixels)
             return pixels
 
-        return Picture(height, width, lines)
+        return Picture(height, width, channels, lines, (first_height, first_width))
 
     def through(self, index: int, stamp: int, picture: Picture) -> Picture:
         """Keeps the picture if there is room. Otherwise it stays undecoded, as a crop needs less of it."""
         store = self.store
         if store.holds(index):
             return picture
-        if store.used + picture.height * picture.width * 3 <= store.limit:
+        if store.used + picture.height * picture.width * picture.channels <= store.limit:
             pixels = np.ascontiguousarray(picture.whole())
-            picture = Picture.of(pixels)
-            if store.put(index, stamp, _SIZE.pack(*pixels.shape[:2]), [pixels.reshape(-1)]):
+            head = _HEAD.pack(*pixels.shape, *picture.size_before_resize, pixels.dtype.char.encode())
+            picture = picture._replace(lines=Picture.of(pixels).lines)
+            if store.put(index, stamp, head, [pixels.reshape(-1).view(np.uint8)]):
                 return picture
         if store.is_first_to_notice(Notice.FULL):
             _log.warning(

@@ -9,11 +9,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from slabloader.datasets.images.decode import check_pixel_limit, libraries, open_encoded
+from slabloader.datasets.images.decode import Reading, check_pixel_limit, libraries, open_encoded
 from slabloader.datasets.images.geometry import Geometry
-from slabloader.datasets.images.picture import Picture, resized
+from slabloader.datasets.images.picture import Picture, Pixels, resized
 from slabloader.datasets.images.pixel_cache import PixelCache
 from slabloader.datasets.pickling import pack_column, unpack_column
 
@@ -24,20 +23,25 @@ _IDENTIFYING_ITEMS = 64
 _TICK_NS, _COARSE_TICK_NS = 20_000_000, 2_000_000_000
 
 
-def _after_resize(picture: Picture, size: tuple[int, int]) -> Picture:
+def _after_resize(picture: Picture, geometry: Geometry) -> Picture:
+    size = geometry.after_resize(picture.height, picture.width)
     if size == picture[:2]:
         return picture
-    return Picture(*size, lambda top, bottom: resized(picture.whole(), size)[top:bottom])
+
+    def lines(top: int, bottom: int) -> Pixels:
+        return resized(picture.whole(), size, geometry.interpolation)[top:bottom]
+
+    return picture._replace(height=size[0], width=size[1], lines=lines)
 
 
 class ArraySource:
-    def __init__(self, array: NDArray[np.uint8] | torch.Tensor) -> None:
+    def __init__(self, array: Pixels | torch.Tensor) -> None:
         self._array = array
 
     def __len__(self) -> int:
         return len(self._array)
 
-    def images(self) -> NDArray[np.uint8]:
+    def images(self) -> Pixels:
         """[N, H, W, C]. It is made anew each time, since a tensor's memory can move."""
         array = self._array.numpy() if isinstance(self._array, torch.Tensor) else np.asarray(self._array)
         return array if array.ndim == 4 else array[..., None]
@@ -46,8 +50,7 @@ class ArraySource:
         return None
 
     def open(self, index: int, geometry: Geometry) -> Picture:
-        picture = Picture.of(self.images()[index])
-        return _after_resize(picture, geometry.after_resize(picture.height, picture.width))
+        return _after_resize(Picture.of(self.images()[index]), geometry)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"array": pack_column(self._array)}
@@ -59,9 +62,11 @@ class ArraySource:
 class FileSource:
     """Each item is a path or encoded bytes."""
 
-    def __init__(self, items: Sequence[Any]) -> None:
+    reading = Reading()  # for pickles that have none
+
+    def __init__(self, items: Sequence[Any], reading: Reading) -> None:
         libraries()  # a missing one is reported now, and forked workers need not import them
-        self._items, self._length = items, len(items)
+        self._items, self._length, self.reading = items, len(items), reading
         self.cache: PixelCache | None = None
 
     def __len__(self) -> int:
@@ -72,7 +77,8 @@ class FileSource:
         spread = np.linspace(0, len(self) - 1, min(len(self), _IDENTIFYING_ITEMS)).astype(int).tolist()
         items = [self._items[index] for index in spread]
         marks = [zlib.crc32(item) if isinstance(item, ENCODED) else os.path.abspath(item) for item in items]
-        self.cache = PixelCache.open((marks, geometry.resize), len(self), max_bytes)
+        resizing = geometry.resize and (geometry.resize, geometry.interpolation)
+        self.cache = PixelCache.open((marks, resizing, self.reading), len(self), max_bytes)
 
     def path(self, index: int) -> str | None:
         item = self._items[index]
@@ -89,11 +95,11 @@ class FileSource:
             stamp, is_settled = (len(item) << 32 | zlib.crc32(item), True) if is_encoded else _stamp(item)
             if (cached := self.cache.get(index, stamp, name)) is not None:
                 return _croppable(cached, geometry, name)
-        picture = open_encoded(bytes(item) if is_encoded else _read(item), name)
+        picture = open_encoded(bytes(item) if is_encoded else _read(item), name, self.reading)
         if geometry.resize is not None:
             size = geometry.after_resize(picture.height, picture.width)
             check_pixel_limit(*size, f"{name}, after resize,")
-            picture = _after_resize(picture, size)
+            picture = _after_resize(picture, geometry)
         if self.cache is not None and is_settled:
             picture = self.cache.through(index, stamp, picture)
         return _croppable(picture, geometry, name)

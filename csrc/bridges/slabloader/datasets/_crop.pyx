@@ -18,6 +18,7 @@ cdef extern from "crop.h" nogil:
     ctypedef struct crop_target:
         int64_t channels, height, width
         conversion how
+        const uint8_t *fill
     void crop_images(char *, const crop_target *, const crop_source *, const crop_window *, size_t, size_t, int)
 
 cdef int64_t FARTHEST = <int64_t>1 << 62
@@ -38,11 +39,15 @@ cdef const char *data_of(cnp.ndarray values, Py_ssize_t size) except? NULL:
 @cython.final
 cdef class Cropper:
     cdef crop_target target
-    cdef object operands
+    cdef object operands, fill
 
     def __init__(self, size_t channels, size_t height, size_t width):
         self.target.channels, self.target.height, self.target.width = channels, height, width
         self.target.how.item_bytes = 1
+
+    def use_fill(self, cnp.ndarray fill not None):
+        self.target.fill = <const uint8_t *>data_of(fill, self.target.channels)
+        self.fill = fill
 
     def use_float32(self, mean, std):
         size = 4 * self.target.channels
