@@ -35,7 +35,7 @@ PAGES = {
     "datasets": (
         "Datasets",
         *(f"slabloader.{name}" for name in ("ArrayDataset", "Images", "Convert", "SharedCache")),
-        ("How a cache notices changes", "slabloader.datasets.audit"),
+        ("How a cache notices changes", "slabloader.datasets.read_through"),
         "slabloader.SharedList",
     ),
     "frameworks": (

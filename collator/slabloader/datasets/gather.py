@@ -4,7 +4,7 @@ The invariant: a Gather gives exactly what `default_collate` makes of the datase
 might not is refused, and the loader reads it sample by sample.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from operator import is_not
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch.utils.data import Subset, TensorDataset
 
 from slabloader.datasets.arrays import ArrayDataset
 from slabloader.datasets.backend import kernels
-from slabloader.datasets.columns import plan_column
+from slabloader.datasets.columns import plan_columns
 from slabloader.datasets.draws import keys_for_batch
 
 Indices = np.ndarray[Any, np.dtype[np.int64]]
@@ -40,7 +40,7 @@ class Gather:
         self._columns = columns
         self._names = names
         self._length = length
-        self._draws = sum(column.draws for column in columns)
+        self._draws = len({column.key for column in columns} - {None})
         self.reads_files = any(column.reads_files for column in columns)
 
     def __call__(
@@ -54,9 +54,9 @@ class Gather:
             indices = _look_up(chosen, indices)
         kernels.check_indices(indices, self._length)
         if not self._draws:
-            return self._write(indices, allocate, threads, iter(()))
+            return self._write(indices, allocate, threads, None)
         with keys_for_batch(len(indices), self._draws, seed_of) as keys:
-            return self._write(indices, allocate, threads, iter(keys.T))
+            return self._write(indices, allocate, threads, keys)
 
     def _plan_again(self) -> None:
         """The program may relabel its data between two batches, and torch would read the new data at once."""
@@ -65,14 +65,14 @@ class Gather:
         vars(self).update(vars(plan))
 
     def _write(
-        self, indices: Indices, allocate: Allocate, threads: int, keys: Iterator[Any]
+        self, indices: Indices, allocate: Allocate, threads: int, keys: Any
     ) -> list[Any] | dict[str, Any]:
         count = len(indices)
         fields = []
-        for row_shape, dtype, write, draws, _ in self._columns:
+        for row_shape, dtype, write, key, _ in self._columns:
             field = allocate((count, *row_shape), dtype)
-            if draws:
-                write(indices, field.address, threads, next(keys))
+            if key is not None:
+                write(indices, field.address, threads, keys[:, key])
             else:
                 write(indices, field.address, threads)
             fields.append(field)
@@ -113,8 +113,8 @@ def plan_gather(dataset: object) -> Gather | None:
             return None
     else:
         return None
-    columns = [plan_column(source) for source in sources]
-    if None in columns or len({len(source) for source in sources}) != 1:
+    columns = plan_columns(sources)
+    if columns is None or len({len(source) for source in sources}) != 1:
         return None
     return Gather(chain, columns, names, len(sources[0]))
 
