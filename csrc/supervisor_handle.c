@@ -3,6 +3,7 @@
 
 #include <errno.h>
 #include <poll.h>
+#include <pthread.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
@@ -11,6 +12,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "interrupts.h"
 #include "proctree.h"
 
 typedef union {
@@ -124,21 +126,39 @@ static bool await_supervisor(const supervisor_handle *h, int64_t deadline_ms, bo
     sigset_t mask;
     pthread_sigmask(SIG_SETMASK, NULL, &mask);
     for (size_t i = 0; i < sizeof ROUTINE / sizeof *ROUTINE; i++) sigaddset(&mask, ROUTINE[i]);
-    /* Without a pidfd the socket hangs up just before the end, unless a fork holds its far side. */
-    struct pollfd end = {h->pidfd >= 0 ? h->pidfd : h->control, h->pidfd >= 0 ? POLLIN : POLLRDHUP, 0};
-    while (!handle_supervisor_ended(h)) {
-        int64_t left = deadline_ms - proc_now_ms(), longest = end.fd < 0 ? 1 : 50;
+    /* The socket hangs up just before the end or the hand-over, unless a fork holds its far side. */
+    struct pollfd ends[] = {{h->control, POLLRDHUP, 0}, {h->pidfd, POLLIN, 0}};
+    while (!handle_supervisor_ended(h) && h->table[TABLE_CLEAN] != KEEPS_ORPHANS) {
+        int64_t left = deadline_ms - proc_now_ms(), longest = ends[0].fd < 0 && h->pidfd < 0 ? 1 : 50;
         if (left <= 0) return false;
-        if (h->pidfd < 0 && left > longest) left = longest;
-        int ready = ppoll(&end, 1, &(struct timespec){left / 1000, left % 1000 * 1000000}, &mask);
+        int ready = ppoll(ends, 2, &(struct timespec){0, (left < longest ? left : longest) * 1000000}, &mask);
         if (ready < 0 && until_signal) return false;
-        if (ready > 0 && h->pidfd < 0) end.fd = -1;
+        if (ready > 0 && ends[0].revents) ends[0].fd = -1;
     }
     return true;
 }
 
-void handle_begin_end(supervisor_handle *h) {
+static void *reap(void *child) {
+    waitpid((pid_t)(intptr_t)child, NULL, 0);
+    return NULL;
+}
+
+/* Nothing else of ours may ever run again, so a thread waits. It takes no signals, and ends with the child. */
+static void reap_some_day(pid_t child) {
+    pthread_t thread;
+    sigset_t everything, mask;
+    sigfillset(&everything);
+    pthread_sigmask(SIG_SETMASK, &everything, &mask);
+    if (pthread_create(&thread, NULL, reap, (void *)(intptr_t)child) == 0) pthread_detach(thread);
+    pthread_sigmask(SIG_SETMASK, &mask, NULL);
+}
+
+void handle_begin_end(supervisor_handle *h, bool is_exiting) {
     if (!h->supervisor) return;
+    h->table[TABLE_EXITING] = is_exiting;
+    enum { RECENT_MS = 10000 }; /* a program that closes later than this has gone on after its Ctrl-C */
+    int64_t interrupted_ms = interrupts_latest_ms();
+    h->table[TABLE_INTERRUPTED] = interrupted_ms > h->began_ms && proc_now_ms() - interrupted_ms < RECENT_MS;
     h->table[TABLE_CLOSING] = CLOSING_GRACEFULLY;
     for (int index = 0; index < h->workers; index++) h->table[(index + 1) * TABLE_ROW + WORKER_STOP] = 1;
     /* Unlike close, shutdown is seen by the peer even while a fork holds the descriptor. */
@@ -151,7 +171,8 @@ void handle_begin_end(supervisor_handle *h) {
 void handle_finish_end(supervisor_handle *h, int64_t began_ms) {
     proc_stat stat;
     if (!h->supervisor) return;
-    if (!await_supervisor(h, began_ms + h->grace_ms, true)) {
+    /* The supervisor keeps the workers' deadlines. This one is for a supervisor that does not answer. */
+    if (!await_supervisor(h, began_ms + h->grace_ms * h->workers + PROCTREE_KILL_TIMEOUT_MS, true)) {
         h->table[TABLE_CLOSING] = CLOSING_NOW;
         signal_supervisor(h, SIGCONT);
         if (!await_supervisor(h, proc_now_ms() + 2 * PROCTREE_KILL_TIMEOUT_MS, false)) {
@@ -162,7 +183,9 @@ void handle_finish_end(supervisor_handle *h, int64_t began_ms) {
     }
     siginfo_t ignored;
     enum { BY_PIDFD = 3 };
-    if (h->pidfd >= 0) {
+    if (h->table[TABLE_CLEAN] == KEEPS_ORPHANS && !handle_supervisor_ended(h)) {
+        reap_some_day(h->supervisor);
+    } else if (h->pidfd >= 0) {
         if (waitid((idtype_t)BY_PIDFD, (id_t)h->pidfd, &ignored, WEXITED | WNOHANG) < 0 && errno != ECHILD)
             waitpid(h->supervisor, NULL, WNOHANG);
     } else if (proc_read(h->supervisor, &stat) && stat.started == h->supervisor_started) {

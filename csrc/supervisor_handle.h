@@ -8,8 +8,10 @@
 #include <sys/types.h>
 
 /* The table is rows of 64-bit words: a header, then one row for each worker. See workers/worker_table.py. */
-enum { TABLE_ROW = 32, TABLE_CLOSING = 2, TABLE_BOOTING = 3, TABLE_CLEAN = 4, WORKER_STOP = 4 };
+enum { TABLE_ROW = 32, WORKER_STOP = 4 };
+enum { TABLE_CLOSING = 2, TABLE_BOOTING = 3, TABLE_CLEAN = 4, TABLE_EXITING = 6, TABLE_INTERRUPTED = 7 };
 enum { CLOSING_GRACEFULLY = 1, CLOSING_NOW = 2 };
+enum { ALL_ENDED = 1, KEEPS_ORPHANS = 2 }; /* of TABLE_CLEAN */
 
 typedef struct supervisor_handle {
     struct supervisor_handle *next;
@@ -19,7 +21,8 @@ typedef struct supervisor_handle {
     int workers, fd_count;
     int *fds; /* each worker's channel, then whatever else the group keeps open; -1 where closed */
     volatile int64_t *table; /* needs no fence: a signal, a shutdown or an exit lies between store and load */
-    int64_t grace_ms;
+    int64_t grace_ms; /* for each worker */
+    int64_t began_ms;
     uint64_t first_tag; /* worker N and all that it starts have the tag first_tag + N. See proctree.h. */
 } supervisor_handle;
 
@@ -31,9 +34,10 @@ int handle_keep(supervisor_handle *h, int fd); /* takes fd over, also on failure
 
 bool handle_supervisor_ended(const supervisor_handle *h);
 
-/* Ending has two steps, so that several groups can share one grace. A signal cuts the grace short.
- * On return from the second no process of the group is left, unless SIGKILL cannot end it. */
-void handle_begin_end(supervisor_handle *h);
+/* Ending has two steps, so that several groups can end at once. A signal cuts the grace short. On return
+ * from the second no worker is left, unless SIGKILL cannot end it. What a cleanly ended worker started may be,
+ * and then the supervisor stays to keep it: see workers/keeper.py. */
+void handle_begin_end(supervisor_handle *h, bool is_exiting);
 void handle_finish_end(supervisor_handle *h, int64_t began_ms);
 
 void handle_close_fds(supervisor_handle *h);

@@ -99,7 +99,7 @@ def sampled():
         (Phased, "dataset.epoch"),
         (Reordered, "dataset.order"),
         (lambda: Wrapped(Phased(), range(8)), "dataset.dataset.epoch"),
-        (InTransforms, "dataset.transforms.1.level"),
+        (InTransforms, "dataset.transforms.0.level"),
         (lambda: Shuffled(list(range(8))), "dataset.order"),
         (lambda: Shuffled(np.arange(8)), "dataset.order"),
         (Reseeded, "dataset.rng"),
@@ -159,9 +159,9 @@ class WithEachIndex(Phased):
         return self.strength
 
 
-class SwitchedOff(InTransforms):
+class NeverRead(InTransforms):
     def __getitem__(self, index):
-        return self.transforms[0].level if index < 0 else len(self.transforms)
+        return len(self.transforms)
 
 
 class OnlyInItsState(Phased):
@@ -192,7 +192,7 @@ class CountsItself(Stream):
 
 
 @pytest.mark.parametrize(
-    "kind", [InAValue, InATensor, ForItsOwnOrder, WithEachIndex, SwitchedOff, OnlyInItsState, AsADefault]
+    "kind", [InAValue, InATensor, ForItsOwnOrder, WithEachIndex, NeverRead, OnlyInItsState, AsADefault]
 )
 def test_an_epoch_that_arrives_or_is_not_needed(warnings_of, kind):
     dataset = kind()

@@ -1,4 +1,4 @@
-"""A file that workers read through one offset, and the ways to hold one that are right."""
+"""A writable file that workers read through one offset, and the ways to hold one that are right."""
 
 import contextlib
 import fcntl
@@ -40,7 +40,7 @@ def from_file(rows, index):
 @pytest.mark.parametrize("read", [seek_and_read, from_file])
 @pytest.mark.parametrize("buffering", [-1, 0])
 def test_a_shared_offset_is_named_with_its_line(warnings_of, path, buffering, read):
-    with open(path, "rb", buffering) as file:
+    with open(path, "r+b", buffering) as file:
         (warning,) = warnings_of(Rows(read, file=file))
     assert f"dataset.file ({file.name!r})" in warning and "os.pread" in warning
     assert any(f"{__file__}:{read.__code__.co_firstlineno + line} " in warning for line in (1, 2, 3))
@@ -50,7 +50,7 @@ def test_the_lines_of_a_shared_text_file(warnings_of, path):
     def lines(stream, worker, workers):
         return map(len, itertools.islice(stream.file, 20))
 
-    with open(path) as file:
+    with open(path, "r+") as file:
         (warning,) = warnings_of(Stream(lines, file=file))
     assert "one offset in dataset.file (" in warning
 
@@ -64,7 +64,7 @@ def test_an_archive_that_a_library_keeps_open(warnings_of, tmp_path):
     with zipfile.ZipFile(tmp_path / "archive", "w") as archive:
         for index in range(32):
             archive.writestr(str(index), bytes(WIDTH))
-    with zipfile.ZipFile(tmp_path / "archive") as archive:
+    with zipfile.ZipFile(tmp_path / "archive", "a") as archive:
         (warning,) = warnings_of(Rows(member, archive=archive))
     assert "dataset.archive.fp" in warning and __file__ in warning
 
@@ -119,8 +119,18 @@ def test_under_a_managers_lock(warnings_of, path):
         assert warnings_of(Rows(under_a_lock, file=file, lock=manager.Lock()), epochs=1) == []
 
 
-def test_a_threads_lock_keeps_no_worker_out(warnings_of, path):
+def test_a_file_that_is_left_shared_for_a_lock_that_nobody_takes(warnings_of, path):
     with open(path, "rb", 0) as file:
+        assert len(warnings_of(Rows(seek_and_read, file=file, lock=multiprocessing.Lock()), epochs=1)) == 1
+
+
+def test_a_read_only_file_needs_no_warning(warnings_of, path):
+    with open(path, "rb") as file:
+        assert warnings_of(Rows(seek_and_read, file=file), epochs=1) == []
+
+
+def test_a_threads_lock_keeps_no_worker_out(warnings_of, path):
+    with open(path, "r+b", 0) as file:
         assert len(warnings_of(Rows(under_a_lock, file=file, lock=threading.Lock()), epochs=1)) == 1
 
 
@@ -139,7 +149,7 @@ def pick_own(rows, info):
 
 @pytest.mark.parametrize("change", [reopen, reopen_underneath, pick_own])
 def test_each_worker_with_a_file_of_its_own(warnings_of, path, change):
-    with open(path, "rb") as file, open(path, "rb") as other:
+    with open(path, "r+b") as file, open(path, "r+b") as other:
         rows = Rows(seek_and_read, file=file, other=other)
         assert warnings_of(rows, worker_init_fn=in_each_worker(change)) == []
 
@@ -149,7 +159,7 @@ def test_a_file_that_only_the_trainer_reads_and_a_log(said, path, tmp_path):
         print(index, file=rows.log, flush=True)
         return by_pread(rows, index)
 
-    with open(path, "rb") as file, open(tmp_path / "log", "a+") as log:
+    with open(path, "r+b") as file, open(tmp_path / "log", "a+") as log:
         rows = Rows(logged, file=file, log=log)
         for step, _ in enumerate(slabloader.DataLoader(rows, 2, num_workers=2)):
             assert seek_and_read(rows, step) == WIDTH

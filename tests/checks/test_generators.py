@@ -2,17 +2,14 @@
 
 import collections
 import os
-import pathlib
 import random
-import signal
-import types
 
 import numpy as np
 import pytest
 import torch
 
 import slabloader
-from slabloader.loader.sampling.held_generators import held_generators, unreached_generators
+from slabloader.loader.sampling.held_generators import held_generators
 from tests.checks.helpers import Rows, Stream, in_each_worker
 
 KINDS = {
@@ -220,70 +217,3 @@ class Shadowing:
 )
 def test_two_generators_with_one_path_are_both_kept(holder):
     assert len(held_generators({"dataset": holder})) == 2
-    assert unreached_generators({"dataset": holder}) == []
-
-
-def records(count=100):
-    return [types.SimpleNamespace(path=pathlib.Path(str(at)), words=[at] * 70) for at in range(count)]
-
-
-@pytest.mark.parametrize(
-    "hide",
-    [
-        lambda rng: [*records(), types.SimpleNamespace(rng=rng)],
-        lambda rng: [*records(), lambda: rng],
-        lambda rng: {**dict.fromkeys(range(5000), (1, "a")), "last": ({"rng": rng},)},
-        lambda rng: [[[[at] for at in range(20)] for _ in range(20)] for _ in range(20)] + [[[[[rng]]]]],
-        lambda rng: Lazy([rng]),
-    ],
-    ids=[
-        "a late record",
-        "a late closure",
-        "a late key",
-        "behind 8,000 objects",
-        "a list with its own __iter__",
-    ],
-)
-@every_kind
-def test_the_unbounded_search_finds_just_what_the_bounded_one_misses(make, hide):
-    roots = {"dataset": Rows(None, near=make(0), far=hide(make(1)))}
-    assert [name.partition(" ")[0] for name in held_generators(roots)] == ["dataset.near"]
-    (path,) = unreached_generators(roots)
-    assert path.startswith(("dataset.far.", "dataset.*"))
-    assert unreached_generators({"dataset": Rows(None, near=make(0), far=hide(None))}) == []
-
-
-def far_rows(is_near_too):
-    rng = random.Random(0)
-    parts = [*records(), types.SimpleNamespace(rng=rng)]
-    return Rows(lambda rows, _: rows.parts[-1].rng.random(), parts=parts, rng=rng if is_near_too else None)
-
-
-@pytest.mark.parametrize("is_near_too", [False, True])
-@pytest.mark.parametrize("workers", [0, 1])
-def test_a_resume_is_exact_or_names_the_generator(said, workers, is_near_too):
-    loader, resumed = (slabloader.DataLoader(far_rows(is_near_too), 4, num_workers=workers) for _ in range(2))
-    iterator = iter(loader)
-    next(iterator)
-    resumed.load_state_dict(loader.state_dict())
-    rest = torch.cat(list(iterator))
-    assert said() == []
-    assert torch.equal(torch.cat(list(resumed)), rest) == is_near_too
-    assert ["dataset.parts.*" in each for each in said()] == [True] * (not is_near_too)
-
-
-def test_a_replacement_names_the_generator_that_it_could_not_restore(said):
-    rows = far_rows(False)
-    rows.length = 4000
-    iterator = iter(slabloader.DataLoader(rows, 4, num_workers=1, prefetch_factor=1))
-    next(iterator)
-    os.kill(iterator._workers[0].pid, signal.SIGKILL)
-    assert len(list(iterator)) == 999
-    (warning,) = said()
-    assert "dataset.parts.*" in warning
-
-
-def test_sample_seeding_seeds_a_generator_or_names_it(warnings_of):
-    assert warnings_of(far_rows(True), seeding="sample", shuffle=True) == []
-    (warning,) = warnings_of(far_rows(False), seeding="sample")
-    assert "dataset.parts.*" in warning and "slabloader.rng()" in warning

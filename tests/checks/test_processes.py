@@ -2,10 +2,13 @@
 
 import concurrent.futures
 import os
+import threading
+import time
 
 import pytest
 
 import slabloader
+from slabloader.loader.execution.process import start_method
 from tests.checks.helpers import Rows
 from tests.leaks import wait_until
 
@@ -43,11 +46,25 @@ def through_the_pool(rows, index):
     return rows.pool.submit(abs, index).result()
 
 
-def test_a_worker_that_waits_for_a_pool_from_before_the_fork(said):
+def test_a_worker_that_waits_for_a_pool_from_before_the_fork():
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         rows = Rows(through_the_pool, pool=pool)
         assert rows[3] == 3
-        with slabloader.DataLoader(rows, 4, num_workers=1, timeout=0.2) as loader:
+        with pytest.raises(slabloader.WorkerError, match=r"(?s)deadlocked.*through_the_pool"):
+            list(slabloader.DataLoader(rows, 4, num_workers=1, max_retries=0))
+
+
+def test_the_same_wait_is_only_suspected_while_another_thread_runs(said, monkeypatch):
+    def start_a_thread(_):
+        threading.Thread(target=time.sleep, args=[60], daemon=True).start()
+
+    monkeypatch.setattr(start_method, "REPORT_AFTER_S", 0.3)
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        rows = Rows(through_the_pool, pool=pool)
+        assert rows[3] == 3
+        with slabloader.DataLoader(
+            rows, 4, num_workers=1, timeout=0.2, worker_init_fn=start_a_thread
+        ) as loader:
             iterator = iter(loader)
 
             def has_warned():
@@ -56,6 +73,7 @@ def test_a_worker_that_waits_for_a_pool_from_before_the_fork(said):
                 return said()
 
             assert wait_until(has_warned, timeout=90)
+            iterator._workers[0].kill()
     assert "waits for dataset.pool" in said()[0] and "through_the_pool" in said()[0]
 
 

@@ -91,8 +91,4 @@ def main():
     compiled = [
         name for name, module in sys.modules.items() if str(vars(module).get("__file__")).endswith(".so")
     ]
-    assert not [name for name in compiled if name.startswith("slabloader")]
-
-
-if __name__ == "__main__":
-    main()
+    assert not [name for name in compiled if name.startswith(("slabloader", "slabwatch"))]

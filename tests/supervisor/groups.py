@@ -3,6 +3,7 @@
 import ast
 import os
 import select
+import signal
 
 
 def tell(group, index, code):
@@ -13,6 +14,12 @@ def ask(group, index, code):
     tell(group, index, code)
     assert select.select([group.channel(index)], [], [], 20)[0]
     return ast.literal_eval(os.read(group.channel(index), 1 << 16).decode())
+
+
+def end(pids):
+    """For what a cleanly ended worker has left, which would live as long as the tests."""
+    for pid in pids:
+        os.kill(pid, signal.SIGKILL)
 
 
 def await_events(group, count=1):

@@ -8,6 +8,7 @@ import os
 import signal
 import subprocess
 import time
+import weakref
 
 
 def serve(context):
@@ -74,6 +75,17 @@ def exit_code_of_fork(function):
 def fill_shared_memory(size):
     globals()["memory"] = memory = mmap.mmap(-1, size)
     memory[:: mmap.PAGESIZE] = b"x" * (size // mmap.PAGESIZE)
+
+
+def cycles_are_collected():
+    class Cycle:
+        def __init__(self):
+            self.me = self
+
+    first = weakref.ref(Cycle())
+    for _ in range(20_000):
+        Cycle()
+    return first() is None
 
 
 def stuck_in_sleep():

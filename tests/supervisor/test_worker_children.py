@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from tests.leaks import has_subreapers, wait_until
-from tests.supervisor.groups import ask, await_events
+from tests.supervisor.groups import ask, await_events, end
 from tests.supervisor.programs import REPOSITORY, running
 
 PRELUDE = f"""
@@ -37,6 +37,7 @@ def test_the_loss_of_one_groups_supervisor_spares_the_orphans_of_another(start):
     os.kill(first.supervisor_pid, signal.SIGKILL)
     await_events(first)
     assert not any(map(running, doomed)) and all(map(running, spared))
+    end(spared)
 
 
 @pytest.mark.native

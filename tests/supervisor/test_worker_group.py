@@ -14,7 +14,7 @@ from slabwatch import cgroups, core, linux
 from slabwatch.workers import Exited, Stalled, WorkerGroup, private_memory
 from tests.leaks import SLOWNESS, has_subreapers, wait_until
 from tests.supervisor import targets
-from tests.supervisor.groups import ask, await_events, tell
+from tests.supervisor.groups import ask, await_events, end, tell
 from tests.supervisor.programs import outlast, running
 
 pytestmark = pytest.mark.native
@@ -35,7 +35,8 @@ def test_a_dead_worker_is_reported_with_all_it_started_gone_and_is_replaced(star
     group.restart(0)
     assert ask(group, 0, "(context.index, context.heartbeat[0])") == (0, 1)
     group.close()
-    assert not any(map(running, [*pids, *spared]))
+    assert not any(map(running, pids))
+    end(spared)
 
 
 @pytest.mark.parametrize(
@@ -162,7 +163,8 @@ def test_a_sigkill_is_the_oom_killers_only_if_its_counter_rose(start, monkeypatc
 
 def test_workers_carry_on_through_a_schedulers_signals_but_their_programs_do_not(start):
     group = start()
-    worker, child = ask(group, 0, "os.getpid()"), ask(group, 0, "start_daemons()")[0]
+    worker, (child, orphan) = ask(group, 0, "os.getpid()"), ask(group, 0, "start_daemons()")
+    end([orphan])
     for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
         os.kill(worker, signum)
         os.kill(group.supervisor_pid, signum)
@@ -182,16 +184,16 @@ def test_close_lets_workers_finish(start, tmp_path, method):
         group.channel(0)
 
 
-def test_close_has_one_deadline_for_all(start):
-    group = start(12, grace=0.3)
-    pids = [ask(group, index, "os.getpid()") for index in range(12)]
-    for index in range(12):
-        tell(group, index, f"{STUCK[index % 2]}()")
-    assert wait_until(lambda: all(group.heartbeat(index)[1] for index in range(12)))
+def test_close_gives_each_stuck_worker_its_grace_and_then_kills_all_that_they_started(start):
+    group = start(3, target=targets.start_daemons_and_stick, grace=0.1)
+    assert [os.read(group.channel(index), 1) for index in range(3)] == [b"1"] * 3
+    below = [each.pid for each in psutil.Process(group.supervisor_pid).children(recursive=True)]
+    assert wait_until(lambda: psutil.Process(group.pids()[2]).status() == psutil.STATUS_STOPPED)
+    os.kill(group.pids()[2], signal.SIGKILL)
     began = time.monotonic()
     group.close()
-    assert 0.29 <= time.monotonic() - began < 12 * 0.3
-    assert not any(map(running, pids))
+    assert time.monotonic() - began >= 0.2
+    assert not any(map(running, below))
 
 
 def test_close_ends_a_stopped_supervisor(start):
@@ -234,7 +236,7 @@ def test_a_fork_that_closes_and_drops_the_group_harms_nothing():
 def test_dropping_a_group_at_once_leaves_nothing():
     for method in ["fork"] * 20 + ["spawn", "forkserver"]:
         supervisor = WorkerGroup(targets.serve, 2, start_method=method, title="test").supervisor_pid
-        assert not psutil.pid_exists(supervisor)
+        assert not (running if method == "forkserver" else psutil.pid_exists)(supervisor)  # the server reaps
 
 
 def test_private_memory_counts_what_a_worker_allocates_and_no_shared_memory(start):

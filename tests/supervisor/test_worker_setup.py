@@ -1,6 +1,6 @@
 """What a worker and its supervisor inherit from the trainer, and what they must not."""
 
-import multiprocessing.forkserver
+import gc
 import os
 import signal
 import socket
@@ -60,9 +60,40 @@ def test_workers_that_outnumber_the_cpus_yield_to_the_trainer(start):
     assert ask(one, 0, "os.sched_getscheduler(0)") != os.SCHED_OTHER
 
 
-def test_a_fork_server_preloads_its_modules(start, monkeypatch):
-    monkeypatch.setattr(multiprocessing.forkserver._forkserver, "_preload_modules", ["no_such", "colorsys"])
-    assert ask(start(1, "forkserver"), 0, "'colorsys' in __import__('sys').modules")
+def test_under_forkserver_the_script_is_imported_as_often_as_for_a_process(programs):
+    script = """
+        import multiprocessing, select
+        from slabwatch.workers import WorkerGroup
+        say("imported")
+
+        if __name__ == "__main__":
+            for _ in range(2):
+                if sys.argv[1] == "group":
+                    group = WorkerGroup(id, 1, start_method="forkserver", title="test")
+                    select.select([group], [], [])
+                else:
+                    (process := multiprocessing.get_context("forkserver").Process()).start()
+                    process.join()
+    """
+    ours, theirs = (programs.start(*programs.python(script), kind).finish() for kind in ("group", "process"))
+    assert (ours.out, ours.err) == (theirs.out, "")
+
+
+def test_under_forkserver_a_worker_has_the_servers_modules(start):
+    assert ask(start(1, "forkserver"), 0, "'torch' in __import__('sys').modules")
+
+
+@pytest.mark.parametrize("turn_off", [gc.disable, lambda: gc.set_threshold(0)])
+def test_a_worker_collects_although_its_trainer_does_not(start, turn_off):
+    thresholds = gc.get_threshold()
+    turn_off()
+    try:
+        group = start()
+        assert not gc.isenabled() or not gc.get_threshold()[0]
+    finally:
+        gc.enable()
+        gc.set_threshold(*thresholds)
+    assert ask(group, 0, "cycles_are_collected()")
 
 
 def test_a_fork_of_the_target_is_an_ordinary_process(start):

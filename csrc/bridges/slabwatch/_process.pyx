@@ -1,4 +1,4 @@
-# distutils: sources = csrc/proctree.c csrc/signal_handlers.c csrc/supervisor_handle.c
+# distutils: sources = csrc/interrupts.c csrc/proctree.c csrc/signal_handlers.c csrc/supervisor_handle.c
 """Linux calls that Python lacks, and a worker group's teardown, which must run no Python code."""
 
 import os
@@ -39,6 +39,9 @@ cdef extern from * nogil:
     long syscall(long number, ...)
     int pthread_sigmask(int how, const sigset_t *mask, sigset_t *old)
 
+cdef extern from "interrupts.h" nogil:
+    void interrupts_watch()
+
 cdef extern from "proctree.h" nogil:
     enum: PROCTREE_MAX, PROCTREE_KILL_TIMEOUT_MS
     bint proctree_fallbacks
@@ -66,14 +69,14 @@ cdef extern from "supervisor_handle.h" nogil:
         int owner, supervisor, control, child_control, pidfd, events, workers, fd_count
         int *fds
         int64_t *table
-        int64_t grace_ms
+        int64_t grace_ms, began_ms
         uint64_t first_tag
     int handle_open_control(supervisor_handle *h)
     int handle_attach(supervisor_handle *h, int supervisor)
     int handle_open_channel(supervisor_handle *h, int index, const char *request, size_t length)
     int handle_keep(supervisor_handle *h, int fd)
     bint handle_supervisor_ended(supervisor_handle *h)
-    void handle_begin_end(supervisor_handle *h)
+    void handle_begin_end(supervisor_handle *h, bint is_exiting)
     void handle_finish_end(supervisor_handle *h, int64_t began_ms)
     void handle_close_fds(supervisor_handle *h)
     ssize_t packet_send(int socket, const char *data, size_t length, int fd, bint wait)
@@ -209,7 +212,8 @@ cdef class SupervisorHandle:
 
     def __cinit__(self, int workers, bytes table_name, size_t table_bytes, double grace, uint64_t first_tag):
         global handles
-        self.h.first_tag = first_tag
+        interrupts_watch()
+        self.h.first_tag, self.h.began_ms = first_tag, proc_now_ms()
         self.h.owner, self.h.grace_ms = getpid(), <int64_t>(min(grace, 1e9) * 1000)
         self.h.control = self.h.child_control = self.h.pidfd = self.h.events = -1
         self.h.next, handles, self.listed = handles, &self.h, True
@@ -271,7 +275,7 @@ cdef class SupervisorHandle:
             try:
                 PyOS_AfterFork_Child()
                 self.close_trainers_fds()
-                function(collecting)
+                function()
             finally:
                 _exit(1)
         PyOS_AfterFork_Parent()
@@ -307,7 +311,7 @@ cdef class SupervisorHandle:
         if self.h.owner != getpid():
             return
         with nogil:
-            handle_begin_end(&self.h)
+            handle_begin_end(&self.h, False)
             handle_finish_end(&self.h, proc_now_ms())
         handle_close_fds(&self.h)
         if self.table is not None:
@@ -332,5 +336,5 @@ def end_all_groups():
                 handle_finish_end(each, began)
                 each.owner = 0
             elif each.owner == getpid():
-                handle_begin_end(each)
+                handle_begin_end(each, True)
             each = each.next

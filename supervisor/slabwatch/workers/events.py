@@ -10,13 +10,16 @@ from slabwatch.core import signal_name
 
 @dataclass(frozen=True)
 class Exited:
-    """A worker has ended. If `gone`, it writes no more memory, and all that it started is dead too."""
+    """A worker has ended. If `gone`, it writes no more memory.
+
+    All that it started is then dead too, unless its target returned.
+    """
 
     index: int
     pid: int | None  # None if it was never started
     exit_code: int | None
     signal: int | None
-    cause: Literal["died", "stalled", "killed", "supervisor"]
+    cause: Literal["died", "stalled", "deadlocked", "killed", "supervisor"]
     oom_killed: bool
     stack: str
     heartbeat: tuple[int, ...]
@@ -28,6 +31,8 @@ class Exited:
             text = "was lost with its supervisor"
         elif self.cause == "stalled":
             text = "made no progress and was killed"
+        elif self.cause == "deadlocked":
+            text = "was deadlocked and was killed"
         elif self.pid is None:
             text = "could not be started"
         elif self.oom_killed:
@@ -50,4 +55,4 @@ class Stalled:
     seconds: float
     stack: str
     heartbeat: tuple[int, ...]
-    is_deadlocked: bool = False  # an extra, early report, for the first forked worker of a group that is
+    is_deadlocked: bool = False

@@ -12,13 +12,13 @@ import functools
 import marshal
 import os
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 from slabwatch import beats, linux
 from slabwatch._gate import gate
 from slabwatch.core import new_first_tag, printable
 from slabwatch.units import parse_time
-from slabwatch.workers import mp_private, supervisor, worker_table
+from slabwatch.workers import mp_private, offsets, supervisor, worker_table
 from slabwatch.workers.events import Exited, Stalled
 from slabwatch.workers.process import WorkerProcess
 from slabwatch.workers.worker import GroupConfig, WorkerContext
@@ -29,7 +29,9 @@ atexit.register(linux.end_all_groups)
 class WorkerGroup:
     """`count` workers that each run `target(context)`, under a supervisor. For one thread at a time.
 
-    With `started`, only so many begin at once. restart() starts any of the others.
+    With `started`, only so many begin at once. restart() starts any of the others. closing.py explains
+    `grace` and `is_patient_at_exit`. Forked workers go on sharing the offsets of the descriptors that
+    `shared_files` returns, which is called only if there is a read-only file.
     """
 
     def __init__(
@@ -41,7 +43,9 @@ class WorkerGroup:
         title: str,
         stall_timeout: float | None = None,
         report_after: float = 60.0,
-        grace: float = 2.0,
+        grace: float = 5.0,
+        is_patient_at_exit: bool = False,
+        shared_files: Callable[[], Container[int]] = tuple,
         started: int | None = None,
     ) -> None:
         if start_method not in ("fork", "spawn", "forkserver"):
@@ -52,6 +56,7 @@ class WorkerGroup:
             stall_timeout = parse_time(stall_timeout, "stall_timeout")
         report_after, grace = parse_time(report_after, "report_after"), parse_time(grace, "grace")
         self._target = target  # also keeps alive what its pickle only names, such as semaphores
+        self._shared_files = shared_files
         started = count if started is None else started
         self._exits: list[Exited | None] = [
             None if index < started else Exited(index, None, 0, None, "killed", False, "", (), True)
@@ -72,11 +77,16 @@ class WorkerGroup:
             )
             self._config = GroupConfig(
                 os.getpid(),
+                linux.start_time(os.getpid()),
                 int(count),
                 start_method,
                 printable(title),
                 stall_timeout,
                 report_after,
+                min(grace, 1e9),
+                is_patient_at_exit,
+                # Torch's forked workers inherit the trainer's handler, which may let them carry on.
+                start_method != "fork" or signal.getsignal(signal.SIGINT) is signal.default_int_handler,
                 handle.table_fd,
                 first_tag,
             )
@@ -171,7 +181,7 @@ class WorkerGroup:
         beats.worker_restarted(f"worker {index} {reason}")
 
     def close(self) -> None:
-        """Asks all workers to end, waits `grace` at most, and kills the rest. In a fork it does nothing."""
+        """Asks all workers to end, waits `grace` for each, and kills the rest. In a fork it does nothing."""
         self._handle.close()
 
     def _open(self) -> linux.SupervisorHandle:
@@ -186,9 +196,6 @@ class WorkerGroup:
             payload_fd=payload,
             inherited=tuple(inherited),
             python=tuple(mp_private.python_command()),
-            preload=tuple(
-                mp_private.forkserver_preload() if self._config.start_method == "forkserver" else ()
-            ),
         )
 
     def _launch(self) -> None:
@@ -198,10 +205,18 @@ class WorkerGroup:
         control, in_fork = handle.fds[2], config.start_method == "fork"
         self._table.header[worker_table.BOOTING] = not in_fork
         launch: Callable[..., object]
+        fds = [control, config.table_fd, config.payload_fd, *config.inherited]
         if in_fork:
+            files = offsets.read_only_files()
+            shared = self._shared_files() if files else ()
+            config = config._replace(files=tuple(each for each in files if each[0] not in shared))
             launch = functools.partial(supervisor.run, config, control, self._table, self._target)
+        elif config.start_method == "forkserver":
+            # Outside the gate, since the server may first import the script. If we lose this supervisor's
+            # pid, it ends with its socket, and the server reaps it.
+            pid = mp_private.fork_from_server(functools.partial(supervisor.main_in_fork_server, config), fds)
+            launch = functools.partial(int, pid)
         else:
-            fds = (control, config.table_fd, config.payload_fd, *config.inherited)
             arguments = (tuple(config), control)
             launch = functools.partial(
                 mp_private.spawn_python, list(config.python), supervisor.__name__, arguments, fds

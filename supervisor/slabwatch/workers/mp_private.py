@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import mmap
 import multiprocessing
 import os
 import pickle
+import posix
+import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterable
+import types
+from collections.abc import Callable, Iterable, Iterator
 from multiprocessing import context, process, reduction, util
 from typing import Any
 
@@ -17,14 +21,19 @@ _context: Any = context
 _process: Any = process
 _util: Any = util
 
+_ROOT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+_inherited: list[int] = []  # in a worker that unpickles
+
 
 class _InheritedFd:
-    def __init__(self, fd: int) -> None:
-        self._fd = fd
+    """By its position, since a fork server hands descriptors on under other numbers."""
+
+    def __init__(self, position: int) -> None:
+        self._position = position
 
     def detach(self) -> int:
-        os.set_inheritable(self._fd, False)
-        return self._fd
+        os.set_inheritable(fd := _inherited[self._position], False)
+        return fd
 
 
 class _Popen:
@@ -39,7 +48,18 @@ class _Popen:
     def duplicate_for_child(self, fd: int) -> int:
         # A copy, because a replacement may be started long after the original was closed.
         self.fds.append(self._keep_copy(fd))
-        return self.fds[-1]
+        return len(self.fds) - 1
+
+
+@contextlib.contextmanager
+def _default_left_open() -> Iterator[None]:
+    """get_preparation_data fixes the default start method, and set_start_method would then fail."""
+    is_open = multiprocessing.get_start_method(allow_none=True) is None
+    try:
+        yield
+    finally:
+        if is_open:
+            multiprocessing.set_start_method(None, force=True)
 
 
 def pickle_for_workers(target: object, fd: int, keep_copy: Callable[[int], int]) -> list[int]:
@@ -48,11 +68,8 @@ def pickle_for_workers(target: object, fd: int, keep_copy: Callable[[int], int])
 
     popen = _Popen(keep_copy)
     tracker = popen.duplicate_for_child(resource_tracker.getfd() or 0)
-    # get_preparation_data would fix the default start method, and set_start_method would then fail.
-    unset = multiprocessing.get_start_method(allow_none=True) is None
-    preparation = spawn.get_preparation_data(process.current_process().name)
-    if unset:
-        multiprocessing.set_start_method(None, force=True)
+    with _default_left_open():
+        preparation = spawn.get_preparation_data(process.current_process().name)
     if preparation["start_method"] not in ("fork", "spawn", "forkserver"):
         del preparation["start_method"]  # such as joblib's "loky", which a new interpreter does not know
     outer = _context.get_spawning_popen()
@@ -66,9 +83,10 @@ def pickle_for_workers(target: object, fd: int, keep_copy: Callable[[int], int])
     return popen.fds
 
 
-def unpickle_in_worker(fd: int) -> Any:
+def unpickle_in_worker(fd: int, inherited: Iterable[int]) -> Any:
     from multiprocessing import resource_tracker, spawn
 
+    _inherited[:] = inherited
     current = _process.current_process()
     current._inheriting = True
     try:
@@ -76,18 +94,40 @@ def unpickle_in_worker(fd: int) -> Any:
         with mmap.mmap(fd, 0, access=mmap.ACCESS_READ) as payload:
             os.close(fd)
             preparation, tracker = pickle.load(payload)
-            resource_tracker._resource_tracker._fd = tracker  # type: ignore[attr-defined]
+            resource_tracker._resource_tracker._fd = _inherited[tracker]  # type: ignore[attr-defined]
             spawn.prepare(preparation)
             return pickle.load(payload)
     finally:
         del current._inheriting
 
 
-def forkserver_preload() -> list[str]:
+def platform_default() -> str:
+    """The start method of a program that sets none."""
+    return str(_context._default_context._default_context.get_start_method())
+
+
+def fork_from_server(main: Callable[..., object], fds: list[int]) -> int:
+    """Runs `main(parent_sentinel)` in a child of multiprocessing's own fork server. Returns its pid.
+
+    Unlike a Process, it does not import the trainer's script. It finds the descriptors by fds_from_server().
+    """
     from multiprocessing import forkserver
 
-    modules = forkserver._forkserver._preload_modules  # type: ignore[attr-defined]
-    return [name for name in modules if name != "__main__"]
+    with _default_left_open():
+        status, request = forkserver.connect_to_new_process(fds)
+    try:
+        with open(request, "wb") as file:
+            pickle.dump({"sys_path": [*sys.path, _ROOT]}, file)
+            pickle.dump(types.SimpleNamespace(_bootstrap=main), file)
+        return forkserver.read_signed(status)
+    finally:
+        os.close(status)
+
+
+def fds_from_server() -> list[int]:
+    from multiprocessing import forkserver
+
+    return forkserver.get_inherited_fds() or []
 
 
 def python_command() -> list[str]:
@@ -96,16 +136,26 @@ def python_command() -> list[str]:
     return [os.fsdecode(spawn.get_executable()), *_util._args_from_interpreter_flags()]
 
 
-def spawn_python(python: list[str], module: str, argument: object, fds: Iterable[int]) -> int:
-    """Starts `module.main(argument)` in a new interpreter. No Python code runs in between."""
-    root = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+def _program(module: str, argument: object) -> str:
     # "-c" puts the working folder first on the path, where a user's file could shadow the library.
-    program = (
+    return (
         "import sys; sys.path[:] = [p for p in sys.path if p]; "
-        f"sys.path.insert(0, {root!a}); import slabwatch; del sys.path[0]; "
+        f"sys.path.insert(0, {_ROOT!a}); import slabwatch; del sys.path[0]; "
         f"import {module}; {module}.main({argument!a})"
     )
-    return int(_util.spawnv_passfds(os.fsencode(python[0]), [*python, "-c", program], list(fds)))
+
+
+def spawn_python(python: list[str], module: str, argument: object, fds: Iterable[int]) -> int:
+    """Starts `module.main(argument)` in a new interpreter. No Python code runs in between."""
+    command = [*python, "-c", _program(module, argument)]
+    return int(_util.spawnv_passfds(os.fsencode(python[0]), command, list(fds)))
+
+
+def become_python(module: str, argument: object) -> None:
+    """The same in this process. It returns in a frozen application, which has no interpreter to start."""
+    if sys.executable and not getattr(sys, "frozen", False):
+        command = [*python_command(), "-c", _program(module, argument)]
+        posix.execv(command[0], command)  # a debugger replaces the one of `os`
 
 
 def flush_std_streams() -> None:

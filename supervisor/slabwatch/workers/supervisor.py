@@ -21,8 +21,8 @@ from typing import Any, NoReturn
 
 from setproctitle import setproctitle
 
-from slabwatch import beats, core, dump, linux, stacks
-from slabwatch.workers import deadlock, mp_private, terminal, worker, worker_table
+from slabwatch import core, dump, linux, stacks
+from slabwatch.workers import closing, deadlock, keeper, mp_private, offsets, terminal, worker, worker_table
 from slabwatch.workers.worker import GroupConfig, WorkerContext, WorkerSpec
 
 _STACK_BYTES = linux.MAX_PACKET - 4096
@@ -33,15 +33,24 @@ class _Worker:
     def __init__(self, index: int, pid: int, crash_log: int) -> None:
         self.index, self.pid, self.crash_log = index, pid, crash_log
         self.stall = core.Stall()
-        self.stopped = False
+        self.stopped = self.seemed_deadlocked = False
         self.cause, self.stack = "died", ""
         self.give_up_at: float | None = None  # set once we have killed it
 
 
 def main(arguments: tuple[tuple[Any, ...], int]) -> NoReturn:
     """Where the supervisor of a spawn or forkserver group begins."""
-    config = GroupConfig(*arguments[0])
-    run(config, arguments[1], worker.map_table(config), None, collecting=True)
+    config = GroupConfig(*arguments[0])._replace(files=tuple(offsets.read_only_files()))
+    run(config, arguments[1], worker.map_table(config), None)
+
+
+def main_in_fork_server(config: GroupConfig, parent_sentinel: int) -> NoReturn:
+    linux.block_signals(signal.valid_signals())
+    os.close(parent_sentinel)
+    control, table, payload, *inherited = mp_private.fds_from_server()
+    for fd in inherited:
+        os.set_inheritable(fd, False)
+    main((config._replace(table_fd=table, payload_fd=payload, inherited=tuple(inherited)), control))
 
 
 def run(
@@ -49,18 +58,14 @@ def run(
     control: int,
     table: worker_table.WorkerTable,
     target: Callable[[WorkerContext], object] | None,
-    collecting: bool,
 ) -> NoReturn:
     code = 1
     try:
         gc.freeze()
+        gc.enable()
         terminal.leave_the_trainers_group()
         _reset_inherited_state(config)
         setproctitle(f"{config.title} supervisor")
-        if config.preload:
-            _preload(config)
-        if collecting:
-            gc.enable()
         _Supervisor(config, control, table, target).serve()
         code = 0
     except BaseException:
@@ -73,25 +78,12 @@ def _reset_inherited_state(config: GroupConfig) -> None:
     signal.set_wakeup_fd(-1)
     faulthandler.disable()
     if {dump.DUMP_SIGNAL, dump.DUMP_AND_STOP_SIGNAL}.intersection(linux.handled_signals()):
-        stacks.disarm()
+        dump.disarm()
     for signum in linux.handled_signals():
         linux.reset_signal(signum)
-    if config.start_method == "fork":
+    if config.start_method != "spawn":
         mp_private.forget_exit_functions()
         linux.release_gpu_fds()
-
-
-def _preload(config: GroupConfig) -> None:
-    """We are the group's fork server. Workers of multiprocessing's own would not be our children."""
-    beats.become_loader_worker()
-    linux.die_with_parent(config.trainer)  # imports can take seconds, in which we watch nothing
-    linux.unblock_signals(signal.valid_signals() - {signal.SIGCONT})
-    for name in config.preload:
-        with contextlib.suppress(ImportError):
-            __import__(name)
-    linux.block_signals(signal.valid_signals())
-    mp_private.flush_std_streams()
-    gc.freeze()
 
 
 class _Supervisor:
@@ -103,18 +95,18 @@ class _Supervisor:
         target: Callable[[WorkerContext], object] | None,
     ) -> None:
         self._config, self._control, self._table, self._target = config, control, table, target
-        self._reaper = core.Reaper(
-            config.trainer, tags=range(config.first_tag, config.first_tag + config.count)
-        )
+        self._reaper = keeper.GroupReaper(config)
         self._clock = core.StallClock(min(config.report_after, config.stall_timeout or config.report_after))
         self._workers: dict[int, _Worker] = {}
+        self._ended_cleanly: set[int] = set()
+        self._unkillable: set[int] = set()
         self._unsent: list[bytes] = []
         self._sentinel, self._sentinel_write = os.pipe()
         self._oom: linux.OomKills | None = None
-        self._looks_for_deadlock = config.start_method == "fork"
         table.header[worker_table.BOOTING] = 0
 
     def serve(self) -> None:
+        heirs: Callable[[int], bool] = _nobody
         try:
             while self._handle_requests() and not self._reaper.parent_gone:
                 self._oom = self._oom or linux.OomKills()  # after the first workers are on their way
@@ -125,10 +117,13 @@ class _Supervisor:
                 self._send()
                 control = (self._control,)
                 self._reaper.wait(self._clock.due_in(), control, control if self._unsent else ())
-            self._let_workers_finish()
+            heirs = self._close()
         finally:
-            self._log_survivors(self._reaper.kill_all())
-            self._table.header[worker_table.CLEAN] = 1
+            self._log_survivors(self._reaper.kill_all(spare=heirs))
+            self._table.header[worker_table.CLEAN] = worker_table.ALL_ENDED
+        if heirs is not _nobody:
+            self._table.header[worker_table.CLEAN] = worker_table.KEEPS_ORPHANS
+            keeper.become(self._config)
 
     def _handle_requests(self) -> bool:
         """Returns False once the trainer has closed."""
@@ -146,7 +141,7 @@ class _Supervisor:
 
     def _start(self, index: int, channel: int) -> None:
         config, row, crash_log = self._config, self._table.row(index), -1
-        row[worker_table.UNPICKLING] = self._target is None
+        row[worker_table.PHASE] = worker_table.UNPICKLING if self._target is None else worker_table.WORKING
         row[worker_table.MOVED_NS] = time.monotonic_ns()
         try:
             if channel < 0:
@@ -157,7 +152,7 @@ class _Supervisor:
                 fds = (*spec[2:], config.table_fd, config.payload_fd, *config.inherited)
                 arguments = (tuple(config), tuple(spec))
                 pid = mp_private.spawn_python(list(config.python), worker.__name__, arguments, fds)
-            elif (pid := os.fork()) == 0:
+            elif (pid := _fork(config)) == 0:
                 self._become_worker(spec)
         except OSError as error:
             self._table.note_exit(index, 1)
@@ -188,11 +183,11 @@ class _Supervisor:
                 if pid == each.pid or not core.is_resource_tracker(pid):
                     core.send_signal(pid, signal.SIGKILL)
 
-    def _belongs_to_a_living_worker(self, child: int) -> bool:
-        if child in self._workers:
-            return True
+    def _may_stay(self, child: int) -> bool:
+        """Whether it is a worker, or was started by one that is alive or has ended cleanly."""
         index = linux.tag_of(child) - self._config.first_tag
-        return any(each.index == index for each in self._workers.values())
+        is_living = child in self._workers or any(each.index == index for each in self._workers.values())
+        return is_living or index in self._ended_cleanly
 
     def _record_statuses(self, statuses: list[tuple[int, int]]) -> None:
         ended = []
@@ -201,10 +196,18 @@ class _Supervisor:
                 ended.append((self._workers.pop(pid), os.waitstatus_to_exitcode(status)))
             elif pid in self._workers:
                 self._workers[pid].stopped = os.WIFSTOPPED(status)
-        if ended:
-            self._log_survivors(self._reaper.kill_all(spare=self._belongs_to_a_living_worker))
+        for each, code in ended:
+            self._note_end(each.index, code)
+        if any(each.index not in self._ended_cleanly for each, _ in ended):
+            self._log_survivors(self._reaper.kill_all(spare=self._may_stay))
         for each, code in ended:
             self._report_exit(each, code, gone=True)
+
+    def _note_end(self, index: int, code: int | None) -> None:
+        if code == 0 and self._table.row(index)[worker_table.PHASE] == worker_table.RETURNED:
+            self._ended_cleanly.add(index)
+        else:
+            self._ended_cleanly.discard(index)
 
     def _report_exit(self, each: _Worker, code: int, gone: bool) -> None:
         crash_log = os.pread(each.crash_log, 1 << 24, 0).decode(errors="replace").strip()
@@ -219,17 +222,19 @@ class _Supervisor:
         )
 
     def _check_heartbeats(self, elapsed: float) -> None:
-        config, overdue, slow = self._config, [], []
+        config, doomed, slow = self._config, [], []
         excused = None
         for each in list(self._workers.values()):
             if each.give_up_at is not None:
                 if time.monotonic() > each.give_up_at:
                     self._reaper.give_up_on(each.pid)
+                    self._unkillable.add(each.pid)
                     self._report_exit(self._workers.pop(each.pid), -signal.SIGKILL, gone=False)
                 continue
             row = self._table.row(each.index)
             progress, allowance, *_ = words = tuple(row[: worker_table.STOP])
             busy = allowance > 0 or each.stopped
+            seemed_deadlocked, each.seemed_deadlocked = each.seemed_deadlocked, False
             if each.stall.moved(words):
                 row[worker_table.MOVED_NS] = time.monotonic_ns()
                 continue
@@ -242,18 +247,19 @@ class _Supervisor:
                 continue
             each.stall.seconds += elapsed
             limit = config.stall_timeout * max(allowance, 1) if busy and config.stall_timeout else math.inf
-            if each.stall.seconds >= min(limit, _DEADLOCK_AFTER_S):
-                self._report_deadlock(each)
-            if busy and config.stall_timeout is not None:
+            each.seemed_deadlocked = self._seems_deadlocked(each, seemed_deadlocked)
+            if each.seemed_deadlocked and seemed_deadlocked:
+                doomed.append((each, "deadlocked"))
+            elif busy and config.stall_timeout is not None:
                 if each.stall.seconds >= limit:
-                    overdue.append(each)
+                    doomed.append((each, "stalled"))
             elif each.stall.seconds >= config.report_after and not each.stall.reported:
                 slow.append((each, tuple(row[: worker_table.HEARTBEAT_WORDS])))
-        if overdue:
-            found = stacks.take((each.pid for each in overdue), halt=True)
-            for each in overdue:
+        if doomed:
+            found = stacks.take((each.pid for each, _ in doomed), halt=True)
+            for each, cause in doomed:
                 each.stack = found[each.pid]
-                self._kill(each, "stalled")
+                self._kill(each, cause)
         if slow:
             found = stacks.take(each.pid for each, _ in slow)
             for each, heartbeat in slow:
@@ -261,12 +267,13 @@ class _Supervisor:
                 stack = _trimmed(found[each.pid])
                 self._report("stalled", each.index, each.pid, each.stall.seconds, stack, heartbeat)
 
-    def _report_deadlock(self, each: _Worker) -> None:
-        if self._looks_for_deadlock and deadlock.is_deadlocked(each.pid):
-            self._looks_for_deadlock = False
-            stack = _trimmed(stacks.take([each.pid])[each.pid])
-            heartbeat = tuple(self._table.heartbeat(each.index))
-            self._report("stalled", each.index, each.pid, each.stall.seconds, stack, heartbeat, True)
+    def _seems_deadlocked(self, each: _Worker, was_asked: bool) -> bool:
+        """It is proven if it still seems so at the next tick, by when it has answered the nudge."""
+        if each.stall.seconds < _DEADLOCK_AFTER_S or self._table.row(each.index)[worker_table.AWAITS_SIGNALS]:
+            return False
+        if (is_deadlocked := deadlock.is_deadlocked(each.pid)) and not was_asked:
+            linux.signal_main_thread(each.pid, worker.NUDGE)
+        return is_deadlocked
 
     def _report(self, *event: Any) -> None:
         self._unsent.append(marshal.dumps(event))
@@ -277,29 +284,46 @@ class _Supervisor:
                 linux.send(self._control, self._unsent[0], False)
                 del self._unsent[0]
 
-    def _let_workers_finish(self) -> None:
-        """The trainer keeps the deadline, and wakes us with SIGCONT when it has passed."""
+    def _close(self) -> Callable[[int], bool]:
+        """Lets the workers finish. Returns which children are to outlive the group."""
+        indices = {pid: each.index for pid, each in self._workers.items()}
         for each in self._workers.values():
-            if self._table.row(each.index)[worker_table.UNPICKLING]:
-                core.send_signal(each.pid, signal.SIGKILL)  # it has begun nothing that it should finish
-            elif each.stopped:
+            if each.stopped:
                 core.send_signal(each.pid, signal.SIGCONT)
-        while (
-            self._table.header[worker_table.CLOSING] == worker_table.CLOSING_GRACEFULLY
-            and not self._reaper.parent_gone
-        ):
-            for pid, status in self._reaper.reap():
-                if core.has_ended(status) and pid in self._workers:
-                    self._table.note_exit(self._workers.pop(pid).index, os.waitstatus_to_exitcode(status))
-            if not self._workers:
-                break
-            self._reaper.wait(None)
+        closing.let_workers_finish(self._config, self._table, self._reaper, indices)
+        closed, self._workers = {each.index for each in self._workers.values()}, {}
+        for index in closed:
+            self._note_end(index, worker_table.exit_code(self._table.row(index)))
+        if self._reaper.parent_gone or self._table.header[worker_table.EXITING] or not self._ended_cleanly:
+            return _nobody
+        # An orphan may have no tag. It can be nobody else's if all workers have ended cleanly.
+        may_stay = (lambda child: True) if closed and closed <= self._ended_cleanly else self._may_stay
+        heirs = filter(may_stay, set(self._reaper.children()) - self._unkillable)
+        return _nobody if all(map(core.is_resource_tracker, heirs)) else may_stay
 
     def _log_survivors(self, survivors: list[int]) -> None:
         for pid in survivors:
             import logging
 
             logging.getLogger("slabwatch").warning("%s: %s", self._config.title, core.describe_survivor(pid))
+
+
+def _nobody(child: int) -> bool:
+    return False
+
+
+def _fork(config: GroupConfig) -> int:
+    """A debugger replaces os.fork, and takes a child on only if it knows its parent. It knows no fork of C's.
+
+    So for as long as its hook runs, a worker names the trainer as its parent.
+    """
+    getppid = os.getppid
+    if config.start_method == "fork":
+        os.getppid = lambda: config.trainer
+    try:
+        return os.fork()
+    finally:
+        os.getppid = getppid
 
 
 def _trimmed(stack: str) -> str:

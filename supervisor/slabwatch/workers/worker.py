@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
+import functools
 import gc
 import io
 import os
@@ -16,10 +17,13 @@ from typing import Any, NamedTuple, NoReturn
 from setproctitle import setproctitle
 
 from slabwatch import beats, dump, linux
-from slabwatch.workers import mp_private, terminal, worker_table
+from slabwatch.workers import mp_private, offsets, terminal, worker_table
 
 # Terminals and schedulers send these to every process of a job. They are the trainer's business.
 _JOB_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+CAUGHT = (*_JOB_SIGNALS, signal.SIGHUP, signal.SIGCONT)  # the last two by die_with_parent
+NUDGE = 60  # a real-time signal from the supervisor: see _on_nudge
+_USUAL_GC_THRESHOLD = 700
 _FILE_TYPES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 
 
@@ -42,17 +46,21 @@ class GroupConfig(NamedTuple):
     """What a group's supervisor and workers are told. Plain values, so that it fits a command line."""
 
     trainer: int
+    trainer_started: int | None
     count: int  # type: ignore[assignment]
     start_method: str
     title: str
     stall_timeout: float | None
     report_after: float
+    grace: float
+    is_patient_at_exit: bool
+    hears_ctrl_c: bool
     table_fd: int
     first_tag: int  # worker N and all that it starts have the tag first_tag + N
     payload_fd: int = -1
     inherited: tuple[int, ...] = ()
     python: tuple[str, ...] = ()
-    preload: tuple[str, ...] = ()
+    files: tuple[offsets.OpenFile, ...] = ()  # in which each worker gets its own offset
 
 
 class WorkerSpec(NamedTuple):
@@ -91,13 +99,13 @@ def run(
         if row[worker_table.STOP]:  # the group was closed while this was forked, so it has begun nothing
             os._exit(0)
         os.close(config.table_fd)
-        _set_up_process(config, spec)
+        _set_up_process(config, spec, row)
         if target is None:
-            target = mp_private.unpickle_in_worker(config.payload_fd)
-            row[worker_table.UNPICKLING] = 0
+            target = mp_private.unpickle_in_worker(config.payload_fd, config.inherited)
+            row[worker_table.PHASE] = worker_table.WORKING
         context = WorkerContext(spec.index, spec.channel, table.heartbeat(spec.index))
         code = mp_private.run_as_process(
-            lambda: _work(target, context, spec),
+            lambda: _work(target, context, spec, row),
             config.start_method,
             spec.index,
             config.trainer,
@@ -110,10 +118,14 @@ def run(
         os._exit(code)
 
 
-def _work(target: Callable[[WorkerContext], object], context: WorkerContext, spec: WorkerSpec) -> None:
+def _work(
+    target: Callable[[WorkerContext], object], context: WorkerContext, spec: WorkerSpec, row: memoryview
+) -> None:
     try:
         target(context)
+        row[worker_table.PHASE] = worker_table.RETURNED
     except BaseException as error:
+        row[worker_table.PHASE] = worker_table.RAISED
         _log_traceback(spec)
         code = error.code if isinstance(error, SystemExit) else 1
         raise SystemExit(code if isinstance(code, int | None) else 1) from None  # which prints nothing
@@ -123,7 +135,7 @@ def _log_traceback(spec: WorkerSpec) -> None:
     os.write(spec.crash_log, traceback.format_exc().encode(errors="backslashreplace"))
 
 
-def _set_up_process(config: GroupConfig, spec: WorkerSpec) -> None:
+def _set_up_process(config: GroupConfig, spec: WorkerSpec, row: memoryview) -> None:
     os.setpgid(0, 0)
     terminal.share_with(config.trainer)
     beats.become_loader_worker()
@@ -136,17 +148,31 @@ def _set_up_process(config: GroupConfig, spec: WorkerSpec) -> None:
         linux.reset_signal(signum, _ignore)  # what a dataset saves and restores
         linux.survive_signal(signum)
     linux.die_with_parent(spec.supervisor, tag)
+    linux.reset_signal(NUDGE, functools.partial(_on_nudge, row))
     os.register_at_fork(after_in_child=_reset_in_child)
     faulthandler.enable(spec.crash_log, all_threads=True)
-    linux.stop_on(dump.DUMP_AND_STOP_SIGNAL)
-    faulthandler.register(dump.DUMP_AND_STOP_SIGNAL, dump.arm(), all_threads=True, chain=True)
+    dump.arm()
     setproctitle(f"{config.title} worker {spec.index}")
     linux.lower_priority(config.count)
     linux.unblock_signals()
+    offsets.take_own(config.files)
+    # A trainer that turns the collector off collects by hand, which nobody does here.
+    gc.enable()
+    if not gc.get_threshold()[0]:
+        gc.set_threshold(_USUAL_GC_THRESHOLD)
 
 
 def _ignore(signum: int, frame: object) -> None:
     pass
+
+
+def _on_nudge(row: memoryview, signum: int, frame: object) -> None:
+    """At closing, it is the trainer's Ctrl-C. Before, it asks whether the target has handlers of its own."""
+    if not row[worker_table.STOP]:
+        handlers = map(signal.getsignal, CAUGHT)
+        row[worker_table.AWAITS_SIGNALS] = any(callable(each) and each is not _ignore for each in handlers)
+    elif worker_table.is_busy(row) and signal.getsignal(signal.SIGINT) is _ignore:
+        raise KeyboardInterrupt
 
 
 def _reset_in_child() -> None:
@@ -155,7 +181,6 @@ def _reset_in_child() -> None:
         if signal.getsignal(signum) is _ignore:
             signal.signal(signum, signal.default_int_handler if signum == signal.SIGINT else signal.SIG_DFL)
     faulthandler.disable()  # its crash is not the worker's
-    faulthandler.unregister(dump.DUMP_AND_STOP_SIGNAL)
 
 
 def _flush_files() -> None:

@@ -18,12 +18,14 @@ MEMFD_NAME = "slabwatch-board"
 LAYOUT = 1  # changes with the words below
 
 ROW = 32
-VERSION, COUNT, CLOSING, BOOTING, CLEAN, TRAINER = range(6)  # the header
+VERSION, COUNT, CLOSING, BOOTING, CLEAN, TRAINER, EXITING, INTERRUPTED = range(8)  # the header
 CLOSING_GRACEFULLY, CLOSING_NOW = 1, 2
+ALL_ENDED, KEEPS_ORPHANS = 1, 2  # of CLEAN
 
 HEARTBEAT_WORDS = 8
 PROGRESS, ALLOWANCE, STOP = 0, 1, 4  # the heartbeat
-PID, UNPICKLING, MOVED_NS, RESTARTS, ENDED, ENDED_PID, EXIT_CODE = range(8, 15)
+PID, PHASE, MOVED_NS, RESTARTS, ENDED, ENDED_PID, EXIT_CODE, AWAITS_SIGNALS = range(8, 16)
+WORKING, UNPICKLING, RETURNED, RAISED = range(4)  # of PHASE
 _REASON = slice(16, ROW)
 
 
@@ -35,6 +37,10 @@ def exit_code(row: memoryview) -> int | None:
     has_ended = row[ENDED]
     memory_fence()
     return row[EXIT_CODE] if has_ended else None
+
+
+def is_busy(row: memoryview) -> bool:
+    return row[PHASE] == WORKING and row[ALLOWANCE] > 0
 
 
 def latest_pid(row: memoryview) -> int | None:
@@ -57,7 +63,7 @@ class WorkerTable:
 
     def clear(self, index: int) -> None:
         row = self.row(index)
-        for word in (*range(RESTARTS), ENDED_PID, EXIT_CODE, ENDED):
+        for word in (*range(RESTARTS), AWAITS_SIGNALS, ENDED_PID, EXIT_CODE, ENDED):
             row[word] = 0
 
     def note_exit(self, index: int, code: int) -> None:

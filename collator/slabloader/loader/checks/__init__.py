@@ -4,9 +4,12 @@ Workers look after each of an epoch's first four batches, then ever more rarely,
 process warns once for each class of dataset. A check stays silent where a correct program could look the
 same, so silence proves nothing. `SLABLOADER_CHECKS=0` turns them off.
 
-**Workers share a file offset.** Two workers read a Python file that was open before the fork, and hold no
-lock that works between processes. Files that a C library holds, as in h5py, are not seen. A lock that cannot
-be asked who has it, such as a manager's, counts as held.
+No check calls a method of a dataset or a sample, or does more work for a larger dataset.
+
+**Workers share a file offset.** Two workers read a Python file that was opened before the fork, for writing
+too, and hold no lock that works between processes. Files that a C library holds are not seen. A lock that
+cannot be asked who has it, such as a manager's, counts as held. In a read-only file each worker has its own
+offset, unless the file is unbuffered and the dataset also holds such a lock.
 
 **A generator repeats its numbers.** Two workers draw from the same state in both of their first two batches,
 or two epochs of one loader do for other samples.
@@ -27,17 +30,18 @@ its worker's id, ends at the same place in each, and gives equal items or equal 
 - An augmented or very short stream passes if anything could have told it its share, such as a
   `worker_init_fn` or a queue.
 
-**`set_epoch` does not reach persistent workers.** It changed an attribute, and a worker then read the first
-epoch's value, even if only to discard it.
+**`set_epoch` does not reach persistent workers.** It changed an attribute that the code which loads samples
+names, and a worker still has the first epoch's value.
 
 - The search covers 32 objects, and 16 items of a list. Changes inside a dict, a `SimpleNamespace` or a free
   function are not seen, nor is a replaced `Random` or `RandomState` that the worker has drawn from.
-- An index that is not a number may carry the epoch, so such a loader passes.
-- To see reads, a worker puts a descriptor in the attribute's class, for at most 64 accesses.
+- An index that is not a number or a name may carry the epoch, so such a loader passes. So does a `set_epoch`
+  that uses shared memory.
 
 **A wrapper's `__getitem__` never runs,** because its `__getattr__` hands on the inner `__getitems__`.
 
 **All workers take turns on one core,** because each inherited that affinity, as under `OMP_PROC_BIND`.
 
-**A worker hangs in a pool from before the fork,** whose threads it does not have.
+**A worker seems to hang in a pool from before the fork,** whose threads it does not have. Where that can be
+proven, the loader raises.
 """

@@ -1,6 +1,8 @@
 """The two halves of a check: a Probe gathers evidence in each worker, and a Check weighs it in the trainer.
 
-Neither may change a batch or a random draw. What either raises ends that check, and goes no further.
+Neither may change a batch or a random draw, call a method of a dataset or a sample, or do work that grows
+with the dataset. So they go by `type(value)`, since isinstance() can ask the value for its __class__.
+What either raises ends that check, and goes no further.
 """
 
 import os
@@ -30,6 +32,10 @@ def is_first_time(config: Config, what: str) -> bool:
     is_new = key not in _DONE
     _DONE.add(key)
     return is_new
+
+
+def is_of_multiprocessing(value: Any) -> bool:
+    return any(str(base.__module__).startswith("multiprocessing") for base in type(value).__mro__)
 
 
 def is_ours(frame: Any) -> bool:
@@ -68,7 +74,7 @@ class Probe:
 class Check:
     """One loader's. Its methods return the warning, if there is one, and are not called after that."""
 
-    probe: type[Probe]
+    probe: type[Probe] = Probe
 
     def begin(self, config: Config, beginning: Beginning) -> str | None:
         """At each iter(), before any worker is started."""

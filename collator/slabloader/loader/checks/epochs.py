@@ -1,14 +1,11 @@
 """Persistent workers keep their copy of the dataset, which set_epoch in the trainer never reaches.
 
 The code of set_epoch only says which attributes to look at. A warning needs three facts: one has changed in
-the trainer, a worker still has the first epoch's value, and that worker has read it.
+the trainer, a worker still has the first epoch's value, and code that workers run names it.
 """
 
-import collections
-import inspect
 import itertools
-import numbers
-import pickle
+import pickletools
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -17,17 +14,18 @@ import numpy as np
 import torch
 from torch.utils.data import Sampler
 
-from slabloader.loader.checks.base import Beginning, Check, Loaded, Probe, roots_of
+from slabloader.loader.checks.base import Beginning, Check, Loaded, Probe, is_of_multiprocessing, roots_of
+from slabloader.loader.checks.columns import is_dense_tensor
 from slabloader.loader.checks.draws import seed_of
-from slabloader.loader.checks.mentions import assigned_in, codes_of
-from slabloader.loader.checks.watch import Watch
+from slabloader.loader.checks.mentions import assigned_in, codes_of, mentioned_by_workers, mentioned_from
 from slabloader.loader.config import Config
 from slabloader.loader.sampling.checksum import checksum
 from slabloader.loader.sampling.held_generators import held, held_by_path
 from slabloader.loader.sampling.randomness import is_own_generator
 
 _MOST_OBJECTS, _MOST_ITEMS, _ITEM_DEPTH = 32, 16, 3  # the trainer looks at these before each epoch
-_MAKE_NO_SAMPLE = ("state_dict", "__len__", "__repr__", "__getstate__")
+_MOST_STEPS = 64  # of the pickle of a batch's indices, which show what its first is made of
+_COMPOUND = ("TUPLE", "TUPLE2", "TUPLE3", "EMPTY_DICT", "STACK_GLOBAL")
 _ABSENT = object()
 
 
@@ -56,9 +54,14 @@ class _Attribute:
 
 
 def _is_private_array(value: Any) -> bool:
-    if isinstance(value, np.ndarray):
+    if type(value) is np.ndarray:
         return value.base is None or _is_private_array(value.base)
-    return isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_shared()
+    return is_dense_tensor(value) and not value.is_shared()
+
+
+def _is_shared(value: Any) -> bool:
+    is_of_ctypes = any(base.__module__ == "_ctypes" for base in type(value).__mro__)
+    return is_of_ctypes or is_of_multiprocessing(value) or (is_dense_tensor(value) and value.is_shared())
 
 
 def _plain(owner: Any, name: str) -> Any:
@@ -78,9 +81,13 @@ def _objects_in(path: str, value: Any) -> Iterator[tuple[str, Any]]:
     parts = [(path, value)]
     if type(value) in (list, tuple, dict):
         items = value.items() if type(value) is dict else enumerate(value)
-        parts = [(f"{path}.{key}", each) for key, each in itertools.islice(items, _MOST_ITEMS)]
+        parts = [
+            (f"{path}.{key}", each)
+            for key, each in itertools.islice(items, _MOST_ITEMS)
+            if type(key) in (str, int)
+        ]
     for where, part in parts:
-        is_leaf = isinstance(part, torch.Tensor | np.ndarray | np.generic) or inspect.isclass(part)
+        is_leaf = issubclass(type(part), torch.Tensor | np.ndarray | np.generic | type)
         if type(part).__module__ != "builtins" and not is_leaf and not is_own_generator(part):
             yield where, part
 
@@ -102,6 +109,8 @@ def _within_reach(path: str, holder: Any) -> dict[str, _Attribute]:
                 for inner in _objects_in(f"{where}.{name}", _plain(owner, name)):
                     if len(objects) < _MOST_OBJECTS:
                         objects.setdefault(id(inner[1]), inner)
+    if any(_is_shared(_plain(*place)) for place in places.values()):
+        return {}  # The epoch may well travel that way.
     return {
         where: _Attribute(owner, name, name in assigned)
         for where, (owner, name) in places.items()
@@ -125,58 +134,64 @@ def _attributes(config: Config) -> dict[tuple[str, str], _Attribute]:
 
 
 def _may_carry_the_epoch(indices: Any) -> bool:
-    """A sampler can send it along, as in (index, epoch)."""
+    """A sampler can send it along, as in (index, epoch). To unpickle an index again would run its code."""
     if type(indices) is tuple and indices and type(indices[0]) is bytes:
-        if b"torch" in indices[0]:  # a shared tensor can be unpickled only once
-            return True
-        indices = pickle.loads(indices[0])
+        steps = itertools.islice(pickletools.genops(indices[0]), _MOST_STEPS)
+        return b"numpy" not in indices[0][:_MOST_STEPS] and any(op.name in _COMPOUND for op, _, _ in steps)
     index = indices[0] if type(indices) is list and indices else indices
-    return not isinstance(index, numbers.Integral | str | bytes | memoryview | np.ndarray | torch.Tensor)
+    return not issubclass(
+        type(index), int | np.integer | str | bytes | memoryview | np.ndarray | torch.Tensor
+    )
 
 
-class _StaleReads(Probe):
-    _is_in_the_index: bool | None = None
+def _is_named_by_workers(config: Config, attribute: _Attribute) -> bool:
+    """The __iter__ of a dataset that has indices serves the trainer, as its sampler."""
+    kind = type(attribute.owner)
+    entries = [
+        "__call__",
+        "forward",
+        *(["__iter__", "__next__"] if config.is_stream else ["__getitem__", "__getitems__"]),
+    ]
+    unused = [] if config.is_stream else codes_of(kind, "__iter__")
+    return attribute.name in mentioned_from(kind, entries) | mentioned_by_workers(roots_of(config), unused)
 
+
+class _Values(Probe):
     def begin(self, epoch: int, is_taken_over: bool) -> None:
         super().begin(epoch, is_taken_over)
-        self._told = set[tuple[str, str]]()
+        self._has_told = False
         if epoch == 1:
-            self._attributes, owners = _attributes(self._config), collections.defaultdict(list)
-            for each in self._attributes.values():
-                owners[type(each.owner), each.name].append(each.owner)
-            self._watches = {key: Watch(key[1], group, _MAKE_NO_SAMPLE) for key, group in owners.items()}
+            self._attributes = _attributes(self._config)
 
     def look(self, loaded: Loaded) -> dict[tuple[str, str], int] | None:
-        if not self._epoch or self._is_in_the_index:
+        if not self._epoch or self._has_told or not self._attributes:
             return None
-        values = {
-            paths: each.checksum()
-            for paths, each in self._attributes.items()
-            if paths not in self._told and id(each.owner) in self._watches[type(each.owner), each.name].read
-        }
-        self._told.update(values)
-        if values and self._is_in_the_index is None:
-            self._is_in_the_index = not self._config.is_stream and _may_carry_the_epoch(loaded.indices)
-        return values if values and not self._is_in_the_index else None
+        self._has_told = True
+        if not self._config.is_stream and _may_carry_the_epoch(loaded.indices):
+            return None
+        return {paths: each.checksum() for paths, each in self._attributes.items()}
 
 
 class StaleEpoch(Check):
     """A worker that has the value by shared memory, or counts epochs itself, no longer has the first one."""
 
-    probe = _StaleReads
+    probe = _Values
     _attributes: dict[tuple[str, str], _Attribute] | None = None
 
     def begin(self, config: Config, beginning: Beginning) -> None:
-        is_first = self._attributes is None
+        self._config, is_first = config, self._attributes is None
         if self._attributes is None:
             self._attributes = _attributes(config)
         self._latest = {paths: each.checksum() for paths, each in self._attributes.items()}
         if is_first:
-            self._first = self._latest
+            self._first, self._unread = self._latest, set[tuple[str, str]]()
 
     def weigh(self, worker: int, evidence: dict[tuple[str, str], int], batch: Any) -> str | None:
         for paths, value in evidence.items():
-            if value == self._first.get(paths) != self._latest.get(paths):
+            if value == self._first.get(paths) != self._latest.get(paths) and paths not in self._unread:
+                if not _is_named_by_workers(self._config, (self._attributes or {})[paths]):
+                    self._unread.add(paths)
+                    continue
                 return (
                     f"{paths[0]}.set_epoch does not reach the workers: {paths[1]} has changed in the "
                     "trainer, but persistent workers keep their copy from the first epoch. Keep it in "

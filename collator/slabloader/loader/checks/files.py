@@ -1,10 +1,13 @@
-"""Forked workers share the offset of a file that was open before, so each one's seek moves the others' reads.
+"""Forked workers share the offset of a writable file, so each one's seek moves the others' reads.
+
+In a read-only file each has its own, unless they may mean to read it in turn.
 
 To hold such a file is no bug: it may be mapped, read with pread, reopened, or left to one worker. So a probe
 notes the first call that relies on the offset, which a buffered file too makes by name on its raw file.
 """
 
 import functools
+import gc
 import io
 import itertools
 import multiprocessing.synchronize
@@ -16,7 +19,15 @@ import weakref
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from slabloader.loader.checks.base import Beginning, Check, Loaded, Probe, is_ours, roots_of
+from slabloader.loader.checks.base import (
+    Beginning,
+    Check,
+    Loaded,
+    Probe,
+    is_of_multiprocessing,
+    is_ours,
+    roots_of,
+)
 from slabloader.loader.config import Config
 from slabloader.loader.sampling.held_generators import held, held_by_path, is_library_code
 from slabloader.loader.sampling.randomness import Generators
@@ -47,14 +58,38 @@ def _has_open_files() -> bool:
     return len(names) > _MOST_DESCRIPTORS
 
 
+def read_in_turn(config: Config) -> set[int]:
+    """The descriptors of unbuffered files that the dataset holds beside a lock between processes.
+
+    Under that lock, workers may each take the next record, which is right only with one offset.
+    """
+
+    def is_wanted(value: Any) -> bool:
+        return type(value) in (io.FileIO, io.BufferedReader) or is_of_multiprocessing(value)
+
+    found = held(roots_of(config), is_wanted)
+    # A buffer's raw file is no unbuffered one, and the lock inside a Value or a Queue guards no file.
+    parts = gc.get_referents(*found)
+    inner = {*map(id, parts), *(id(each) for part in parts if type(part) is dict for each in part.values())}
+    direct = [each for each in found if id(each) not in inner]
+    has_lock = any(_is_lock(each) for each in direct)
+    return {each.fileno() for each in direct if has_lock and _is_file(each)}
+
+
 def _is_file(value: Any) -> bool:
     return type(value) is io.FileIO and not value.closed and value.readable() and value.seekable()
 
 
 def _is_file_or_lock(value: Any) -> bool:
+    return _is_file(value) or _is_lock(value)
+
+
+def _is_lock(value: Any) -> bool:
     kind = type(value)
-    if issubclass(kind, multiprocessing.synchronize.SemLock) or _is_file(value):
+    if issubclass(kind, multiprocessing.synchronize.SemLock):
         return True
+    if kind.__module__ == "_multiprocessing":  # the inside of one of those
+        return False
     is_local = any(base.__module__.partition(".")[0] in _WITHIN_A_PROCESS for base in kind.__mro__)
     return hasattr(kind, "acquire") and hasattr(kind, "release") and not is_local
 
@@ -85,7 +120,8 @@ class _Uses(Probe):
         self._uses: list[_Use] = []
         found = held(roots_of(config), _is_file_or_lock) if config.workers > 1 and _has_open_files() else []
         self._locks = [each for each in found if not _is_file(each)]
-        for file in filter(_is_file, found):
+        in_turn = read_in_turn(config) if self._locks else ()
+        for file in (each for each in filter(_is_file, found) if each.writable() or each.fileno() in in_turn):
             for name in _WATCHED if not vars(file).keys() & _WATCHED else ():
                 vars(file)[name] = functools.partial(self._on_call, weakref.ref(file), file.tell(), name)
 
@@ -117,8 +153,8 @@ class SharedOffset(Check):
                 return (
                     f"The workers share one offset in {path}, which was opened before they were forked. Each "
                     f"one's read at {use.line} moves it under the others, so samples get the wrong bytes, or "
-                    "are lost. Open the file in each worker, in worker_init_fn or on first use, or read it "
-                    "with os.pread or mmap."
+                    "are lost. Open it read-only and buffered, or in each worker, or read it with "
+                    "os.pread or mmap."
                 )
         return None
 

@@ -14,7 +14,7 @@ from slabloader.loader.checks.draws import FEW_WORDS, Kind, is_same_sequence, ki
 from slabloader.loader.checks.mentions import mentioned_by_workers
 from slabloader.loader.config import Config
 from slabloader.loader.sampling.checksum import checksum
-from slabloader.loader.sampling.held_generators import held_generators, unreached_generators
+from slabloader.loader.sampling.held_generators import held_generators
 from slabloader.loader.sampling.randomness import GLOBALS, Generators, Snapshot
 
 _MOST_GENERATORS = 8  # that are drawn from. Where there are more, they are nearly always made alike.
@@ -189,35 +189,3 @@ def _repeats(name: str, where: str) -> str:
         "Seed it in worker_init_fn from torch.utils.data.get_worker_info().seed, or draw from the global "
         "generators of torch, NumPy or Python."
     )
-
-
-class _Takeover(Probe):
-    def look(self, loaded: Loaded) -> bool | None:
-        return (self._is_taken_over and loaded.batches == 1) or None
-
-
-class UnreachedGenerator(Check):
-    """A worker's search is bounded. When a result first rests on it, the trainer searches without bounds."""
-
-    probe = _Takeover
-    _has_searched = False
-
-    def begin(self, config: Config, beginning: Beginning) -> str | None:
-        self._config = config
-        return self._search() if beginning.is_resumed or config.seeding == "sample" else None
-
-    def weigh(self, worker: int, evidence: bool, batch: Any) -> str | None:
-        return self._search()
-
-    def _search(self) -> str | None:
-        has_searched, self._has_searched = self._has_searched, True
-        if has_searched or not (paths := unreached_generators(roots_of(self._config))):
-            return None
-        if self._config.seeding == "sample":
-            loss = "seeded, and batches depend on the workers. Draw from slabloader.rng() instead"
-        else:
-            loss = "restored after a resume or a worker's death. Keep it in an attribute of the dataset too"
-        return (
-            f"The random generator {paths[0]} lies among too many other objects for a worker to find it. So "
-            f"it is not {loss}."
-        )

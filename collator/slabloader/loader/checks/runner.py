@@ -10,7 +10,7 @@ from slabloader.loader.checks.affinity import OneCore
 from slabloader.loader.checks.base import TO_TURN_OFF, Beginning, Check, Loaded, Probe, are_on, is_first_time
 from slabloader.loader.checks.epochs import StaleEpoch
 from slabloader.loader.checks.files import SharedOffset
-from slabloader.loader.checks.generators import RepeatedGenerator, UnreachedGenerator
+from slabloader.loader.checks.generators import RepeatedGenerator
 from slabloader.loader.checks.streams import UnshardedStream
 from slabloader.loader.checks.wrappers import BypassedWrapper
 from slabloader.loader.config import Config
@@ -22,7 +22,6 @@ _CHECKS: tuple[type[Check], ...] = (
     BypassedWrapper,
     SharedOffset,
     RepeatedGenerator,
-    UnreachedGenerator,
     UnshardedStream,
     StaleEpoch,
     OneCore,

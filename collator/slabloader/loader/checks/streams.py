@@ -5,19 +5,21 @@ the stream its worker, and that it has ended at the same place in each.
 """
 
 import collections
-import pickle
+import marshal
 import types
 import zlib
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.utils.data import IterDataPipe, get_worker_info
 
-from slabloader.loader.checks.base import Beginning, Check, Loaded, Probe, roots_of
-from slabloader.loader.checks.columns import Row, are_distinct, columns_of
-from slabloader.loader.checks.watch import Watch
+from slabloader.loader.checks.base import Beginning, Check, Loaded, Probe, is_of_multiprocessing, roots_of
+from slabloader.loader.checks.columns import Row, are_distinct, columns_of, is_dense_tensor, parts_of
+from slabloader.loader.checks.watch import IdWatch
 from slabloader.loader.config import Config
 from slabloader.loader.sampling.checksum import checksum
+from slabloader.loader.sampling.checksum import evidence as checksum_if_readable
 from slabloader.loader.sampling.held_generators import held
 from slabloader.loader.sampling.randomness import Generators
 
@@ -25,25 +27,26 @@ from slabloader.loader.sampling.randomness import Generators
 _ENOUGH_BATCHES, _ENOUGH_SAMPLES = 4, 16
 _MOST_BATCHES = 9
 _ENOUGH_NAMES = 8
+_DEEPEST = 8
 
 
-class _Digest(pickle.Pickler):
-    """Of every byte of a batch, wherever it lies."""
-
-    def __init__(self, batch: Any) -> None:
-        self.value = 0
-        super().__init__(types.SimpleNamespace(write=self._add), pickle.HIGHEST_PROTOCOL)
-        self.fast = True  # no memo, which would tell equal objects from identical ones
-        self.dump(batch)
-
-    def _add(self, data: Any) -> None:
-        self.value = zlib.crc32(data, self.value)
-
-    def reducer_override(self, value: Any) -> Any:
-        if not isinstance(value, torch.Tensor):
-            return NotImplemented
-        self._add(value.detach().to("cpu", copy=True).contiguous().view(-1).view(torch.uint8).numpy())
-        return tuple, (tuple(value.shape),)
+def _digest(value: Any, crc: int = 0, depth: int = _DEEPEST) -> int | None:
+    """Of every byte of a batch's plain values. None if it holds what only its own code could read."""
+    kind = type(value)
+    if is_dense_tensor(value):
+        plain = value.detach().to("cpu", copy=True).contiguous()
+        return zlib.crc32(plain.view(-1).view(torch.uint8).numpy(), crc)
+    if kind is np.ndarray and not value.dtype.hasobject:
+        return zlib.crc32(value.tobytes(), crc)
+    if kind in (str, bytes, int, float, bool, types.NoneType):
+        return zlib.crc32(marshal.dumps(value, 2), crc)
+    if (parts := parts_of(value)) is None or not depth:
+        return checksum_if_readable(value, crc)
+    for _, part in parts:
+        if (further := _digest(part, crc, depth - 1)) is None:
+            return None
+        crc = further
+    return crc
 
 
 class _Place(NamedTuple):
@@ -57,15 +60,15 @@ class _Position(Probe):
     def __init__(self, config: Config, generators: Generators) -> None:
         super().__init__(config, generators)
         self._is_wanted = config.is_stream and config.workers > 1
-        is_told = config.worker_init_fn is not None or isinstance(config.dataset, IterDataPipe)
-        self._id = Watch("id", [get_worker_info()]) if self._is_wanted and not is_told else None
+        is_told = config.worker_init_fn is not None or IterDataPipe in type(config.dataset).__mro__
+        self._id = IdWatch(get_worker_info()) if self._is_wanted and not is_told else None
 
     def begin(self, epoch: int, is_taken_over: bool) -> None:
         super().begin(epoch, is_taken_over)
         self._start = self._generators.snapshot() if self._is_blind() else {}
 
     def _is_blind(self) -> bool:
-        return self._id is not None and not self._id.read and not self._id.has_given_up
+        return self._id is not None and not self._id.was_read
 
     def look(self, loaded: Loaded) -> _Place | None:
         if not self._is_wanted or self._is_taken_over:
@@ -82,14 +85,14 @@ class _EqualBatches:
     def __init__(self, workers: int) -> None:
         self.is_cleared = self.differ = False
         self._workers, self._samples, self._size, self._distinct = workers, 0, 0, set[int]()
-        self._seen: dict[int, list[tuple[int, int]]] = collections.defaultdict(list)
+        self._seen: dict[int, list[tuple[int, int | None]]] = collections.defaultdict(list)
 
     def prove_it(self, place: _Place, batch: Any) -> bool:
         if self.is_cleared or not place.samples:
             return False
         seen = self._seen[place.position]
-        seen.append((checksum(batch), 0 if place.position == 1 else _Digest(batch).value))
-        self.is_cleared = self.differ = seen[-1] != seen[0]
+        seen.append((checksum(batch), 0 if place.position == 1 else _digest(batch)))
+        self.is_cleared = self.differ = seen[-1] != seen[0] or seen[-1][1] is None
         if self.is_cleared or len(seen) < self._workers:
             return False
         self._samples, self._size = self._samples + place.samples, self._size or place.samples
@@ -103,10 +106,6 @@ def _names_its_samples(rows: list[Row]) -> bool:
     """Labels repeat, or start over, even if that falls between the rows that were read."""
     is_a_number = len(rows[0]) == 1 and isinstance(rows[0][0], int)
     return len(rows) >= _ENOUGH_NAMES and are_distinct(rows) and (not is_a_number or rows == sorted(rows))
-
-
-def _is_between_processes(value: Any) -> bool:
-    return any(str(base.__module__).startswith("multiprocessing") for base in type(value).__mro__)
 
 
 class _EqualFields:
@@ -137,7 +136,7 @@ class _EqualFields:
         else:
             is_shown = not batches_differ and any(len(set(rows)) > 1 for rows in fields)
         # Workers may take their shares from a queue.
-        return is_shown and not held(roots_of(self._config), _is_between_processes)
+        return is_shown and not held(roots_of(self._config), is_of_multiprocessing)
 
     def _note(self, position: int, columns: dict[str, list[Row]]) -> None:
         if (other := self._waiting.setdefault(position, columns)) is not columns:
@@ -160,11 +159,9 @@ class UnshardedStream(Check):
             self._fields = _EqualFields(config)
 
     def weigh(self, worker: int, evidence: _Place, batch: Any) -> str | None:
-        batches, fields = self._batches, self._fields
+        batches, fields, place = self._batches, self._fields, evidence
         assert batches is not None and fields is not None
-        if not (
-            batches.prove_it(evidence, batch) or fields.prove_it(worker, evidence, batch, batches.differ)
-        ):
+        if not (batches.prove_it(place, batch) or fields.prove_it(worker, place, batch, batches.differ)):
             return None
         kind = type(self._config.dataset)
         code = getattr(kind.__iter__, "__code__", None)

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 from slabloader import messages
 from slabloader.loader.config import Config
 from slabloader.loader.report.failures import Frozen, name_sample, summary, thaw
-from slabwatch.core import printable
+from slabwatch.errors import printable
 
 _NAMED_IN_LOG = 5
 # Until an epoch of unknown length has ended, it is taken to be at least this long. Otherwise two bad

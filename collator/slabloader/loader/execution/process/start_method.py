@@ -1,5 +1,9 @@
-"""Starts the workers by the method that the user asked for, or else by one that works."""
+"""Starts the workers by the method that the user asked for.
 
+With none, torch's own class gets torch's method. The drop-in gets the program's, or else one that works.
+"""
+
+import functools
 import io
 import multiprocessing
 import pickle
@@ -9,8 +13,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from slabloader.loader.checks.files import read_in_turn
 from slabloader.loader.execution.process.worker import WorkerMain
-from slabwatch.workers import WorkerGroup
+from slabwatch.workers import WorkerGroup, default_start_method
 
 REPORT_AFTER_S = 60.0
 _LOKY = ("loky", "loky_init_main")  # joblib's. Its jobs hold classes that only a fork can pass on.
@@ -37,27 +42,33 @@ def _needs_this_process(target: WorkerMain) -> bool:
     return False
 
 
-def start_workers(target: WorkerMain, started: int) -> WorkerGroup:
+def start_workers(target: WorkerMain, started: int, decided: dict[str, str] | None = None) -> WorkerGroup:
+    """`decided` is the loader's own record of the method that each default came to."""
     config = target.setup.config
 
     def start(method: str) -> WorkerGroup:
         return WorkerGroup(
             target,
             config.workers,
-            start_method=method,
+            start_method="fork" if method in _LOKY else method,
             title="slabloader" if config.log_rank is None else f"slabloader rank {config.log_rank}",
             stall_timeout=config.sample_timeout,
             report_after=REPORT_AFTER_S,
+            is_patient_at_exit=config.persistent and config.pin_memory,
+            shared_files=functools.partial(read_in_turn, config),
             started=started,
         )
 
-    if config.start_method is not None:
-        return start("fork" if config.start_method in _LOKY else config.start_method)
-    # Python 3.14 makes forkserver the default, and fixes it as soon as anything uses multiprocessing.
-    default = multiprocessing.get_start_method(allow_none=True) or "fork"
-    if default in ("spawn", "forkserver") and not _needs_this_process(target):
+    if config.start_method is not None or config.is_installed:
+        return start(config.start_method or multiprocessing.get_start_method())
+    default, decided = default_start_method(), {} if decided is None else decided
+    if default in decided:
+        return start(decided[default])
+    if default != "fork" and not _needs_this_process(target):
         try:
-            return start(default)
+            group, decided[default] = start(default), default
+            return group
         except (pickle.PicklingError, AttributeError, TypeError):
             target.was_pickled = False
+    decided[default] = "fork"
     return start("fork")
