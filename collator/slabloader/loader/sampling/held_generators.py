@@ -1,18 +1,19 @@
 """The generators that a dataset, a transform or a collate function holds are saved and restored too.
 
-Those of Python, NumPy and torch are found in attributes, slots, closures, lists and dicts, and in the globals
-that your own functions name. The search ends after 5,000 objects, and enters a container of over 64 items
-only if its first item holds a generator.
+Those of Python, NumPy and torch are found in attributes, slots, closures, lists and dicts, and in the
+globals, modules and classes that their code names. The search runs none of that code, and its cost does not
+grow with the data. So it ends after 5,000 objects, and 300 more that only an installed package's code names.
+It enters a container of over 64 items only if the first item holds a generator.
 
 Many generators are made on first use, so a process that has to restore any first loads one batch and drops
-it. If one is still missing then, a warning names it.
+it.
 """
 
 import collections
 import functools
 import gc
 import itertools
-import math
+import sys
 import sysconfig
 import types
 from collections.abc import Callable, Iterable, Iterator
@@ -26,9 +27,10 @@ from slabloader.errors import is_from_a_handler
 from slabloader.loader.sampling.randomness import is_own_generator
 
 _MOST_OBJECTS = 5000  # the search runs as each worker starts, so it must end within milliseconds
+_MOST_IN_PACKAGES = 300  # Their code names far more than a program's does, and seldom a generator.
 _MOST_ITEMS = 64  # a longer container is data, unless its first item holds a generator
+_MOST_GLANCES = 64  # These are looks at the first item of such a container.
 _MOST_ATTRIBUTES = 256
-_SIFTED_AT_ONCE = 4096
 _ENTRY_POINTS = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "forward")
 _LEAVES = (
     str,
@@ -45,10 +47,13 @@ _LEAVES = (
     types.ModuleType,
 )
 _CONTAINERS = (dict, collections.OrderedDict, list, tuple, collections.deque)
-_PLAIN_ITERS = (list.__iter__, tuple.__iter__, collections.deque.__iter__)
+# The code of these draws from the global generators or from one that it is given, so it is not followed.
+_NOT_FOLLOWED = sys.stdlib_module_names | {"torch", "numpy", "slabloader", "slabwatch"}
 _LIBRARIES = tuple(
     {sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")} | {str(Path(__file__).parents[2])}
 )
+
+Attributes = Callable[[Any], Iterable[tuple[Any, Any]]]
 
 
 def held_generators(roots: dict[str, Any]) -> dict[str, Any]:
@@ -60,22 +65,9 @@ def held_generators(roots: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def unreached_generators(roots: dict[str, Any]) -> list[str]:
-    """The paths to those that `held_generators` misses. Its time grows with the data that the roots hold."""
-    reached = {id(each) for each in held_generators(roots).values()}
-
-    def is_missed(value: Any) -> bool:
-        return is_own_generator(value) and id(value) not in reached
-
-    found = _search(list(roots.items()), {}, math.inf, _unnamed_attributes, is_missed)
-    named = found and _search(list(roots.items()), {}, math.inf, _attributes, is_missed)
-    return [path for path, _ in named] or [f"{path.partition('.')[0]}.*" for path, _ in found]
-
-
 def held(roots: dict[str, Any], is_wanted: Callable[[Any], bool]) -> list[Any]:
     """The wanted objects that the roots lead to. Text, numbers, arrays and tensors are passed over."""
-    found = _search(list(roots.items()), {}, _MOST_OBJECTS, _unnamed_attributes, is_wanted)
-    return [value for _, value in found]
+    return [value for _, value in _Search(_unnamed_attributes, is_wanted, is_wanted).run(roots)]
 
 
 def held_by_path(roots: dict[str, Any], is_wanted: Callable[[Any], bool]) -> dict[str, Any]:
@@ -84,7 +76,7 @@ def held_by_path(roots: dict[str, Any], is_wanted: Callable[[Any], bool]) -> dic
     To read an object's __dict__ slows all later access to its attributes, by a tenth of a quick sample.
     """
     found, uses = {}, collections.Counter[str]()
-    for path, value in _search(list(roots.items()), {}, _MOST_OBJECTS, _attributes, is_wanted):
+    for path, value in _Search(_attributes, is_wanted, is_wanted).run(roots):
         # Paths repeat where an attribute hides one of its class, and under keys that have no brief name.
         uses[path] += 1
         found[path if uses[path] == 1 else f"{path}#{uses[path]}"] = value
@@ -98,7 +90,9 @@ class AttributeWatch:
     """
 
     def __init__(self, roots: dict[str, Any]) -> None:
-        holders = held(roots, _has_attributes)
+        holders = [
+            each for _, each in _Search(_unnamed_attributes, _has_attributes, is_own_generator).run(roots)
+        ]
         tables = (each for each in gc.get_referents(*holders) if type(each) is dict)
         self._watched = [
             *holders,
@@ -118,15 +112,27 @@ class AttributeWatch:
 def _has_attributes(value: Any) -> bool:
     if type(value) is types.FunctionType:
         return not is_library_code(value.__code__)
-    return bool(type(value).__dictoffset__) and not _items(value)
+    return bool(type(value).__dictoffset__) and _is_plain(type(value))
+
+
+@functools.lru_cache(256)
+def _is_plain(kind: type) -> bool:
+    """Whether its instances hold nothing but attributes, unlike a subclass of list or a cache in C."""
+    return next(vars(base)["__new__"] for base in kind.__mro__ if _makes_instances(base)) is object.__new__
+
+
+def _makes_instances(kind: type) -> bool:
+    return type(vars(kind).get("__new__")) is types.BuiltinFunctionType
 
 
 def _attributes(value: Any) -> Iterable[tuple[Any, Any]]:
-    return list(object.__getattribute__(value, "__dict__").items())
+    return list(itertools.islice(object.__getattribute__(value, "__dict__").items(), _MOST_ATTRIBUTES))
 
 
 def _unnamed_attributes(value: Any) -> Iterable[tuple[Any, Any]]:
     """The collector sees either the attributes or, once that has been made, the __dict__."""
+    if not _is_plain(type(value)):
+        return _attributes(value)
     parts = gc.get_referents(value)
     inside = [
         each
@@ -137,69 +143,80 @@ def _unnamed_attributes(value: Any) -> Iterable[tuple[Any, Any]]:
     return enumerate([*parts, *inside])
 
 
-def _search(
-    roots: list[tuple[str, Any]], seen: dict[int, Any], most: float, attributes: Any, is_wanted: Any
-) -> list[tuple[str, Any]]:
-    found, queue, is_a_glance = [], collections.deque(roots), most < _MOST_OBJECTS
-    while queue and most:
-        path, value = queue.popleft()
-        if id(value) in seen or not _may_hold_one(value):
-            continue
-        seen[id(value)], most = value, most - 1
-        try:
-            if is_wanted(value):
-                found.append((path, value))
+class _Search:
+    """It goes breadth first, and enters a long container if the first item leads to what `opens` it."""
+
+    def __init__(
+        self, attributes: Attributes, is_wanted: Callable[[Any], bool], opens: Callable[[Any], bool] | None
+    ) -> None:
+        self._attributes, self._is_wanted, self._opens = attributes, is_wanted, opens
+        self._seen: dict[int, Any] = {}  # It keeps each alive, so that no other object gets its id.
+        self._outer: dict[int, Any] = {}  # In a glance, the search's own, to which a record may point back.
+        self._glances_left = _MOST_GLANCES
+        self._named_by_packages: list[tuple[str, Any]] = []
+
+    def run(self, roots: dict[str, Any]) -> list[tuple[str, Any]]:
+        """What only a package names comes last, so that it cannot crowd out the program's own objects."""
+        found = list(self._walk(roots.items(), _MOST_OBJECTS, self._named_by_packages))
+        return found + list(self._walk(self._named_by_packages, _MOST_IN_PACKAGES, None))
+
+    def _walk(
+        self, roots: Iterable[tuple[str, Any]], most: int, put_off: list[tuple[str, Any]] | None
+    ) -> Iterator[tuple[str, Any]]:
+        seen, outer, queue = self._seen, self._outer, list[tuple[str, Any]]()
+
+        def add(prefix: str, parts: Iterable[tuple[Any, Any]]) -> None:
+            for name, part in parts if len(queue) < most else ():
+                is_new = id(part) not in seen and (id(part) not in outer or is_own_generator(part))
+                if is_new and _may_hold_one(part):
+                    seen[id(part)] = part
+                    queue.append((f"{prefix}{_brief(name)}", part))
+                    if len(queue) == most:
+                        return
+
+        add("", roots)
+        for path, value in queue:
+            try:
+                if self._is_wanted(value):
+                    yield path, value
                 if is_own_generator(value):
                     continue
-            items = _items(value)
-            if len(items) > _MOST_ITEMS and most == math.inf:
-                queue += [(f"{path}.*", part) for part in _sifted(items, seen)]
-                items = ()
-            elif len(items) > _MOST_ITEMS:
-                first = [next(iter(_numbered(items)))]
-                if is_a_glance or not _search(first, dict(seen), _MOST_ITEMS, attributes, is_wanted):
-                    items = ()
-            parts = [*_numbered(items), *_parts(value, attributes)]
-            queue += [(f"{path}.{_brief(name)}", part) for name, part in parts if _may_hold_one(part)]
-        except Exception as error:  # an object too odd to look into
-            if is_from_a_handler(error):
-                raise
-    return found
+                add(f"{path}.", self._items(value))
+                add(f"{path}.", _parts(value, self._attributes))
+                if type(value) is types.FunctionType:
+                    if put_off is not None and is_library_code(value.__code__):
+                        put_off += [(f"{path}.{name}", part) for name, part in _globals_of(value)]
+                    else:
+                        add(f"{path}.", _globals_of(value))
+            except Exception as error:  # an object too odd to look into
+                if is_from_a_handler(error):
+                    raise
 
+    def _items(self, value: Any) -> Iterable[tuple[Any, Any]]:
+        """They are read by the built-in type's own methods, since a subclass's may load a sample."""
+        kind = type(value)
+        base: Any = next((each for each in _CONTAINERS if issubclass(kind, each)), None)
+        if base is None:
+            return ()
 
-def _sifted(items: Any, seen: dict[int, Any]) -> Iterator[Any]:
-    """What is worth a search, at any depth, in a long container. Of records, that is one of each class."""
-    values, records = iter(items.values() if isinstance(items, dict) else items), set[type](_CONTAINERS)
-    while level := list(itertools.islice(values, _SIFTED_AT_ONCE)):
-        passed = set()
-        while kinds := {kind for kind in set(map(type, level)) if not issubclass(kind, _LEAVES)}:
-            opened = []
-            for value in [each for each in level if type(each) in kinds]:
-                if (at := id(value)) in seen or at in passed:
-                    continue
-                passed.add(at)
-                if (kind := type(value)) not in records:
-                    yield value
-                    if kind.__module__ != "builtins" and not is_own_generator(value):
-                        records.add(kind)
-                elif kind not in _CONTAINERS or len(value) <= _MOST_ITEMS:
-                    opened.append(value)
-                elif isinstance(value, dict) or _may_hold_one(value[0]) or _may_hold_one(value[-1]):
-                    yield value  # any other is a row of numbers or words
-            level = gc.get_referents(*opened)
+        def numbered(most: int) -> list[tuple[Any, Any]]:
+            items = dict.items(value) if base is dict else enumerate(base.__iter__(value))
+            return list(itertools.islice(items, most))
+
+        if base.__len__(value) > _MOST_ITEMS and not self._leads_on(numbered(1)[0][1]):
+            return ()
+        return numbered(_MOST_OBJECTS)
+
+    def _leads_on(self, item: Any) -> bool:
+        if self._opens is None or not self._glances_left or not _may_hold_one(item):
+            return False
+        glance = _Search(self._attributes, self._opens, None)
+        glance._outer, self._glances_left = self._seen, self._glances_left - 1
+        return any(glance._walk([("", item)], _MOST_ITEMS, []))
 
 
 def _brief(key: Any) -> Any:
     return key if isinstance(key, str | int) else type(key).__name__  # a repr may hold an address
-
-
-def _numbered(items: Any) -> Any:
-    return items.items() if isinstance(items, dict) else enumerate(items)
-
-
-def _items(value: Any) -> Any:
-    kind = type(value)
-    return value if issubclass(kind, dict) or getattr(kind, "__iter__", None) in _PLAIN_ITERS else ()
 
 
 def _may_hold_one(value: Any) -> bool:
@@ -232,7 +249,27 @@ def _parts_of_function(function: Any) -> Iterator[tuple[Any, Any]]:
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         yield name, _filled(getattr, cell, "cell_contents")
     yield from enumerate(function.__defaults__ or ())
-    yield from ((name, function.__globals__.get(name)) for name in _names_in(function.__code__))
+
+
+def _globals_of(function: Any) -> Iterator[tuple[str, Any]]:
+    """Those that it names. In a module or a class among them, it may mean any of its names too."""
+    names = _names_in(function)
+    scopes, opened = [("", function.__globals__)], set[int]()
+    for prefix, scope in scopes:
+        for name in names:
+            if not issubclass(kind := type(value := scope.get(name)), types.ModuleType | type):
+                yield prefix + name, value.__func__ if kind in (staticmethod, classmethod) else value
+            elif id(value) not in opened:
+                opened.add(id(value))
+                inner = object.__getattribute__(value, "__dict__")
+                if _is_followed(
+                    inner.get("__module__" if issubclass(kind, type) else "__name__", "builtins")
+                ):
+                    scopes.append((f"{prefix}{name}.", inner))
+
+
+def _is_followed(module: Any) -> bool:
+    return type(module) is not str or module.partition(".")[0] not in _NOT_FOLLOWED
 
 
 def is_library_code(code: types.CodeType) -> bool:
@@ -247,9 +284,12 @@ def with_inner(code: types.CodeType) -> Iterator[types.CodeType]:
             yield from with_inner(each)
 
 
-def _names_in(code: types.CodeType) -> list[str]:
-    """The globals and attributes that it mentions. A library's code is not followed: there is too much."""
-    return [] if is_library_code(code) else [name for each in with_inner(code) for name in each.co_names]
+def _names_in(function: Any) -> list[str]:
+    """The globals and attributes that it mentions."""
+    code = function.__code__
+    if is_library_code(code) and not _is_followed(function.__globals__.get("__name__")):
+        return []
+    return list(dict.fromkeys(name for each in with_inner(code) for name in each.co_names))
 
 
 @functools.lru_cache(256)
@@ -263,5 +303,5 @@ def _parts_of_class(kind: type) -> Iterable[tuple[str, Any]]:
         function = members.get(name)
         function = function.fget if type(function) is property else function
         if type(function) is types.FunctionType:
-            names += [each for each in _names_in(function.__code__) if each in members and each not in names]
+            names += [each for each in _names_in(function) if each in members and each not in names]
     return [(name, members[name]) for name in names if name in members]
