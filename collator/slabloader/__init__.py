@@ -29,6 +29,9 @@ _words = [*sys.orig_argv[-len(sys.argv) :], "", ""]
 _is_launcher = os.path.basename(_words[0]) == "slabloader" and _words[1] in ("run", "compare")
 
 if TYPE_CHECKING or not _is_launcher:
+    # First, since torch may call boot/slabloader_boot.py, which must find none of our modules half imported.
+    importlib.import_module("torch")
+
     from slabloader.public import *  # noqa: F403
 
 

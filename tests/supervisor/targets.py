@@ -4,9 +4,11 @@ import contextlib
 import ctypes
 import functools
 import mmap
+import multiprocessing.util
 import os
 import signal
 import subprocess
+import threading
 import time
 import weakref
 
@@ -120,3 +122,44 @@ def start_daemons_and_stick(context):
 class FailsToLoad:
     def __reduce__(self):
         return functools.partial(int, "cannot be loaded"), ()
+
+
+def serve_once(context):
+    os.write(context.fd, repr(eval(os.read(context.fd, 999))).encode())
+
+
+def finish_late(folder):
+    def touch(name):
+        time.sleep(0.1)
+        open(f"{folder}/{name}", "w").close()
+
+    def after_the_main_thread():
+        threading.main_thread().join()
+        touch("thread")
+
+    multiprocessing.util.Finalize(None, touch, ["finalizer"], exitpriority=1)
+    threading.Thread(target=after_the_main_thread).start()
+
+
+def sleep_and_tidy():
+    try:
+        os.write(1, b"sleeping\n")
+        time.sleep(60)
+    finally:
+        os.write(1, b"tidied\n")
+
+
+def wait_for_ever():
+    threading.Event().wait()
+
+
+def wait_for_ever_in_c():
+    mutex, libc = ctypes.create_string_buffer(64), ctypes.CDLL(None)
+    for _ in range(2):
+        libc.pthread_mutex_lock(mutex)
+
+
+def wait_for_signal(signum):
+    (lock := threading.Lock()).acquire()
+    signal.signal(signum, lambda *_: lock.release())
+    return lock.acquire()

@@ -1,7 +1,8 @@
 """Runs first in every Python of a job, because `slabloader run` and `compare` put this folder on PYTHONPATH.
 
 It waits for torch to be imported, takes the folder off sys.path, and hands over to the sitecustomize that
-it shadows. That Python may be of any age, and may have neither torch nor slabloader.
+it shadows. That Python may be of any age, and may have neither torch nor slabloader. Where this file is
+shadowed itself, slabloader_boot.py runs it later.
 """
 # mypy: allow-untyped-defs
 
@@ -9,7 +10,9 @@ import os
 import sys
 
 _here = os.path.dirname(os.path.abspath(__file__))
-sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _here]
+_is_start_up = __name__ != "slabloader_boot"
+if _is_start_up:
+    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _here]
 _settings = os.environ.get("SLABLOADER_RUN")
 _module = "slabloader.integrations.job"
 if os.environ.get("SLABLOADER_COMPARE"):
@@ -72,10 +75,11 @@ if _settings and sys.version_info[0] > 2:
     sys.meta_path.insert(0, _AfterImport())
     sys.meta_path[0].finish()  # type: ignore[attr-defined]  # a .pth file may have imported torch
 
-_this = sys.modules.pop("sitecustomize")
-try:
-    __import__("sitecustomize")
-except ImportError as _error:
-    sys.modules["sitecustomize"] = _this
-    if getattr(_error, "name", "sitecustomize") != "sitecustomize":
-        raise
+if _is_start_up:
+    _this = sys.modules.pop("sitecustomize")
+    try:
+        __import__("sitecustomize")
+    except ImportError as _error:
+        sys.modules["sitecustomize"] = _this
+        if getattr(_error, "name", "sitecustomize") != "sitecustomize":
+            raise
