@@ -6,8 +6,6 @@ slabwatch run --restarts 5 --heartbeat-timeout auto -- \\
 
 import argparse
 import os
-import signal
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +15,7 @@ from torch import nn
 from torch.utils.data import Dataset, DistributedSampler
 
 from slabloader import DataLoader
-from slabwatch import no_heartbeat, progress
+from slabwatch import exit_for_restart, no_heartbeat, progress, should_stop
 
 
 class NoisyPoints(Dataset[tuple[torch.Tensor, int]]):
@@ -55,19 +53,7 @@ def save_checkpoint(path: Path, shared: dict[str, Any], loader: DataLoader[Any],
         dist.barrier()  # the other nodes wait here, with their deadlines halted too
 
 
-def any_rank(wish: bool) -> bool:
-    """A signal reaches the ranks at different steps, and they have to save at the same one."""
-    votes = torch.tensor(int(wish))
-    dist.all_reduce(votes)
-    return bool(votes)
-
-
-def train(folder: Path, epochs: int, samples: int, save_every: int, save_timeout: str = "30m") -> bool:
-    """Returns whether the training is complete."""
-    signals: list[int] = []
-    for signum in (signal.SIGUSR1, signal.SIGTERM):
-        signal.signal(signum, lambda signum, frame: signals.append(signum))
-
+def train(folder: Path, epochs: int, samples: int, save_every: int, save_timeout: str = "30m") -> None:
     rank, path = dist.get_rank(), folder / "checkpoint.pt"
     torch.manual_seed(rank)
     dataset = NoisyPoints(samples)
@@ -97,17 +83,16 @@ def train(folder: Path, epochs: int, samples: int, save_every: int, save_timeout
             optimizer.step()
             step += 1
             progress(step)
-            leaving = any_rank(bool(signals))
-            if leaving or step % save_every == 0:
+            stopping = should_stop()  # true on every rank at the same step
+            if stopping or step % save_every == 0:
                 shared = {"model": network.state_dict(), "optimizer": optimizer.state_dict(), "step": step}
                 save_checkpoint(path, shared, loader, save_timeout)
                 if rank == 0:
                     print(f"saved step {step}, loss {loss.item():.4f}", flush=True)
-            if leaving:
-                return False
+            if stopping:
+                exit_for_restart()
     if rank == 0:
         save_atomically(network.state_dict(), folder / "weights.pt")
-    return True
 
 
 def main() -> None:
@@ -122,9 +107,8 @@ def main() -> None:
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
     dist.init_process_group("gloo")
-    complete = train(**vars(arguments))
+    train(**vars(arguments))
     dist.destroy_process_group()
-    sys.exit(0 if complete else os.EX_TEMPFAIL)
 
 
 if __name__ == "__main__":

@@ -78,6 +78,7 @@ def begin_pass(loader: object) -> Tally | None:
         return None
     if row[heartbeat_table.RANK] < 0 and (distributed := initialized_distributed()):
         row[heartbeat_table.RANK] = distributed.get_rank()  # as under torch.multiprocessing.spawn
+    _answer_for_stacks()
     return new_tally(row, loader)
 
 
@@ -186,7 +187,7 @@ def _own_row() -> memoryview | None:
 
 def _claim_row(address: str) -> None:
     global _row, _header
-    from slabwatch import dump, linux
+    from slabwatch import linux
 
     supervisor, _, name = address.partition(":")
     # Never closed: closing any descriptor of the table would drop this process's lock.
@@ -208,8 +209,15 @@ def _claim_row(address: str) -> None:
         heartbeat_table.write_text(row, "")
         row[heartbeat_table.RANK] = int(rank) if rank.isdecimal() and len(rank) < 18 else -1
         row[heartbeat_table.CLAIMED] = 1
-        if not linux.catches(os.getpid(), dump.DUMP_SIGNAL):  # `python -I` skips boot/sitecustomize.py
-            dump.arm()
+        _answer_for_stacks()
+
+
+def _answer_for_stacks() -> None:
+    """`python -I` skips boot/sitecustomize.py, and Lightning resets every signal after each fit."""
+    from slabwatch import dump, linux
+
+    if dump.DUMP_SIGNAL not in linux.handled_signals():
+        dump.arm()
 
 
 def _forget_row() -> None:

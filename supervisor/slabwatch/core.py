@@ -238,8 +238,12 @@ def signal_name(signum: int) -> str:
         return f"signal {signum}"
 
 
+def describe_process(pid: int) -> str:
+    return f"process {pid} ({printable(linux.program_of(pid))[:200]})"
+
+
 def describe_survivor(pid: int) -> str:
     return (
-        f"process {pid} ({printable(linux.command_line(pid))[:200]}) survived SIGKILL and was left behind: "
+        f"{describe_process(pid)} survived SIGKILL and was left behind: "
         "it is stuck in the kernel (a dead network mount or device?) or belongs to another user"
     )

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 
 
 class CommandError(Exception):
@@ -22,7 +23,9 @@ class CannotRun(Exception):
             text = "command not found. Give its words without quotes, or after `sh -c`"
         elif code == errno.ENOENT:
             text = "command not found"
-        super().__init__(printable(f"cannot run {program!r}: {text}"))
+        # A whole command in quotes, or a variable, may hold a secret, and this text goes into logs.
+        shown = program if os.path.exists(program) else re.sub(r"(?s)([ =]).+", r"\1...", program)
+        super().__init__(printable(f"cannot run {shown!r}: {text}"))
 
 
 def printable(text: str) -> str:

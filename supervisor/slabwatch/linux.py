@@ -35,7 +35,6 @@ from slabwatch._process import (
     set_tag,
     signal_main_thread,
     signal_on_parent_death,
-    stop_on,
     survive_signal,
     tag_of,
 )
@@ -60,7 +59,6 @@ __all__ = [
     "set_tag",
     "signal_main_thread",
     "signal_on_parent_death",
-    "stop_on",
     "survive_signal",
     "tag_of",
 ]
@@ -168,8 +166,32 @@ def catches(pid: int, signum: int, *, presumed: bool = False) -> bool:
     return bool((caught & ~blocked) >> (signum - 1) & 1)
 
 
+def takes(pid: int, signum: int) -> bool:
+    """Whether it has a handler, or blocks the signal or waits for it. True where a sandbox does not say."""
+    status = read(f"/proc/{pid}/status")
+    if status and not field(status, "SigCgt:"):
+        return True
+    caught, blocked = (int(field(status, name) or "0", 16) for name in ("SigCgt:", "SigBlk:"))
+    # sigwait() unblocks its signals while it sleeps.
+    return bool((caught | blocked) >> (signum - 1) & 1) or "sigtimedwait" in read(f"/proc/{pid}/wchan")
+
+
+def blocks_all_signals(pid: int) -> bool:
+    """No program blocks SIGSEGV by name."""
+    return bool(int(field(read(f"/proc/{pid}/status"), "SigBlk:") or "0", 16) >> (_signal.SIGSEGV - 1) & 1)
+
+
 def command_line(pid: int) -> str:
     return read(f"/proc/{pid}/cmdline").replace("\0", " ").strip() or read(f"/proc/{pid}/comm").strip()
+
+
+def program_of(pid: int) -> str:
+    """The program or title, and its script. For logs that others may read, since arguments can be secrets."""
+    first, *rest = read(f"/proc/{pid}/cmdline").split("\0")
+    # A title may have been made of the whole command line.
+    title = re.split(r" -|\s\S*[=/]", first)[0] if " " in first and not os.path.exists(first) else first
+    scripts = [word for word in rest if re.fullmatch(r"[^-=:\s][^=:\s]*\.(py|sh)", word)]
+    return " ".join([title, *scripts[:1]]).strip() or read(f"/proc/{pid}/comm").strip()
 
 
 def open_files(pid: int) -> dict[int, str]:

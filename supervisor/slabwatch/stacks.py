@@ -16,7 +16,6 @@ _ANSWER_S = 0.5  # a process that takes longer is stuck in the kernel, or starve
 _DUMP_S = 5.0  # for one that has begun to answer
 _NOTE_MEMFD = "slabwatch-note"
 CRASH_LOG_MEMFD = "slabwatch-last-words"
-disarm = dump.disarm
 
 
 def show_instead(stack: str) -> None:

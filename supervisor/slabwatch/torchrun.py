@@ -1,14 +1,14 @@
 """slabwatch adapts torchrun as Python imports it, so that the ranks get their time to save.
 
-- SIGUSR1 and SIGUSR2 go on to each rank, where torchrun would die of them. Within the grace after SIGUSR1 it
-  neither stops a rank because another has exited, nor starts new ones.
+- The scheduler's warning, SIGUSR1 and SIGUSR2 go on to each rank, where torchrun would die of them. Within
+  the grace after a warning it neither stops a rank because another has exited, nor starts new ones.
 - After SIGTERM the ranks have slabwatch's grace and not 30 s, also if a second signal comes. When a rank
   fails with no signal involved, the others get torchrun's own 30 s.
 - A rendezvous that is closed after a restart means that the other nodes have yet to notice the failure.
   slabwatch tries again for an hour, or twice the heartbeat timeout, and uses up no restart.
 
-A rank with no handler for SIGUSR1 dies of it, as does a torchrun that has not started its ranks yet. Under
-`python -I`, `-E` or `-S`, or a replaced `PYTHONPATH`, torchrun is not adapted, and SIGTERM leaves only 30 s.
+Under `python -I`, `-E` or `-S`, or a replaced `PYTHONPATH`, torchrun is not adapted, and SIGTERM leaves only
+30 s.
 """
 
 # Torchrun's own settings cannot do this: a signal that it is told to handle ends the ranks, even if they
@@ -27,7 +27,8 @@ import threading
 import time
 from typing import Any
 
-_SIGNAL, _TURNED_AWAY = "X_SLABWATCH_SIGNAL", "X_SLABWATCH_RENDEZVOUS_CLOSED"  # as in job/notify.py
+# As in job/notify.py.
+_SIGNAL, _WARN, _TURNED_AWAY = "X_SLABWATCH_SIGNAL", "X_SLABWATCH_WARN", "X_SLABWATCH_RENDEZVOUS_CLOSED"
 _UNLIMITED_S = 10**6  # poll() takes no more than 24 days
 _POLL_S = 0.05
 
@@ -39,6 +40,7 @@ class _Agent:
         self._raise = api._terminate_process_handler
         self._grace = float(os.environ["SLABWATCH_GRACE"])
         self._supervisor = int(os.environ["SLABWATCH_PULSES"].partition(":")[0])
+        self._warning = int(os.environ.get("SLABWATCH_WARNING_SIGNAL", signal.SIGUSR1))
         self._pid = os.getpid()
         self._context: Any = None
         self._held: list[int] | None = None  # the signals that come while the ranks are being started
@@ -48,10 +50,11 @@ class _Agent:
 
     def start(self, context: Any) -> None:
         if time.monotonic() < self._warned_until:
-            raise self._api.SignalException("no ranks are started just after SIGUSR1", sigval=signal.SIGUSR1)
+            message = "no ranks are started just after the scheduler's warning"
+            raise self._api.SignalException(message, sigval=signal.Signals(self._warning))
         self._pid, self._context, self._allowed, self._held = os.getpid(), context, None, []
         if threading.current_thread() is threading.main_thread():
-            for signum in (signal.SIGUSR1, signal.SIGUSR2):
+            for signum in (signal.SIGUSR1, signal.SIGUSR2, self._warning):
                 if signal.getsignal(signum) == signal.SIG_DFL:
                     signal.signal(signum, self._pass_on)
         try:
@@ -81,14 +84,17 @@ class _Agent:
 
     def _pass_on(self, signum: int, frame: object) -> None:
         if os.getpid() != self._pid:  # a forked rank has inherited the handler
-            signal.signal(signum, signal.SIG_DFL)
+            signum = signal.SIGTERM if signum == self._warning else signum
+            if signal.getsignal(signum) == self._pass_on:
+                signal.signal(signum, signal.SIG_DFL)
             os.kill(os.getpid(), signum)
         elif self._held is not None:
             self._held.append(signum)
+        elif signum == self._warning:
+            # The supervisor knows what to do with a rank that has no handler, or none yet.
+            self._warned_until = time.monotonic() + self._grace
+            _notify(f"{_WARN}={' '.join(map(str, _running_ranks(self._context)))}")
         else:
-            if signum == signal.SIGUSR1:
-                self._warned_until = time.monotonic() + self._grace
-                self._report(signum)
             for pid in _running_ranks(self._context):
                 os.kill(pid, signum)  # not its group: a loader's workers may have no handler
 

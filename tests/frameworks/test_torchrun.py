@@ -65,6 +65,12 @@ class Lockstep:
         fcntl.fcntl(self.write_end, fcntl.F_SETPIPE_SZ, 1)
         self.pids, self.starts = {}, []
 
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        os.close(self.read_end)
+
     def read_until(self, wanted=None):
         """Or, with None, until every process of the job has ended."""
         while True:
@@ -88,8 +94,7 @@ def test_the_example_survives_a_killed_rank_and_a_hung_one(programs):
     run_in_ranks(2, lambda: train(calm, **sizes))
 
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in sizes.items()]
-    output = Lockstep()
-    try:
+    with Lockstep() as output:
         with open(output.write_end) as stdout, open(programs.folder / "stderr", "w") as stderr:
             watch = "--name train --restarts 5 --heartbeat-timeout 3 --grace 0.2"
             running = programs.run(watch, [*TORCHRUN, EXAMPLE, rough, *flags], stdout=stdout, stderr=stderr)
@@ -98,8 +103,6 @@ def test_the_example_survives_a_killed_rank_and_a_hung_one(programs):
         output.read_until("saved step 14,")
         os.kill(output.pids[1], signal.SIGSTOP)
         output.read_until()
-    finally:
-        os.close(output.read_end)
     said = (programs.folder / "stderr").read_text()
     assert running.finish().code == 0, said
 

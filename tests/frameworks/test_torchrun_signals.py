@@ -101,15 +101,29 @@ def test_a_signal_to_every_process_leaves_the_ranks_their_grace(start, signum):
 
 @pytest.mark.parametrize("signum", [signal.SIGUSR1, signal.SIGTERM], ids=lambda signum: signum.name)
 def test_below_a_wrapper_script(start, signum):
-    runner = start(wrap=lambda command: ["sh", "-c", shlex.join(command) + "; echo never"])
+    runner = start(wrap=lambda command: ["sh", "-c", shlex.join(command) + " && echo never"])
     runner.signal(signum)
     both_get(runner, signum)
     saves_at_leisure(runner)
 
 
-def test_the_ranks_of_a_launcher_that_dies_of_the_warning_get_it_and_the_grace(start):
+def test_the_ranks_of_a_launcher_with_no_handler_get_the_warning(start):
     runner = start(launcher=(sys.executable, "-E", *TORCHRUN[1:]))  # -E keeps slabwatch out of it
     runner.signal(signal.SIGUSR1)
     both_get(runner, signal.SIGUSR1)
-    saves_at_leisure(runner)
-    assert runner.code == 128 + signal.SIGUSR1
+    assert runner.finish(stdin=b"\n").out.startswith("saved")  # torchrun may have sent SIGTERM by now
+    assert (job()["state"], job()["restarts"]) == ("stopped", [])
+
+
+def test_ranks_that_handle_only_sigterm_get_that_in_place_of_the_warning(programs):  # noqa: F811
+    script = """
+        signal.signal(signal.SIGTERM, lambda *_: (say("SIGTERM"), sys.exit(0)))
+        say("ready")
+        rest()
+    """
+    words = [*SLABWATCH, "run", "--warning-signal", "USR2", "--", *TORCHRUN, *programs.python(script)[1:]]
+    runner = programs.start(*private_network(programs), *words)
+    assert [runner.line(), runner.line()] == ["ready", "ready"]
+    runner.signal(signal.SIGUSR2)
+    both_get(runner, signal.SIGTERM)
+    assert (runner.finish().code, job()["state"]) == (0, "stopped")

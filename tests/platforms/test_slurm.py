@@ -20,7 +20,7 @@ EXAMPLE = REPOSITORY / "examples" / "resumable_training.py"
 SIZES = {"epochs": 25, "samples": 384, "save_every": 10**6}
 
 # The example, so slow that a run cannot finish before it is ended, except for the third. The second
-# ignores the warning. A save takes longer than the half second that a job's leftovers get.
+# ignores the warning. A save takes a while.
 PACED = """
 import runpy, slabwatch
 
@@ -28,7 +28,7 @@ def progress(step, report=slabwatch.progress):
     report(step)
     if (run := int(os.environ.get("SLURM_RESTART_COUNT", 0))) < 2:
         if run:
-            signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+            signal.signal(signal.SIGUSR1, lambda *_: None)
         open(f"training-{run}", "w").close()
         time.sleep(2)
 

@@ -1,5 +1,4 @@
 import contextlib
-import multiprocessing.forkserver
 import shutil
 import tempfile
 
@@ -43,8 +42,3 @@ def start():
             return group
 
         yield start
-
-
-@pytest.fixture(autouse=True)
-def no_preloaded_torch(monkeypatch):
-    monkeypatch.setattr(multiprocessing.forkserver._forkserver, "_preload_modules", ["json"])

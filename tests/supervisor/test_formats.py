@@ -29,7 +29,7 @@ sys.exit(cli.main(["run", *flags.split(), "--", sys.executable, "train.py"]))
 # Its first attempt hangs and has to be killed, and its second waits to be stopped.
 JOB = """
 import socket
-signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+signal.signal(signal.SIGUSR1, lambda *_: None)
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
 if restart_count():
     say("ready")
@@ -88,7 +88,11 @@ def test_the_optional_events_are_read_and_written_as_in_their_fixture(programs):
     damaged = '[]\n{"event": "timeout", "job": "train", "heartbeat_timeout_s": NaN}\n{"event": "timeo\n'
     earlier = "".join((FIXTURES / name).read_text() for name in names) + damaged
     (path := programs.folder / "logs/events.jsonl").write_text(earlier)
-    command = programs.python("signal.signal(signal.SIGTERM, signal.SIG_IGN); heartbeat(); rest()")
+    command = programs.python("""
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        signal.signal(signal.SIGUSR1, lambda *_: sys.exit(75))
+        heartbeat(); rest()
+    """)
     recalled = programs.run("--name train --heartbeat-timeout auto --log-dir logs", ["true"]).finish()
     assert (recalled.code, "starts at 20m00s" in recalled.err) == (0, True)
 

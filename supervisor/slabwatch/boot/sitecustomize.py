@@ -73,6 +73,9 @@ try:
     _warning = int(os.environ.get("SLABWATCH_WARNING_SIGNAL", 0))
     if _warning and _signal.getsignal(_warning) == _signal.SIG_IGN:  # a parent's shield
         _signal.signal(_warning, _signal.SIG_DFL)
+    # Lightning's teardown sets every signal to what Python has reported for it, which must not be death.
+    for _signum in (_dump["DUMP_SIGNAL"], _dump["DUMP_AND_STOP_SIGNAL"]):
+        _signal.signal(_signum, _signal.SIG_IGN)
     _shield()
     _dump["arm"]()
     os.execv, os.execve = _guarded(os.execv), _guarded(os.execve)

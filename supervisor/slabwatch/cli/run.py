@@ -6,7 +6,7 @@ and a default one gets `-2`, `-3` and so on.
 
 Arguments, streams, other descriptors and the terminal pass through, so `pdb` and pipes work. The job's
 environment gains `SLABWATCH_RESTART_COUNT`, `SLABWATCH_NAME`, `SLABWATCH_GRACE`, `SLABWATCH_PULSES`,
-`NOTIFY_SOCKET`, `WATCHDOG_USEC` and one folder on `PYTHONPATH`.
+`SLABWATCH_WARNING_SIGNAL`, `NOTIFY_SOCKET`, `WATCHDOG_USEC` and one folder on `PYTHONPATH`.
 
 Signals:
 
@@ -14,11 +14,11 @@ Signals:
   SIGINT, so that a shell loop around it stops.
 - SIGTERM and SIGHUP are passed on once, and SIGKILL follows after the grace. If a wrapper script dies of one,
   the programs below it get SIGTERM and the rest of the grace.
-- SIGUSR1 is a scheduler's warning. It is passed on, and for the length of the grace no timeout strikes.
-  SIGUSR2 and SIGQUIT are passed on too. For a program to go on after these, its wrapper must `exec` it.
+- The `--warning-signal` is passed on if it has a handler. A program that has none gets SIGTERM in its place.
+  SIGQUIT, and SIGUSR1 or SIGUSR2 where it is not the warning, go to the command as they are.
 - Ctrl-Z works as usual, and counts towards no timeout. A signal that was ignored at the start stays ignored.
-- When the command ends, what it left running gets SIGTERM, and SIGKILL half a second later. After `kill -9`
-  of `run`, every process of the job gets SIGKILL.
+- When the command succeeds, what it left running gets the grace to finish. After `kill -9` of `run`, every
+  process of the job gets SIGKILL.
 
 Limits:
 
@@ -41,6 +41,7 @@ import errno
 import os
 import re
 import shlex
+import signal
 import sys
 
 from slabwatch.cli import seconds
@@ -51,6 +52,8 @@ from slabwatch.job.options import Options
 from slabwatch.job.runner import Runner
 from slabwatch.units import is_time_unit, parse_time
 
+# The others cannot be caught, mean a crash, or already have a meaning for a job.
+_WARNINGS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGURG, signal.SIGXCPU)
 _QUOTED = r"""(?s)\\.|'[^']*'|"(?:\\.|[^"\\])*\""""
 
 
@@ -78,6 +81,13 @@ def describe(parser: argparse.ArgumentParser) -> None:
         help="the same for the time until the first heartbeat (default: no limit)",
     )
     add("--grace", metavar="T", type=seconds, default=30.0, help="from SIGTERM to SIGKILL (default: 30s)")
+    add(
+        "--warning-signal",
+        metavar="SIG",
+        type=_warning_signal,
+        default="USR1",
+        help="the scheduler's early warning that the time is nearly up (default: USR1; submitit uses USR2)",
+    )
     add("--log-dir", metavar="D", help="keep the output, the events and a hang's stacks in this folder")
     add(
         "--on-event",
@@ -115,6 +125,7 @@ def execute(arguments: argparse.Namespace) -> int:
         auto_timeout=auto,
         startup_timeout=arguments.startup_timeout or None,
         grace=arguments.grace,
+        warning_signal=arguments.warning_signal,
         log_dir=arguments.log_dir and _absolute(arguments.log_dir),
         detach=arguments.detach,
         on_event=arguments.on_event and arguments.on_event[0],
@@ -147,6 +158,19 @@ def _heartbeat_timeout(text: str) -> tuple[float, bool]:
             "the T of auto:T is the timeout until a pause is seen, so it cannot be 0"
         )
     return found, auto
+
+
+def _warning_signal(text: str) -> int:
+    """Also as SLURM's --signal has it, such as USR1@300."""
+    word = text.partition("@")[0].strip().upper().removeprefix("SIG")
+    for signum in _WARNINGS:
+        if word in (signum.name[3:], str(signum.value)):
+            return signum.value
+    names = ", ".join(signum.name[3:] for signum in _WARNINGS)
+    note = (
+        ". SIGTERM needs no option: it always stops the job, with the grace" if word in ("TERM", "15") else ""
+    )
+    raise argparse.ArgumentTypeError(f"it must be one of {names}, not {text!r}{note}")
 
 
 def _is_time(text: str) -> bool:

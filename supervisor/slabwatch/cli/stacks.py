@@ -24,5 +24,5 @@ def execute(arguments: argparse.Namespace) -> int:
     if record["state"] in records.ENDED or (supervisor := records.supervisor_of(record)) is None:
         saved = f" The stacks of its last hang are in {record['stacks']}" if record["stacks"] else ""
         raise CommandError(printable(f"job {record['name']!r} is not running: {record['outcome']}.{saved}"))
-    print(report.stacks_below(supervisor))
+    print(report.stacks_below(supervisor, with_arguments=True))
     return 0

@@ -12,7 +12,8 @@ keys in `--json`, where what is not known is `null`:
 - `samples_per_s`, `wait_share`: over about the last 10 s. For a job, the sum and the largest.
 
 Each job also has most fields of its record, `healthy`, `heartbeat_timeout_s`, `heartbeat_timeout_auto`,
-`step`, and `ranks` with their `workers`.
+`step`, and `ranks` with their `workers`. `unequal_batches` gives the counts in words, once one rank's data
+has ended before another's on this node.
 
 `--prometheus` prints metrics that begin with `slabwatch_job_` or `slabwatch_rank_`, each with its help line,
 and the labels `name`, `state`, `rank` and `pid`. For a textfile collector, write them to another name and
@@ -178,6 +179,8 @@ def _notes(job: _Entry) -> Iterator[str]:
         yield f"  heartbeat timeout: {format_time(job['heartbeat_timeout_s'])}{auto}"
     if job["step"] is not None:
         yield f"  step: {job['step']}"
+    if job["unequal_batches"]:
+        yield f"  {job['unequal_batches']}"
     for number, restart in list(enumerate(job["restarts"], start=1))[-3:]:
         yield f"  restart {number}: {restart['reason']}"
     for rank in job["ranks"]:

@@ -4,6 +4,9 @@ Output is both passed on and kept. A file or stream that cannot be written is re
 output, an exit code of 0 becomes 125. Without `--log-dir`, stacks and a detached job's output lie beside the
 job's record.
 
+Only its owner can read `events.jsonl`, which holds the command. What slabwatch writes anywhere else names
+programs and scripts, but no arguments.
+
 Each event is a JSON object on one line, with `version` (1), `time` (Unix), `job`, `attempt` (from 0) and
 `event`. These are the events, with their further fields:
 
@@ -17,8 +20,10 @@ Each event is a JSON object on one line, with `version` (1), `time` (Unix), `job
 - `restart`: `reason`, `delay_s`
 - `end`: `state`, `exit_code`, `outcome` of the job
 
-An `end` event has `"after_warning": true` if the job ended by itself within the grace after SIGUSR1. Under
-`auto`, a `timeout` event gives each new `heartbeat_timeout_s`. Readers should skip what they do not know.
+An `end` event has `"after_warning": true` if the job ended within the grace after the scheduler's warning.
+Under `auto`, a `timeout` event gives each new `heartbeat_timeout_s`. A `leftover` event gives the `pid` and
+`program` of a process that had to be ended. A `hang` event has `unequal_batches`, in words, if the ranks had
+those. Readers should skip what they do not know.
 """
 
 from __future__ import annotations
@@ -27,6 +32,7 @@ import contextlib
 import json
 import os
 import select
+import stat
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -78,7 +84,7 @@ class Journal:
         if self._log_dir is None:
             return
         path = os.path.join(self._log_dir, "events.jsonl")
-        with self._writing(path), open(path, "a+b", buffering=0) as file:
+        with self._writing(path), open(path, "a+b", buffering=0, opener=_open_privately) as file:
             size = file.seek(0, os.SEEK_END)
             torn = size and os.pread(file.fileno(), 1, size - 1) != b"\n"  # by a disk that was full
             file.write(b"\n" + line if torn else line)
@@ -133,6 +139,15 @@ class Journal:
             if what not in self._failed:
                 self._failed.add(what)
                 self.log(cannot_write(what, error))
+
+
+def _open_privately(path: str, flags: int) -> int:
+    fd = os.open(path, flags, 0o600)
+    found = os.fstat(fd)
+    if stat.S_ISREG(found.st_mode) and found.st_mode & 0o077:  # an earlier job has left it
+        with contextlib.suppress(OSError):  # some file systems have no modes
+            os.fchmod(fd, 0o600)
+    return fd
 
 
 def cannot_write(what: str, error: Exception) -> str:

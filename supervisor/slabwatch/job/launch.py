@@ -10,6 +10,7 @@ from typing import NamedTuple, NoReturn
 from slabwatch import heartbeat_table, linux
 from slabwatch.errors import CannotRun
 from slabwatch.job.options import Options
+from slabwatch.preemption import WARNING_VARIABLE
 
 _BOOT = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "boot")
 AS_SCRIPT = ("/bin/sh", "-c", 'exec "$0" "$@"')  # a script with no #! line is the shell's to run
@@ -24,9 +25,10 @@ class RunnerInfo(NamedTuple):
 
 
 def environment(options: Options, name: str, restarts: int, table: str, notify_socket: str) -> dict[str, str]:
-    variables = {
-        key: value for key, value in os.environ.items() if key not in ("WATCHDOG_PID", "WATCHDOG_USEC")
-    }
+    outer = ("WATCHDOG_PID", "WATCHDOG_USEC", WARNING_VARIABLE)
+    variables = {key: value for key, value in os.environ.items() if key not in outer}
+    if signal.getsignal(options.warning_signal) != signal.SIG_IGN:
+        variables[WARNING_VARIABLE] = str(options.warning_signal)
     variables |= {
         "SLABWATCH_NAME": name,
         "SLABWATCH_RESTART_COUNT": str(restarts),

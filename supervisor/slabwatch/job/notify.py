@@ -15,6 +15,7 @@ from slabwatch import linux
 STOP = "X_SLABWATCH_STOP"  # its value is the grace in seconds
 # From torchrun.py:
 SIGNAL = "X_SLABWATCH_SIGNAL"  # its value is the number of a signal that the command has caught
+WARN = "X_SLABWATCH_WARN"  # its value is the pids of the ranks, for which a warning is meant
 TURNED_AWAY = "X_SLABWATCH_RENDEZVOUS_CLOSED"
 _MOST_AT_ONCE = 256  # so that a flood does not keep the supervisor from its other work
 

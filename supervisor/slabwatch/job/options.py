@@ -13,6 +13,7 @@ class Options(NamedTuple):
     auto_timeout: bool  # the heartbeat timeout is only where it starts
     startup_timeout: float | None
     grace: float
+    warning_signal: int
     log_dir: str | None
     detach: bool
     on_event: list[str] | None

@@ -13,9 +13,11 @@ _THREAD = re.compile(r"^(?:Current thread|Thread) 0x[0-9a-f]+(?: \[.*\])?", re.M
 _PROMPT = re.compile(r'^  File ".*/pdb\.py", line \d+ in interaction$', re.MULTILINE)
 
 
-def stacks_below(supervisor: int) -> str:
+def stacks_below(supervisor: int, with_arguments: bool = False) -> str:
+    """Arguments can be secrets, so they are only for the job's owner."""
     pids = [pid for pid in linux.descendants(supervisor) if linux.start_time(pid) is not None]
-    labels = {pid: _label(pid) for pid in pids}  # first, because a stopped process runs in order to answer
+    # First, because a stopped process runs in order to answer.
+    labels = {pid: _label(pid, with_arguments) for pid in pids}
     groups: dict[str, list[int]] = {}
     for pid, stack in stacks.take(pids).items():
         threads = _THREAD.sub("Thread", stack).split("\n\n")
@@ -34,9 +36,10 @@ def shows_debugger_prompt(text: str) -> bool:
     return bool(_PROMPT.search(text))
 
 
-def _label(pid: int) -> str:
+def _label(pid: int, with_arguments: bool) -> str:
     rank, state = linux.rank_of(pid), linux.state_of(pid)
     notes = [f"pid {pid}", *([] if rank is None else [f"rank {rank}"])]
     if state in ("T", "t", "D"):
         notes.append("waiting in the kernel" if state == "D" else "stopped")
-    return f"{', '.join(notes)}: {printable(linux.command_line(pid))[:160]}"
+    command = linux.command_line(pid) if with_arguments else linux.program_of(pid)
+    return f"{', '.join(notes)}: {printable(command)[:160]}"

@@ -119,7 +119,8 @@ class Runner:
         group = os.getpgrp() if linux.has_terminal() else 0
         runner = RunnerInfo(os.getpid(), group, frozenset(signal.pthread_sigmask(signal.SIG_BLOCK, ())))
         # What is ignored stays so, for us and for the job: that is how nohup works.
-        wanted = [signum for signum in _PASSED_ON if signal.getsignal(signum) != signal.SIG_IGN]
+        passed_on = dict.fromkeys((*_PASSED_ON, self._options.warning_signal))
+        wanted = [signum for signum in passed_on if signal.getsignal(signum) != signal.SIG_IGN]
         reaper = core.Reaper(None, (*wanted, MARKER, signal.SIGWINCH))
         if self._tee:
             self._tee.open_streams()
@@ -143,7 +144,7 @@ class Runner:
             # A reader that never reads, or a hook, must not trap us. A warning is of no concern any more.
             if signal.SIGINT in wanted:
                 linux.reset_signal(signal.SIGINT)
-            linux.unblock_signals(keep=[MARKER, signal.SIGUSR1, signal.SIGUSR2])
+            linux.unblock_signals(keep=[MARKER, signal.SIGUSR1, signal.SIGUSR2, self._options.warning_signal])
         if hooks:
             with contextlib.suppress(ChildProcessError):
                 os.waitpid(hooks, 0)  # or a container or a scheduler would end them with us

@@ -14,7 +14,7 @@ from slabwatch.job import health, journal, records
 from slabwatch.workers import worker_table
 
 _INTERNAL = ("boot_id", "keeper_started", "socket")
-_SUMMARY = ("heartbeat_timeout_s", "heartbeat_timeout_auto", "step")
+_SUMMARY = ("heartbeat_timeout_s", "heartbeat_timeout_auto", "step", "unequal_batches")
 
 
 def snapshot(record: records.Record) -> dict[str, Any]:

@@ -12,17 +12,19 @@ import math
 import os
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from slabwatch import core, linux
 from slabwatch.errors import CannotRun
-from slabwatch.job import launch, notify
-from slabwatch.job.attempt import OWN_FAILURE, WARNING, Attempt, Result
+from slabwatch.job import launch, leftovers, notify
+from slabwatch.job.attempt import OWN_FAILURE, Attempt, Result
 from slabwatch.job.heartbeat_timeout import HeartbeatTimeout
 from slabwatch.job.journal import SOURCES_MEMFD, SUMMARY_MEMFD, Journal
 from slabwatch.job.options import Options
 from slabwatch.job.policy import RestartPolicy
+from slabwatch.job.warning import WarningRelay
 from slabwatch.job.watchdog import Hang, Watchdog
+from slabwatch.preemption import SAVED
 from slabwatch.units import format_time, parse_time
 
 # The runner passes this back like any signal, behind all that it had been sent before.
@@ -30,7 +32,6 @@ MARKER = signal.SIGRTMIN
 
 _SECOND_INTERRUPT_S = 10.0  # a Ctrl-C later than this is a first one again, as at a debugger's prompt
 _ECHO_S = 0.02  # timeout(1) sends one signal twice: to its child, and to its group
-_LEFTOVER_GRACE_S = 0.5  # between SIGTERM and SIGKILL, for what a job left running when it ended
 _MARKER_WAIT_S = 1.0  # the runner may be stopped
 _SLOWEST_CLOCK_S = 2.0  # ticks four times a second, which keeps `status` fresh
 
@@ -59,6 +60,7 @@ class JobSupervisor:
         self._logged_timeout = self._timeout.seconds
         self._markers_out = 0
         self._attempt = Attempt()  # the current one, or the last
+        self._relay = WarningRelay(options.warning_signal, options.grace)
         self._watchdog: Watchdog | None = None
 
     def serve(self, on_start: Callable[[], None]) -> int:
@@ -132,7 +134,8 @@ class JobSupervisor:
             self._step(start_at if time.monotonic() < start_at else math.inf)
             if self._warned_at != warned_at:
                 self._attempt.after_warning = True
-                return self._stop or (WARNING, WARNING.name)
+                warning = self._options.warning_signal
+                return self._stop or (warning, core.signal_name(warning))
         return self._stop
 
     def _give_up(self, result: Result, why: str | None) -> Result:
@@ -140,13 +143,14 @@ class JobSupervisor:
             result = result._replace(outcome=f"{result.outcome} ({why})")
         if self._options.restarts:
             self._journal.log(f"{result.outcome}. " + ("Giving up." if why else "No restarts are left."))
-        elif self._attempt.killed_by and not self._attempt.hang:
+        elif (self._attempt.killed_by or self._attempt.unequal_batches) and not self._attempt.hang:
             self._journal.log(result.outcome)  # as a shell would
         return result
 
     def _run_attempt(self, on_start: Callable[[], None]) -> Result:
         journal, options = self._journal, self._options
         self._attempt = attempt = Attempt()
+        self._relay = WarningRelay(options.warning_signal, options.grace)
         self._watchdog = watchdog = Watchdog(self._timeout, options.startup_timeout, journal.log)
         self._publish()
         oom = linux.OomKills()
@@ -169,17 +173,21 @@ class JobSupervisor:
             attempt.status = signal.SIGKILL  # stands if even that does not end it
         else:
             self._catch_up_with_runner()
+            attempt.saved = watchdog.saved
+            self._let_leftovers_finish()
             self._end_leftovers(self._runner.group or attempt.pid)
         self._kill_all()
         if modes and (attempt.hang or attempt.killed_by) and linux.terminal_modes(self._runner.group):
             linux.set_terminal_modes(modes)  # a shell does this after a killed job, but sees us just exit
         attempt.running, attempt.beaten, attempt.step = False, watchdog.begun, watchdog.step
         attempt.after_warning = ended_at <= self._warned_at + options.grace
+        attempt.cut_short = self._relay.was_indirect
+        attempt.unequal_batches = attempt.unequal_batches if attempt.hang else watchdog.unequal_batches()
         attempt.out_of_memory = not forced and attempt.status != 0 and oom.claim()
         self._watchdog = None
         watchdog.close()
         self._publish()
-        result = attempt.result(self._stop[1] if self._stop else None)
+        result = attempt.result(self._stop[1] if self._stop else None, options.warning_signal)
         journal.event("exit", exit_code=result.exit_code, outcome=result.outcome)
         return result
 
@@ -191,25 +199,47 @@ class JobSupervisor:
         while self._markers_out > 0 and time.monotonic() < deadline:
             self._step(deadline)
 
+    def _let_leftovers_finish(self) -> None:
+        attempt, grace, now = self._attempt, self._options.grace, time.monotonic()
+        warned_until = self._warned_at + grace
+        was_told = attempt.kill_at != math.inf or now <= warned_until
+        if attempt.hang or attempt.killed_by or not (was_told or attempt.code in (0, SAVED)):
+            return
+        deadline = warned_until if now <= warned_until else now + grace
+        say_at, stop, interrupted_at = now + leftovers.QUIET_S, self._stop, self._interrupted_at
+        while orphans := self._reaper.children():
+            until = min(deadline, attempt.kill_at)
+            if time.monotonic() >= until or (self._stop, self._interrupted_at) != (stop, interrupted_at):
+                break
+            if time.monotonic() >= say_at:
+                say_at, names = math.inf, ", ".join(map(core.describe_process, orphans[:4]))
+                left = format_time(until - time.monotonic())
+                self._journal.log(f"the command has ended. Waiting up to {left} for {names}")
+                self._journal.update(state="stopping")
+            self._step(min(until, say_at, time.monotonic() + self._reaper.orphan_poll_s))
+        for pid in orphans:
+            self._journal.log(f"{core.describe_process(pid)} was left running, and is ended unfinished")
+            self._journal.event("leftover", pid=pid, program=linux.program_of(pid))
+
     def _end_leftovers(self, group: int) -> None:
-        # A wrapper script dies of the signal that was meant for its program, which is then owed the
-        # grace. So are a launcher's ranks. A daemon is not, and has left the job's process group.
-        death = self._attempt.killed_by
-        wrapper = death in (signal.SIGTERM, signal.SIGHUP, WARNING)
+        death, warning = self._attempt.killed_by, self._options.warning_signal
+        wrapper = death in (signal.SIGTERM, signal.SIGHUP, warning)
         self._attempt.kill_at = min(self._attempt.kill_at, time.monotonic() + self._options.grace)
-        soon = time.monotonic() + _LEFTOVER_GRACE_S
-        told: set[tuple[int, int]] = set()
+        soon = time.monotonic() + leftovers.KILL_AFTER_S
+        told: set[tuple[int, bool]] = set()
         while orphans := set(self._reaper.children()):
-            owed = {pid for pid in orphans if wrapper and (_group_of(pid) == group or _is_rank(pid))}
+            owed = {pid for pid in orphans if wrapper and leftovers.is_program_of_wrapper(pid, group)}
             deadline = self._attempt.kill_at if owed else min(self._attempt.kill_at, soon)
             if time.monotonic() >= deadline:
                 break
-            warn = death == WARNING and not self._stop
-            due = {(pid, WARNING if warn and pid in owed else signal.SIGTERM) for pid in orphans}
-            for pid, signum in due - told:
-                core.send_signal(pid, signum)
+            due = {(pid, death == warning and not self._stop and pid in owed) for pid in orphans}
+            for pid, is_warned in due - told:
+                if is_warned:
+                    self._warn([pid])
+                else:
+                    core.send_signal(pid, signal.SIGTERM)
                 core.send_signal(pid, signal.SIGCONT)
-            told = set(due)
+            told = due
             self._step(min(deadline, time.monotonic() + self._reaper.orphan_poll_s))
 
     def _kill_all(self) -> None:
@@ -230,6 +260,11 @@ class JobSupervisor:
                     self._request_stop(signal.SIGTERM, "`slabwatch stop`", parse_time(message[notify.STOP]))
             elif pid == self._attempt.pid and message.get(notify.SIGNAL, "").isdecimal():
                 self._on_caught(int(message[notify.SIGNAL]))
+            elif notify.WARN in message:
+                ranks = {int(word) for word in message[notify.WARN].split() if word.isdecimal()}
+                if pid == self._attempt.pid:
+                    self._warned_at = time.monotonic()
+                self._warn(ranks.intersection(linux.descendants(os.getpid())))
             elif notify.TURNED_AWAY in message:
                 self._attempt.turned_away = True
             elif self._watchdog is not None:
@@ -251,7 +286,17 @@ class JobSupervisor:
             if self._attempt.running and pid == self._attempt.pid and core.has_ended(status):
                 self._attempt.running, self._attempt.status = False, status
 
+    def _warn(self, pids: Iterable[int] = ()) -> None:
+        """Also serves those that were not ready for an earlier warning."""
+        self._relay.add(pids)
+        if terminated := self._relay.deliver(may_terminate=not self._stop and not self._attempt.hang):
+            self._warned_at = time.monotonic()
+            names = ", ".join(map(core.describe_process, terminated))
+            warning = core.signal_name(self._options.warning_signal)
+            self._journal.log(f"no handler for {warning}, so SIGTERM has gone to {names}")
+
     def _check(self, elapsed: float) -> None:
+        self._warn()
         if self._watchdog is not None and self._attempt.running:
             paused = linux.is_stopped(self._runner.pid)  # by Ctrl-Z
             self._watchdog.ending = ending = self._attempt.kill_at != math.inf
@@ -265,6 +310,7 @@ class JobSupervisor:
         journal, watchdog, timeout = self._journal, self._watchdog, self._timeout
         journal.publish(SOURCES_MEMFD, watchdog.view() if watchdog else [])
         summary = {"time": time.monotonic(), "hang": self._attempt.hang, "step": watchdog and watchdog.step}
+        summary["unequal_batches"] = watchdog and watchdog.unequal_batches()
         journal.publish(
             SUMMARY_MEMFD,
             {**summary, "heartbeat_timeout_s": timeout.seconds, "heartbeat_timeout_auto": timeout.auto},
@@ -282,10 +328,13 @@ class JobSupervisor:
             self._clock.tick()  # taking the stacks is not the job's time
             return
         self._attempt.hang, journal = hang.reason, self._journal
-        path = journal.save_stacks(text)
-        journal.log(f"the job hangs: {hang.reason}. Its stacks:\n\n{text}\n")
+        self._attempt.unequal_batches = unequal = watchdog.unequal_batches()
+        cause = f"The likely cause is that {unequal}. Give every rank as many.\n" if unequal else ""
+        path = journal.save_stacks(cause + text)
+        journal.log(f"the job hangs: {hang.reason}. {cause}Its stacks:\n\n{text}\n")
         journal.log("stopping the job" + (f". The stacks are in {core.printable(path)}" if path else ""))
-        journal.event("hang", reason=hang.reason, stacks=path)
+        details = {"unequal_batches": unequal} if unequal else {}
+        journal.event("hang", reason=hang.reason, stacks=path, **details)
         if hang.silence:
             self._timeout.after_strike()
         self._publish()
@@ -299,8 +348,10 @@ class JobSupervisor:
         if signum == signal.SIGINT and since < _ECHO_S and not from_terminal:
             return
         self._journal.event("signal", signal=core.signal_name(signum))
-        if signum == WARNING:
+        if signum == self._options.warning_signal:
             self._warned_at = time.monotonic()
+            self._warn([self._attempt.pid] if self._attempt.running else [])
+            return
         if signum in (signal.SIGINT, signal.SIGQUIT):
             who = "Ctrl-C" if from_terminal and signum == signal.SIGINT else core.signal_name(signum)
             self._stop = self._stop or (signum, who)
@@ -318,9 +369,7 @@ class JobSupervisor:
 
     def _on_caught(self, signum: int) -> None:
         """torchrun turns every signal into exit code 1, so it reports them, also those that we sent."""
-        if signum == WARNING:
-            self._warned_at = time.monotonic()
-        elif self._attempt.kill_at == math.inf:
+        if self._attempt.kill_at == math.inf:
             self._attempt.caught = signum
             if signum in (signal.SIGTERM, signal.SIGHUP):
                 self._attempt.kill_at = time.monotonic() + self._options.grace
@@ -341,14 +390,3 @@ class JobSupervisor:
                 if linux.is_stopped(pid):
                     core.send_signal(pid, signal.SIGCONT)
             self._journal.update(state="stopping")
-
-
-def _group_of(pid: int) -> int | None:
-    try:
-        return os.getpgid(pid)
-    except ProcessLookupError:  # without subreapers, init may have reaped it
-        return None
-
-
-def _is_rank(pid: int) -> bool:
-    return "LOCAL_RANK" in linux.environment_of(pid) and "LOCAL_RANK" not in os.environ

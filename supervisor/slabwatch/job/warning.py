@@ -1,0 +1,98 @@
+"""A scheduler warns that the job's time is nearly up, with the signal that `--warning-signal` names.
+
+slabwatch looks at what the command can take, and goes on looking for half the grace:
+
+- If it has a handler for the warning, it gets the warning. A wrapper or a launcher that has none is passed
+  over for the programs below it that have one. A shell script then goes on to its next line, so join its
+  steps with `&&`.
+- Otherwise, if it has a handler for SIGTERM, it gets SIGTERM in place of the warning. So does a program below
+  a shell script.
+- If it has neither, it goes on undisturbed, since it may still be starting. It gets SIGTERM after half the
+  grace.
+
+torchrun's ranks are each treated in the same way. No SIGKILL follows a warning, and for the length of the
+grace no timeout strikes. A job that ends within the grace is not restarted. Unless the command took the
+warning itself, the job counts as `stopped` even if it exits with 0, as Lightning and the Hugging Face Trainer
+do when they have saved.
+
+Some schedulers warn every process of a job. Pythons that have no handler ignore that, and so do the programs
+that they start. Any other program dies of it. If that is a wrapper, those below it still get the grace.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+import time
+from collections.abc import Iterable
+
+from slabwatch import core, linux
+
+
+class WarningRelay:
+    """Takes the warnings of one attempt to its processes."""
+
+    def __init__(self, signum: int, grace: float) -> None:
+        self._signum, self._patience = signum, grace / 2
+        self._waiting: dict[tuple[int, int | None], float] = {}  # by pid and start time, the deadline
+        self._seen_taking: set[int] = set()
+        self.was_indirect = False  # so exit code 0 does not show that the work is done
+        self._terminated: set[int] = set()  # a second SIGTERM could break into the handler that is saving
+
+    def add(self, pids: Iterable[int]) -> None:
+        for pid in pids:
+            self._waiting.setdefault((pid, linux.start_time(pid)), time.monotonic() + self._patience)
+
+    def deliver(self, may_terminate: bool) -> list[int]:
+        """To those that are ready for it now. Returns those that got SIGTERM in its place."""
+        terminated = []
+        for (pid, started), deadline in list(self._waiting.items()):
+            if started is None or linux.start_time(pid) != started:
+                pass
+            elif takers := self._takers_of_warning(pid):
+                self.was_indirect |= takers != [pid]
+                for each in takers:
+                    core.send_signal(each, self._signum)
+            elif may_terminate and ((takers := _takers_of_sigterm(pid)) or time.monotonic() >= deadline):
+                # It takes two looks, since the handler for the warning may be the next thing that it sets.
+                if not self._seen_taking.issuperset(takers):
+                    self._seen_taking.update(takers)
+                    continue
+                self.was_indirect = True
+                terminated += [each for each in takers or [pid] if each not in self._terminated]
+            else:
+                continue
+            del self._waiting[pid, started]
+        for pid in terminated:
+            core.send_signal(pid, signal.SIGTERM)
+        self._terminated.update(terminated)
+        return terminated
+
+    def _takers_of_warning(self, pid: int, below_python: bool = False) -> list[int]:
+        """A trainer's helpers in other languages do not count: Go has a handler for every signal."""
+        if linux.blocks_all_signals(pid):  # the supervisor of a loader's workers, or a child before its exec
+            return []
+        is_python = _is_python(pid)
+        if (is_python or not below_python) and linux.takes(pid, self._signum):
+            return [pid]
+        children = linux.descendants(pid, False)
+        return [
+            each for child in children for each in self._takers_of_warning(child, below_python or is_python)
+        ]
+
+
+def _takers_of_sigterm(pid: int) -> list[int]:
+    """Never below a Python: torch's workers have a handler, and die in it."""
+    if linux.blocks_all_signals(pid):
+        return []
+    if linux.takes(pid, signal.SIGTERM):
+        return [pid]
+    children = [] if _is_python(pid) else linux.descendants(pid, False)
+    return [each for child in children for each in _takers_of_sigterm(child)]
+
+
+def _is_python(pid: int) -> bool:
+    try:
+        return os.path.basename(os.readlink(f"/proc/{pid}/exe")).startswith("python")
+    except OSError:
+        return False
