@@ -111,7 +111,7 @@ def test_importing_slabloader_imports_no_framework_and_draws_no_random_number():
             "ArrayDataset CollateError Collator Convert DataLoader Images Pad SharedCache SharedList "
             "WorkerError install report rng uninstall",
         ),
-        (slabwatch, "heartbeat no_heartbeat progress restart_count"),
+        (slabwatch, "exit_for_restart heartbeat no_heartbeat progress restart_count should_stop"),
     ],
 )
 def test_export_lists(module, names):
