@@ -159,3 +159,37 @@ def test_a_signal_handlers_exception_is_no_bad_sample(policy, kind, tmp_path):
     seed_all()
     assert_same(found, list(TorchLoader(Augmented(), 4)))
     assert not loader.bad_samples
+
+
+class GoesOn:
+    position = 0
+
+    def __iter__(self):
+        while True:
+            self.position += 1
+            yield self.position - 1
+
+
+@with_and_without_workers
+@pytest.mark.parametrize("options", [{"on_error": "replace"}, {"seeding": "sample"}], ids=str)
+def test_a_sampler_that_goes_on_loses_no_more_to_a_break_than_under_torch(options, workers):
+    def run(kind, **options):
+        loader = kind(range(10**6), 10, sampler=GoesOn(), num_workers=workers, **options)
+        return [list(itertools.islice(loader, 5)) for _ in range(2)]
+
+    assert_same(run(DataLoader, **options), run(TorchLoader))
+
+
+@pytest.mark.parametrize("seeding", ["torch", "sample"])
+@pytest.mark.parametrize("batch_size", [1, 8])
+def test_its_replacements_are_earlier_samples_and_the_same_for_any_worker_count(seeding, batch_size):
+    def run(workers):
+        dataset = datasets.Calls(lambda index: index if index % 5 else None, 10**6)
+        options = {"on_error": "replace", "max_bad_fraction": 1, "seeding": seeding, "generator": seeded()}
+        loader = DataLoader(dataset, batch_size, sampler=GoesOn(), num_workers=workers, **options)
+        return [index for batch in itertools.islice(loader, 200 // batch_size) for index in batch.tolist()]
+
+    found = run(0)
+    assert found == run(1) == run(3)
+    assert all(index % 5 and index < at + 16 for at, index in enumerate(found))
+    assert len(set(found[::5])) > 20

@@ -44,6 +44,7 @@ class Learned:
 
     workers: int | None = None  # how many num_workers="auto" ran last
     splitter: Any = None
+    start_methods: dict[str, str] = dataclasses.field(default_factory=dict)  # what each default came to
     event_loops: list[Any] = dataclasses.field(
         default_factory=list
     )  # on which the dataset may have opened connections

@@ -1,5 +1,6 @@
 """Loads each batch in the trainer, when it is asked for."""
 
+import functools
 import math
 import time
 import weakref
@@ -11,6 +12,7 @@ from slabloader.loader.fetch.fetcher import Fetcher, Place
 from slabloader.loader.fetch.kinds import fetcher_for
 from slabloader.loader.progress import START, Epoch, Outcome, WorkerState
 from slabloader.loader.report import failures
+from slabloader.loader.sampling.index_sources import IndexSource
 from slabloader.loader.sampling.randomness import GLOBALS, Snapshot, differing
 from slabloader.torch_internals import seed_datapipe, shard_datapipe
 
@@ -19,6 +21,10 @@ from slabloader.torch_internals import seed_datapipe, shard_datapipe
 _ALWAYS_WATCHED, _WATCHED_EVERY_S = 4, 0.01
 
 _BATCH = Outcome.BATCH  # looking up a member of an enum is slow
+
+
+def _spares(source: IndexSource, number: int) -> list[Any]:
+    return source.spares_for(number) or source.spares()
 
 
 class InlineExecutor(Executor):
@@ -31,7 +37,7 @@ class InlineExecutor(Executor):
         self.is_interruptible = not config.is_stream  # a map-style batch is simply made again
         seed_datapipe(config.dataset, epoch.start.datapipe_seed)
         shard_datapipe(config.dataset, config.world_size, config.rank)
-        kind = fetcher_for(config)
+        kind, self._replaces = fetcher_for(config), config.on_error == "replace"
         fetcher = self._fetcher = kind(config, self._pool, heartbeat.unwatched(), self._stats.slowest, False)
         fetcher.begin(epoch.epoch_config(), epoch.source.spares)
         if fetcher.source is not None:
@@ -69,6 +75,8 @@ class InlineExecutor(Executor):
         fetcher, number, stats = self._fetcher, task.number, self._stats
         if fetcher is None:  # a signal handler has closed the loader
             return
+        if self._replaces:
+            fetcher.spares = functools.partial(_spares, self._epoch.source, number)
         self._epoch.is_loading = True  # until the batch is delivered
         try:
             if self._dataset_draws or self._watches_left or since > self._next_watch:

@@ -7,15 +7,19 @@ import math
 from slabloader.loader.config import Config
 from slabloader.loader.execution.executor import Executor, Task
 from slabloader.loader.progress import Epoch, Outcome
+from slabloader.loader.sampling.index_sources import starts_over
 
 _LEAST_QUEUE = 32  # batches, so that others can run past a sample that takes as long as a dozen steps
 
 
-def queue_depth(config: Config) -> int:
+def queue_depth(epoch: Epoch) -> int:
     """The most batches that may be ahead under sample seeding."""
+    config = epoch.config
     if not config.has_default_prefetch:
         return config.prefetch_factor * config.workers
-    return max(_LEAST_QUEUE, batches_to_keep_busy(config, config.workers))
+    # After a `break`, a sampler that goes on across epochs has lost all that was drawn ahead.
+    least = _LEAST_QUEUE if starts_over(epoch.order.sampler) else 0
+    return max(least, batches_to_keep_busy(config, config.workers))
 
 
 def batches_to_keep_busy(config: Config, workers: int) -> int:
@@ -118,7 +122,7 @@ class SharedQueue(RoundRobin):
 
     def __init__(self, epoch: Epoch, executor: Executor) -> None:
         super().__init__(epoch, executor)
-        self._depth = queue_depth(epoch.config)
+        self._depth = queue_depth(epoch)
 
     def _next_worker(self) -> int:
         return 0

@@ -37,7 +37,9 @@ class _Messages:
                 return
             indices = source.get(number)
             place = self.epoch.start.seeds and Place(self.epoch.key, source.position(number))
-            yield number, indices.tolist() if type(indices) is memoryview else indices, None, place
+            spares = source.spares_for(number) if self.epoch.config.on_error == "replace" else None
+            listed = indices.tolist() if type(indices) is memoryview else indices
+            yield number, listed, None, spares and pickle.dumps(spares), place
 
 
 class _Answers(torch.utils.data.Dataset[Any]):
@@ -110,6 +112,9 @@ class TorchExecutor(Executor):
         task.outcome = OUTCOMES[reply.outcome]
         failed = task.outcome in (Outcome.ERROR, Outcome.BAD_START)
         task.value = failures.thaw(payload) if failed else payload
+
+    def discard_prefetched(self) -> bool:
+        return not self.running_workers()
 
     def running_workers(self) -> int:
         return 0 if self._loader is None else self._config.workers

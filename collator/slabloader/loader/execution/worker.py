@@ -5,6 +5,7 @@ order, with one Reply. Small batches make thousands a second, so a Reply travels
 pickles several times faster.
 """
 
+import functools
 import pickle
 import time
 from collections.abc import Callable
@@ -130,13 +131,20 @@ class Worker:
             self._bad_start = self._bad_start or self._frozen(error, "beginning an epoch")
 
     def answer(
-        self, number: int, indices: Any, retry: RetryPlan | None, place: Place | None = None
+        self,
+        number: int,
+        indices: Any,
+        retry: RetryPlan | None,
+        spares: bytes | None,
+        place: Place | None = None,
     ) -> tuple[Any, ...]:
-        """The fields of a Reply."""
+        """The fields of a Reply. `spares` is a pickle of those of this batch, if it has its own."""
         began, fetcher, slowest = time.perf_counter(), self._fetcher, self._slowest
         cpu_before = time.process_time()
         if place is not None:
             fetcher.place = place
+        if spares is not None:
+            fetcher.spares = functools.partial(pickle.loads, spares)
         if self._bad_start is None:
             outcome, payload = self._load(number, indices, retry)
             cursor = fetcher.cursor and self._changes_in(fetcher.cursor)

@@ -53,9 +53,9 @@ class ConcurrentFetcher(SeededFetcher):
             (sample,) = samples_in_flight(derive(self._key, "sample"), self.place.position + row, 1)
             current_sample.set(sample)
 
-    def _seed(self, step: str, row: int = 0) -> None:
+    def _seed(self, step: str) -> None:
         self._check_generators()
-        super()._seed(step, row)
+        super()._seed(step)
 
     def _check_generators(self) -> None:
         before, self._watched = self._watched, None

@@ -7,7 +7,7 @@ from slabloader import messages
 from slabloader.collate.backend import Builder
 from slabloader.collate.placement import lend_all
 from slabloader.datasets.epochs import note_epoch
-from slabloader.errors import is_from_a_handler
+from slabloader.errors import WorkerError, is_from_a_handler
 from slabloader.loader.config import Config
 from slabloader.loader.fetch.dataset_state import DatasetGenerators, DatasetState
 from slabloader.loader.progress import Cursor, Diagnostics, EpochConfig, Outcome, WorkerState
@@ -55,6 +55,7 @@ class Fetcher:
     place = Place(0, 0)
     windows: list[Any] | None = None  # if the next rows are a part of a batch: see Builder.write_into
     pending: WorkerState | None = None  # another process's, which this one has yet to take over
+    is_known = False  # Only our own code runs, so a batch follows from its indices and the generators.
     is_replacement = False  # that process died or was retired, and did not save
 
     def __init__(
@@ -76,7 +77,7 @@ class Fetcher:
 
     def begin(self, epoch_config: EpochConfig, spares: Callable[[], list[Any]]) -> None:
         note_epoch()
-        self._epoch, self._spares = epoch_config, spares
+        self._epoch, self.spares = epoch_config, spares
         self.pending = self.pending and self.pending.for_next_epoch()
         self.generators.begin_epoch()
 
@@ -119,13 +120,22 @@ class Fetcher:
             self.diagnostics = Diagnostics([], [], [], [])
         return self.diagnostics
 
-    def _report_missing_generators(self, wanted: Snapshot) -> None:
+    def _require_generators(self, wanted: Snapshot) -> None:
+        """Raises if one has not been made in this process, unless the user has asked for trust."""
+        config = self._config
+        is_trusted = config.is_stream and config.stream_resume in ("state", "restart")
+        if is_trusted or (self.is_replacement and config.on_worker_death == "replace"):
+            return
         if missing := self.generators.missing(wanted):
-            self.found().warnings.append(
-                f"The random generator {missing[0]} was not made again in this process, so it starts over. "
-                "Its augmentations will differ from those of an unbroken run. Make it in __init__ or "
-                "worker_init_fn."
+            text = (
+                f"The random generator {missing[0]} cannot be restored, because this process has not made "
+                "it, and so its numbers would repeat. Make it in __init__ or worker_init_fn."
             )
+            if self.is_replacement:
+                raise WorkerError(f'{text} To let a new worker start it over, use on_worker_death="replace".')
+            raise RuntimeError(f"{text} If the program has changed, load {{}} to start afresh.")
+
+    _report_missing_generators = _require_generators
 
     def _new_sink(self, capacity: int) -> Any:
         """Our own collator takes each sample as it comes. Any other wants the list."""

@@ -11,7 +11,9 @@ TASK: Final = 2  # the serial number of the task that it began last
 POSITION: Final = 3  # the row that it loads. Past the batch's end come the spares; a stream counts on.
 PID: Final = 5
 AWAITED: Final = 6  # written by the trainer: the serial number of the task that it waits for
+SLOWEST_MS: Final = 7  # the longest that a batch or worker_init_fn has taken it
 
+PROVING: Final = -1  # the TASK while a new worker loads again what the old one delivered
 WHOLE_BATCH: Final = -1  # the POSITION during __getitems__, a gather, collation and batch_transform
 INIT_FN: Final = -2  # the POSITION during worker_init_fn
 

@@ -1,6 +1,5 @@
 """Batches of a map-style dataset: gathered whole, from __getitems__, or one sample at a time."""
 
-import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator
@@ -89,20 +88,29 @@ class MapFetcher(Fetcher):
         self._gather = plan_gather(config.dataset) if gathers else None
         if self._gather is not None and self._gather.reads_files and config.concurrency > 1:
             self._gather = None  # it would wait for one file at a time
+        self.is_known = self._gather is not None and self._transform is None
         self._allocate: Any = self._gather and functools.partial(allocate, self._pool)
 
     def catch_up(self, number: int, indices: Any, retry: RetryPlan | None) -> None:
         saved, random, diagnostics = self.pending, self.generators.snapshot(), self.diagnostics
         assert saved is not None
-        if any(name not in GLOBALS for name in saved.random) and not isinstance(indices, Iterator):
+        holds_some = any(name not in GLOBALS for name in saved.random)
+        if holds_some and self.labels is None and not isinstance(indices, Iterator):
             # Many make or seed their generator on first use in a process, which would undo a restore.
-            with contextlib.suppress(Exception):
+            try:
                 MapFetcher.fetch(self, number, indices, retry)
+            except Exception as error:  # It comes again when the batch is loaded for good.
+                if is_from_a_handler(error):
+                    self.generators.restore(random)
+                    raise
+        if holds_some:
             self.generators.search()
+        self.diagnostics, self._doing = diagnostics, "restoring the dataset"
         self._restore_dataset(saved)
         self.generators.restore(random | saved.random)
-        self.pending, self.diagnostics, self._doing = None, diagnostics, None
-        self._report_missing_generators(saved.random)
+        self.diagnostics, self._doing = diagnostics, "restoring the dataset's random generators"
+        self._require_generators(saved.random)
+        self.pending = self._doing = None
 
     def _restore_dataset(self, saved: WorkerState) -> None:
         pass
@@ -166,13 +174,13 @@ class MapFetcher(Fetcher):
             else:
                 self._note_bad(rows[at], self.reader.take_error())
             if self._config.on_error == "replace":
-                spares = self._spares()
+                spares = self.spares()
                 for spare in self._candidates(number, at, len(spares)):
                     if bad_spares and len(bad_spares) > self._epoch.limit.allowed(0):
                         return None
                     if spare in bad_spares or count + spare in fatal:
                         continue
-                    if self._read_spare(source, spare, at, sink, count):
+                    if self._read_spare(source, spares, spare, at, sink, count):
                         labels.append(spares[spare])
                         break
                     if self._is_no_samples_fault(error := self.reader.take_error()):
@@ -187,8 +195,10 @@ class MapFetcher(Fetcher):
         self.reader.work_on_batch(count)
         return labels
 
-    def _read_spare(self, source: Any, spare: int, row: int, sink: Any, offset: int) -> bool:
-        return self.reader.read(source, self._spares(), spare, spare + 1, sink, offset) > spare
+    def _read_spare(
+        self, source: Any, spares: list[Any], spare: int, row: int, sink: Any, offset: int
+    ) -> bool:
+        return self.reader.read(source, spares, spare, spare + 1, sink, offset) > spare
 
     def _candidates(self, number: int, row: int, count: int) -> Iterator[int]:
         """In an order that depends on the seed and the row alone."""

@@ -126,10 +126,12 @@ class SeededFetcher(MapFetcher):
     def _candidates(self, number: int, row: int, count: int) -> Iterator[int]:
         return spares_in_turn(derive(self._key, "spare", self.place.position + row), count)
 
-    def _read_spare(self, source: Any, spare: int, row: int, sink: Any, offset: int) -> bool:
+    def _read_spare(
+        self, source: Any, spares: list[Any], spare: int, row: int, sink: Any, offset: int
+    ) -> bool:
         self._replaced_row = row
         try:
-            return super()._read_spare(source, spare, row, sink, offset)
+            return super()._read_spare(source, spares, spare, row, sink, offset)
         finally:
             self._replaced_row = None
 

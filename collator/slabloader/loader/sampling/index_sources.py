@@ -5,7 +5,7 @@ between them loses nothing.
 """
 
 import copy
-import itertools
+import random
 import sys
 import zlib
 from collections.abc import Callable, Iterator
@@ -30,6 +30,7 @@ from slabloader.torch_internals import randperm
 # How many of an epoch's indices may stand in for bad samples. Each worker is sent them all.
 MAX_SPARES = 16_384
 _MAX_SAVED_SPARES = 1024  # for a sampler with its own state, whose spares go into ours
+_SPARES_FROM_A_BATCH, _SPARES_FOR_A_BATCH = 16, 32  # with a sampler that must not be read ahead
 _COUNTED_AT_ONCE = 4096
 
 _STOCK_ITER = {
@@ -74,7 +75,11 @@ class IndexSource:
         pass
 
     def spares(self) -> list[Any]:
+        """The indices that may stand in for bad samples, where all batches have the same."""
         return []
+
+    def spares_for(self, number: int) -> list[Any] | None:
+        """Those of one batch, where each has its own."""
 
     def inherit_spares(self, spares: list[Any], drawn: int) -> None:
         """Takes over those that a saved loader had found in its first `drawn` batches."""
@@ -273,7 +278,9 @@ class SamplerSource(IndexSource):
         if self._spares_of is not None and self.drawn >= self._spared and not self._has_spares():
             if isinstance(indices, Iterator):
                 indices = list(indices)
-            self.spares_so_far += self._spares_of(indices)
+            if rows := self._spares_of(indices):  # Each batch gives as many, so that none need be counted.
+                picks = range(_SPARES_FROM_A_BATCH)
+                self.spares_so_far += [rows[at * len(rows) // len(picks)] for at in picks]
             self._spared = self.drawn + 1
         if self._size_of is not None:
             indices = list(indices) if isinstance(indices, Iterator) else indices
@@ -306,17 +313,21 @@ class SamplerSource(IndexSource):
         if self.state is not None:
             self.state.forget(below)
 
-    def spares(self) -> list[Any]:
-        """The epoch's first indices, for which it may have to draw ahead."""
-        for count in itertools.count(self.drawn + 1):
-            if self._has_spares() or self.exhausted or self.is_drawing:
-                break
-            self.reach(count)
-        return self.spares_so_far
+    def spares_for(self, number: int) -> list[Any]:
+        """From this batch and earlier ones: a sampler that goes on across epochs would lose later ones."""
+        batches = max(number + 1, 2)  # The first may be all bad.
+        self.reach(batches)
+        count = min(batches * _SPARES_FROM_A_BATCH, len(self.spares_so_far))
+        draw, chosen = random.Random(number).random, self.spares_so_far
+        if count > _SPARES_FOR_A_BATCH:  # An even stride could meet only bad samples that come in a pattern.
+            chosen = [chosen[int(draw() * count)] for _ in range(_SPARES_FOR_A_BATCH)]
+        else:
+            chosen = chosen[:count]
+        return list({each if type(each) in (int, str) else id(each): each for each in chosen}.values())
 
     def _has_spares(self) -> bool:
         wanted = _MAX_SAVED_SPARES if self.state is not None and self.state.is_kept else MAX_SPARES
-        return len(self.spares_so_far) >= wanted and self._spared > 1  # the first may be all bad
+        return len(self.spares_so_far) >= wanted
 
     def inherit_spares(self, spares: list[Any], drawn: int) -> None:
         if spares:

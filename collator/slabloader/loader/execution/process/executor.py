@@ -1,7 +1,8 @@
 """The trainer's side of supervised workers: it sends tasks, reads replies, and replaces the dead.
 
 A death takes three steps, since describing its sample is user code: collect() notes it, wait() judges
-it outside the gate, and the next collect() acts on the decision.
+it outside the gate, and the next collect() acts on the decision. A replacement is then on probation until
+its first batch. If it fails that, the executor gives up, and reads no worker any more.
 """
 
 import collections
@@ -13,14 +14,18 @@ import time
 from typing import Any
 
 from slabloader import messages
-from slabloader.errors import is_from_a_handler
+from slabloader.errors import WorkerError, is_from_a_handler
 from slabloader.loader.execution.executor import Executor, Task
 from slabloader.loader.execution.process import recovery
 from slabloader.loader.execution.process._channel import Channel
 from slabloader.loader.execution.process.memory_limits import Window
 from slabloader.loader.execution.process.parts import Joined
+from slabloader.loader.execution.process.probation import Probation
+from slabloader.loader.execution.process.proof import Proof
 from slabloader.loader.execution.process.protocol import (
     Response,
+    Trail,
+    Verdict,
     WorkerHandle,
     WorkerTask,
     decode_indices,
@@ -31,6 +36,7 @@ from slabloader.loader.execution.process.start_method import start_workers
 from slabloader.loader.execution.process.worker import WorkerMain
 from slabloader.loader.execution.worker import OUTCOMES, BeginEpoch, Reply, WorkerSetup
 from slabloader.loader.fetch import heartbeat
+from slabloader.loader.fetch.dataset_state import keeps_state
 from slabloader.loader.progress import START, Diagnostics, Epoch, Outcome, WorkerState
 from slabloader.loader.report import failures
 from slabloader.slabs._pool import Pool
@@ -43,6 +49,7 @@ _LONGEST_WAIT_S = 0.2
 # After a wait that Ctrl-C or the timeout broke off, a worker that is still this long at one sample is
 # taken to be the reason, and the next epoch does not wait for it.
 PATIENCE_AFTER_BREAK_S = 1.0
+_LONGEST_TRAIL = 4096  # Only batches that fail follow one another so long without evidence.
 
 _BATCH = Outcome.BATCH  # looking up a member of an enum is slow
 
@@ -57,6 +64,7 @@ class ProcessExecutor(Executor):
         if are_new:
             self._start(epoch)
         self._is_sound = False
+        self._source, self._has_cursors = epoch.source, config.is_stream or keeps_state(config)
         self._spares = epoch.source.spares() if config.on_error == "replace" else []
         self._begin = BeginEpoch(
             epoch.epoch_config(), pack(self._spares, None), None, False, next(self._epochs)
@@ -75,7 +83,7 @@ class ProcessExecutor(Executor):
         self._group = self._started(WorkerMain(setup, self._pool), config.workers)
 
     def _started(self, main: WorkerMain, count: int) -> WorkerGroup:
-        group = start_workers(main, count)
+        group = start_workers(main, count, self._learned.start_methods)
         self._workers = [
             WorkerHandle(index, Channel(group.channel(index), False), group.heartbeat(index), START)
             for index in range(self._config.workers)
@@ -89,7 +97,11 @@ class ProcessExecutor(Executor):
         self._stalls: list[tuple[Stalled, WorkerTask | None]] = []
         self._decisions: list[recovery.RecoveryDecision] = []
         self._heard = 0.0
+        self._probations: dict[int, Probation] = {}
+        self._slowest_ms = 0
+        self._failure: failures.Frozen | None = None  # why it has given up
         self._is_sound = self._has_events = self._wait_was_broken = False
+        self._has_told = self._is_running_out = False
         return group
 
     def stop(self) -> None:
@@ -105,8 +117,17 @@ class ProcessExecutor(Executor):
         return sum(worker.is_running for worker in self._workers) if self._group else 0
 
     def new_task(self, number: int, indices: Any) -> Task:
+        return self._encoded(number, indices, self._spares_for(number))
+
+    def _spares_for(self, number: int) -> list[Any] | None:
+        return self._source.spares_for(number) if self._config.on_error == "replace" else None
+
+    def _encoded(self, number: int, indices: Any, spares: list[Any] | None) -> WorkerTask:
         try:
-            return WorkerTask(number, encode_indices(indices, self._config.batched))
+            task = WorkerTask(number, encode_indices(indices, self._config.batched))
+            if spares is not None:
+                task.spares = pack(spares, None)
+            return task
         except Exception as error:
             task = WorkerTask(number, None)
             self._fail(task, error, f"pickling the indices of {failures.name_batch(self._config, indices)}")
@@ -120,6 +141,8 @@ class ProcessExecutor(Executor):
 
     def submit(self, tasks: collections.deque[WorkerTask], most: int | None = None) -> None:
         self._tasks, sent = tasks, len(tasks)
+        if self._failure is not None:
+            return
         while sent and not tasks[sent - 1].serial:
             sent -= 1
         for at in range(sent, min(len(tasks), most or self._window.size)):
@@ -139,7 +162,15 @@ class ProcessExecutor(Executor):
             self._backlogged.add(worker.index)
 
     def wait(self, task: Task, since: float) -> None:
-        self._wait(self._workers if self._watches_all else [self._workers[task.worker]], since)
+        if self._failure is None:
+            self._wait(self._workers if self._watches_all else [self._workers[task.worker]], since)
+        elif task.outcome is None:  # As for a lost worker, a stream has one error, and then ends.
+            error = None if self._has_told and self._config.is_stream else self._failure
+            task.packed, self._has_told = (error, {}, ()), True
+            task.outcome = Outcome.ERROR if error else Outcome.ENDED
+
+    def _give_up(self, error: failures.Frozen) -> None:
+        self._failure, self._is_sound = self._failure or error, False
 
     def _wait(self, workers: list[WorkerHandle], since: float) -> None:
         self._wait_was_broken = True
@@ -149,8 +180,16 @@ class ProcessExecutor(Executor):
             left = max(since, self._heard) + (self._config.timeout or math.inf) - time.perf_counter()
             if left <= 0:
                 raise RuntimeError(f"DataLoader timed out after {self._config.timeout} seconds")
+            began = time.perf_counter()
             self._poll(workers, min(left, _LONGEST_WAIT_S), since)
+            if self._probations and self._config.sample_timeout is None:
+                self._keep_deadlines(time.perf_counter() - began)
         self._wait_was_broken = False
+
+    def _keep_deadlines(self, waited_s: float) -> None:
+        for probation in list(self._probations.values()):
+            if self._group is not None and (error := probation.overdue(waited_s)):
+                self._give_up(error)
 
     def _poll(self, workers: list[WorkerHandle], seconds: float, since: float) -> None:
         poller, watched = select.poll(), {}
@@ -193,9 +232,9 @@ class ProcessExecutor(Executor):
     def _attend(self) -> None:
         if self._backlogged:
             self._backlogged = {at for at in self._backlogged if not self._workers[at].channel.flush()}
-        while self._decisions:
+        while self._decisions and self._failure is None:
             self._act_on(self._decisions.pop(0))
-        if self._has_events:
+        if self._has_events and self._failure is None:
             self._has_events = False
             self._note_events()
         while self._talking:
@@ -207,18 +246,35 @@ class ProcessExecutor(Executor):
 
     def _receive(self, worker: WorkerHandle) -> bool:
         """Answers the worker's first task, if its reply has come."""
-        if not worker.tasks or (frame := worker.channel.receive()) is None:
+        if self._failure or not (worker.tasks or worker.proof) or (frame := worker.channel.receive()) is None:
             return False
-        self._take_in(worker, worker.tasks.popleft(), tuple.__new__(Response, pickle.loads(frame)))
+        if worker.proof is not None:
+            self._hear_verdict(worker, pickle.loads(frame))
+            self._receive(worker)  # A wait may not show a reply that was read with it.
+        else:
+            self._take_in(worker, worker.tasks.popleft(), tuple.__new__(Response, pickle.loads(frame)))
         return True
+
+    def _hear_verdict(self, worker: WorkerHandle, verdict: Verdict) -> None:
+        worker.proof, worker.retiring = None, verdict.retiring
+        if verdict.objection is not None:
+            self._give_up(self._probations[worker.index].death.refusal(verdict.objection))
+        for task in worker.tasks:
+            task.is_untried = False
 
     def _take_in(self, worker: WorkerHandle, task: WorkerTask, response: Response) -> None:
         reply, slabs = tuple.__new__(Reply, response.reply), response.slabs
         claimed: Any = None
+        if response.evidence is not None:
+            worker.trail = Trail(response.evidence, worker.state, self._begin, [task.load()])
+        elif (trail := worker.trail) is not None and len(trail.loads) < _LONGEST_TRAIL:
+            trail.loads.append(task.load())
         worker.state = task.state = reply.applied_to(worker.state, self._stats)
         task.outcome, task.samples = OUTCOMES[reply.outcome], reply.samples
         worker.retiring = worker.retiring or response.retiring
         worker.blameless_deaths, self._wait_was_broken = 0, False
+        if self._probations and worker.index in self._probations:
+            self._end_probation(worker, task, reply)
         if task.outcome is _BATCH and not task.abandoned:
             if response.nbytes:  # a part has none
                 self._window.note(response.nbytes)
@@ -231,6 +287,13 @@ class ProcessExecutor(Executor):
         if slabs:
             self._pool.discard(slabs)
         task.packed = reply.payload, claimed, [reply.diagnostics] if reply.diagnostics else ()
+
+    def _end_probation(self, worker: WorkerHandle, task: WorkerTask, reply: Reply) -> None:
+        """A fetcher that has a cursor proves itself in its first batch, which nobody may be waiting for."""
+        if task.outcome is not Outcome.ENDED:
+            del self._probations[worker.index]
+        if task.abandoned and task.outcome is Outcome.ERROR and reply.payload[1] == WorkerError.__name__:
+            self._give_up(reply.payload)
 
     def unpack(self, task: WorkerTask) -> None:
         if (packed := task.packed) is None:
@@ -266,7 +329,8 @@ class ProcessExecutor(Executor):
                 self._pool.reclaim(event.pid)
             self._find_tasks(worker, event)
             if worker.is_dismissed and not worker.tasks:
-                worker.is_running = False
+                worker.is_running, worker.trail, worker.proof = False, None, None
+                self._probations.pop(worker.index, None)
             else:
                 worker.exited = event
                 self._dead.append(worker)
@@ -283,28 +347,55 @@ class ProcessExecutor(Executor):
         self._dead.remove(worker)
         self._backlogged.discard(worker.index)
         worker.exited, worker.blameless_deaths = None, decision.blameless_deaths
+        if decision.error is not None and (decision.stops_all or (decision.is_lost and self._is_running_out)):
+            for each in self._workers:  # What they have finished is still delivered.
+                self._drain(each)
+            worker.is_running = False
+            self._give_up(decision.error)
+            return
         if decision.is_lost:
             self._is_sound, worker.is_lost, worker.error = False, True, decision.error
             worker.is_running = False
+            self._probations.pop(worker.index, None)
         else:
-            if decision.error is not None:
-                self._answer(worker.tasks.popleft(), decision.error)
-            elif decision.next_try is not None:
-                worker.tasks[0].deaths, worker.tasks[0].retry = decision.next_try
-            self._launch(group, worker)
+            self._replace(group, decision)
+        self._hand_on(worker, decision.event)
+
+    def _replace(self, group: WorkerGroup, decision: recovery.RecoveryDecision) -> None:
+        worker, task = decision.worker, decision.task
+        if decision.error is not None:
+            self._answer(worker.tasks.popleft(), decision.error)
+        elif task is not None:
+            task.is_untried = True
+            task.deaths, task.retry = decision.next_try or (task.deaths, task.retry)
+        self._slowest_ms = max(self._slowest_ms, *(w.heartbeat[heartbeat.SLOWEST_MS] for w in self._workers))
+        worker.proof = self._proof_for(worker)
+        self._launch(group, worker)
+        if not decision.is_routine:
+            self._probations[worker.index] = Probation(decision, self._slowest_ms / 1000)
             group.note_restart(worker.index, decision.what)
             self._stats.restarts += 1
-        self._hand_on(worker, decision.event)
+
+    def _proof_for(self, worker: WorkerHandle) -> Proof | None:
+        config = self._config
+        if config.on_worker_death != "verify" or self._has_cursors:
+            return None
+        if worker.trail is not None:
+            return Proof(heartbeat.PROVING, worker.trail.begin, worker.trail, None)
+        lost = next((task for task in worker.tasks if task.is_untried), None)
+        return lost and Proof(lost.serial, self._begin, None, lost.load())
 
     def _answer(self, task: WorkerTask, error: failures.Frozen | None) -> None:
         task.outcome, task.packed = Outcome.ERROR if error else Outcome.ENDED, (error, {}, ())
 
     def _launch(self, group: WorkerGroup, worker: WorkerHandle) -> None:
-        trainers_words = worker.heartbeat[heartbeat.AWAITED :].tobytes()
+        awaited = worker.heartbeat[heartbeat.AWAITED]
         group.restart(worker.index)  # which clears the heartbeat
-        worker.heartbeat[heartbeat.AWAITED :] = memoryview(trainers_words).cast("q")
+        worker.heartbeat[heartbeat.AWAITED] = awaited
         worker.channel, worker.retiring = Channel(group.channel(worker.index), False), None
         worker.is_running, worker.is_dismissed = True, False
+        if worker.proof is not None:
+            self._send(worker, pickle.dumps(worker.proof))
         self._send(worker, pickle.dumps(self._begin._replace(state=worker.state, is_replacement=True)))
 
     def _hand_on(self, worker: WorkerHandle, event: Exited) -> None:
@@ -329,14 +420,23 @@ class ProcessExecutor(Executor):
                 self._run_out(self._group)
         except OSError:  # a replacement could not be started, which has left a step half done
             self._is_sound = False
-        if not self._is_sound:
-            self.stop()
+        finally:
+            self._is_running_out = False
+        self._stop_unless_sound()
         return tuple(worker.state for worker in self._workers)
+
+    def _stop_unless_sound(self) -> None:
+        """The next epoch then has new workers, so a failure that no batch has told of is raised here."""
+        if self._group is not None and not self._is_sound:
+            self.stop()
+            if self._failure is not None and not self._has_told:
+                raise failures.thaw(self._failure)
 
     def _run_out(self, group: WorkerGroup) -> None:
         """Torch's workers finish an abandoned epoch's tasks too, and their random generators show it."""
         is_wary, began = self._wait_was_broken, time.perf_counter()
         with gate:
+            self._is_running_out = True
             for task in self._tasks:
                 task.abandoned = True
         moved = {worker.index: (-1, 0.0) for worker in self._workers}
@@ -355,7 +455,7 @@ class ProcessExecutor(Executor):
                     elif is_wary and time.perf_counter() - since > PATIENCE_AFTER_BREAK_S:
                         worker.retiring = "was still stuck in an abandoned epoch"
                         group.kill(worker.index)
-                if not any(worker.tasks for worker in self._workers):
+                if self._failure or not any(worker.tasks for worker in self._workers):
                     self._tasks.clear()
                     return
             self._wait(self._workers, math.inf if is_wary else began)

@@ -51,10 +51,10 @@ class Jobs:
         assert job.task is not None
         key, position, _ = job.task.place
         job.serial, job.is_guess = next(self._serials), job.task.place.is_guess
-        place, part = (key, position + job.start, job.is_guess), None
+        job.place, part = (key, position + job.start, job.is_guess), None
         if job.shared is not None:
             part = job.start, job.rows, job.shared.loans
-        request = job.serial, self.epoch, job.number, job.indices, job.retry, place, part  # a JobRequest
+        request = job.serial, self.epoch, job.number, job.indices, job.retry, job.spares, job.place, part
         job.slot = self.table.post(job.serial, job.task.priority, pickle.dumps(request))
         self.out[job.serial] = job
         self.fresh += 1
@@ -63,9 +63,9 @@ class Jobs:
     def held_by(self, worker: int) -> list[Job]:
         return [job for job in self.out.values() if self.table.holder(job.slot) == worker]
 
-    def reissue(self, job: Job, is_gone: bool) -> None:
+    def reissue(self, job: Job) -> None:
         """For a job whose worker has died. No part is run twice at once."""
-        if job.shared is not None and not is_gone:
+        if job.shared is not None and job.shared.is_haunted:
             self._load_whole(job.task)
         if job.task is None:
             self.settle(job)

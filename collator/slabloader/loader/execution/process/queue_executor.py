@@ -18,7 +18,14 @@ from slabloader.loader.execution.process.executor import PATIENCE_AFTER_BREAK_S,
 from slabloader.loader.execution.process.jobs import Jobs
 from slabloader.loader.execution.process.memory_limits import Window, workers_that_fit
 from slabloader.loader.execution.process.parts import Splitter
-from slabloader.loader.execution.process.protocol import Job, QueuedTask, Response, WorkerHandle, WorkerTask
+from slabloader.loader.execution.process.protocol import (
+    Job,
+    QueuedTask,
+    Response,
+    Verdict,
+    WorkerHandle,
+    WorkerTask,
+)
 from slabloader.loader.execution.process.queue_worker import DISMISSED, WAKE_UP, QueueWorkerMain
 from slabloader.loader.execution.scheduler import batches_to_keep_busy, queue_depth
 from slabloader.loader.execution.worker import BUSY_S, WorkerSetup
@@ -48,7 +55,7 @@ class QueueExecutor(ProcessExecutor):
     def _start(self, epoch: Epoch) -> None:
         config, learned = self._config, self._learned
         self._pool.sent = []  # so that taking a slab never frees those of a worker whose reply is unread
-        self._splits, self._depth = can_fill_in_parts(config), queue_depth(config)
+        self._splits, self._depth = can_fill_in_parts(config), queue_depth(epoch)
         self._splitter = learned.splitter = learned.splitter or Splitter()
         self._autoscaler = Autoscaler(config.workers) if config.scales_workers else None
         self._window = Window(config, self._pool, 1, self._depth)
@@ -100,7 +107,7 @@ class QueueExecutor(ProcessExecutor):
             self._guessed, self._guesses, self._guesses_posted = self._guesses or [], None, 0
             last, self._sampler_epoch = self._sampler_epoch, epoch.start.sampler_epoch
             self._sampler_moves = last is None or last != self._sampler_epoch
-            self._source, self._key = epoch.source, epoch.key
+            self._key, self._watches_all = epoch.key, True
 
     def stop(self) -> None:
         jobs, self._jobs = self._jobs, None
@@ -118,18 +125,19 @@ class QueueExecutor(ProcessExecutor):
 
     def new_task(self, number: int, indices: Any) -> Task:
         place = Place(self._key, self._source.position(number))
-        task = self._queued(number, indices, place, self._begin.serial)
+        task = self._queued(number, indices, place, self._begin.serial, self._spares_for(number))
         if number < len(self._guessed) and task.outcome is None:
             guess = self._guessed[number]
             if guess.place[:2] == place[:2] and guess.indices == task.indices:
+                guess.spares = task.spares
                 return guess
         return task
 
-    def _queued(self, number: int, indices: Any, place: Place, epoch: int) -> QueuedTask:
-        plain = super().new_task(number, indices)
+    def _queued(self, number: int, indices: Any, place: Place, epoch: int, spares: Any = None) -> QueuedTask:
+        plain = self._encoded(number, indices, spares)
         rows = len(indices) if self._splits and type(indices) in (list, memoryview) else 0
         task = QueuedTask(number, plain.indices, rows, place, epoch << _NUMBER_BITS | number)
-        task.outcome, task.value = plain.outcome, plain.value
+        task.outcome, task.value, task.spares = plain.outcome, plain.value, plain.spares
         return task
 
     def look_ahead(self, epoch: Epoch) -> None:
@@ -155,6 +163,8 @@ class QueueExecutor(ProcessExecutor):
         if (jobs := self._jobs) is None:
             return
         self._tasks = tasks
+        if self._failure is not None:
+            return
         self._admit(jobs, tasks)
         if self._is_sound or self.running_workers():
             self._post(jobs, tasks)
@@ -226,9 +236,6 @@ class QueueExecutor(ProcessExecutor):
                 self._waiting, self._guesses_posted = collections.deque(tasks), 0
         return True
 
-    def wait(self, task: Task, since: float) -> None:
-        self._wait(self._workers, since)
-
     def _poll(self, workers: list[WorkerHandle], seconds: float, since: float) -> None:
         jobs, window, poller = self._jobs, self._window, vars(self).get("_poller")
         if jobs is None or poller is None:
@@ -251,7 +258,7 @@ class QueueExecutor(ProcessExecutor):
             self._autoscaler.note_starving(time.perf_counter() - began)
 
     def collect(self) -> None:
-        if (group := self._group) is None or (jobs := self._jobs) is None:
+        if (group := self._group) is None or (jobs := self._jobs) is None or self._failure:
             return
         for fd, _ in self._poller.poll(0):
             if fd == self._events_fd:
@@ -270,12 +277,15 @@ class QueueExecutor(ProcessExecutor):
         """collect() has read every reply."""
 
     def _receive(self, worker: WorkerHandle) -> bool:
-        if (jobs := self._jobs) is None:
+        if (jobs := self._jobs) is None or self._failure:
             return False
         if (frame := worker.channel.receive()) is None:
             if worker.channel.ended:
                 self._stop_listening(worker)
             return False
+        if worker.proof is not None:
+            self._hear_verdict(worker, pickle.loads(frame))
+            return True
         response = tuple.__new__(Response, pickle.loads(frame))
         self._take_in(worker, job := jobs.out[response.serial], response)
         if job.samples:
@@ -284,6 +294,11 @@ class QueueExecutor(ProcessExecutor):
                 self._autoscaler.note_job(job.samples, response.reply[BUSY_S])
         jobs.settle(job)
         return True
+
+    def _hear_verdict(self, worker: WorkerHandle, verdict: Verdict) -> None:
+        super()._hear_verdict(worker, verdict)
+        if self._failure is None:
+            self._reissue(worker)
 
     def _resize(self, group: WorkerGroup, count: int) -> None:
         serving = self._serving()
@@ -308,6 +323,8 @@ class QueueExecutor(ProcessExecutor):
         self._listen_to(worker)
 
     def _find_tasks(self, worker: WorkerHandle, event: Exited | Stalled) -> None:
+        if worker.proof is not None and isinstance(event, Stalled):
+            return  # Its verdict may be on the way, and it then holds jobs that are not the old worker's.
         held = self._jobs.held_by(worker.index) if self._jobs else []
         held.sort(key=lambda job: job.serial != event.heartbeat[heartbeat.TASK])
         worker.tasks = collections.deque(held)
@@ -320,6 +337,8 @@ class QueueExecutor(ProcessExecutor):
     def _judge(self) -> None:
         super()._judge()
         lost = [decision.error for decision in self._decisions if decision.is_lost and decision.error]
+        if any(decision.stops_all for decision in self._decisions):
+            return
         if lost and len(lost) < self.running_workers():
             messages.warn(f"{failures.thaw(lost[0])}\nThe other workers go on without it.")
 
@@ -329,18 +348,23 @@ class QueueExecutor(ProcessExecutor):
         self._jobs.settle(task)
 
     def _hand_on(self, worker: WorkerHandle, event: Exited) -> None:
+        """Its jobs stay claimed until the replacement has proven itself, so their batches wait."""
+        if self._config.concurrency > 1 and event.exit_code != 0:  # any of them may be to blame
+            for job in worker.tasks:
+                job.retry = job.retry or RetryPlan({}, False)
+        if worker.proof is None:
+            self._reissue(worker)
+        self._note_count()
+
+    def _reissue(self, worker: WorkerHandle) -> None:
         while worker.tasks:
             job = worker.tasks.popleft()
             assert self._jobs is not None and isinstance(job, Job)
-            if self._config.concurrency > 1 and event.exit_code != 0:  # any of them may be to blame
-                job.retry = job.retry or RetryPlan({}, False)
-            self._jobs.reissue(job, event.gone)
-        self._note_count()
+            self._jobs.reissue(job)
 
     def end_epoch(self) -> tuple[WorkerState, ...]:
         """No batch depends on what a worker did before it, so nothing is waited for."""
-        if not self._is_sound:
-            self.stop()
+        self._stop_unless_sound()
         with gate:
             if (jobs := self._jobs) is not None:
                 self._take_back(jobs, self._tasks)

@@ -14,7 +14,7 @@ from slabloader.loader.execution.process._work_table import WorkTable
 from slabloader.loader.execution.process.parts import freeze_outline
 from slabloader.loader.execution.process.protocol import JobRequest, decode_indices
 from slabloader.loader.execution.process.worker import ProcessWorker, WorkerMain
-from slabloader.loader.execution.worker import WorkerSetup
+from slabloader.loader.execution.worker import BeginEpoch, WorkerSetup
 from slabloader.loader.fetch import heartbeat
 from slabloader.loader.fetch.fetcher import Place
 from slabloader.loader.progress import Outcome
@@ -65,11 +65,11 @@ class _QueueWorker(ProcessWorker):
         super().__init__(setup, pool, context)
 
     def _is_needed(self) -> bool:
-        return any(self._table.is_needed(claim.priority) for claim in self._claims)
+        return self._is_proving or any(self._table.is_needed(claim.priority) for claim in self._claims)
 
     def serve(self) -> bool:
         while not (self._heartbeat[heartbeat.STOP] or self._channel.ended or self._retiring):
-            if self._listen(wait=False):
+            if self._listen(wait=not self._epoch):  # A Proof comes before the first BeginEpoch.
                 continue
             if self._claims or self._claim():
                 self._run(self._claims[0])
@@ -103,8 +103,9 @@ class _QueueWorker(ProcessWorker):
             self._is_dismissed = True
         elif frame:
             message = pickle.loads(frame)
-            self.begin(message)
-            self._epoch = message.serial
+            self._obey(message)
+            if type(message) is BeginEpoch:
+                self._epoch = message.serial
         return frame is not None
 
     def _run(self, claim: _Claim) -> None:
@@ -120,7 +121,7 @@ class _QueueWorker(ProcessWorker):
         if self._config.concurrency > 1 and self._fetcher.source is not None:
             self._fetcher.started, self._fetcher.source.on_room = claim.started, self._claim_ahead
         place = tuple.__new__(Place, job.place)
-        self._respond(job.serial, self.answer(job.number, job.indices, job.retry, place))
+        self._respond(job.serial, self.answer(job.number, job.indices, job.retry, job.spares, place))
 
     def _window(self, loan: Any, start: int, rows: int) -> Any:
         try:
@@ -131,6 +132,8 @@ class _QueueWorker(ProcessWorker):
     def _packed(self, held: list[Any], indices: Any) -> tuple[Outcome, Any]:
         if (windows := self._fetcher.windows) is None:
             return super()._packed(held, indices)
+        if self._witness.is_on:
+            self._evidence = self._witness.look(held[0])
         (outline, columns, texts), self._nbytes = held[0], 0
         if outline is None:
             return Outcome.BATCH, _UNJOINABLE

@@ -8,8 +8,13 @@
   which the trainer is stopped or in a debugger does not count.
 - `worker_memory_limit` waits for a stream's end, with a warning, unless a replacement is sure to get back to
   its place with memory left.
-- A worker that dies while it holds one of the dataset's locks leaves it locked.
-- Closing waits 2 s for all workers together, and then kills those that are stuck.
+- A worker that dies while it holds one of the dataset's locks leaves it locked. So until its first batch, a
+  replacement may stand still for 10 s and ten times the slowest batch so far, or for `sample_timeout`.
+- Once a replacement has failed its proof or its deadline, or a worker has died under
+  `on_worker_death="raise"`, each batch that was not ready raises. A stream raises once, and ends.
+- A deadlock that is proven raises at once, unless `sample_timeout` asks for stuck workers to be replaced.
+- Closing gives each worker in turn 5 s, as torch does, and then kills those that are stuck. After Ctrl-C they
+  are interrupted first. What a cleanly ended worker started lives until the trainer ends.
 - An interrupt inside your own sampler, or without workers inside your stream, ends that generator. The
   iterator then raises. A signal handler that has landed there can save, but its `next()` raises.
 - Persistent workers finish the prefetched batches of an abandoned epoch first, as torch's do. After Ctrl-C or
@@ -23,11 +28,16 @@ from typing import Any
 
 from slabloader import messages
 from slabloader.errors import WorkerError
-from slabloader.loader.checks.hangs import explain_stall
+from slabloader.loader.checks.hangs import explain_deadlock, explain_stall
 from slabloader.loader.config import Config
-from slabloader.loader.execution.process.protocol import WorkerHandle, WorkerTask, decode_indices
+from slabloader.loader.execution.process.protocol import (
+    TRIAL_IS_OVER,
+    WorkerHandle,
+    WorkerTask,
+    decode_indices,
+    decode_spares,
+)
 from slabloader.loader.fetch import heartbeat
-from slabloader.loader.fetch.dataset_state import keeps_state
 from slabloader.loader.fetch.fetcher import RetryPlan
 from slabloader.loader.report import failures
 from slabwatch.units import format_time
@@ -36,6 +46,7 @@ from slabwatch.workers import Exited, Stalled
 # On top of max_retries. Something that kills every idle worker must not make a loop without end.
 _BLAMELESS_DEATHS = 10
 _DESCRIBE_S = 1.0
+_STUCK = ("stalled", "deadlocked")
 
 
 def task_in_hand(worker: WorkerHandle, event: Exited | Stalled) -> WorkerTask | None:
@@ -50,6 +61,8 @@ def _activity(
     config: Config, event: Exited | Stalled, task: WorkerTask | None, spares: list[Any]
 ) -> tuple[str, str | None]:
     """What a worker was doing, going by its heartbeat, and the dataset's description of that sample."""
+    if event.heartbeat[heartbeat.TASK] == heartbeat.PROVING:
+        return "loading again what an earlier worker had delivered", None
     if task is None:
         is_in_init_fn = event.heartbeat[heartbeat.POSITION] == heartbeat.INIT_FN
         starting = "starting, in worker_init_fn" if is_in_init_fn else "starting"
@@ -58,8 +71,8 @@ def _activity(
     if index == heartbeat.WHOLE_BATCH:
         return f"preparing {failures.name_batch(config, indices)}", None
     if not config.is_stream:
-        index = [*(indices if config.batched else [indices]), *spares][index]
-    if isinstance(event, Stalled) or event.cause == "stalled":
+        index = [*(indices if config.batched else [indices]), *decode_spares(task.spares, spares)][index]
+    if isinstance(event, Stalled) or event.cause in _STUCK:
         description = failures.describe_within(_DESCRIBE_S, config, index)
     else:
         description = failures.describe(config, index)
@@ -69,18 +82,21 @@ def _activity(
 def stall_warning(config: Config, event: Stalled, task: WorkerTask | None, spares: list[Any]) -> str | None:
     activity, _ = _activity(config, event, task, spares)
     who = f"DataLoader worker process {event.index} (pid {event.pid})"
-    if (explained := explain_stall(config, event, who, activity)) or event.is_deadlocked:
-        return explained  # a deadlock is reported again, as a plain stall, when its time has come
+    if explained := explain_stall(config, event, who, activity):
+        return explained
     advice = "" if config.sample_timeout else " Set sample_timeout to have such a worker replaced."
     seconds = format_time(event.seconds)
     return f"{who} has made no progress for {seconds} while {activity}.{advice}\n{event.stack}"
 
 
 class RecoveryDecision:
-    """Judges one death. `error` fails the worker's first task. With `is_lost`, no replacement is started."""
+    """Judges one death. `error` fails the worker's first task. With `is_lost`, no replacement is started.
+
+    With `stops_all` the error is that of every batch that is still to come, since other workers may be stuck.
+    """
 
     error: failures.Frozen | None = None
-    is_lost = False
+    is_lost = stops_all = False
     next_try: tuple[int, RetryPlan | None] | None = None  # of that task: its deaths, and what to do otherwise
 
     def __init__(
@@ -88,16 +104,23 @@ class RecoveryDecision:
     ) -> None:
         self._config, self.worker, self.event = config, worker, event
         self.blameless_deaths = worker.blameless_deaths
-        if worker.retiring:
-            self.what = worker.retiring
+        self.task = None if worker.retiring else task_in_hand(worker, event)
+        self.is_routine = worker.retiring == TRIAL_IS_OVER
+        activity, description = ("", None) if worker.retiring else _activity(config, event, self.task, spares)
+        self.what = worker.retiring or (f"{self._fate()} while {activity}" if event.pid else self._fate())
+        is_hopeless = event.cause == "deadlocked" and config.sample_timeout is None
+        if is_hopeless:  # A replacement would inherit the same lock.
+            self._lose(explain_deadlock(config, event.stack))
+        elif config.on_worker_death == "raise":
+            self._lose('It is not replaced, since on_worker_death="raise". The default is "verify".')
+        elif worker.retiring:
             return
-        task = task_in_hand(worker, event)
-        activity, description = _activity(config, event, task, spares)
-        self.what = f"{self._fate()} while {activity}" if event.pid else self._fate()
-        if task is None or event.cause == "supervisor":
+        elif self.task is None or event.cause == "supervisor":
             self._judge_blameless(unpickles)
         else:
-            self._judge(task, description)
+            self._judge(self.task, description)
+        is_final = is_hopeless or config.on_worker_death == "raise" or worker.proof is not None
+        self.stops_all = self.is_lost and is_final
 
     def _fate(self) -> str:
         if self.event.cause == "stalled":
@@ -117,9 +140,12 @@ class RecoveryDecision:
             from_outside = event.signal == signal.SIGKILL or (event.signal is not None and not in_users_code)
             if not from_outside or self.blameless_deaths > retries:
                 self._lose("Check worker_init_fn, and that the dataset can be loaded in a new process.")
-        elif event.cause == "stalled" and not event.heartbeat[heartbeat.PROGRESS]:
+        elif event.cause in _STUCK and not event.heartbeat[heartbeat.PROGRESS]:
             if self.blameless_deaths > retries:
                 self._lose("sample_timeout also bounds worker_init_fn. Raise it if that needs longer.")
+        elif event.cause in _STUCK and event.heartbeat[heartbeat.TASK] == heartbeat.PROVING:
+            if self.blameless_deaths > retries:
+                self._lose("It may have waited for a lock that the earlier one held. Start the job again.")
         elif self.blameless_deaths > retries + _BLAMELESS_DEATHS:
             self._lose(f"That was the {self.blameless_deaths}th in a row. Find out what keeps killing them.")
 
@@ -138,18 +164,26 @@ class RecoveryDecision:
         elif config.is_stream:
             self._lose(f"{tries} A stream cannot go on past such a sample.")
         elif position == heartbeat.WHOLE_BATCH:
-            self.error = self._error(tries)
+            self.error = self.error_with(tries)
         elif tolerant:
-            self.next_try = 0, RetryPlan({**fatal, position: (self._error(tries), description)}, narrowed)
+            self.next_try = 0, RetryPlan({**fatal, position: (self.error_with(tries), description)}, narrowed)
         else:
-            self.error = self._error(
+            self.error = self.error_with(
                 f'{tries} To go on without such samples, use on_error="skip" or "replace".'
             )
 
-    def _lose(self, advice: str) -> None:
-        self.error, self.is_lost = self._error(advice), True
+    def refusal(self, objection: str) -> failures.Frozen:
+        """The error for a replacement that has failed its proof."""
+        return self.error_with(
+            f"Its replacement cannot go on for it: {objection}.\nTo go on could change or lose samples. If "
+            'that does no harm, as with a mosaic buffer or unseeded noise, use on_worker_death="replace" '
+            "(--on-worker-death replace). Otherwise start the job again, or give the dataset a state_dict()."
+        )
 
-    def _error(self, advice: str) -> failures.Frozen:
+    def _lose(self, advice: str) -> None:
+        self.error, self.is_lost = self.error_with(advice), True
+
+    def error_with(self, advice: str) -> failures.Frozen:
         event = self.event
         pid = f" (pid {event.pid})" if event.pid else ""
         lines = [f"{failures.name_process(self._config, event.index)}{pid} {self.what}.", advice]
@@ -178,23 +212,22 @@ def _in_torchs_words(event: Exited) -> str:
 def announce(config: Config, decisions: list[RecoveryDecision]) -> None:
     """One warning for all workers that are replaced for the same reason."""
     replaced: dict[str, list[int]] = {}
-    for each in (each for each in decisions if not each.is_lost):
+    for each in (each for each in decisions if not (each.is_lost or each.is_routine)):
         what = "lost the supervisor, which was killed" if each.event.cause == "supervisor" else each.what
         replaced.setdefault(what, []).append(each.worker.index)
     for what, indices in replaced.items():
         many, names = len(indices) > 1, ", ".join(map(str, indices))
         messages.warn(
             f"DataLoader worker process{'es' * many} {names} {what}. "
-            f"{'Replacements go' if many else 'A replacement goes'} on from a fresh copy of the dataset, "
-            f"with {_kept(config)}. Whatever else the dataset kept in the worker, such as a cache or a "
-            "buffer of earlier samples, starts over."
+            f"{'Each replacement' if many else 'A replacement'} starts from a fresh copy of the dataset, and "
+            f"{_condition(config)}."
         )
 
 
-def _kept(config: Config) -> str:
-    if config.seeding == "sample":
-        return "the same random numbers for each sample"
-    generators = "the global random generators and those that the dataset and collate_fn hold"
-    if config.is_stream and config.stream_resume != "restart":
-        return f"its place in the stream, {generators}"
-    return f"its state_dict, {generators}" if keeps_state(config) and not config.is_stream else generators
+def _condition(config: Config) -> str:
+    """It is said before the replacement has shown anything."""
+    if config.is_stream and config.stream_resume == "restart":
+        return "reads its stream from the start"
+    if config.on_worker_death == "replace" or (config.is_stream and config.stream_resume == "state"):
+        return "is taken on trust: what the dataset kept in the worker, outside a state_dict, starts over"
+    return "goes on only if it is confirmed to load the same samples"

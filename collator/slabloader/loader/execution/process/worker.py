@@ -5,6 +5,7 @@ import multiprocessing.reduction
 import os
 import pickle
 import threading
+import time
 import weakref
 from typing import Any
 
@@ -13,8 +14,15 @@ import torch
 
 from slabloader.loader.execution.process._channel import Channel
 from slabloader.loader.execution.process.memory_limits import MemoryLimit, RoomWaiter
-from slabloader.loader.execution.process.protocol import Request, decode_indices
-from slabloader.loader.execution.worker import Worker, WorkerSetup
+from slabloader.loader.execution.process.proof import Proof, Prover, Witness
+from slabloader.loader.execution.process.protocol import (
+    TRIAL_IS_OVER,
+    Evidence,
+    Request,
+    Verdict,
+    decode_indices,
+)
+from slabloader.loader.execution.worker import BUSY_S, BeginEpoch, Worker, WorkerSetup
 from slabloader.loader.fetch import heartbeat
 from slabloader.loader.fetch.fetcher import RetryPlan
 from slabloader.loader.progress import Outcome
@@ -72,6 +80,9 @@ def _exit_soon(code: int) -> None:
 class ProcessWorker(Worker):
     _dumps = staticmethod(lambda value: pack(value, None))
     _retiring: str | None = None
+    _evidence: Evidence | None = None  # of the batch in hand
+    _is_proving = False
+    _slowest_s = 0.0
 
     def __init__(self, setup: WorkerSetup, pool: Pool, context: WorkerContext) -> None:
         self._pool, self._channel, self._nbytes = pool, Channel(context.fd, True), 0
@@ -85,11 +96,17 @@ class ProcessWorker(Worker):
         )
         limit = setup.config.worker_memory_limit
         self._memory_limit = None if limit is None else MemoryLimit(limit)
+        began = time.perf_counter()
         super().__init__(setup, context.index, pool, context.heartbeat)
+        self._note_slowest(time.perf_counter() - began)
+        self._witness = Witness(setup.config, self._fetcher)
+
+    def _note_slowest(self, seconds: float) -> None:
+        self._slowest_s, self._heartbeat[heartbeat.SLOWEST_MS] = seconds, int(1000 * seconds)
 
     def _is_needed(self) -> bool:
         """Whether the trainer waits for this worker."""
-        return self._heartbeat[heartbeat.AWAITED] == self._heartbeat[heartbeat.TASK]
+        return self._is_proving or self._heartbeat[heartbeat.AWAITED] == self._heartbeat[heartbeat.TASK]
 
     def serve(self) -> bool:
         """True if it retires, and false if the loader closes."""
@@ -99,21 +116,43 @@ class ProcessWorker(Worker):
             if type(message) is tuple:
                 self._serve_one(tuple.__new__(Request, message))
             else:
-                self.begin(message)
+                self._obey(message)
             if self._retiring:
                 return True
         return False
 
+    def _obey(self, message: BeginEpoch | Proof) -> None:
+        if isinstance(message, Proof):
+            self._prove(message)
+        else:
+            self.begin(message)
+            self._witness.begin_epoch()
+
+    def _prove(self, proof: Proof) -> None:
+        self._take_up(proof.serial)
+        self._is_proving = self._fetcher.is_replacement = True
+        if self._bad_start is not None:
+            objection: str | None = f"it could not start: {failures.thaw(self._bad_start)}"
+        else:
+            objection = Prover(self._config, self._fetcher, pickle.loads(proof.begin.spares)).objection(proof)
+        self._is_proving, self._heartbeat[heartbeat.TASK], self._heartbeat[heartbeat.ALLOWANCE] = False, 0, 0
+        if objection is not None or (proof.trail is None and not self._fetcher.is_known):
+            self._retiring = TRIAL_IS_OVER  # Its dataset may now be in a state that no worker's ever had.
+        self._channel.send(pickle.dumps(Verdict(objection, self._retiring)))
+
     def _serve_one(self, request: Request) -> None:
         self._take_up(request.serial)
-        self._respond(request.serial, self.answer(request.number, request.indices, request.retry))
+        self._respond(request.serial, self.answer(*request[1:]))
 
     def _take_up(self, serial: int) -> None:
         self._fetcher.reader.work_on_batch(1)
         self._heartbeat[heartbeat.TASK] = serial
 
     def _respond(self, serial: int, reply: tuple[Any, ...]) -> None:
-        frame = pickle.dumps((serial, reply, self._sent, self._nbytes, self._retiring))
+        frame = pickle.dumps((serial, reply, self._sent, self._nbytes, self._retiring, self._evidence))
+        self._evidence = None
+        if reply[BUSY_S] > self._slowest_s:
+            self._note_slowest(reply[BUSY_S])
         self._sent.clear()
         self._heartbeat[heartbeat.ALLOWANCE] = 0  # from here on it waits for the trainer
         self._channel.send(frame)
@@ -123,12 +162,18 @@ class ProcessWorker(Worker):
             indices = decode_indices(indices)
         except Exception as error:
             return Outcome.ERROR, self._frozen(error, "unpickling the indices of a batch")
+        if is_first := self._witness.is_before_first:
+            self._witness.before_first_batch()
         result = super()._load(number, indices, retry)
+        if is_first:
+            self._witness.after_first_batch()
         if self._memory_limit is not None:
             self._retiring = self._memory_limit.check(self._fetcher)
         return result
 
     def _packed(self, held: list[Any], indices: Any) -> tuple[Outcome, Any]:
+        if self._witness.is_on:
+            self._evidence = self._witness.look(held[0])
         try:
             if self._fetcher.is_plain:
                 payload = pickle.dumps(held[0], pickle.HIGHEST_PROTOCOL)
