@@ -4,9 +4,8 @@
 #include <stdlib.h>
 
 enum {
-    BLOCK = 64 << 10,          /* a multiple of every page size in use */
-    MIN_TRIM_BYTES = 32 << 20, /* spare memory below this is not worth giving back */
-    CONSUMER_BATCHES = 4,      /* the reader's current and last batch, and two that wait for the GPU */
+    BLOCK = 64 << 10,        /* a multiple of every page size in use */
+    LEAST_RESERVE = 8 << 20, /* spare memory below this is not worth giving back */
 };
 
 static unsigned flags_of(uint64_t state) { return state & 0xff; }
@@ -139,9 +138,21 @@ uint64_t slab_claim_tail(slab_table *table, int index) {
     return start == MAX_BLOCKS || overlaps_another(table, index, tail) ? 0 : slab_table_bytes() + start * BLOCK;
 }
 
-int slab_take_spare(slab_table *table, bool all, int pid) {
+uint64_t slab_reserve(slab_table *table) {
+    uint64_t two = 2 * table->largest_batch;
+    two += two / 16; /* a slab is that much larger than its field at most */
+    return two > LEAST_RESERVE ? two : LEAST_RESERVE;
+}
+
+uint64_t slab_useful_spare(slab_table *table) {
+    slab_usage usage = slab_table_usage(table);
+    uint64_t reserve = slab_reserve(table), most = table->peak_in_flight + reserve;
+    uint64_t taken = usage.total - usage.spare + usage.growing;
+    return most > taken + reserve ? most - taken : reserve;
+}
+
+int slab_take_spare(slab_table *table, uint64_t keep, int pid) {
     for (;;) {
-        uint64_t threshold = 2 * table->peak_in_flight + CONSUMER_BATCHES * table->largest_batch;
         uint64_t spare = 0, oldest_use = UINT64_MAX, oldest_state = 0;
         int oldest = -1;
         for (uint64_t i = 0, used = table->used; i < used; i++) {
@@ -150,7 +161,7 @@ int slab_take_spare(slab_table *table, bool all, int pid) {
             spare += table->slabs[i].capacity;
             if (last_used < oldest_use) oldest = i, oldest_use = last_used, oldest_state = state;
         }
-        if (oldest < 0 || (!all && (spare <= threshold || spare <= MIN_TRIM_BYTES))) return -1;
+        if (oldest < 0 || spare <= keep) return -1;
         if (take(&table->slabs[oldest], oldest_state, SLAB_WRITER, pid)) return oldest;
     }
 }
@@ -168,7 +179,6 @@ void slab_mark_empty(slab_table *table, int index) {
 void slab_drop(slab_table *table, int index, unsigned holds) { table->slabs[index].state &= ~(uint64_t)holds; }
 
 uint32_t slab_send(slab_table *table, int index) {
-    slab_note_in_flight(table, slab_table_usage(table).in_flight);
     return ticket_of(table->slabs[index].state |= SLAB_SENT);
 }
 

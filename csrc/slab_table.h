@@ -58,10 +58,14 @@ void slab_note_in_flight(slab_table *table, uint64_t bytes);
 /* Each returns the index of a slab that the caller now holds, or -1.
  * free:  the best fit. `mapped` has the generations that the caller has mapped, which win a tie.
  * empty: a new slab, which the caller must place and back with memory.
- * spare: the longest unused, for the caller to give back; unless `all`, only past the trim threshold. */
+ * spare: the longest unused, for the caller to give back, while more than `keep` bytes are spare. */
 int slab_take_free(slab_table *table, uint64_t bytes, unsigned hold, int pid, const uint64_t *mapped);
 int slab_take_empty(slab_table *table, uint64_t bytes, unsigned hold, int pid);
-int slab_take_spare(slab_table *table, bool all, int pid);
+int slab_take_spare(slab_table *table, uint64_t keep, int pid);
+/* The spare bytes that a pool always has use for: two batches. */
+uint64_t slab_reserve(slab_table *table);
+/* And those of a pool at work: also what fills it up to the most that torch's loader would hold. */
+uint64_t slab_useful_spare(slab_table *table);
 
 /* Gives a new slab the lowest range of the file that is free. False if there is none just now. */
 bool slab_place(slab_table *table, int index);

@@ -30,7 +30,7 @@ cdef extern from "slab_table.h" nogil:
     ctypedef struct slab_entry:
         uint64_t generation, capacity
     ctypedef struct slab_table:
-        uint64_t used, largest_batch, has_no_holes
+        uint64_t used, clock, has_no_holes
         counter_table counts
         slab_entry *slabs
     ctypedef struct slab_usage:
@@ -42,7 +42,9 @@ cdef extern from "slab_table.h" nogil:
     void slab_note_batch(slab_table *table, uint64_t size)
     int slab_take_free(slab_table *table, uint64_t size, unsigned hold, int pid, const uint64_t *mapped)
     int slab_take_empty(slab_table *table, uint64_t size, unsigned hold, int pid)
-    int slab_take_spare(slab_table *table, bint everything, int pid)
+    int slab_take_spare(slab_table *table, uint64_t keep, int pid)
+    uint64_t slab_reserve(slab_table *table)
+    uint64_t slab_useful_spare(slab_table *table)
     bint slab_place(slab_table *table, int index)
     slab_range slab_range_of(slab_table *table, int index)
     uint64_t slab_claim_tail(slab_table *table, int index)

@@ -125,7 +125,7 @@ def test_memory_is_bounded_when_shapes_keep_changing(load):
     loader, before = load(Growing(), 1), file_bytes()
     for at, batch in enumerate(loader):
         assert batch[0, 0, 0] == batch[0, 0, -1] == at
-        assert max(pool_bytes(loader), file_bytes() - before) < 160e6
+        assert max(pool_bytes(loader), file_bytes() - before) < 90e6
 
 
 @pytest.mark.native
@@ -183,11 +183,12 @@ def test_a_batch_that_cannot_fit_is_a_memory_error_with_the_numbers(load):
         batches._shutdown_workers()  # torch's iterator takes 10 s over it when the garbage collector asks
 
 
-def test_a_batch_past_the_file_size_limit_is_a_memory_error_that_names_the_limit(way):
+@pytest.mark.parametrize(("batches", "row"), [(1, 1 << 19), (12, 1 << 16)])
+def test_batches_past_the_file_size_limit_still_arrive(way, batches, row):
     def check():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (8 << 20, 8 << 20))
-        with pytest.raises(MemoryError, match=r"needs 16.*file size limit of 8.*ulimit -f"):
-            list(way(Ramp(1, row=1 << 20), num_workers=1))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (4 << 20, 4 << 20))
+        kept = list(way(Ramp(batches, row), num_workers=1))
+        assert len(kept) == batches and all(is_batch(rows, at) for at, (rows, _) in enumerate(kept))
 
     in_child(check)
 

@@ -50,8 +50,7 @@ def test_free_ranges_join_and_split_around_a_held_slab():
         for count in (8, 1, 32, 2, 16, 1):
             fields = [filled(pool, 8 * MIB // count, value) for value in range(count)]
             assert all(map(holds, fields, range(count))) and holds(held, 255)
-            with pytest.raises(MemoryError, match=r"already holds 9.*file size limit of 10"):
-                filled(pool, MIB, 0)
+            assert all(field.lease for field in fields) and filled(pool, MIB, 0).lease is None
             fields.clear()
 
     in_child(check)
@@ -89,9 +88,8 @@ def test_a_range_that_a_forked_child_can_read_is_not_reused():
 
         with forked(still_right):
             fields.clear()
-            with pytest.raises(MemoryError):
-                filled(pool, 4 * MIB, 2)
-        assert holds(filled(pool, 4 * MIB, 2), 2)
+            assert filled(pool, 4 * MIB, 2).lease is None
+        assert filled(pool, 4 * MIB, 2).lease is not None
 
     in_child(check)
 
@@ -104,13 +102,12 @@ def test_writers_that_race_for_ranges_and_are_killed_at_any_moment():
         limit_files(os.fstat(pool.handle[0]).st_size)
         sizes, fields = random.Random(value), []
         while True:
-            try:
-                fields.append(filled(pool, sizes.randrange(70_000, 400_000), value))
-            except MemoryError:  # the pool has given back every spare slab, so the next ones are new
+            fields.append(filled(pool, sizes.randrange(70_000, 400_000), value))
+            if fields[-1].lease is None:  # the file is full
                 assert all(holds(field, value) for field in fields)
                 fields.clear()
-                with pytest.raises(MemoryError):
-                    filled(pool, 64 * MIB, value)
+                # This gives back every spare slab, so the next ones are new.
+                assert allocate(pool, (64 * MIB,), torch.uint8).lease is None
                 rounds[value] += 1
 
     def start(value):

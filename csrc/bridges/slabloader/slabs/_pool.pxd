@@ -35,7 +35,7 @@ cdef class Slabs:
     cdef int back(self, int index) noexcept nogil
     cdef void punch(self, int index) noexcept
     cdef void deallocate(self, int index) noexcept
-    cdef void trim(self, bint everything) noexcept
+    cdef void trim(self, uint64_t keep) noexcept
     cdef void release(self, Mapping mapping, unsigned hold) noexcept
     cdef void free_quarantined(self) noexcept
     cdef void reclaim(self, int dead) noexcept

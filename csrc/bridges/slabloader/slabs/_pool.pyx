@@ -67,9 +67,8 @@ cdef class Mapping:
             memory_unmap(self.start, self.size)
 
 
-cdef str file_size_limit():
-    limit = format_size(resource.getrlimit(resource.RLIMIT_FSIZE)[0])
-    return f"the file size limit of {limit}, which counts shared memory as a file. Raise it with ulimit -f."
+class FileIsFull(Exception):
+    """`ulimit -f` counts the whole pool as one file. What does not fit goes by the heap and by pickle."""
 
 
 cdef list living_witnesses(Mapping mapping):
@@ -149,9 +148,9 @@ cdef class Slabs:
             memory_cut_off(self.fd, end)  # if that fails too, total_bytes shows it
         slab_mark_empty(self.table, index)
 
-    cdef void trim(self, bint everything) noexcept:
+    cdef void trim(self, uint64_t keep) noexcept:
         cdef int index
-        while (index := slab_take_spare(self.table, everything, self.pid)) >= 0:
+        while (index := slab_take_spare(self.table, keep, self.pid)) >= 0:
             self.deallocate(index)
 
     cdef void release(self, Mapping mapping, unsigned hold) noexcept:
@@ -165,7 +164,7 @@ cdef class Slabs:
         else:
             self.quarantined.append(mapping)
             self.free_quarantined()
-            self.trim(False)
+            self.trim(slab_useful_spare(self.table))
 
     cdef void free_quarantined(self) noexcept:
         """Frees the released slabs that no forked child can still read."""
@@ -206,7 +205,7 @@ cdef class Slabs:
                 self.retire(mapping.index)
             self.quarantined.clear()
             self.reclaim_from_dead(())
-            self.trim(True)  # which also works without holes
+            self.trim(0)  # which also works without holes
             for index in range(<int>self.table.used):
                 if not slab_flags(self.table, index) & SLAB_READER:
                     self.punch(index)
@@ -265,7 +264,9 @@ cdef class Pool:
                 slabs.fd = memory_create()
                 if slabs.fd < 0 or not memory_reserve(slabs.fd, slab_table_bytes() - 1, 1):
                     if errno == EFBIG:
-                        raise OSError(EFBIG, f"A pool of batches does not fit {file_size_limit()}")
+                        limit = format_size(resource.getrlimit(resource.RLIMIT_FSIZE)[0])
+                        raise OSError(EFBIG, f"A pool of batches does not fit the file size limit of {limit}, "
+                                      "which counts shared memory as a file. Raise it with ulimit -f.")
                     PyErr_SetFromErrno(OSError)
         slabs.table_mapping = map_range(slabs.fd, 0, slab_table_bytes(), False)
         slabs.table = <slab_table *>slabs.table_mapping.start
@@ -282,11 +283,26 @@ cdef class Pool:
         """Gives back all memory but the batches still held, which stay valid."""
         self.slabs.close()
 
-    def trim(self):
-        """Gives back the slabs that nobody holds. Any thread may call it, since it keeps the GIL."""
-        if self.usable_here:
-            self.slabs.free_quarantined()
-            self.slabs.trim(True)
+    def trim(self, uint64_t keep=0):
+        """Gives back the slabs that nobody holds, but for `keep` bytes at most. Returns the bytes left.
+
+        Any thread may call it, since it keeps the GIL.
+        """
+        if not self.usable_here:
+            return 0
+        self.slabs.free_quarantined()
+        self.slabs.trim(keep)
+        return slab_table_usage(self.slabs.table).spare
+
+    @property
+    def reserve(self):
+        """The spare bytes that it keeps even beside batches that the program holds."""
+        return slab_reserve(self.slabs.table)
+
+    @property
+    def uses(self):
+        """Rises whenever any process takes a slab."""
+        return self.slabs.table.clock
 
     @property
     def handle(self):
@@ -332,7 +348,9 @@ cdef class Pool:
         lease.slabs, lease.hold = self.slabs, hold
         lease.mapping.held = hold == SLAB_READER
         live_leases += 1
-        if self.pinner is not None and hold == SLAB_READER:
+        if hold == SLAB_WRITER:
+            slab_note_in_flight(self.slabs.table, slab_table_usage(self.slabs.table).in_flight)
+        elif self.pinner is not None:
             # Pinning is slow, so keep all that was ever in use at once, behind fences or in the program.
             usage = slab_table_usage(self.slabs.table)
             slab_note_in_flight(self.slabs.table, usage.total - usage.spare)
@@ -360,9 +378,13 @@ cdef class Pool:
                 if index < 0:
                     index = self.grow(size, hold)
                 return None if index < 0 else self.lease(index, hold)
+            except FileIsFull:
+                if not slab_table_usage(slabs.table).spare:
+                    return None
+                slabs.trim(0)
             except MemoryError:
                 if slab_table_usage(slabs.table).spare:
-                    slabs.trim(True)
+                    slabs.trim(0)
                 elif self.wait_for_room is None or not self.wait_for_room(size, True):
                     raise
 
@@ -383,10 +405,7 @@ cdef class Pool:
         if error == EAGAIN:
             return -1
         if error == EFBIG:
-            raise MemoryError(
-                f"One field of this batch needs {format_size(size)} ({size} bytes), and the pool already "
-                f"holds {format_size(usage.total)}. That does not fit {file_size_limit()} Or use a smaller "
-                "batch_size, or hold fewer batches.")
+            raise FileIsFull
         if error:
             raise MemoryError(
                 f"One field of this batch needs {format_size(size)} ({size} bytes), but only "

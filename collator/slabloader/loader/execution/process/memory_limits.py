@@ -16,8 +16,8 @@ from slabloader.system.memory import available_memory
 from slabwatch.units import format_size
 from slabwatch.workers import private_memory, tells_shared_pages
 
-_SHARE_OF_FREE_MEMORY = 4  # a quarter: other ranks and other loaders want theirs
-_ALWAYS_FITS = 64 << 20  # below this, reading the memory limits would be the larger cost
+_SHARE_OF_FREE_MEMORY = 4  # a quarter of the rank's: the trainer and other loaders want theirs
+_ALWAYS_FITS = 32 << 20  # below this, reading the memory limits would be the larger cost
 _FREE_BYTES = 32 << 20  # small batches get their lead before the next slow sample, and not after it
 _SHARE_FOR_WORKERS = 2  # half: what the trainer itself will yet need is not known
 _COPIES_ARE_UNSEEN = (
@@ -25,6 +25,11 @@ _COPIES_ARE_UNSEEN = (
     "what a worker allocates, but not the pages of the trainer's that it copies by writing to them, as "
     "reading a large list of Python objects does. Keep such a list in a SharedList."
 )
+
+
+def _share_of_memory(own: int) -> int:
+    """For this rank's batches in preparation, which have `own` bytes already."""
+    return (available_memory() // local_ranks() + own) // _SHARE_OF_FREE_MEMORY
 
 
 class Window:
@@ -62,14 +67,14 @@ class Window:
         if nbytes:
             size = max(size, int(self._free_bytes // nbytes))
             if self._budget is None and nbytes * min(size, limit) > _ALWAYS_FITS:
-                self._budget = (available_memory() + int(nbytes * min(size, limit))) // _SHARE_OF_FREE_MEMORY
+                self._budget = _share_of_memory(self._pool.total_bytes)
             if self._budget is not None:
                 limit = max(1, min(limit, int(self._budget // nbytes)))
         elif self._is_given:
             limit = 1  # one batch first, to learn its size
         self.size, self.can_deepen = min(size, limit), size < limit and nbytes > 0
         if self._earned or self._free_bytes:
-            self._pool.note_in_flight(int(self.size * nbytes / 2))  # it keeps twice that
+            self._pool.note_in_flight(int(self.size * nbytes))
 
 
 def workers_that_fit(pid: int) -> int:
@@ -105,10 +110,7 @@ class RoomWaiter:
         ahead = self._pool.bytes_in_flight
         if self._budget is not None:
             return ahead + size <= self._budget
-        return (
-            ahead + size <= _ALWAYS_FITS
-            or (ahead + size) * _SHARE_OF_FREE_MEMORY <= available_memory() + ahead
-        )
+        return ahead + size <= _ALWAYS_FITS or ahead + size <= _share_of_memory(ahead)
 
 
 class MemoryLimit:
