@@ -29,10 +29,6 @@ def _bits(tensor):
     return plain.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
 
 
-def _layout(tensor):
-    return [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
-
-
 def assert_same(ours, theirs):
     assert type(ours) is type(theirs)
     if isinstance(theirs, torch.Tensor):
@@ -41,7 +37,7 @@ def assert_same(ours, theirs):
         if theirs.is_quantized or theirs.layout is not torch.strided:
             assert torch.equal(ours.to_dense().dequantize(), theirs.to_dense().dequantize())
         elif theirs.numel() and not theirs.is_meta:
-            assert _layout(ours) == _layout(theirs)
+            assert ours.stride() == theirs.stride()
             assert torch.equal(_bits(ours), _bits(theirs))
     elif isinstance(theirs, np.ndarray):
         assert (ours.dtype, ours.shape, ours.tolist()) == (theirs.dtype, theirs.shape, theirs.tolist())

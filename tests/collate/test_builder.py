@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch.utils.data import default_collate
 
-from slabloader import Pad
+from slabloader import CollateError, Pad
 from slabloader.collate._builder import Builder
 from slabloader.collate.padding import pad_tree
 from slabloader.slabs._pool import Pool
@@ -68,6 +68,47 @@ def test_a_reused_buffer_in_a_padded_field(zeros, from_end, lengths):
             yield buffer[4 - length :] if from_end else buffer[:length]
 
     assert_same(streamed(samples(fresh=False), 4, {(): 0}), as_list(list(samples(fresh=True)), {(): 0}))
+
+
+def rewritten(buffer, value):
+    if type(buffer) is list:
+        buffer[0][:] = [value] * 2
+    else:
+        np.asarray(buffer.detach() if torch.is_tensor(buffer) else buffer)[...] = value
+    return buffer
+
+
+RINGS = {
+    "array": lambda: np.zeros((1, 2), np.int64),
+    "subclass": lambda: torch.zeros(3, 2).T.as_subclass(Tagged),
+    "requires_grad": lambda: torch.zeros(1, 2, requires_grad=True),
+    "lists": lambda: [[0, 0]],
+}
+
+
+@pytest.mark.usefixtures("either_reader")
+@pytest.mark.parametrize("pad", [None, {(): 0}])
+@pytest.mark.parametrize("kind", RINGS)
+def test_a_ring_of_buffers(kind, pad):
+    def samples(size):
+        ring = [RINGS[kind]() for _ in range(size)]
+        return (rewritten(ring[row % size], row) for row in range(6))
+
+    for size in (2, 3):
+        assert_same(streamed(samples(size), 6, pad), as_list(list(samples(6)), pad))
+
+
+def test_a_ring_of_buffers_after_a_row_of_another_dtype():
+    ring = np.zeros((2, 3), np.float32)
+    samples = (rewritten(ring[row % 2], row) if row else np.zeros(3) for row in range(6))
+    assert streamed(samples, 6)[:, 0].tolist() == list(range(6))
+
+
+def test_a_tensor_that_cannot_be_copied_is_not_overwritten_in_silence():
+    ring = [torch.zeros(3, device="meta") for _ in range(2)]
+    assert streamed((ring[row % 2] for row in range(6)), 6).shape == (6, 3)
+    with pytest.raises(CollateError, match="sample 2 was written into the tensor of sample 0"):
+        streamed((ring[row % 2].fill_(row) for row in range(6)), 6)
 
 
 def test_a_reused_list_in_a_padded_field():

@@ -79,16 +79,16 @@ def test_a_sample_that_contains_itself(collate):
     loop += [loop, loop]
     mapping["self"] = mapping
     for sample in (loop, mapping, collections.UserString("its items are its own type")):
-        with pytest.raises(CollateError, match="contains itself") as caught:
+        with pytest.raises(RecursionError, match="may contain itself"):
             collate([sample, sample])
-        assert isinstance(caught.value, RecursionError)
     assert isinstance(assert_like_torch(collate, [[1, 2], loop]), Exception)
 
 
-def test_the_limit_of_nesting(collate):
-    assert_like_torch(collate, [nested(MAX_DEPTH)] * 2)
+def test_what_is_nested_too_deeply_is_left_to_torch_but_cannot_be_padded(collate):
+    for depth in (MAX_DEPTH, MAX_DEPTH + 1):
+        assert not isinstance(assert_like_torch(collate, [nested(depth)] * 2), Exception)
     with pytest.raises(CollateError, match=f"more than {MAX_DEPTH} levels"):
-        collate([nested(MAX_DEPTH + 1)])
+        collate([([1], nested(MAX_DEPTH))], {0: 0})
 
 
 def test_a_list_that_is_emptied_while_it_is_read(collate):

@@ -10,6 +10,7 @@ import torch
 from slabloader.collate import tensor_layout
 from slabloader.collate._columns import stack_natively
 from slabloader.collate._views import kernel_name, reads_flags_in_place, uses_exchange_api
+from slabloader.slabs import storage_layout
 
 pytestmark = pytest.mark.native
 
@@ -41,6 +42,12 @@ def test_the_probe_finds_the_same_words_whatever_mode_the_import_is_in(mode):
 def test_the_probe_gives_up_if_torch_does_not_tell_its_keys(monkeypatch):
     monkeypatch.setattr(tensor_layout, "dispatch_keys", lambda tensor: 0)
     assert tensor_layout.probe() == (0, 0, 0, 0)
+
+
+def test_the_fields_that_let_a_storage_grow_are_found_in_any_mode():
+    with torch.inference_mode(), torch.device("meta"):
+        found = storage_layout.probe()
+    assert all(found) and found == storage_layout.probe()
 
 
 def test_plain_tensors_are_stacked_without_torch():

@@ -10,6 +10,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils.data import DataLoader, default_collate
 from torch.utils.data._utils.collate import default_collate_fn_map
 
@@ -74,7 +75,15 @@ def tensor_cases():
         yield f"{name} first", [item, plain]
         yield f"{name} later", [plain, plain, item]
         yield f"{name} alone", [item, item]
-    yield "uint8, int32", [torch.tensor(1, dtype=torch.uint8), torch.tensor(300, dtype=torch.int32)]
+    yield "uint8, int32", [torch.tensor(1, dtype=torch.uint8), torch.tensor(200, dtype=torch.int32)]
+    yield "ruined by uint8", [torch.tensor(1, dtype=torch.uint8), torch.tensor(300, dtype=torch.int32)]
+    yield "ruined by no sign", [torch.tensor(1, dtype=torch.uint8), torch.tensor(-1, dtype=torch.int8)]
+    yield "ruined by float16", [plain.half(), plain * 70_000]
+    yield "rounded", [plain, torch.tensor([0.1, float("-inf")], dtype=torch.float64)]
+    for shape in ((2, 1, 4, 5), (1, 3, 4, 5), (2, 3, 1, 1), (2, 3, 1, 5), (2, 3, 4, 5, 6)):
+        moved = ramp(shape[0], *shape[2:], shape[1]).movedim(-1, 1)
+        yield f"channels last of {shape}", [moved, moved]
+        yield f"one channels last of {shape}", [moved]
     yield "uint8, quantized", [plain.byte(), quantized]
     yield "float16, bfloat16", [plain.half(), plain.bfloat16()]
     yield "int64, float32", [plain.long(), plain]
@@ -126,6 +135,7 @@ def other_cases():
     record.source = "disk"
     batches = [
         *([2.5, 1], [1, 2.5], [True, False], [True, 2], [2, True], [Colour.RED, Colour.GREEN]),
+        *([1, 0.1, 2**53 + 1], [0.1, 2**53 + 1], [1, 1e39], [1, 0.5, 2**63], [0.5, 2**64], [1, 0.5, True]),
         *([2**63], [1, 2**63], [-(2**63), 2**63 - 1], [1, None], [1, torch.tensor(2)], [float("nan"), -0.0]),
         *([np.float32(1), np.float64(2)], [np.float32(1), 2.5], [np.uint8(1), 300], [np.uint64(1)] * 2),
         *([np.timedelta64(1)], [np.datetime64(1, "s")], [np.longdouble(1)], [1j], [None], [Box(1)], [{1}]),
@@ -158,22 +168,24 @@ def test_in_the_main_process(collate):
         assert_like_torch(collate, samples)
 
 
-def test_a_worker_gives_the_main_processs_results():
-    collator = Collator()
-
+def outcomes_in_a_worker(collate, names):
     def collate_case(name):
-        result = outcome(collator, CASES[name])
+        result = outcome(collate, CASES[name])
         return type(result) if isinstance(result, Exception) else result
 
-    refused = "mappingproxy", "requires_grad", "Parameter"  # no pickle, or no way back for a gradient
-    names = [name for name in CASES if not any(word in name for word in refused)]
-    loader = DataLoader(names, batch_size=None, num_workers=1, collate_fn=collate_case, timeout=20)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        results = list(loader)
-    for name, ours in zip(names, results, strict=True):
+        return list(DataLoader(names, batch_size=None, num_workers=1, collate_fn=collate_case, timeout=60))
+
+
+def test_a_worker_gives_what_torchs_does_or_where_that_fails_the_main_processs_result():
+    refused = "mappingproxy", "requires_grad", "Parameter"  # no pickle, or no way back for a gradient
+    names = [name for name in CASES if not any(word in name for word in refused)]
+    results = [outcomes_in_a_worker(collate, names) for collate in (Collator(), default_collate)]
+    for name, ours, theirs in zip(names, *results, strict=True):
         print(name)
-        theirs = outcome(default_collate, CASES[name])
+        if isinstance(theirs, type) or name.startswith("ruined"):
+            theirs = outcome(default_collate, CASES[name])
         if isinstance(theirs, Exception):
             assert issubclass(ours, type(theirs)), name
         else:
@@ -233,3 +245,20 @@ def test_batches_large_enough_for_threads_and_streaming_stores(odd):
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.float16, torch.float32, torch.int64, torch.complex128])
 def test_large_images_with_their_channels_moved(collate, dtype):
     assert_like_torch(collate, [ramp(150, 160, 3, dtype=dtype).permute(2, 0, 1)] * 2)
+
+
+def test_tangents_reach_the_batch(collate, monkeypatch):
+    monkeypatch.setenv("PYTORCH_JIT", "0")  # or the first dual tensor has torch compile for seconds
+    with forward_ad.dual_level():
+        rows = [forward_ad.make_dual(ramp(2), ramp(2) * factor) for factor in (2, 3)]
+        for batch in (collate(rows), collate(rows, {(): 0})):
+            assert forward_ad.unpack_dual(batch).tangent.tolist() == [[2, 4], [3, 6]]
+
+
+def test_numbers_and_arrays_go_to_the_default_device(collate):
+    samples = [(1, np.ones(2), ramp(2))] * 2
+    with torch.device("meta"):
+        assert [field.is_meta for field in collate(samples)] == [
+            each.is_meta for each in default_collate(samples)
+        ]
+        assert collate(samples)[0].is_meta

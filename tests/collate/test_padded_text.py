@@ -116,3 +116,14 @@ def test_a_collator_that_has_changed_is_noticed(monkeypatch):
     monkeypatch.setattr(DataCollatorWithPadding, "__call__", lambda self, some: stock(self, some[::-1]))
     ours = Collator(DataCollatorWithPadding(BertTokenizer(WORDS)))
     assert [ours(rows(1, 3))["labels"].tolist() for _ in range(2)] == [[3, 1]] * 2
+
+
+def test_an_empty_first_label_does_not_drop_the_others():
+    theirs = DataCollatorWithPadding(BertTokenizer(vocab=WORDS))
+    ours = Collator(theirs)
+    whole, lacking = (
+        [{"input_ids": torch.ones(2, dtype=torch.int64), "labels": torch.tensor(each)} for each in labels]
+        for labels in ((0.5, 1.5), ([], 2.5))
+    )
+    assert_same(ours(whole), theirs(whole))
+    assert outcome(ours, lacking) is outcome(theirs, lacking) is ValueError

@@ -199,3 +199,18 @@ def test_dtypes_that_do_not_promote_are_named(collate):
 def test_the_sign_of_a_zero_filler_is_kept(collate):
     rows = [torch.ones(1), torch.ones(2)]
     assert [bool(collate(rows, {(): zero})[0, 1].signbit()) for zero in (0.0, -0.0)] == [False, True]
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("form", [lambda row: row, list, lambda row: [list(part) for part in row]])
+def test_gradients_reach_the_rows(collate, side, form):
+    rows = [torch.ones(length, 2, requires_grad=True) for length in (1, 3)]
+    batch = collate([{"x": form(row)} for row in rows], {"x": Pad(9, side=side, mask="mask")})
+    (batch["x"] * torch.arange(3)[:, None]).sum().backward()
+    assert [row.grad[:, 0].tolist() for row in rows] == [[2 if side == "left" else 0], [0, 1, 2]]
+    assert (batch["x"][~batch["mask"]] == 9).all()
+
+
+def test_a_ragged_row_whose_first_part_is_empty_is_refused(collate):
+    with pytest.raises(CollateError, match="sample 1 is not an array"):
+        collate([[], [[], [1, 2]]], {(): 0})

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 
 from slabloader import Collator
 
-MIXED = [{"x": np.ones(20_000, "f4"), "y": 2.5 if row % 2 else 1} for row in range(12)]
+MIXED = [{"x": np.ones(20_000, "f4"), "y": np.float32(2.5) if row % 2 else 1} for row in range(12)]
 
 
 @pytest.mark.native
@@ -59,7 +59,7 @@ def test_reasons(samples, reason, caplog):
 def test_long_names_and_more_fields_than_counters():
     collator = Collator()
     keys = ["語" * 200, "\0\x1f\ud800", *range(300)]
-    assert list(collator([dict.fromkeys(keys, 1), dict.fromkeys(keys, 2.5)])) == keys
+    assert list(collator([dict.fromkeys(keys, 1), dict.fromkeys(keys, True)])) == keys
     stats = collator.stats()
     assert set(stats) == {"batches", "bytes", "pool_bytes", "fallbacks"}
     assert all(reasons == {"mixed types": 1} for reasons in stats["fallbacks"].values())

@@ -141,7 +141,7 @@ def test_batch_transform_runs_where_the_batch_is_made(workers, dataset):
 def test_stats(workers, caplog):
     def load(index):
         time.sleep(0.3 * (index == 11))
-        return {"image": np.zeros(50_000), "mixed": index if index % 2 else 0.5}
+        return {"image": np.zeros(50_000), "mixed": index if index % 2 else np.float32(0.5)}
 
     loader = DataLoader(Calls(load, 20), 4, num_workers=workers)
     list(loader)

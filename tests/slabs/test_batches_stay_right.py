@@ -186,5 +186,15 @@ def test_each_field_has_a_storage_of_its_own_size(load):
         torch.save(tensor, file := io.BytesIO())
         assert file.tell() < tensor.nbytes + 4096
         assert torch.equal(torch.load(io.BytesIO(file.getvalue())), tensor)
-    with pytest.raises(RuntimeError, match="not resizable"):
-        rows.resize_(2 * rows.numel())
+
+
+@pytest.mark.native
+def test_a_batch_can_grow_and_its_views_follow(load):
+    loader = load(Ramp())
+    rows, labels = next(iter(loader))
+    first = rows[0]
+    rows.resize_(2 * BATCH, rows.shape[1])[BATCH:] = -2
+    torch.arange(100, out=labels.resize_(0))
+    churn(loader)
+    assert is_batch(rows[:BATCH], 0) and (rows[BATCH:] == -2).all() and labels.tolist() == list(range(100))
+    assert first.data_ptr() == rows.data_ptr()

@@ -5,6 +5,7 @@ import threading
 import pytest
 import torch
 from torch import cat
+from torch.autograd import forward_ad
 from torch.utils.data import default_collate, get_worker_info
 from torch.utils.data._utils.collate import collate_tensor_fn
 
@@ -39,6 +40,11 @@ def into_shared(rows):
     return torch.cat(rows, out=out.resize_(3 * len(rows), 64, 48))
 
 
+def tangent_of(join, rows):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(join([forward_ad.make_dual(row, 2 * row) for row in rows])).tangent
+
+
 PLACED = {
     "stack": torch.stack,
     "last axis": lambda rows: torch.stack(rows, -1),
@@ -63,6 +69,8 @@ LEFT_TO_TORCH = {
     "grown": lambda rows: torch.stack(rows).resize_(5, 3, 64, 48).index_fill_(0, torch.tensor(4), 0),
     "out": lambda rows: torch.stack(rows, out=torch.zeros(2, 3, 64, 48).resize_(0)),
     "vmap": lambda rows: torch.vmap(lambda row: torch.cat([row, row, row]))(torch.stack(rows)) + 0,
+    "tangent": lambda rows: tangent_of(torch.cat, rows),
+    "collated tangent": lambda rows: tangent_of(default_collate, rows),
     "meta": lambda rows: torch.tensor(torch.zeros(1 << 20, device="meta").is_meta),
 }
 
@@ -73,7 +81,8 @@ def in_every_way(rows):
 
 
 @both
-def test_results_are_torchs_and_are_made_in_place(loader_of):
+def test_results_are_torchs_and_are_made_in_place(loader_of, monkeypatch):
+    monkeypatch.setenv("PYTORCH_JIT", "0")  # or the first dual tensor has torch compile for seconds
     batches = list(loader_of(SAMPLES, collate_fn=in_every_way, num_workers=1))
     for number, (made, placed) in enumerate(batches):
         assert_same(made, in_every_way(SAMPLES[4 * number : 4 * number + 4])[0])
@@ -163,7 +172,6 @@ def test_a_kept_buffer_can_grow_later(loader_of):
     assert torch.equal(torch.cat(batches), torch.stack(SAMPLES))
 
 
-@pytest.mark.skipif(not hasattr(torch.UntypedStorage, "_swap_data_ptr_"), reason="needs a newer torch")
 def test_views_follow_a_tensor_that_grows():
     def collate(rows):
         batch = torch.stack(rows)
@@ -185,13 +193,27 @@ def test_an_array_still_views_a_tensor_that_was_emptied():
     assert_same(next(iter(drop_in(SAMPLES, collate_fn=collate, num_workers=1))), collate(SAMPLES[:4]))
 
 
+@both
 @pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
-def test_an_out_that_cannot_grow_is_explained():
+def test_an_out_grows(loader_of):
     def collate(rows):
         return torch.stack(rows, out=torch.zeros(2, 3, 64, 48))
 
-    with pytest.raises(RuntimeError, match="Make one that must grow with"):
-        list(drop_in(SAMPLES, collate_fn=collate, num_workers=1))
+    assert torch.equal(
+        torch.cat(list(loader_of(SAMPLES, collate_fn=collate, num_workers=1))), torch.stack(SAMPLES)
+    )
+
+
+def test_appending_in_a_loop_takes_few_slabs():
+    def collate(rows):
+        batch, placed = torch.stack(rows), 0
+        for row in SAMPLES:
+            batch = torch.cat([batch, row[None]])
+            placed += in_shared_slab(batch)
+        return batch, placed
+
+    ((batch, placed),) = drop_in(SAMPLES[:4], collate_fn=collate, num_workers=1)
+    assert torch.equal(batch, torch.stack(SAMPLES[:4] + SAMPLES)) and 0 < placed <= 4
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

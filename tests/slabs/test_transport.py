@@ -13,7 +13,7 @@ from slabloader.slabs._field import allocate
 from slabloader.slabs._pool import Pool
 from slabloader.slabs.transport import copy_to_slabs, pack
 from tests.collate.helpers import assert_same
-from tests.slabs.helpers import in_shared_slab, pool_bytes
+from tests.slabs.helpers import in_child, in_shared_slab, pool_bytes
 
 LARGE = 20_000
 Pair = collections.namedtuple("Pair", "left right")
@@ -82,10 +82,10 @@ def arrays_in(value):
 
 
 @pytest.mark.native
-def test_large_tensors_and_arrays_travel_by_slab(way):
+def test_large_tensors_stay_in_slabs_and_arrays_are_private(way):
     for batch in through(way, large_things, 3):
         assert_same(batch, large_things())
-        assert all(map(in_shared_slab, arrays_in(batch)))
+        assert all(in_shared_slab(each) == torch.is_tensor(each) for each in arrays_in(batch))
         assert batch["Fortran order"].flags.f_contiguous and batch["reversed"].flags.writeable
 
 
@@ -127,6 +127,40 @@ def test_a_small_view_of_a_huge_tensor_moves_only_its_own_bytes(way):
     assert (column == 3).all() and (row == 3).all() and (array[:LARGE] == 3).all()
     assert [it.untyped_storage().nbytes() for it in (column, row)] == [400, 4 * LARGE]
     assert pool_bytes(loader) < 2 << 20
+
+
+def views():
+    square = ramp(200, 200)
+    return {
+        "expanded": square.expand(32, 1, 200, 200),
+        "expanded row": square[3].expand(500, 200),
+        "windows": ramp(LARGE).unfold(0, 100, 1),
+        "cropped": square[1:, :150],
+        "every other": ramp(10)[::2],
+        "one column": ramp(1, 5).T,
+        "empty": square[:0].T,
+    }
+
+
+@pytest.mark.native
+def test_views_keep_their_strides_and_cost_no_more_than_their_storage(way):
+    (batch,) = through(way, lambda: {name: view for name in views() for view in [views()[name]]})
+    for name, view in views().items():
+        assert_same(batch[name], view)
+        assert batch[name].stride() == view.stride()
+        assert batch[name].untyped_storage().nbytes() <= view.untyped_storage().nbytes()
+
+
+def test_an_expanded_column_of_a_huge_tensor_moves_one_column():
+    column = ramp(100, 1000)[:, 7].expand(5000, 100)
+    arrived = pickle.loads(pack(column, None))
+    assert torch.equal(arrived, column) and arrived.untyped_storage().nbytes() == 400
+
+
+def test_a_later_fork_writes_to_its_own_arrays(way):
+    (array,) = through(way, lambda: np.ones(LARGE))
+    in_child(lambda: array.fill(0))
+    assert array.all()
 
 
 def test_a_function_that_reuses_its_buffers(way):

@@ -13,8 +13,17 @@ from typing import Any
 from torch.utils.data import get_worker_info
 
 from slabloader.collate.recipe import WHOLE_BATCH, Recipe, report_fallback, stack_into
-from slabloader.slabs.backend import LENT, Pool, connect_worker, copy_to_slabs, new_per_process_pool, new_pool
-from slabloader.slabs.pinning import can_pin, pinner
+from slabloader.slabs.backend import (
+    LENT,
+    PerProcessPool,
+    Pool,
+    connect_worker,
+    copy_to_slabs,
+    new_per_process_pool,
+    new_pool,
+)
+from slabloader.slabs.pinning import can_pin, pinner, separated
+from slabloader.slabs.spare import watcher
 from slabloader.system.native import warn_portable
 from slabloader.torch_internals import is_spawning
 
@@ -27,6 +36,20 @@ def _counter_name(field: str, reason: str) -> str:
     return field.encode(errors="replace")[:_FIELD_BYTES].decode(errors="ignore") + _SEPARATOR + reason
 
 
+class _Memory:
+    """A Collator's pools, as the watcher of spare slabs sees them."""
+
+    def __init__(self, shared: "PerProcessPool | None") -> None:
+        self._shared = shared
+        self.private: Pool | None = None
+
+    def pools(self) -> "list[Pool]":
+        return list(filter(None, (self.private, self._shared and self._shared.by_pid.get(os.getpid()))))
+
+    def let_go_of_pools(self) -> None:
+        """They stay, since they hold the statistics, and workers may be writing to one."""
+
+
 class Collator:
     """A `collate_fn` that gives the results of `default_collate`, written straight into reused slabs.
 
@@ -36,14 +59,19 @@ class Collator:
             sample itself. It cannot be combined with `fn`.
         pin_memory: Pin the slabs themselves. Leave the loader's own `pin_memory` off.
 
-    C writes arrays and CPU tensors of one dtype and shape, tensor subclasses, and numbers of one type, nested
-    up to 64 levels deep. A subclass's own `__torch_function__` decides its batch's type and metadata. Any
-    other field goes to torch, with one warning: mixed types or dtypes, `requires_grad`, subclasses with their
-    own dispatch or pickling, and types with a registered handler.
+    C writes arrays and CPU tensors of one dtype and shape, tensor subclasses, numbers of one type, and ints
+    among floats, nested up to 64 levels deep. A subclass's own `__torch_function__` decides its batch's type
+    and metadata. Any other field goes to torch, with one warning: mixed types or dtypes, `requires_grad`,
+    subclasses with their own dispatch or pickling, and types with a registered handler. So does every field
+    under forward-mode AD or a default device.
+
+    As in torch, the trainer promotes mixed dtypes, and a worker's batch has the first sample's dtype and is
+    in C order. A worker promotes only where torch's cast would fail, wrap an integer or overflow a float.
 
     In a worker, what `fn` makes with `default_collate`, `torch.stack`, `torch.cat`, `clone` or `torch.zeros`
     is made in a slab. Any other tensor or array over 64 KiB is copied into one, and so is a buffer that `fn`
-    keeps. Under torch's loader a result that does not pickle stalls the loop, as it does without this.
+    keeps. The trainer copies arrays out again, so that a later fork gets its own. Under torch's loader a
+    result that does not pickle stalls the loop, as it does without this.
 
     Hugging Face's `DataCollatorWithPadding` is done in C if it pads whole numbers to the longest row, returns
     torch's tensors, and its tokenizer has no padding code of its own. Each process makes its first batch both
@@ -66,13 +94,14 @@ class Collator:
         self._open()
 
     def _open(self) -> None:
-        self._private: Pool | None = None
         self._worker_pid = 0
         self._portable_batches = 0
         self._can_pin: bool | None = None  # asked at the first batch: a fork after that cannot use CUDA
         self._shared_pools = new_per_process_pool(pinner if self.pin_memory else None)
+        self._memory = _Memory(self._shared_pools)
         if self._shared_pools is not None:
             self._shared_pools.current()
+            watcher.watch(self._memory, is_starting=False)
         else:
             warn_portable()
 
@@ -91,9 +120,9 @@ class Collator:
             return None
         if pins:  # after a fork, copy-on-write could part private memory from its pinned pages
             return self._shared_pools.current()
-        if self._private is None or not self._private.usable_here:
-            self._private = new_pool(shared=False)
-        return self._private
+        if (pool := self._memory.private) is None or not pool.usable_here:
+            pool = self._memory.private = new_pool(shared=False)
+        return pool
 
     def _collate_in_worker(self, samples: Any) -> Any:
         parent = multiprocessing.parent_process()
@@ -118,6 +147,8 @@ class Collator:
 
     def _collate(self, samples: Any, pool: "Pool | None") -> Any:
         batch, builder = self.recipe.collate(samples, pool)
+        if self.pin_memory and self.recipe.fn is not None:
+            batch = separated(batch)
         if pool is None:
             self._portable_batches += 1
             return batch
@@ -137,9 +168,8 @@ class Collator:
         `fallbacks` is `{field: {reason: batches}}`, for about the first 250 pairs. A function of your own
         shows as `{"batch": {"collate_fn NAME": batches}}`.
         """
-        pools = [self._private, self._shared_pools.by_pid.get(os.getpid())] if self._shared_pools else []
         counts = collections.Counter(batches=self._portable_batches, bytes=0, pool_bytes=0)
-        for pool in filter(None, pools):
+        for pool in self._memory.pools():
             counts.update(pool.counts(), pool_bytes=pool.total_bytes)
         stats: dict[str, Any] = {"fallbacks": {}}
         for name, count in counts.items():
@@ -152,7 +182,7 @@ class Collator:
 
     def __getstate__(self) -> dict[str, Any]:
         """The settings alone, and the pool only for a process that is being started."""
-        local = ("_private", "_shared_pools", "_worker_pid", "_portable_batches", "_can_pin")
+        local = ("_memory", "_shared_pools", "_worker_pid", "_portable_batches", "_can_pin")
         state = {name: value for name, value in vars(self).items() if name not in local}
         if self._shared_pools and is_spawning():
             fd, owner, token = self._shared_pools.current().handle

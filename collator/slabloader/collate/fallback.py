@@ -4,6 +4,7 @@ import copy
 import enum
 import functools
 import json
+import operator
 from collections.abc import Mapping, MutableMapping, MutableSequence, Sequence
 from typing import Any
 
@@ -11,11 +12,11 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from slabloader.errors import CollateError, NestingError, annotate
-from slabloader.slabs.subclasses import is_ordinary_subclass
-from slabloader.torch_internals import HANDLERS, TEXT_HANDLER, is_stock_handler
+from slabloader.errors import NestingError, annotate, collate_error
+from slabloader.torch_internals import HANDLERS, TEXT_HANDLER, active_mode, is_stock_handler
 
 MAX_DEPTH = 64
+_DTYPE = operator.attrgetter("dtype")
 
 Path = tuple[Any, ...]
 Labels = Sequence[Any] | None
@@ -78,39 +79,6 @@ def rebuild_sequence(first: Any, values: list[Any]) -> Any:
     return batch
 
 
-def snapshot(item: Any) -> Any:
-    """A copy that keeps its values when the dataset writes its next sample into the same buffer."""
-    if isinstance(item, torch.Tensor):
-        return item.clone()
-    if isinstance(item, np.ndarray):
-        refused = any(stride < 0 or stride % (item.itemsize or 1) for stride in item.strides)
-        return item if refused else item.copy(order="K")  # a copy would hide why torch refuses it
-    return item.copy() if type(item) is list else item
-
-
-def is_empty_array(item: Any) -> bool:
-    return item.size == 0 if isinstance(item, np.ndarray) else torch.is_tensor(item) and item.numel() == 0
-
-
-def _byte_range(tensor: torch.Tensor) -> tuple[int, int]:
-    if is_ordinary_subclass(type(tensor)):  # its __torch_function__ may fail on what torch never asks it
-        tensor = torch.Tensor.as_subclass(tensor, torch.Tensor)
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
-
-
-def same_memory(item: Any, other: Any) -> bool:
-    if isinstance(item, np.ndarray) and isinstance(other, np.ndarray):
-        return np.may_share_memory(item, other)
-    if all(isinstance(it, torch.Tensor) and not it.is_nested for it in (item, other)):
-        try:
-            (start, end), (other_start, other_end) = _byte_range(item), _byte_range(other)
-            return start < other_end and other_start < end
-        except RuntimeError:  # it has no storage
-            pass
-    return item is other
-
-
 def quoted(key: Any) -> str:
     return json.dumps(key, ensure_ascii=False) if isinstance(key, str) else repr(key)
 
@@ -136,7 +104,7 @@ def _pad_advice(path: Path) -> str:
 def nested_too_deeply(path: Path) -> NestingError:
     return NestingError(
         f"{field_name(path[:4])}...: the first sample contains itself, or is nested more than {MAX_DEPTH} "
-        "levels deep. Flatten it, or leave this field out."
+        "levels deep, so it cannot be padded. Flatten it, or leave this field out."
     )
 
 
@@ -146,9 +114,8 @@ def located(error: Exception, path: Path, labels: Labels, row: int) -> Exception
         found, expected = error.args
         misfit = _misfit(path, labels, row, f"has length {found}", f"has {expected}")
         # Programs look for torch's words "equal size".
-        return CollateError(
-            f"{misfit} (each element in list of batch should be of equal size)\n{_pad_advice(path)}"
-        )
+        torchs = "each element in list of batch should be of equal size"
+        return collate_error(f"{misfit} ({torchs})\n{_pad_advice(path)}", torchs)
     return annotate(
         error,
         f"{field_name(path)}: {sample_name(labels, row)} does not have the structure of "
@@ -183,29 +150,34 @@ def _shape(item: Any) -> tuple[int, ...] | None:
 
 
 def _explained(error: Exception, items: Sequence[Any], path: Path, labels: Labels) -> Exception:
+    if isinstance(error, RecursionError):
+        return annotate(error, f"{field_name(path)}: {sample_name(labels, 0)} may contain itself.")
     shapes = _first_difference(items, _shape)
     if type(error) is RuntimeError and shapes and None not in shapes:
         row, found, expected = shapes
         misfit = _misfit(path, labels, row, f"has shape {found}", f"has {expected}")
-        return CollateError(f"{misfit} (stack expects each tensor to be equal size)\n{_pad_advice(path)}")
+        ours = f"{misfit} (stack expects each tensor to be equal size)\n{_pad_advice(path)}"
+        return collate_error(ours, str(error))
     if kinds := _first_difference(items, _description):
         row, found, expected = kinds
         misfit = _misfit(path, labels, row, f"is {found}", f"is {expected}")
         advice = f"{misfit} Give this field one type in every sample."
-        return CollateError(f"{advice}\n{error}") if type(error) is RuntimeError else annotate(error, advice)
+        if type(error) is RuntimeError:
+            return collate_error(f"{advice}\n{error}", str(error))
+        return annotate(error, advice)
     return annotate(error, f"{field_name(path)}: {sample_name(labels, 0)} is {_description(items[0])}.")
 
 
-def _reason(items: Sequence[Any]) -> str:
+def reason(items: Sequence[Any]) -> str:
+    """Why these went to torch, for the statistics."""
     kind = type(items[0])
     if not (kind in (int, float) and is_stock_handler(kind)) and classify(items[0]) is Kind.OTHER:
         return f"a registered handler for {kind.__name__}"
-    for item in items:
-        if type(item) is not kind:
-            return "mixed types"
-    if kind in (np.ndarray, torch.Tensor) and len({item.dtype for item in items}) > 1:
+    if len(set(map(type, items))) > 1:
+        return "mixed types"
+    if kind in (np.ndarray, torch.Tensor) and len(set(map(_DTYPE, items))) > 1:
         return "mixed dtypes"
-    return _description(items[0])
+    return active_mode() or _description(items[0])
 
 
 def collate_in_torch(items: Any, path: Path, labels: Labels) -> Any:
@@ -214,8 +186,3 @@ def collate_in_torch(items: Any, path: Path, labels: Labels) -> Any:
         return default_collate(items)
     except Exception as error:
         raise _explained(error, items, path, labels) from error.__cause__
-
-
-def collate_field(items: Any, path: Path, labels: Labels) -> tuple[Any, tuple[str, str]]:
-    """That result, and (field, reason) for the statistics."""
-    return collate_in_torch(items, path, labels), (field_name(path), _reason(items))

@@ -15,6 +15,7 @@ import torch
 from slabloader.collate.backend import Builder
 from slabloader.collate.padding import Pad
 from slabloader.slabs.backend import Pool
+from slabloader.torch_internals import active_mode
 
 _STOCK_METHODS = "pad", "_pad", "_get_padding_truncation_strategies"
 _MASK = "attention_mask"
@@ -43,7 +44,7 @@ def _is_stock(tokenizer: Any, method: str) -> bool:
 
 def pad_text(fn: Any, samples: Any, pool: "Pool | None") -> Any:
     """None where the collator itself must run."""
-    if type(samples) is not list or not samples or not isinstance(samples[0], Mapping):
+    if type(samples) is not list or not samples or not isinstance(samples[0], Mapping) or active_mode():
         return None
     tokenizer = fn.tokenizer
     fillers = tokenizer.pad_token_id, tokenizer.pad_token_type_id
@@ -102,6 +103,8 @@ def _padded(samples: list[Any], pool: "Pool | None", ids: str, pads: dict[str, P
             batch[key] = torch.tensor(column)
             continue
         elif kinds == {torch.Tensor} and not are_lists and column[0].is_floating_point():
+            if len({(value.shape, value.dtype) for value in column}) > 1 or not column[0].numel():
+                return None  # after an empty first row, torch.tensor would drop the others
             batch[key] = torch.tensor([value.tolist() for value in column])
             continue
         elif kinds != {int} and (kinds != {torch.Tensor} or are_lists):

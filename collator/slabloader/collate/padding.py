@@ -26,7 +26,8 @@ class Pad:
 
     Mixed dtypes are promoted, and lists get the dtype that `torch.tensor` gives them. An empty row takes the
     other rows' dtype and trailing axes. A field that is `[]` in every sample becomes `[batch, 0]`, so return
-    an array of shape `(0, 4)` for an image without boxes. Padded batches carry no gradient.
+    an array of shape `(0, 4)` for an image without boxes. Gradients flow back to the rows, which
+    takes `num_workers=0`.
     """
 
     value: Any = 0
@@ -139,18 +140,36 @@ def cannot_pad(row: torch.Tensor, path: Path) -> CollateError:
     )
 
 
+def _holds_tensors(item: Any) -> bool:
+    kinds = set(map(type, item))  # far quicker than asking each number
+    if any(issubclass(kind, torch.Tensor) for kind in kinds):
+        return True
+    return (
+        kinds <= {list, tuple} and _holds_tensors([part for row in item for part in row]) if item else False
+    )
+
+
+def _converted(item: Any) -> torch.Tensor:
+    if isinstance(item, np.ndarray):  # torch refuses negative strides and foreign byte order
+        item = np.array(item, item.dtype.newbyteorder("="))
+    elif isinstance(item, list | tuple) and _holds_tensors(item):  # as_tensor would detach them
+        return torch.stack(list(map(_converted, item)))
+    tensor = torch.as_tensor(item, device="cpu")
+    if not tensor.numel() and isinstance(item, list | tuple):
+        np.array(item)  # refuses [[], [1]], whose second part torch drops
+    return tensor
+
+
 def _as_tensor(item: Any, where: str) -> torch.Tensor:
     try:
-        if isinstance(item, np.ndarray):  # torch refuses negative strides and foreign byte order
-            item = np.array(item, item.dtype.newbyteorder("="))
-        tensor = torch.as_tensor(item, device="cpu")
+        tensor = _converted(item)
     except (RuntimeError, TypeError, ValueError) as error:
         raise CollateError(
             f"{where} is not an array or a list of numbers, so it cannot be padded: {error}"
         ) from None
     if tensor.ndim == 0 or tensor.layout is not torch.strided or tensor.is_quantized:
         raise CollateError(f"{where} has no plain first axis to pad. Take this field out of pad.")
-    return tensor.detach().as_subclass(torch.Tensor).resolve_conj().resolve_neg()
+    return tensor.as_subclass(torch.Tensor).resolve_conj().resolve_neg()
 
 
 def as_uniform_tensors(items: list[Any], path: Path, labels: Labels) -> list[torch.Tensor]:
@@ -178,3 +197,17 @@ def as_uniform_tensors(items: list[Any], path: Path, labels: Labels) -> list[tor
                 f"the {dtype} of the samples before it. Give this field one dtype in every sample."
             ) from None
     return [(tensor if len(tensor) else model[:0]).to(dtype) for tensor in tensors]
+
+
+def pad_in_torch(
+    rows: list[torch.Tensor], pad: Pad, path: Path
+) -> tuple[torch.Tensor, dict[Any, torch.Tensor]]:
+    """The batch of uniform rows, and the fields beside it. Autograd sees every step."""
+    filler(pad.value, rows[0].dtype, path)
+    lengths = torch.tensor([len(row) for row in rows], device="cpu")
+    width = -(-int(lengths.max()) // pad.multiple_of) * pad.multiple_of
+    places = torch.arange(width, device="cpu")
+    mask = (places.flip(0) if pad.side == "left" else places) < lengths[:, None]
+    values = rows[0].new_full((len(rows), width, *rows[0].shape[1:]), pad.value)
+    values[mask] = torch.cat(rows)
+    return values, {key: it for key, it in ((pad.mask, mask), (pad.lengths, lengths)) if key is not None}

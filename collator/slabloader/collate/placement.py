@@ -2,7 +2,7 @@
 
 That code runs unchanged, and torch still computes the values. Only the memory comes from us: for the results
 of `cat` (and so of `stack`), `clone` and `zeros`, and for the shared storage that a worker asks torch for.
-Each such slab is LENT until the code has let go of it.
+Each such slab is LENT until the code has let go of it. A tensor that grows moves out of its slab.
 """
 
 import contextlib
@@ -18,22 +18,19 @@ from typing import Any
 import torch
 
 from slabloader.collate.fallback import MAX_DEPTH
-from slabloader.slabs.backend import DTYPES, LENT, SMALL_BYTES, Pool, allocate
+from slabloader.slabs.backend import CAN_GROW, DTYPES, LENT, SMALL_BYTES, Pool, allocate
 from slabloader.slabs.subclasses import is_ordinary_subclass
-from slabloader.torch_internals import Interception, move_to_heap, replace_shared_allocator
+from slabloader.torch_internals import Interception, active_mode, replace_shared_allocator, without_subclasses
 
 _BYTES_PER_CALL = 64 << 10  # an intercepted call costs about as much as copying this
 _PAUSE = 64  # batches without interception, after one in which it did not pay
-_CANNOT_GROW = (
-    "In a worker, slabloader makes a collate function's large tensors in memory of a fixed size. "
-    "Make one that must grow with torch.empty."
-)
+_MOST_DROPPED = 2  # results in one call, beyond one for each that it still has
 _in_worker = False
 
 
 class _Thread(threading.local):
     pool: "Pool | None" = None
-    calls = nbytes = pause = 0
+    calls = nbytes = placed = pause = 0
     stacked: tuple[Sequence[Any], torch.Tensor] | None = None  # rows, and the tensor that they view
 
 
@@ -66,9 +63,13 @@ def lend_all(batch: Any, depth: int = 0) -> None:
 
 def _empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor | None:
     nbytes = math.prod(shape) * dtype.itemsize
-    if nbytes <= SMALL_BYTES or _this.pool is None or dtype not in DTYPES:
+    if nbytes <= SMALL_BYTES or _this.pool is None or dtype not in DTYPES or not CAN_GROW or active_mode():
+        return None
+    # Code that drops result after result, as `cat` in a loop does, would leave a spare slab of each size.
+    if _this.placed - len(LENT) > len(LENT) + _MOST_DROPPED:
         return None
     _this.nbytes += nbytes
+    _this.placed += 1
     return lend(allocate(_this.pool, shape, dtype).tensor())
 
 
@@ -116,15 +117,6 @@ def _zeros(size: list[int], dtype: Any = None, layout: Any = None, device: Any =
     return out if out is None else out.zero_()
 
 
-def _resize(tensor: torch.Tensor, size: list[int], **options: Any) -> None:
-    """A slab cannot grow, so such a tensor first moves out. So does one that is emptied for `out=`."""
-    _this.calls += 1
-    storage, end = tensor.untyped_storage(), int(tensor.storage_offset()) + math.prod(size)
-    grows = end * tensor.itemsize > storage.nbytes()
-    if storage.data_ptr() in LENT and (grows or 0 in size):
-        move_to_heap(tensor, with_views=grows)  # an array may view it, and could not follow
-
-
 def _shared_storage(nbytes: int) -> torch.UntypedStorage | None:
     if _this.pool is None:
         return None
@@ -134,19 +126,16 @@ def _shared_storage(nbytes: int) -> torch.UntypedStorage | None:
 
 @functools.cache
 def _interception() -> Interception:
-    return Interception({"cat": _cat, "clone": _clone, "zeros": _zeros, "resize_": _resize})
+    return Interception({"cat": _cat, "clone": _clone, "zeros": _zeros})
 
 
 def call_collate(fn: Callable[[Any], Any], samples: Any, pool: "Pool | None") -> Any:
     """Code that keeps what it makes gets no more slabs, so that it cannot use up the pool."""
     this = _this
-    if not _in_worker or pool is None or this.pool is not None:
+    if not _in_worker or pool is None or this.pool is not None or LENT:
         return fn(samples)
     try:
-        if LENT:
-            with _interception().active():  # what it has kept may still be resized
-                return fn(samples)
-        this.pool = pool
+        this.pool, this.placed = pool, 0
         if this.pause:
             this.pause -= 1
             return fn(samples)
@@ -156,10 +145,6 @@ def call_collate(fn: Callable[[Any], Any], samples: Any, pool: "Pool | None") ->
         if this.nbytes < max(this.calls, 1) * _BYTES_PER_CALL:
             this.pause = _PAUSE
         return batch
-    except RuntimeError as error:
-        if (LENT or this.nbytes) and str(error).startswith("Trying to resize storage that is not resizable"):
-            raise RuntimeError(f"{error}. {_CANNOT_GROW}") from error
-        raise
     finally:
         this.pool = None
 
@@ -167,10 +152,12 @@ def call_collate(fn: Callable[[Any], Any], samples: Any, pool: "Pool | None") ->
 @contextlib.contextmanager
 def stacking(pool: "Pool | None", rows: Sequence[Any], whole: torch.Tensor | None) -> Iterator[None]:
     """In this block, a stack of `rows` lands in a slab. If they view `whole`, that is the result."""
-    if whole is None and len(rows) * rows[0].nbytes <= SMALL_BYTES:
+    with without_subclasses():
+        is_small = whole is None and len(rows) * rows[0].nbytes <= SMALL_BYTES
+    if is_small:
         yield
         return
-    before, _this.pool = _this.pool, pool
+    before, _this.pool, _this.placed = _this.pool, pool, _this.placed if _this.pool else 0
     _this.stacked = (rows, whole) if whole is not None and whole.is_contiguous() else None
     try:
         with _interception().active():

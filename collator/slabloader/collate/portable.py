@@ -7,12 +7,12 @@ the same batch, or the same error, when a dataset writes its next sample into th
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
 import torch
 
-from slabloader.collate import fallback, padding
+from slabloader.collate import fallback, padding, snapshots
 from slabloader.collate.fallback import Kind, Labels, Path
 from slabloader.collate.padding import Pad, PadTree
+from slabloader.errors import NestingError
 
 _IMMUTABLE = (int, float, str)
 
@@ -37,7 +37,12 @@ class Builder:
         if self._rows >= self._capacity:
             raise IndexError(f"This batch is full at {self._capacity} samples.")
         if self._root is None:
-            self._root = _new_node((), sample, self._pad, self._as_tuple, self._streaming)
+            try:
+                self._root = _new_node((), sample, self._pad, self._as_tuple, self._streaming)
+            except NestingError:
+                if self._pad is not None:
+                    raise
+                self._root = _Leaf((), self._as_tuple, False)
         self._root.add(sample, self._rows)
         self._rows += 1
 
@@ -76,29 +81,18 @@ class _Node:
 
 
 class _Leaf(_Node):
-    """`copies` every item if true, and none if false. With None, the first two that hold bytes decide."""
-
-    def __init__(self, path: Path, as_tuple: bool, copies: bool | None) -> None:
+    def __init__(self, path: Path, as_tuple: bool, copies: bool) -> None:
         self.path, self._as_tuple, self._copies = path, as_tuple, copies
         self.items: list[Any] = []
-        self._first: tuple[int, Any] | None = None
+        self._watched: snapshots.Watched = {}
 
     def add(self, item: Any, row: int) -> None:
-        if self._copies is not False and type(item) not in _IMMUTABLE:
-            if self._copies is None and not fallback.is_empty_array(item):
-                self._look_for_reuse(item)
-            if self._copies:
-                item = fallback.snapshot(item)
-        self.items.append(item)
+        copies = self._copies and type(item) not in _IMMUTABLE
+        self.items.append(snapshots.snapshot(item, row, self._watched) if copies else item)
 
-    def _look_for_reuse(self, item: Any) -> None:
-        if self._first is None:
-            self._first = len(self.items), fallback.snapshot(item)
-            return
-        (row, copy), self._first = self._first, None
-        self._copies = fallback.same_memory(item, self.items[row])
-        if self._copies:
-            self.items[row] = copy
+    def finish(self, labels: Labels) -> Any:
+        snapshots.refuse_overwritten(self._watched, self.path, labels)
+        return super().finish(labels)
 
     def build(self, labels: Labels) -> Any:
         items = tuple(self.items) if self._as_tuple else self.items
@@ -106,13 +100,16 @@ class _Leaf(_Node):
 
 
 class _Padded(_Leaf):
-    def __init__(self, path: Path, pad: Pad, copies: bool | None) -> None:
+    def __init__(self, path: Path, pad: Pad, copies: bool) -> None:
         super().__init__(path, False, copies)
         self._pad = pad
         self.beside: dict[Any, torch.Tensor] = {}
 
     def build(self, labels: Labels) -> torch.Tensor:
-        values, self.beside = _pad(self.items, self._pad, self.path, labels)
+        rows = padding.as_uniform_tensors(self.items, self.path, labels)
+        if padding.is_whole(self._pad.value) and all(type(item) is list and not item for item in self.items):
+            rows = [row.long() for row in rows]  # lists are taken for ints until something says otherwise
+        values, self.beside = padding.pad_in_torch(rows, self._pad, self.path)
         return values
 
 
@@ -172,9 +169,8 @@ class _Positional(_Node):
 def _new_node(path: Path, first: Any, pad: PadTree | None, in_tuple: bool, streaming: bool) -> _Node:
     if len(path) > fallback.MAX_DEPTH:
         raise fallback.nested_too_deeply(path)
-    copies = None if streaming else False
     if isinstance(pad, Pad):
-        return _Padded(path, pad, copies)
+        return _Padded(path, pad, streaming)
     kind = fallback.classify(first)
     pads = {} if pad is None else padding.resolve(pad, first, path)
     if kind is Kind.MAPPING:
@@ -183,30 +179,4 @@ def _new_node(path: Path, first: Any, pad: PadTree | None, in_tuple: bool, strea
     if kind in (Kind.SEQUENCE, Kind.NAMEDTUPLE):
         nodes = [_new_node((*path, at), it, pads.get(at), True, streaming) for at, it in enumerate(first)]
         return _Positional(path, first, nodes, kind is Kind.NAMEDTUPLE)
-    if kind is Kind.COLUMN:
-        return _Leaf(path, False, streaming if _is_copied_at_once(first) else copies)
-    return _Leaf(path, in_tuple, False if kind is Kind.TEXT else copies)
-
-
-def _is_copied_at_once(first: Any) -> bool:
-    """Whether the compiled collator writes a column that starts with this item straight into the batch."""
-    if type(first) is torch.Tensor:
-        odd = (
-            first.requires_grad or first.is_nested or first.is_quantized or first.is_neg() or first.is_conj()
-        )
-        return first.is_cpu and first.layout is torch.strided and not odd
-    return type(first) in (int, float, bool) or isinstance(first, np.ndarray | np.generic)
-
-
-def _pad(items: Any, pad: Pad, path: Path, labels: Labels) -> tuple[torch.Tensor, dict[Any, torch.Tensor]]:
-    rows = padding.as_uniform_tensors(items, path, labels)
-    if padding.is_whole(pad.value) and all(type(item) is list and not item for item in items):
-        rows = [row.long() for row in rows]  # lists are taken for ints until something says otherwise
-    padding.filler(pad.value, rows[0].dtype, path)
-    lengths = torch.tensor([len(row) for row in rows])
-    width = -(-int(lengths.max()) // pad.multiple_of) * pad.multiple_of
-    places = torch.arange(width)
-    mask = (places.flip(0) if pad.side == "left" else places) < lengths[:, None]
-    values = rows[0].new_full((len(rows), width, *rows[0].shape[1:]), pad.value)
-    values[mask] = torch.cat(rows)
-    return values, {key: it for key, it in ((pad.mask, mask), (pad.lengths, lengths)) if key is not None}
+    return _Leaf(path, in_tuple and kind is not Kind.COLUMN, streaming and kind is not Kind.TEXT)

@@ -16,7 +16,12 @@ from slabloader.collate.padding import pad_tree
 from slabloader.collate.placement import begin_lending, call_collate, lend
 from slabloader.errors import HAS_HISTORY
 from slabloader.slabs.backend import Pool
-from slabloader.torch_internals import replace_tensor_handler, stack_in_torch, warn_of_missing_names
+from slabloader.torch_internals import (
+    active_mode,
+    replace_tensor_handler,
+    stack_in_torch,
+    warn_of_missing_names,
+)
 
 WHOLE_BATCH, OWN_FUNCTION = "batch", "collate_fn "  # a fallback's field, and how its reason begins
 
@@ -57,20 +62,32 @@ class Recipe:
         return builder.finish(labels, bare), builder
 
 
-def stack_into(pool: "Pool | None") -> None:
-    """In a worker, makes default_collate stack into `pool`, with the main process's results.
+def _as_in_a_worker(stacked: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Torch's workers stack in C order and in the first row's dtype. A cast that ruins values is not made."""
+    if stacked.dtype is not dtype and torch.can_cast(stacked.dtype, dtype):
+        wide = torch.Tensor.as_subclass(stacked, torch.Tensor)
+        back = wide.to(dtype).to(wide.dtype)
+        rounds = dtype.is_floating_point or dtype.is_complex
+        if wide.is_meta or (
+            torch.equal(back.isfinite(), wide.isfinite()) if rounds else torch.equal(back, wide)
+        ):
+            stacked = stacked.to(dtype)
+    if stacked.ndim < 5 or stacked.stride() == torch.empty(stacked.shape, device="meta").stride():
+        return stacked
+    return stacked.clone(memory_format=torch.contiguous_format)
 
-    Torch's handler would allocate in /dev/shm there, and cast every sample to the first one's dtype.
-    """
+
+def stack_into(pool: "Pool | None") -> None:
+    """In a worker, makes default_collate stack into `pool`, where torch's handler would use /dev/shm."""
 
     def stack(batch: Any, *, collate_fn_map: Any = None) -> torch.Tensor:
-        stacked = stack_natively(pool, batch)
+        stacked = None if active_mode() else stack_natively(pool, batch)
         if stacked is not None:
             return lend(stacked)
         stacked = stack_in_torch(batch)
         if stacked.requires_grad and type(stacked) is not torch.Tensor:  # the transport lets these pass
             raise RuntimeError(HAS_HISTORY)
-        return stacked  # type: ignore[no-any-return]
+        return _as_in_a_worker(stacked, batch[0].dtype) if isinstance(stacked, torch.Tensor) else stacked
 
     replace_tensor_handler(stack)
     begin_lending()

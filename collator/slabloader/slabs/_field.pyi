@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 
 from slabloader.slabs._pool import Lease, Pool
 
+CAN_GROW: bool
 SMALL_BYTES: int
 DTYPES: frozenset[torch.dtype]
 

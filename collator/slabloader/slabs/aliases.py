@@ -20,14 +20,19 @@ class Span(NamedTuple):
     tensors: list[torch.Tensor]
 
 
-def _span_of(tensor: torch.Tensor) -> Span:
+def span_of(tensor: torch.Tensor) -> Span:
     last = sum([(size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)])
     first, size = int(tensor.storage_offset()), tensor.element_size()
     return Span(first * size, (first + last + 1) * size, [tensor])
 
 
+def is_affordable(span: Span) -> bool:
+    needed = sum([each.nbytes for each in span.tensors])
+    return span.stop - span.start <= max(_MOST_GROWTH * needed, _ALWAYS_AFFORDABLE * (len(span.tensors) > 1))
+
+
 def _merged(tensors: list[torch.Tensor]) -> Iterator[Span]:
-    span, *others = sorted(map(_span_of, tensors), key=lambda each: each.start)
+    span, *others = sorted(map(span_of, tensors), key=lambda each: each.start)
     for other in others:
         if other.start < span.stop:
             span.tensors.extend(other.tensors)
@@ -46,8 +51,6 @@ def overlaps(tensors: list[torch.Tensor]) -> Iterator[Span]:
     for views in by_storage.values():
         if len(views) > 1:
             views = [each for each in views if each.numel() and not each.is_conj() and not each.is_neg()]
-        for start, stop, members in _merged(views) if len(views) > 1 else ():
-            if len(members) > 1 and stop - start <= max(
-                _MOST_GROWTH * sum([each.nbytes for each in members]), _ALWAYS_AFFORDABLE
-            ):
-                yield Span(start - start % _ALIGNMENT, stop, members)
+        for span in _merged(views) if len(views) > 1 else ():
+            if len(span.tensors) > 1 and is_affordable(span):
+                yield span._replace(start=span.start - span.start % _ALIGNMENT)

@@ -1,12 +1,15 @@
 """How a batch crosses processes: its structure by pickle, its tensors and arrays by slab.
 
-A tensor that already lies in a slab is sent as a reference. Any other is copied into one, and only
-its own bytes are, however large the storage that it views. Tensors that overlap are copied as one, and
-those in memory that the trainer shares are not copied at all. A slab that the worker's own code has kept hold
-of is copied too, or its next call could change a batch that the trainer has.
+A tensor that already lies in a slab is sent as a reference. Any other is copied into one with its strides,
+unless the gaps between its elements would cost far more than they do. Tensors that overlap are copied as one,
+and those in memory that the trainer shares are not copied at all. A slab that the worker's own code has kept
+hold of is copied too, or its next call could change a batch that the trainer has.
+
+The trainer copies each array out of its slab. Torch's arrive by pickle, so a later fork gets its own.
 """
 
 import io
+import operator
 import pickle
 import weakref
 from collections.abc import Callable
@@ -27,7 +30,7 @@ from slabloader.slabs._field import (
     received_tensor,
 )
 from slabloader.slabs._pool import Pool
-from slabloader.slabs.aliases import Span, overlaps
+from slabloader.slabs.aliases import Span, is_affordable, overlaps, span_of
 from slabloader.slabs.shared_tensors import is_shared_with_trainer, reduce_shared
 from slabloader.slabs.subclasses import as_subclass, is_ordinary_subclass
 from slabloader.torch_internals import forking_reducers
@@ -66,6 +69,8 @@ class _Later:
 class Reducer:
     """Reduces the tensors and arrays of one pickle."""
 
+    _arrays_leave_slabs = True
+
     def __init__(self, pool: Pool | None) -> None:
         self._pool = pool
         self._references: dict[int, _FieldReference] = {}  # so that two views of one slab still share it
@@ -86,7 +91,8 @@ class Reducer:
             if dtype != value.dtype or (field := _field_filled_by(value)) is None:
                 field = allocate(self._pool, (value.nbytes,), torch.uint8)
                 _array(field, value.shape, dtype, order)[...] = value
-            return _array, (_FieldReference(field), value.shape, dtype, order)
+            rebuild = _private_array if self._arrays_leave_slabs else _array
+            return rebuild, (_FieldReference(field), value.shape, dtype, order)
         if type(value) is torch.UntypedStorage and value.device.type == "cpu":  # torch reduced its tensor
             return _storage, (torch.empty(0, dtype=torch.uint8, device="cpu").set_(value),)
         return NotImplemented
@@ -171,13 +177,26 @@ class Reducer:
         return field, _layout(tensor)
 
     def _copied(self, tensor: torch.Tensor) -> tuple[Field, Layout]:
-        field = allocate(self._pool, tensor.shape, tensor.dtype)
-        # A dense tensor keeps its strides, as channels-last images need.
-        strides = (
-            tensor.stride() if tensor.is_contiguous() else torch.empty_like(tensor, device="meta").stride()
+        shape, strides = tuple(tensor.shape), tensor.stride()
+        if not tensor.numel():
+            return allocate(None, (0,), tensor.dtype), (0, shape, strides)
+        # An axis that was expanded holds one element.
+        sizes = [size if stride else 1 for size, stride in zip(shape, strides, strict=True)]
+        source = tensor.detach().as_strided(sizes, strides)
+        has_values = tensor.data_ptr() and not (tensor.is_conj() or tensor.is_neg())
+        if has_values and is_affordable(span := span_of(source)):
+            whole = source.as_strided(((span.stop - span.start) // tensor.element_size(),), (1,))
+            return copy_of_tensor(self._pool, whole), (0, shape, strides)
+        field, dense = (
+            allocate(self._pool, sizes, tensor.dtype),
+            torch.empty_like(source, device="meta").stride(),
         )
-        field.tensor().as_strided(tensor.shape, strides).copy_(tensor.detach())
-        return field, (0, field.shape, strides)
+        field.tensor().as_strided(sizes, dense).copy_(source)
+        return field, (
+            0,
+            shape,
+            tuple([step if stride else 0 for step, stride in zip(dense, strides, strict=True)]),
+        )
 
 
 def _has_history(tensor: torch.Tensor) -> bool:
@@ -197,13 +216,15 @@ def _layout(tensor: torch.Tensor, start: int = 0) -> Layout:
 def _is_simple(tensor: torch.Tensor) -> bool:
     """Whether its bytes, its shape and its dtype are all there is to it."""
     flagged = tensor.requires_grad or tensor.is_neg() or tensor.is_conj()
-    # With an axis of size 1, contiguous strides can still tell of a memory format.
-    return (
-        not flagged
-        and tensor.is_contiguous()
-        and tensor.data_ptr() != 0
-        and (tensor.ndim < 4 or 1 not in tensor.shape)
-    )
+    return not flagged and tensor.is_contiguous() and tensor.data_ptr() != 0 and _has_c_strides(tensor)
+
+
+def _has_c_strides(tensor: torch.Tensor) -> bool:
+    """For a contiguous one. An axis of size 1 can have any stride, which may tell of a memory format."""
+    if 1 not in (shape := tensor.shape):
+        return True
+    strides = tensor.stride()
+    return strides == (*map(operator.mul, shape[1:], strides[1:]), 1)
 
 
 def _field_filled_by(array: np.ndarray[Any, Any]) -> Field | None:
@@ -237,6 +258,11 @@ def _storage(tensor: torch.Tensor) -> torch.UntypedStorage:
 
 def _array(field: Field, shape: tuple[int, ...], dtype: np.dtype[Any], order: Any) -> np.ndarray[Any, Any]:
     return np.ndarray(shape, dtype, field.array(), order=order)
+
+
+def _private_array(field: Field, *layout: Any) -> np.ndarray[Any, Any]:
+    array = _array(field, *layout)
+    return array if field.lease is None else array.copy(order="K")
 
 
 class _Pickler(pickle.Pickler):
@@ -295,6 +321,8 @@ def pack(value: Any, pool: Pool | None) -> bytes:
 
 class _LocalReducer(Reducer):
     """Keeps the fields in this process, and pickles their positions."""
+
+    _arrays_leave_slabs = False
 
     def __init__(self, pool: Pool, copies_lent: bool) -> None:
         super().__init__(pool)

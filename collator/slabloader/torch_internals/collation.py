@@ -6,6 +6,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.autograd import forward_ad
+from torch.overrides import has_torch_function_unary
+from torch.utils.data import get_worker_info
 
 from slabloader.torch_internals.lookup import OWN_WAY, UTILS, is_torchs_own, look_up, private
 
@@ -34,10 +37,21 @@ _STOCK_HANDLERS: dict[Any, Any] = {
     bytes: TEXT_HANDLER,
 }
 HANDLERS: dict[Any, Any] = dict(_STOCK_HANDLERS) if _registered is None else _registered
+_has_levels = private("autograd.forward_ad._current_level", "a batch has no forward-mode tangent") is not None
 
 
 def handlers_are_stock() -> bool:
     return HANDLERS == _STOCK_HANDLERS
+
+
+def active_mode() -> str | None:
+    """What makes torch's batch more than its samples' bytes on the CPU just now, if anything does."""
+    if _has_levels and forward_ad._current_level >= 0:
+        return "forward-mode AD"
+    # A worker inherits a default device that it cannot use.
+    if has_torch_function_unary(None) and get_worker_info() is None:
+        return "a torch function mode, such as a default device"
+    return None
 
 
 def is_stock_handler(key: Any) -> bool:
@@ -61,7 +75,7 @@ def stack_in_torch(batch: Any) -> Any:
 _ASKS_FOR_FLAGS = "small tensors are collated more slowly"
 _impl_address = private("Tensor._cdata", _ASKS_FOR_FLAGS)
 _dispatch_keys = private("_C._dispatch_keys", _ASKS_FOR_FLAGS)
-_version = private("Tensor._version", "the prefetch does not deepen over a dataset that holds tensors")
+_version = private("Tensor._version", "a dataset that overwrites its samples on a device is not noticed")
 
 
 def tensor_impl_address(tensor: torch.Tensor) -> int:

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from slabloader.torch_internals.lookup import look_up, private
+from slabloader.torch_internals.lookup import private
 
 _COPIES = "what a collate function or a tensor subclass makes is copied once more"
 _parse_key = private("_C._parse_dispatch_key", _COPIES)
@@ -22,6 +22,7 @@ _key_set = private("_C.DispatchKeySet", _COPIES)
 _without_subclasses = private("_C.DisableTorchFunctionSubclass", _COPIES)
 _new_shared = private("UntypedStorage._new_shared", _COPIES)
 _KEY = "TESTING_ONLY_GenericMode"
+without_subclasses = _without_subclasses or contextlib.nullcontext
 
 
 class Interception:
@@ -59,15 +60,6 @@ class Interception:
 
     def active(self) -> Any:
         return contextlib.nullcontext() if self._key is None else _including(self._key)
-
-
-def move_to_heap(tensor: torch.Tensor, with_views: bool) -> None:
-    """Gives it memory that can grow, unless that would part it from its views."""
-    storage, count_users = tensor.untyped_storage(), look_up("_C._storage_Use_Count")
-    if count_users is not None and count_users(storage._cdata) <= 2:  # the tensor, and `storage`
-        tensor.set_(storage.clone(), tensor.storage_offset(), tensor.shape, tensor.stride())
-    elif with_views and hasattr(storage, "_swap_data_ptr_"):
-        storage._swap_data_ptr_(storage.clone())
 
 
 def replace_shared_allocator(allocate: Callable[[int], torch.UntypedStorage | None]) -> None:

@@ -7,7 +7,8 @@ import numpy
 import torch
 
 from slabloader.collate import fallback, padding
-from slabloader.torch_internals import handlers_are_stock
+from slabloader.errors import NestingError
+from slabloader.torch_internals import active_mode, handlers_are_stock
 
 cimport cython
 from cpython.dict cimport PyDict_GetItemWithError, PyDict_Next
@@ -16,8 +17,8 @@ from cpython.sequence cimport PySequence_Fast_GET_SIZE, PySequence_Fast_ITEMS
 
 from slabloader.collate._columns cimport Objects, Text, new_column, new_objects
 from slabloader.collate._pad cimport pad_rows
-from slabloader.collate._views cimport prefetch_tensor
-from slabloader.slabs._field cimport Field
+from slabloader.collate._views cimport View, copy_view, dtype_of, prefetch_tensor, read_view
+from slabloader.slabs._field cimport Dtype, Field, new_field
 from slabloader.slabs._pool cimport Pool
 
 cdef extern from *:
@@ -61,10 +62,34 @@ cdef class Padded(Objects):
     cdef object pad
     cdef dict beside
 
+    cdef object snapshot(self, object item):
+        """An array stands in for a tensor, since it is made several times faster."""
+        cdef View view
+        cdef Dtype dtype
+        cdef Field field
+        if type(item) is list and (not item or type((<list>item)[0]) is int):
+            return (<list>item)[:]
+        if self.plan.has_mode or not read_view(item, &view) or (dtype := dtype_of(item)) is None or dtype.torch_only:
+            return Objects.snapshot(self, item)
+        field = new_field(None, tuple([view.shape[axis] for axis in range(view.ndim)]), dtype)
+        copy_view(field.start, &view, field.nbytes, False, NULL)
+        return field.array()
+
+    cdef int add(self, object item) except -1:
+        self.items.append(self.snapshot(item) if self.plan.streaming else item)
+        return 0
+
     cdef object finish(self, bint bare):
-        padded = pad_rows(self.plan.pool, self.items, self.pad, self.path)
+        self.restore()
+        padded = None
+        if not self.plan.has_mode or all([type(item) is list and not item for item in self.items]):
+            padded = pad_rows(self.plan.pool, self.items, self.pad, self.path)
         if padded is None:
             items = padding.as_uniform_tensors(self.items, self.path, self.plan.labels)
+            if self.plan.has_mode or any([item.requires_grad for item in items]):
+                values, self.beside = padding.pad_in_torch(items, self.pad, self.path)
+                self.plan.holds_tensors = True
+                return values
             padded = pad_rows(self.plan.pool, items, self.pad, self.path)
             if padded is None:
                 raise padding.cannot_pad(items[0], self.path)
@@ -251,7 +276,7 @@ cdef class Builder:
         cdef Plan plan = Plan.__new__(Plan)
         plan.pool, plan.capacity, plan.streaming, plan.fallbacks = pool, capacity, streaming, []
         plan.index = plan.coming_index = -1
-        plan.stock_handlers = handlers_are_stock()
+        plan.stock_handlers, plan.has_mode = handlers_are_stock(), active_mode() is not None
         self.plan, self.pad = plan, pad
 
     def __len__(self):
@@ -281,7 +306,12 @@ cdef class Builder:
         if self.plan.row >= self.plan.capacity:
             raise IndexError(f"This batch is full at {self.plan.capacity} samples.")
         if self.root is None:
-            self.root = new_node(self.plan, (), sample, self.pad, self.as_tuple)
+            try:
+                self.root = new_node(self.plan, (), sample, self.pad, self.as_tuple)
+            except NestingError:
+                if self.pad is not None:
+                    raise
+                self.root = new_objects(self.plan, (), self.as_tuple)
         self.root.add(sample)
         self.plan.row += 1
         return 0

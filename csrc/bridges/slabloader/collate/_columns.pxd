@@ -9,7 +9,7 @@ cdef class Plan:
     cdef Pool pool
     cdef Py_ssize_t capacity, row, nbytes
     cdef Py_ssize_t index, coming_index  # in the dataset, of this sample and of a later one; -1 if unknown
-    cdef bint streaming, stock_handlers, holds_tensors, reads_tensors
+    cdef bint streaming, stock_handlers, has_mode, holds_tensors, reads_tensors
     cdef object labels
     cdef list fallbacks
     cdef list windows, columns  # for a part of a batch: where each column may go, and those made so far
@@ -34,8 +34,11 @@ cdef class Text(Node):
 
 
 cdef class Objects(Text):
-    cdef bint snapshots
-    cdef object first
+    cdef dict watched
+    cdef list noted
+    cdef str reason
+    cdef object snapshot(self, object item)
+    cdef int restore(self) except -1
 
 
 cdef Node new_column(Plan plan, tuple path, object first)

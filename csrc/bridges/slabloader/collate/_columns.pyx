@@ -9,21 +9,26 @@ errors come at the end, in the order in which torch would raise them.
 
 import numpy
 import torch
+from torch.utils.data import get_worker_info
 
-from slabloader.collate import fallback, placement
+from slabloader.collate import fallback, placement, snapshots
 from slabloader.slabs.subclasses import as_subclass, is_ordinary_subclass
+from slabloader.torch_internals import without_subclasses
 
 cimport cython
 cimport numpy as cnp
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from cpython.float cimport PyFloat_AS_DOUBLE
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.object cimport PyObject
+from libc.float cimport FLT_MAX
+from libc.math cimport fabs, isfinite
 from libc.stdint cimport int64_t
 from libc.stdlib cimport calloc, free
-from libc.string cimport memcpy
+from libc.string cimport memcmp, memcpy
 
 from kernels cimport copy_fence, copy_rows, copy_should_stream
-from slabloader.collate._views cimport View, copy_view, dtype_of, move_channels_last, read_view
+from slabloader.collate._views cimport View, copy_view, dtype_of, move_channels_last, read_raw_view, read_view
 from slabloader.slabs._field cimport dtype_of_numpy, dtype_of_torch, new_field
 
 cnp.import_array()
@@ -34,6 +39,8 @@ cdef enum:
     ROWS_TO_LEARN_FROM = 4
     UNWRAPPED_ROW_BYTES = 32 << 10  # below this, taking a subclass apart costs more than a late copy
 
+cdef object Tensor = torch.Tensor, strided = torch.strided
+cdef Dtype FLOAT32 = dtype_of_torch(torch.float32), FLOAT64 = dtype_of_torch(torch.float64)
 cdef dict number_dtypes = {
     int: dtype_of_torch(torch.int64), float: dtype_of_torch(torch.float64), bool: dtype_of_torch(torch.bool)
 }
@@ -92,48 +99,85 @@ cdef class Text(Node):
         return ("text", tuple if self.as_tuple else list) if type(self) is Text else None
 
 
+cdef Py_ssize_t bytes_in(View *view) noexcept:
+    cdef Py_ssize_t axis, size = view.item_bytes
+    for axis in range(view.ndim):
+        size *= view.shape[axis]
+    return size
+
+
+cdef bytes bytes_of(View *view):
+    cdef bytes copy = PyBytes_FromStringAndSize(NULL, bytes_in(view))
+    copy_view(PyBytes_AS_STRING(copy), view, len(copy), False, NULL)
+    return copy
+
+
+cdef bint still_holds(object item, bytes noted) except -1:
+    cdef View view
+    if not read_raw_view(item, &view) or bytes_in(&view) != len(noted):
+        return False
+    if not view.contiguous or not noted:
+        return bytes_of(&view) == noted
+    return not memcmp(view.data, PyBytes_AS_STRING(noted), len(noted))
+
+
 cdef class Objects(Text):
-    """Keeps the items themselves, and copies them only if the dataset turns out to reuse a buffer."""
+    """Keeps the items themselves. In a stream it notes their bytes, which costs far less than a clone.
+
+    An item whose bytes have changed by the end is replaced by a copy that has the old ones. See snapshots.py.
+    """
 
     cdef int add(self, object item) except -1:
-        if type(item) is int or type(item) is float or type(item) is str:  # it cannot change
-            self.items.append(item)
-            return 0
-        # The first two items that hold any bytes decide. `first` is None, then (row, copy), then False.
-        if self.first is not False and self.plan.streaming and self.plan.capacity > 1 and not self.snapshots:
-            if fallback.is_empty_array(item):
-                pass
-            elif self.first is None:
-                self.first = len(self.items), fallback.snapshot(item)
-            else:
-                (row, copy), self.first = self.first, False
-                if fallback.same_memory(item, self.items[row]):
-                    self.items[row], self.snapshots = copy, True
-        self.items.append(fallback.snapshot(item) if self.snapshots else item)
+        cdef View view
+        if not self.plan.streaming or type(item) is int or type(item) is float or type(item) is str:
+            pass
+        elif not read_raw_view(item, &view):
+            item = self.snapshot(item)
+        elif self.plan.row + 1 < self.plan.capacity:
+            if self.noted is None:
+                self.noted = []
+            self.noted.append((len(self.items), bytes_of(&view)))
+        self.items.append(item)
+        return 0
+
+    cdef object snapshot(self, object item):
+        if isinstance(item, cnp.generic):
+            return item
+        if self.watched is None:
+            self.watched = {}
+        return snapshots.snapshot(item, self.plan.row, self.watched)
+
+    cdef int restore(self) except -1:
+        if self.watched:
+            snapshots.refuse_overwritten(self.watched, self.path, self.plan.labels)
+        for row, noted in self.noted or ():
+            if not still_holds(self.items[row], noted):
+                self.items[row] = snapshots.restored(self.items[row], noted, self.path, self.plan.labels, row)
+        self.noted = None
         return 0
 
     cdef object finish(self, bint bare):
+        self.restore()
         self.plan.holds_tensors = True
-        result, note = fallback.collate_field(Text.finish(self, bare), self.path, self.plan.labels)
-        self.plan.fallbacks.append(note)
-        if isinstance(result, torch.Tensor) and result.layout is torch.strided:
-            self.plan.nbytes += result.numel() * result.element_size()
+        result = fallback.collate_in_torch(Text.finish(self, bare), self.path, self.plan.labels)
+        self.plan.fallbacks.append((fallback.field_name(self.path), self.reason or fallback.reason(self.items)))
+        if type(result) is Tensor and result.layout is strided:
+            self.plan.nbytes += result.nbytes
         return result
 
 
 cdef bint looks_channels_last(View *view) noexcept:
-    """Torch's test, by which stack keeps that layout. False too where the layout is C order anyway."""
-    cdef int64_t least, pixels = 1
+    """Torch's test, by which stack keeps that layout."""
+    cdef int64_t least
     cdef int axis
-    if not 4 <= view.ndim <= 5 or view.shape[1] < 2 or not view.strides[1]:
+    if not 4 <= view.ndim <= 5 or not view.shape[1] or not view.strides[1]:
         return False
     least = view.strides[1] * view.shape[1]
     for axis in range(view.ndim - 1, 1, -1):
-        if view.strides[axis] < least:
+        if view.strides[axis] < least or not view.shape[axis]:
             return False
         least = view.strides[axis] * view.shape[axis]
-        pixels *= view.shape[axis]
-    return pixels > 1 and view.shape[0] > 0 and view.strides[0] >= least
+    return least != view.strides[1] and view.shape[0] > 0 and view.strides[0] >= least
 
 
 cdef Objects new_objects(Plan plan, tuple path, bint as_tuple):
@@ -155,7 +199,8 @@ cdef class Column(Node):
             self.objects = new_objects(self.plan, self.path, False)
             self.field.keep_rows(self.plan.row)
             self.objects.items = self.rows_as_objects()
-            self.objects.snapshots = self.plan.streaming
+            if self.objects.items and type(item) is not type(self.objects.items[0]):
+                self.objects.reason = "mixed types"
         return self.objects.add(item)
 
     cdef object finish(self, bint bare):
@@ -204,6 +249,35 @@ cdef class Numbers(Column):
     cdef list rows_as_objects(self):
         values = self.field.array()
         return values.tolist() if self.kind in (int, float, bool) else list(map(self.kind, values))
+
+    cdef Field as_floats(self):
+        """Torch's result for a mix of Python's ints and floats, or None. Labels read from JSON often are."""
+        cdef Py_ssize_t row, rows = self.plan.row
+        cdef bint doubles = self.kind is float
+        cdef int overflow = 0
+        cdef double value
+        if not (doubles or self.kind is int and torch.get_default_dtype() is torch.float32):
+            return None
+        cdef Field field = new_field(self.plan.pool, (rows,), FLOAT64 if doubles else FLOAT32)
+        for row in range(rows):
+            item = self.objects.items[row]
+            if type(item) is float:
+                value = PyFloat_AS_DOUBLE(item)
+            elif type(item) is int:
+                value = <double>PyLong_AsLongLongAndOverflow(item, &overflow)
+            else:
+                return None
+            if overflow or not doubles and isfinite(value) and fabs(value) > FLT_MAX:
+                return None
+            if doubles:
+                (<double *>field.start)[row] = value
+            else:
+                (<float *>field.start)[row] = <float>value
+        return field
+
+    cdef object finish(self, bint bare):
+        cdef Field field = self.as_floats() if self.objects is not None and self.plan.stock_handlers else None
+        return Column.finish(self, bare) if field is None else self.plan.result(field, bare)
 
     cdef object outline(self, list columns, list texts):
         return Column.outline(self, columns, texts) and ("column", False, self.kind)
@@ -277,7 +351,10 @@ cdef class Arrays(Column):
         rows = self.field.tensor()
         if self.channels_last:
             rows = rows.movedim(-1, 2)
-        return [row if self.are_tensors else row.numpy() for row in rows.unbind()]
+        if self.are_tensors:
+            return list(rows.unbind())
+        array = rows.numpy()
+        return [array[row, ...] for row in range(len(array))]
 
     cdef object finish(self, bint bare):
         if self.objects is not None:
@@ -318,18 +395,25 @@ cdef class Subclassed(Objects):
         if self.column is not None:
             if self.column.objects is None:
                 whole = self.column.finish(False)
+            else:
+                self.column.objects.restore()
             rows = self.column.objects.items if whole is None else whole.unbind()
             self.items = [as_subclass(row, *it) if it else row for row, it in zip(rows, self.wrappers)]
+        self.restore()
         self.plan.holds_tensors = True
         with placement.stacking(self.plan.pool, self.items, whole):
             result = fallback.collate_in_torch(self.items, self.path, self.plan.labels)
         if whole is None and isinstance(result, torch.Tensor):
-            self.plan.nbytes += result.nbytes
+            with without_subclasses():
+                self.plan.nbytes += result.nbytes
         return result
 
 
 cdef bint is_unwrappable(object item) except -1:
-    return isinstance(item, torch.Tensor) and is_ordinary_subclass(type(item)) and not item.requires_grad
+    if not (isinstance(item, Tensor) and is_ordinary_subclass(type(item))):
+        return False
+    with without_subclasses():
+        return not item.requires_grad
 
 
 cdef Node new_subclassed(Plan plan, tuple path, object first):
@@ -347,6 +431,8 @@ cdef Node new_subclassed(Plan plan, tuple path, object first):
 cdef Node new_column(Plan plan, tuple path, object first):
     cdef Dtype dtype = number_dtypes.get(type(first))
     cdef Numbers numbers
+    if plan.has_mode:
+        return new_objects(plan, path, False)
     if dtype is not None:
         numbers = Numbers.__new__(Numbers)
         numbers.plan, numbers.path, numbers.kind, numbers.row_bytes = plan, path, type(first), dtype.size
@@ -360,7 +446,9 @@ cdef Node new_column(Plan plan, tuple path, object first):
     cdef View *view = &arrays.first
     if not read_view(first, view) or (dtype := dtype_of(first)) is None:
         return new_objects(plan, path, False)
-    if looks_channels_last(view):
+    if looks_channels_last(view) and get_worker_info() is None:  # torch's workers stack in C order
+        if 1 in first.shape:  # torch's strides for such an axis follow no rule of ours
+            return new_objects(plan, path, False)
         move_channels_last(view)
         arrays.channels_last = True
     arrays.plan, arrays.path, arrays.are_tensors = plan, path, not cnp.PyArray_Check(first)

@@ -16,6 +16,7 @@ cdef struct View:
 
 
 cdef bint read_view(object item, View *view) except -1
+cdef bint read_raw_view(object item, View *view) except -1
 cdef void prefetch_tensor(object item) noexcept
 cdef Dtype dtype_of(object item)
 cdef void move_channels_last(View *view) noexcept

@@ -7,6 +7,7 @@ from slabloader.collate.tensor_layout import probe
 
 cimport numpy as cnp
 from cpython.exc cimport PyErr_Clear
+from cpython.object cimport PyObject_TypeCheck, PyTypeObject
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
 from libc.stdint cimport uint8_t, uint16_t, uint64_t
 from libc.string cimport memcpy
@@ -101,7 +102,7 @@ cdef inline bint read_array(cnp.ndarray array, View *view) noexcept:
     return True
 
 
-cdef inline bint read_exchanged(object tensor, View *view) except -1:
+cdef inline bint read_exchanged(object tensor, View *view, bint raw) except -1:
     cdef dlpack_tensor described
     cdef int axis
     if exchange.describe(<void *>tensor, &described):
@@ -110,7 +111,7 @@ cdef inline bint read_exchanged(object tensor, View *view) except -1:
     if described.device_type != DLPACK_CPU or described.ndim > MAX_VIEW_DIMS or described.lanes != 1:
         return False
     if not described.data:
-        if tensor.numel():
+        if raw or tensor.numel():
             return False
     else:
         view.data = <char *>described.data + described.byte_offset
@@ -118,7 +119,7 @@ cdef inline bint read_exchanged(object tensor, View *view) except -1:
     view.ndim, view.item_bytes = described.ndim, described.bits // 8
     for axis in range(view.ndim):
         view.shape[axis], view.strides[axis] = described.shape[axis], described.strides[axis] * view.item_bytes
-    if tensor_is_surely_plain(&layout, <void *>tensor):
+    if raw or tensor_is_surely_plain(&layout, <void *>tensor):
         return True
     # The API exports these without complaint, though their bytes are not the whole truth.
     if described.code not in (DLPACK_INT, DLPACK_UINT, DLPACK_BOOL) and tensor.requires_grad:
@@ -145,12 +146,22 @@ cdef bint read_view(object item, View *view) except -1:
     cdef bint readable = False
     view.data = NULL
     if type(item) is Tensor:
-        readable = read_exchanged(item, view) if exchange else read_attributes(item, view)
+        readable = read_exchanged(item, view, False) if exchange else read_attributes(item, view)
     elif cnp.PyArray_Check(item):
         readable = read_array(<cnp.ndarray>item, view)
     if readable:
         note_contiguity(view)
     return readable
+
+
+cdef bint read_raw_view(object item, View *view) except -1:
+    """Also for a tensor that is more than its bytes, such as a subclass's, or one that requires grad."""
+    if not exchange or not PyObject_TypeCheck(item, <PyTypeObject *>Tensor):
+        return read_view(item, view)
+    if not read_exchanged(item, view, True):
+        return False
+    note_contiguity(view)
+    return True
 
 
 cdef void prefetch_tensor(object item) noexcept:

@@ -10,6 +10,8 @@ from weakref import ref
 import numpy
 import torch
 
+from slabloader.slabs.storage_layout import probe
+
 cimport cython
 cimport numpy as cnp
 from cpython.bytes cimport PyBytes_FromStringAndSize
@@ -28,6 +30,9 @@ cdef enum:
 SMALL_BYTES = 64 << 10  # up to here, a copy is cheaper than a slab, and lets labels be kept for free
 cdef Py_ssize_t small_bytes = SMALL_BYTES
 cdef object from_numpy = torch.from_numpy
+cdef size_t resizable_at, allocator_at, cpu_allocator
+resizable_at, allocator_at, cpu_allocator = probe()
+CAN_GROW = cpu_allocator != 0  # whether resize_ and out= can move a tensor out of its field
 
 
 @cython.final
@@ -107,6 +112,7 @@ cdef class Field:
         return array
 
     cpdef object tensor(self):
+        cdef char *impl
         if not self.nbytes:
             return torch.empty(self.shape, dtype=self.dtype.torch_dtype, device="cpu")
         tensor = from_numpy(self.array())
@@ -115,7 +121,11 @@ cdef class Field:
         if len(self.shape) > MAX_DIMS:
             tensor = tensor.view(self.shape)
         # share_memory_() and mp.Queue move the storage and drop the array, under any .numpy() view.
-        tensor.untyped_storage().slab_field = self
+        storage = tensor.untyped_storage()
+        storage.slab_field = self
+        if cpu_allocator:
+            impl = <char *><size_t>storage._cdata
+            (<size_t *>(impl + allocator_at))[0], impl[resizable_at] = cpu_allocator, True
         return tensor
 
     def travel(self, Pool pool):
