@@ -8,7 +8,10 @@ from slabloader import huggingface
 from tests.frameworks.data import Augmented, seed_all
 
 prepare, TrainerMixin, Trainer = huggingface.prepare, huggingface.TrainerMixin, transformers.Trainer
-skip_first_batches = accelerate.skip_first_batches
+skip_first_batches, prepare_data_loader = (
+    accelerate.skip_first_batches,
+    accelerate.data_loader.prepare_data_loader,
+)
 
 
 def accelerator(**configuration):

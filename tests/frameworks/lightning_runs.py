@@ -83,6 +83,9 @@ class SaveEverywhere(Checkpoint):
     def on_train_epoch_end(self, trainer, _):
         self._save(trainer, "epoch")
 
+    def on_train_end(self, trainer, _):
+        self._save(trainer, "end")
+
 
 class FailInStep(lightning.Callback):
     def __init__(self, step):

@@ -221,14 +221,23 @@ def test_state_dict_is_refused_where_it_would_be_wrong(hf):
 
 
 @in_ranks(1)
-def test_plain_prepare_warns_once(hf, caplog):
-    accelerator, loader = hf.accelerator(), make(DataLoader, on_error="skip")
-    assert not loader._is_accelerate_prepared
-    assert not caplog.records
-    for _ in range(2):
-        assert len(listed(accelerator.prepare(loader))) == 7
-    (record,) = (record for record in caplog.records if record.name == "slabloader")
-    assert "slabloader.huggingface.prepare" in record.getMessage()
+def test_accelerates_own_prepare_keeps_the_options_and_the_state(hf):
+    accelerator = hf.accelerator()
+    for prepare in (accelerator.prepare, accelerator.prepare_data_loader, hf.prepare_data_loader):
+        prepared = prepare(loader := make(DataLoader, worker_init_fn=seed_all, **OPTIONS))
+        batches = iter(prepared)
+        assert "stamp" in next(batches) and options_of(prepared).items() >= OPTIONS.items()
+        state, rest = prepared.state_dict(), listed(batches)
+        (resumed := prepare(make(DataLoader, seed=9, **OPTIONS))).load_state_dict(state)
+        assert listed(resumed) == rest and len(rest) == 6
+        assert loader.worker_init_fn is prepared.base_dataloader.worker_init_fn is seed_all
+
+
+@in_ranks(1)
+def test_skipping_a_loader_that_was_not_prepared_drops_no_option(hf):
+    assert len(listed(hf.skip_first_batches(make(DataLoader), 1))) == 6
+    with pytest.raises(ValueError, match=r"without batch_transform\. Give it the loader that accelerator"):
+        hf.skip_first_batches(make(DataLoader, batch_transform=dict), 1)
 
 
 @in_ranks(1)
@@ -257,13 +266,20 @@ def test_worker_init_fn_runs_after_a_skip_and_workers_end_with_the_loader(hf):
 
 
 @in_ranks(1)
-def test_skipping_batches_of_a_loader_that_may_drop_some_is_reported(hf, caplog):
+def test_skipping_batches_of_a_loader_that_may_have_dropped_some_is_refused(hf):
     accelerator = hf.accelerator()
-    for policy in ("replace", "skip"):
-        accelerator.skip_first_batches(
-            hf.prepare(accelerator, DataLoader(Augmented(8), 2, on_error=policy)), 1
-        )
-        assert ("one batch is repeated" in caplog.text) == (policy == "skip")
+    prepared = hf.prepare(accelerator, DataLoader(Augmented(8), 2, on_error="skip"))
+    assert len(listed(accelerator.skip_first_batches(prepared, 0))) == 4
+    with pytest.raises(ValueError, match='Or use on_error="replace"'):
+        accelerator.skip_first_batches(prepared, 1)
+
+
+@in_ranks(2)
+def test_on_several_ranks_no_batch_is_dropped_so_skipping_is_exact(hf):
+    accelerator = hf.accelerator()
+    prepared = accelerator.prepare(DataLoader(Augmented(12, {0, 9}), 2, on_error="skip", max_bad_fraction=1))
+    whole, rest = listed(prepared), listed(accelerator.skip_first_batches(prepared, 1))
+    assert [batch["index"] for batch in rest] == [batch["index"] for batch in whole[1:]]
 
 
 @pytest.fixture
@@ -272,16 +288,16 @@ def uninstalls():
     uninstall()
 
 
-def test_under_install_skipping_is_reported_too(hf, caplog, uninstalls):
+def test_under_install_skipping_is_refused_too(hf, uninstalls):
     def check():
         accelerator = hf.accelerator()
-        for policy in ("replace", "skip"):
-            install(on_error=policy)
-            prepared = accelerator.prepare(TorchLoader(Augmented(8), 2))
-            assert len(list(prepared)) == 4
-            assert "one batch is repeated" not in caplog.text
-            assert len(list(accelerator.skip_first_batches(prepared, 1))) == 3
-            assert ("one batch is repeated" in caplog.text) == (policy == "skip")
+        install(on_error="replace")
+        prepared = accelerator.prepare(TorchLoader(Augmented(8), 2))
+        assert len(list(accelerator.skip_first_batches(prepared, 1))) == 3
+        install(on_error="skip")
+        assert len(list(prepared)) == 4
+        with pytest.raises(ValueError, match="would repeat one for each"):
+            list(accelerator.skip_first_batches(prepared, 1))
 
     run_in_ranks(1, check)
 

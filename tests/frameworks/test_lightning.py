@@ -220,59 +220,91 @@ def test_a_loader_that_is_not_due_for_a_reload_goes_on(lit, tmp_path):
 
 
 @in_ranks(1)
-def test_another_dataset_is_refused_in_mid_epoch_only(lit, tmp_path, caplog):
+def test_another_dataset_is_refused_with_a_way_on(lit, tmp_path):
     saver, arguments = lit.SaveEverywhere(tmp_path), {"max_epochs": 2, "val_check_interval": 0.5}
     lit.fit(shuffled(), validation, callbacks=[saver], **arguments)
-    for place in [("batch", 4), ("validation", 4), ("epoch", 4)]:
-        caplog.clear()
-        resumed = lit.fit(shuffled(length=8), validation, resume=saver.saved[place], **arguments)
-        assert sorted(index for batch in resumed.seen[-4:] for index in batch["index"]) == list(range(8))
-        assert caplog.text.count("starts afresh") == 1
-    with pytest.raises(ValueError, match=r"length is 7.*on_load_checkpoint"):
-        lit.fit(shuffled(length=8), validation, resume=saver.saved["batch", 1], **arguments)
+    for place in [("batch", 1), ("batch", 4), ("validation", 4), ("epoch", 4)]:
+        with pytest.raises(ValueError, match=r"length is 7.*on_load_checkpoint"):
+            lit.fit(shuffled(length=8), validation, resume=saver.saved[place], **arguments)
+    checkpoint = torch.load(path := saver.saved["epoch", 4], weights_only=True)
+    del checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"]
+    torch.save(checkpoint, path)
+    resumed = lit.fit(shuffled(length=8), validation, resume=path, **arguments)
+    assert sorted(index for batch in resumed.seen for index in batch["index"]) == list(range(8))
+
+
+@pytest.mark.parametrize("limit", [{"max_epochs": 2}, {"max_steps": 9}], ids=["epochs", "steps"])
+@in_ranks(1)
+def test_a_loader_that_is_due_for_a_reload_may_be_another(lit, tmp_path, limit):
+    saver, arguments = lit.SaveEverywhere(tmp_path), {"reload_dataloaders_every_n_epochs": 1, **limit}
+    lit.fit(shuffled(), callbacks=[saver], **arguments)
+    for place in [("batch", 4), ("epoch", 4)]:
+        resumed = lit.fit(shuffled(length=10), resume=saver.saved[place], **arguments)
+        assert sorted(index for batch in resumed.seen for index in batch["index"]) == list(range(10))
 
 
 @pytest.mark.filterwarnings("ignore:Be aware that when using `ckpt_path`, callbacks")
 @in_ranks(1)
-def test_lightnings_own_checkpoints(lit, tmp_path, caplog):
+def test_lightnings_own_checkpoints(lit, tmp_path):
     unbroken = lit.fit(shuffled(), max_epochs=2)
     lit.fit(shuffled(), callbacks=[lit.ModelCheckpoint(tmp_path, "end")], max_epochs=1)
     path = tmp_path / "end.ckpt"
     (state,) = torch.load(path, weights_only=True)["loops"]["fit_loop"]["state_dict"]["combined_loader"]
     assert state["epoch"]["finished"]
     assert lit.fit(shuffled(), seed=9, resume=path, max_epochs=2).seen == unbroken.seen[4:]
-    assert "afresh" not in caplog.text
-
-    assert len(lit.fit(shuffled(length=10), resume=path, max_epochs=2).seen) == 5
-    assert "starts afresh" in caplog.text
     assert len(lit.fit(shuffled(TorchLoader), resume=path, max_epochs=2).seen) == 4
 
 
+def by_epoch():
+    """Its order shows which epoch Lightning takes it to be."""
+    dataset = Augmented(5)
+    return DataLoader(dataset, 2, sampler=torch.utils.data.DistributedSampler(dataset, 1, 0))
+
+
+def plain_validation():
+    return DataLoader([0], generator=torch.Generator())
+
+
+def unsized():
+    return DataLoader(Stream(5), 2)
+
+
+@pytest.mark.parametrize("limit", [{"max_epochs": 3}, {"max_steps": 9}], ids=["epochs", "steps"])
+@pytest.mark.parametrize(
+    ("make", "make_validation"), [(by_epoch, None), (by_epoch, plain_validation), (unsized, None)]
+)
 @in_ranks(1)
-def test_an_epoch_that_was_cut_short_is_followed_by_a_whole_one(lit, tmp_path, caplog):
-    saver = lit.SaveEverywhere(tmp_path)
-    lit.fit(shuffled(), callbacks=[saver], max_steps=2)
-    resumed = lit.fit(shuffled(), resume=saver.saved["epoch", 2], max_epochs=2)
-    assert sorted(index for batch in resumed.seen for index in batch["index"]) == list(range(7))
-    assert caplog.text.count("The rest of its samples are left out") == 1
+def test_a_run_that_max_steps_stopped_goes_on_exactly(lit, tmp_path, make, make_validation, limit):
+    """In mid-epoch, at an epoch's end, and then once more, from each checkpoint of the last step."""
+    unbroken = lit.fit(make, make_validation, **limit)
+    for stops in ([2, 6], [3, 5]):
+        for hook in ("batch", "epoch", "end"):
+            seen, path = [], None
+            for stop in stops:
+                saver = lit.SaveEverywhere(tmp_path / f"{hook}-{stop}")
+                seen += lit.fit(make, make_validation, resume=path, callbacks=[saver], max_steps=stop).seen
+                path = saver.saved[hook, stop]
+            last = lit.fit(make, make_validation, seed=9, resume=path, **limit)
+            assert seen + last.seen == unbroken.seen, (stops, hook)
+            assert last.current_epoch == unbroken.current_epoch
 
 
 @in_ranks(1)
-def test_an_epoch_that_lightning_ends_early_after_a_resume_is_reported(lit, tmp_path, caplog):
+def test_a_resumed_epoch_that_ends_early_is_an_error_unless_the_model_ends_it(lit, tmp_path, monkeypatch):
     saver = lit.SaveEverywhere(tmp_path)
-    unbroken = lit.fit(shuffled(), callbacks=[saver], max_steps=10)
-    for place in around(4):
-        caplog.clear()
-        is_whole = (
-            lit.fit(shuffled(), resume=saver.saved[place], max_steps=10).seen == unbroken.seen[place[1] :]
-        )
-        assert ("samples were left out" in caplog.text) != is_whole, place
+    lit.fit(shuffled(), callbacks=[saver], max_steps=10)
+    with monkeypatch.context() as patch:
+        patch.setattr(lit.Model, "on_train_batch_start", lambda self, batch, at: -1 if at == 2 else None)
+        assert len(lit.fit(shuffled(), resume=saver.saved["batch", 1], max_epochs=2).seen) == 3
+    monkeypatch.setattr(lightning, "_close_epoch", lambda loop: None)  # as a Lightning that counts otherwise
+    with pytest.raises(RuntimeError, match="would leave out samples"):
+        lit.fit(shuffled(), resume=saver.saved["epoch", 4], max_steps=10)
 
 
 @pytest.mark.filterwarnings("ignore:`.fit.ckpt_path=None.` was called without a model")
 @pytest.mark.filterwarnings("ignore:.*there is no last checkpoint available")
 @in_ranks(1)
-def test_a_streams_last_batch_that_lightning_leaves_out_is_reported(lit, tmp_path, caplog):
+def test_a_streams_last_batch_that_failed_on_its_way_comes_again(lit, tmp_path):
     def make():
         return DataLoader(Stream(9), 2)
 
@@ -280,18 +312,17 @@ def test_a_streams_last_batch_that_lightning_leaves_out_is_reported(lit, tmp_pat
     with pytest.raises(ZeroDivisionError):
         lit.fit(make, validation, callbacks=callbacks, max_epochs=2)
     resumed = lit.fit(make, validation, resume=tmp_path / "on_exception.ckpt", max_epochs=2)
-    assert ("samples were left out" in caplog.text) == (len(resumed.seen) == 5)
+    assert resumed.seen == lit.fit(make, validation, max_epochs=2).seen[4:]
 
 
 @in_ranks(1)
-def test_combined_loaders_without_a_length_are_reported_in_mid_epoch(lit, tmp_path, caplog):
+def test_combined_loaders_without_a_length_end_their_epoch_as_they_would_have(lit, tmp_path):
     def make():
-        return [DataLoader(Stream(3), 2), DataLoader(Augmented(9), 2)]
+        return [
+            DataLoader(each, 2, num_workers=1, generator=torch.Generator()) for each in (Stream(5), Stream(9))
+        ]
 
-    saver = lit.SaveEverywhere(tmp_path)
-    lit.fit(make, callbacks=[saver], max_epochs=1)
-    lit.fit(make, resume=saver.saved["batch", 3], max_epochs=1)
-    assert caplog.text.count("which of several loaders have run out") == 1
+    assert_resumes(lit, tmp_path, make, [("batch", 2), ("batch", 3), ("batch", 4)], max_epochs=1)
 
 
 @pytest.mark.filterwarnings("ignore:You're resuming from a checkpoint that ended before the epoch ended")

@@ -1,6 +1,6 @@
 """What training frameworks need beyond a plain loader. They reach it through `loader.hooks` alone."""
 
-from slabloader.integrations.accelerate_notice import AccelerateNotice
+from slabloader.integrations.accelerate_rebuilds import WorkerInitFn
 from slabloader.integrations.lightning import LightningHooks
 from slabloader.integrations.registry import ConstructionNotice, DropInHooks
 from slabloader.integrations.streams import (
@@ -17,5 +17,5 @@ def register() -> None:
     hooks.REGISTERED[:] = [LightningHooks(), DropInHooks()]
     hooks.RECOGNISERS[:] = [HuggingFaceStreams.recognise, WebDatasetStreams.recognise]
     hooks.BEFORE_LOAD[:] = [make_loaded_states_last_one_iter]
-    DataLoader._is_accelerate_prepared = AccelerateNotice()  # type: ignore[attr-defined]
+    DataLoader.worker_init_fn = WorkerInitFn()  # type: ignore[attr-defined]
     DataLoader.check_worker_number_rationality = ConstructionNotice(DataLoader)  # type: ignore[method-assign, assignment]

@@ -8,22 +8,24 @@ accelerate is in this file.
 import copy
 import functools
 import inspect
+import itertools
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch.utils.data
 from accelerate.data_loader import DataLoaderAdapter, DataLoaderDispatcher, DataLoaderShard, SkipBatchSampler
 
-from slabloader import messages
-from slabloader.integrations.accelerate_notice import warn_of_repeats
+from slabloader.integrations.accelerate_notice import refuse_repeats
 from slabloader.loader.dataloader import DataLoader
-from slabloader.loader.hooks import Checkpoint, choose_seeding, runtime_of
+from slabloader.loader.hooks import Checkpoint, Runtime, choose_seeding, runtime_of
 
-_OPTIONS = [
-    name
-    for name in inspect.signature(DataLoader.__init__).parameters
+# The arguments that torch's loader lacks, and their defaults.
+_OPTIONS = {
+    name: parameter.default
+    for name, parameter in inspect.signature(DataLoader.__init__).parameters.items()
     if name not in inspect.signature(torch.utils.data.DataLoader.__init__).parameters
-]
+}
 
 # The Trainer saves no loader's state, so sample seeding must follow from what it does restore.
 _TRAINER_SEED = "_trainer_seed"
@@ -37,11 +39,14 @@ _OWN_STATE_ONLY = (
 def prepare(accelerator: Any, loader: torch.utils.data.DataLoader[Any]) -> Any:
     """What `accelerator.prepare(loader)` returns, with a `slabloader.DataLoader` and all its options inside.
 
-    Torch's own loader gets the default options. Call `stats()`, `bad_samples` and `close()` on the result.
+    For a `slabloader.DataLoader`, `accelerator.prepare` does the same by itself. Torch's own loader gets the
+    default options. Call `stats()`, `bad_samples` and `close()` on the result. To keep the options, the first
+    call wraps the constructor of accelerate's `DataLoaderAdapter`.
+
     Resume in one of two ways, and do not mix them:
 
-    - `skip_first_batches` gives the order and the augmentations that it gives with torch's loader. To keep
-      the options there, the first call wraps the constructor of accelerate's `DataLoaderAdapter`.
+    - `skip_first_batches` gives the order and the augmentations that it gives with torch's loader. On one
+      process it is a `ValueError` under `on_error="skip"`, unless the dataset is a stream.
     - `state_dict()` and `load_state_dict()` of the result, on each rank, are exact. With
       `use_stateful_dataloader`, a state from the last batch begins the next epoch. They are refused under
       `dispatch_batches` without `split_batches`, which is accelerate's default for a stream.
@@ -51,15 +56,26 @@ def prepare(accelerator: Any, loader: torch.utils.data.DataLoader[Any]) -> Any:
             f"prepare takes the accelerator and one DataLoader, but got {type(loader).__name__}. Models and "
             "optimizers go to accelerator.prepare."
         )
-    if isinstance(loader, DataLoaderAdapter):
-        return _keep(loader, _template({}))
-    if not isinstance(loader, DataLoader):
-        return _keep(accelerator.prepare(loader), _template({}))
+    return _keep(loader if isinstance(loader, DataLoaderAdapter) else accelerator.prepare(loader), {})
+
+
+def courier_for(loader: DataLoader[Any], is_skipped: bool) -> Any:
+    """What accelerate gets as the worker_init_fn of a drop-in that was not prepared."""
     if runtime_of(loader).saved is not None:
-        raise ValueError(f"This loader was given a state, which prepare would lose. {_OWN_STATE_ONLY}")
-    template = copy.copy(loader)
-    vars(template)["_is_accelerate_prepared"] = False  # in place of the attribute that warns
-    return _keep(accelerator.prepare(template), template)
+        raise ValueError(f"This loader was given a state, which accelerate would lose. {_OWN_STATE_ONLY}")
+    if not is_skipped:
+        _follow_rebuilds()
+        return _Courier(loader)
+    if names := _given({name: getattr(loader, name, default) for name, default in _OPTIONS.items()}):
+        raise ValueError(
+            f"skip_first_batches would rebuild this loader as torch's, without {names}. Give it the loader "
+            "that accelerator.prepare returns."
+        )
+    return loader.worker_init_fn
+
+
+def _given(options: Mapping[str, Any]) -> str:
+    return ", ".join(name for name, value in options.items() if value != _OPTIONS[name])
 
 
 class TrainerMixin:
@@ -67,8 +83,8 @@ class TrainerMixin:
 
     `loader_options` holds the arguments that torch's loader lacks. It is a class attribute, to which the
     constructor's argument of that name adds. The others come from the `dataloader_*` fields of
-    TrainingArguments. The options apply to evaluation and prediction too, so under `"replace"` a prediction
-    can belong to another sample.
+    TrainingArguments. The options apply to evaluation and prediction too, except `on_error`: a bad sample
+    raises there, since each row of the result must belong to its own sample.
 
     Under sample seeding the seed is `data_seed`, or else `seed`, and the epoch is the Trainer's. So a resume
     gets the augmentations of an unbroken run.
@@ -91,20 +107,20 @@ class TrainerMixin:
         super().__init__(*args, **kwargs)
 
     def get_train_dataloader(self, *args: Any, **kwargs: Any) -> Any:
-        prepared = self._with_drop_in(super().get_train_dataloader(*args, **kwargs))  # type: ignore[misc]
+        prepared = _keep(super().get_train_dataloader(*args, **kwargs), self.loader_options)  # type: ignore[misc]
         if isinstance(prepared, _Kept) and choose_seeding(base := prepared.base_dataloader, base) == "sample":
             given = self.args  # type: ignore[attr-defined]
             vars(base)[_TRAINER_SEED] = given.seed if given.data_seed is None else given.data_seed
         return prepared
 
     def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> Any:
-        return self._with_drop_in(super().get_eval_dataloader(*args, **kwargs))  # type: ignore[misc]
+        return self._for_evaluation(super().get_eval_dataloader(*args, **kwargs))  # type: ignore[misc]
 
     def get_test_dataloader(self, *args: Any, **kwargs: Any) -> Any:
-        return self._with_drop_in(super().get_test_dataloader(*args, **kwargs))  # type: ignore[misc]
+        return self._for_evaluation(super().get_test_dataloader(*args, **kwargs))  # type: ignore[misc]
 
-    def _with_drop_in(self, prepared: Any) -> Any:
-        return _keep(prepared, _template(self.loader_options))
+    def _for_evaluation(self, prepared: Any) -> Any:
+        return _keep(prepared, {**self.loader_options, "on_error": "raise"})
 
 
 def _template(options: Mapping[str, Any]) -> DataLoader[Any]:
@@ -117,21 +133,18 @@ def _template(options: Mapping[str, Any]) -> DataLoader[Any]:
     return DataLoader(torch.utils.data.Dataset(), num_workers=1, persistent_workers=True, **options)
 
 
-def _keep(prepared: Any, template: DataLoader[Any]) -> Any:
-    """Gives accelerate's wrapper a loader with the options of `template`, and the stock one's arguments."""
-    if isinstance(prepared, _Kept):
-        return prepared
-    if type(prepared) not in _KINDS:
-        if not isinstance(prepared, DataLoader):
-            messages.warn(
-                f"accelerate made a {type(prepared).__name__}, which cannot hold a slabloader.DataLoader. "
-                "Torch's loader is used instead, with no saved state and no options such as on_error."
-            )
-        return prepared
-    if prepared.use_stateful_dataloader and _batches_held(prepared) > 1:
+def _keep(prepared: Any, options: Mapping[str, Any]) -> Any:
+    """Gives accelerate's wrapper, if it has none, a drop-in with these options and torch's arguments."""
+    if type(prepared) in _KINDS:
+        _follow_rebuilds()
+        _adopt(prepared, _template(options))
+    elif not isinstance(prepared, DataLoader) and (names := _given(options)):
+        raise TypeError(
+            f"The loader is a {type(prepared).__name__}, which cannot take {names}. Leave that out of "
+            "loader_options, or build a slabloader.DataLoader with it and give that to accelerator.prepare."
+        )
+    if isinstance(prepared, _Kept) and prepared.use_stateful_dataloader and _batches_held(prepared) > 1:
         raise ValueError(_DISPATCHED)
-    _follow_rebuilds()
-    _adopt(prepared, template)
     return prepared
 
 
@@ -154,13 +167,32 @@ def _batches_held(prepared: Any) -> int:
     return int(prepared.state.num_processes) if one_for_each else 1
 
 
-def _samples_skipped(batches: Any) -> int:
-    """Of this rank's, by skip_first_batches."""
-    if not isinstance(batches, SkipBatchSampler):
-        return 0
-    inner = batches.batch_sampler
-    parts = inner.num_processes if getattr(inner, "split_batches", False) else 1
-    return int(batches.skip_batches * (getattr(inner, "batch_size", None) or 1) // parts)
+class _CountedSkip(SkipBatchSampler):  # type: ignore[misc]
+    """Tells the epoch how many samples it has left out, since their positions seed the later ones.
+
+    Batches may differ in size, and only the epoch's own pass over the sampler can count them.
+    """
+
+    runtime: "weakref.ref[Runtime]"
+    is_batched: bool
+
+    def __iter__(self) -> Iterator[Any]:
+        batches = iter(self.batch_sampler)
+        skipped = itertools.islice(batches, self.skip_batches)
+        count = sum(len(list(each)) if self.is_batched else 1 for each in skipped)
+        if (runtime := self.runtime()) is not None and runtime.epoch is not None:
+            runtime.epoch.source.anchor(0, runtime.epoch.source.position(0) + count)
+        yield from batches
+
+
+def _count_skips(base: DataLoader[Any]) -> None:
+    name = "sampler" if base.batch_sampler is None else "batch_sampler"
+    inner, batches = getattr(base, name), 0
+    while isinstance(inner, SkipBatchSampler):
+        inner, batches = inner.batch_sampler, batches + inner.skip_batches
+    if batches:
+        counted = vars(base)[name] = _CountedSkip(inner, batches)
+        counted.runtime, counted.is_batched = weakref.ref(runtime_of(base)), name == "batch_sampler"
 
 
 class _Kept:
@@ -180,9 +212,18 @@ class _Kept:
         self._spent_epoch = None
         runtime_of(self.base_dataloader).expect_read_ahead()
         if (seed := vars(base := self.base_dataloader).get(_TRAINER_SEED)) is not None:
-            runtime_of(base).set_origin(seed, self.iteration, _samples_skipped(base.batch_sampler))
+            runtime_of(base).set_origin(seed, self.iteration, 0)
         self._running_epoch = self.iteration
         return super().__iter__()  # type: ignore[misc, no-any-return]
+
+    def set_epoch(self, epoch: int) -> None:
+        """Behind a skip and a shard, accelerate's misses a batch sampler, which would repeat samples."""
+        super().set_epoch(epoch)  # type: ignore[misc]
+        if isinstance(inner := self.base_dataloader.batch_sampler, SkipBatchSampler):
+            while inner is not None and not hasattr(inner, "set_epoch"):
+                inner = getattr(inner, "batch_sampler", None)
+            if inner is not None:
+                inner.set_epoch(epoch)
 
     def _rest_of_spent_epoch(self) -> Iterator[Any]:
         """Nothing. accelerate would not count an empty epoch, and its dispatcher would raise."""
@@ -244,7 +285,7 @@ _KINDS = {DataLoaderShard: _Shard, DataLoaderDispatcher: _Dispatcher}
 
 
 class _Courier:
-    """A worker_init_fn that takes our options through skip_first_batches, which copies torch's alone."""
+    """A worker_init_fn that takes our options through accelerate's rebuilds, which copy torch's alone."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         self.template = copy.copy(loader)
@@ -256,7 +297,7 @@ class _Courier:
 
 @functools.cache
 def _follow_rebuilds() -> None:
-    """skip_first_batches has no hook, so the wrappers' constructor learns to spot a _Courier.
+    """Rebuilding has no hook, so the wrappers' constructor learns to spot a _Courier.
 
     It behaves as before for any other loader.
     """
@@ -270,6 +311,8 @@ def _follow_rebuilds() -> None:
             return
         construct(self, *args, **{**kwargs, "worker_init_fn": courier.template.worker_init_fn})
         _adopt(self, courier.template)
-        warn_of_repeats(self.base_dataloader, courier.template.on_error)
+        refuse_repeats(self.base_dataloader, courier.template.on_error)
+        if _TRAINER_SEED in vars(self.base_dataloader):
+            _count_skips(self.base_dataloader)
 
     DataLoaderAdapter.__init__ = construct_and_keep

@@ -1,17 +1,13 @@
 """Lightning saves and loads the state of a `slabloader.DataLoader` by itself, and a resume is exact.
 
-Between epochs the dataset or the batch size may change, and the loader then warns and starts afresh. In
-mid-epoch that is a `ValueError`, and so is another number of ranks. A checkpoint from torch's loader loads,
-and draws a new order. Lightning refuses to resume ours in mid-epoch with torch's loader.
+That holds for a checkpoint of a step, of an epoch's end, and of an epoch that `max_steps`, `max_time` or
+`should_stop` cut short. Lightning 2.6 miscounts after some of these, so the loader sets the fit loop's
+counters right. An epoch that was cut short goes on, and `on_train_epoch_end` runs again at its real end. If
+Lightning still ends the resumed epoch early, the next `iter()` is a `RuntimeError`.
 
-In these cases Lightning 2.6 itself leaves out or repeats batches, as with torch's loader. The loader warns.
-
-- With `max_steps` and no validation loop, or `check_val_every_n_epoch=None`, it runs an epoch of one batch
-  after a checkpoint from an epoch's end. A checkpoint from `every_n_train_steps` avoids that.
-- If the last batch of a stream with no length fails on its way to the device, a run with a validation loop
-  resumes without that batch.
-- It counts an epoch that `should_stop` or `max_steps` cut short as done.
-- It does not save which of several combined loaders have run out.
+Another dataset or batch size is a `ValueError`, and in mid-epoch so is another number of ranks. The error
+says how to start afresh. A checkpoint from torch's loader has no state, and draws a new order, as it does
+there. Lightning refuses to resume ours in mid-epoch with torch's loader.
 
 Other limits:
 
@@ -28,23 +24,36 @@ import datetime
 import pickle
 import sys
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 from slabloader import messages
 from slabloader.loader import hooks
+from slabloader.loader.dataloader import DataLoader
 from slabloader.loader.hooks import MOST_HELD, Checkpoint, Runtime, is_in_mid_epoch, is_stateful, seal, verify
 from slabloader.torch_internals import distributed_store
 
 _FRAMES_SEARCHED = 16  # iter() is ten calls below the fit loop, and a subclass may add some
 _PACKAGES = ("lightning.pytorch.", "pytorch_lightning.")
 _OTHER_RANKS_TIMEOUT = datetime.timedelta(seconds=60)
-_OR_BETWEEN_EPOCHS = (
-    "resume from an epoch's end. To start this epoch afresh, have on_load_checkpoint delete "
+_OR_AFRESH = (
+    "start the loader afresh, by having on_load_checkpoint delete "
     'checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"]'
 )
+_ENDED_EARLY = (
+    "Lightning has ended the first epoch after the resume before its last batch, so going on would leave out "
+    f"samples. Resume from a checkpoint of every_n_train_steps, or {_OR_AFRESH}."
+)
 
-# For each loader: how many batches had been trained on at its resume, and the state that it was given.
-_resumes: "weakref.WeakKeyDictionary[Any, tuple[int, Any]]" = weakref.WeakKeyDictionary()
+
+class _Resume(NamedTuple):
+    step: int  # how many batches had been trained on
+    refused: int  # how many on_train_batch_start had turned down, each of which ends an epoch
+    saved: Any
+
+
+_resumes: "weakref.WeakKeyDictionary[Any, _Resume]" = weakref.WeakKeyDictionary()  # for each loader
+# For each loader: the state that Lightning has given it, until its iter().
+_passed_on: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
 # For each loader: its batches less the steps, when the epoch began. Any more since then are not trained on.
 _leads: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
 # For each fit loop: the step of the latest checkpoint, and how many states were gathered at that step.
@@ -81,28 +90,10 @@ class LightningHooks(hooks.Hooks):
         return _checkpoint(loader, runtime, loop) if method == "on_save_checkpoint" else None
 
     def load(self, loader: Any, runtime: Runtime, state: Any) -> bool:
-        loop, method = _calling_loop()
-        if method != "_load_combined_loader_states":
+        """Lightning loads only some checkpoints' states, so the iter() that follows loads them all."""
+        if _calling_loop()[1] != "_load_combined_loader_states":
             return False
-        try:  # it counts the steps of an epoch itself, and with more ranks would end this one early
-            runtime.load_state_dict(loader, state, _OR_BETWEEN_EPOCHS, may_reshard=False)
-        except ValueError:
-            verify(state)
-            if is_in_mid_epoch(state):
-                raise
-            _load_between_epochs(loader, state)
-        loaders = loop._combined_loader.flattened
-        if (
-            runtime.saved
-            and is_in_mid_epoch(state)
-            and len(loaders) > 1
-            and not hasattr(loader.dataset, "__len__")
-        ):
-            messages.warn(
-                "Lightning does not save which of several loaders have run out, and this one has no length. "
-                "If one had, the rest of this epoch has more steps and repeats batches. Resume from an "
-                "epoch's end."
-            )
+        _passed_on[runtime] = state
         return True
 
 
@@ -114,19 +105,23 @@ def _before_iter(loader: Any, runtime: Runtime, loop: Any, method: str) -> None:
     if method == "setup_data":
         _resumes.pop(runtime, None)
         if _is_resuming(loop):
-            _load_what_was_passed_over(loader, loop)
+            try:
+                _resume(loop)
+            except BaseException:
+                loop._data_fetcher = None  # Its teardown would raise an error of its own in place of this.
+                raise
         if runtime.saved is not None:
-            _resumes[runtime] = _step(loop), runtime.saved
+            _resumes[runtime] = _Resume(_step(loop), _refused(loop), runtime.saved)
     elif method == "on_run_start":  # it may have read ahead from the last iterator, and now drops that batch
         saved = _unused_state(runtime, loop)
         if saved is not None and not is_in_mid_epoch(saved.own):
             runtime.saved = saved
-        elif _resumes.pop(runtime, None) and _was_left_early(runtime, loop, saved):
-            messages.warn(
-                "Lightning has ended the first epoch after the resume before its last batch, so samples "
-                "were left out. It does so after some checkpoints. Those of every_n_train_steps resume "
-                "whole."
-            )
+        elif (
+            (resume := _resumes.pop(runtime, None))
+            and resume.refused == _refused(loop)
+            and _was_left_early(runtime, loop, saved)
+        ):
+            raise RuntimeError(_ENDED_EARLY)
 
 
 def _is_resuming(loop: Any) -> bool:
@@ -154,44 +149,118 @@ def _step(loop: Any) -> int:
     return int(loop.epoch_loop.batch_progress.total.processed)
 
 
+def _refused(loop: Any) -> int:
+    total = loop.epoch_loop.batch_progress.total
+    return int(total.ready - total.started)
+
+
 def _unused_state(runtime: Runtime, loop: Any) -> Any:
     """The state that was resumed from, while no batch has been trained on since."""
-    step, saved = _resumes.get(runtime, (None, None))
-    return saved if step == _step(loop) else None
+    resume = _resumes.get(runtime)
+    return resume.saved if resume and resume.step == _step(loop) else None
 
 
-def _load_what_was_passed_over(loader: Any, loop: Any) -> None:
-    """Between epochs Lightning loads no state, so the shuffle and the augmentations would start over."""
-    states = loop._combined_loader_states_to_load
+def _resume(loop: Any) -> None:
+    """At the first iter() of any of the loop's loaders: loads every state, and has the loop agree."""
     loaders = [each for each in loop._combined_loader.flattened if is_stateful(each)]
-    reload_every = loop.trainer.reload_dataloaders_every_n_epochs
-    is_due_anew = reload_every and loop.epoch_progress.total.started % reload_every == 0
-    if len(states) != len(loaders) or loader not in loaders:
-        return
-    state = states[loaders.index(loader)]
-    if isinstance(state.get("epoch"), dict) and not state["epoch"].get("finished", True):
-        messages.warn(
-            "The checkpoint's epoch was cut short, as by max_steps or should_stop, and Lightning counts it "
-            "as done. The rest of its samples are left out. To go on with them, resume from a checkpoint of "
-            "a step."
+    states, loop._combined_loader_states_to_load = loop._combined_loader_states_to_load, []
+    if states and len(states) != len(loaders):
+        raise ValueError(
+            f"The checkpoint has the states of {len(states)} training loaders, and {len(loaders)} here keep "
+            f"a state. Build the loaders as they were, or {_OR_AFRESH}."
         )
-    if not is_due_anew:
-        _load_between_epochs(loader, state)
+    ours = {}
+    for at, loader in enumerate(loaders):
+        if isinstance(loader, DataLoader) and (
+            state := states[at] if states else _passed_on.pop(hooks.runtime_of(loader), None)
+        ):
+            verify(state)
+            ours[loader] = state
+    if not ours:
+        return
+    goes_on = any(map(is_in_mid_epoch, ours.values()))
+    if goes_on and states:  # Lightning has passed over the other loaders' states too.
+        for loader, state in zip(loaders, states, strict=True):
+            if loader not in ours:
+                loader.load_state_dict(state)
+    reload_every = loop.trainer.reload_dataloaders_every_n_epochs
+    if goes_on or not reload_every or loop.epoch_progress.total.started % reload_every:
+        for loader, state in ours.items():
+            # It counts the steps of an epoch itself, and with more ranks would end this one early.
+            hooks.runtime_of(loader).load_state_dict(loader, state, _OR_AFRESH, may_reshard=not goes_on)
+    if goes_on:
+        _reopen_epoch(loop)
+        _mark_cycled(loop, ours)
+    else:
+        _close_epoch(loop)
 
 
-def _load_between_epochs(loader: Any, state: Any) -> None:
-    try:
-        verify(state)
-        others = [_as_finished(other) for other in state["other_ranks"]]
-        hooks.runtime_of(loader).load_state_dict(loader, _as_finished({**state, "other_ranks": others}))
-    except ValueError as error:  # between epochs, another dataset or batch size is no mistake
-        messages.warn(f"The loader starts afresh, without its state from the checkpoint: {error}")
+def _batches_done(loop: Any) -> int:
+    return int(loop.epoch_loop.batch_progress.current.processed)
 
 
-def _as_finished(state: dict[str, Any]) -> dict[str, Any]:
-    """Lightning begins a new epoch, also where max_steps or an early stop cut the saved one short."""
-    epoch = state["epoch"] and {**state["epoch"], "finished": True}
-    return seal({**state, "epoch": epoch, "random_after_held_batch": {}})
+def _is_counted(loop: Any) -> bool:
+    """Whether the loop takes the epoch that it began last for done."""
+    epochs = loop.epoch_progress.current
+    return not _is_at_a_batchs_end(loop) and bool(epochs.processed >= epochs.started)
+
+
+def _is_at_a_batchs_end(loop: Any) -> bool:
+    batches = loop.epoch_loop.batch_progress.current
+    return bool(batches.started == batches.processed > batches.completed)
+
+
+def _set_epochs(loop: Any, begun: int, processed: int, completed: int, restarting: bool) -> None:
+    for epochs in (loop.epoch_progress.total, loop.epoch_progress.current):
+        epochs.ready = epochs.started = begun
+        epochs.processed, epochs.completed = processed, completed
+    # The fit loop's own setter would say yes whenever there is a max_steps.
+    loop._restarting = loop.epoch_loop.restarting = restarting
+
+
+def _reopen_epoch(loop: Any) -> None:
+    """Lightning counts an epoch that was cut short as done, and a last batch that failed as trained on."""
+    is_counted = _is_counted(loop)
+    if _batches_done(loop) or not is_counted:  # or else it has yet to begin this epoch
+        done = loop.epoch_progress.current.processed - is_counted
+        _set_epochs(loop, done + 1, done, done, restarting=True)
+        loop.epoch_loop.batch_progress.is_last_batch = False
+
+
+def _close_epoch(loop: Any) -> None:
+    """Has a whole epoch follow, where Lightning would run one of a single batch or count this one twice."""
+    epochs, steps = loop.epoch_progress.current, loop.epoch_loop
+    if _is_at_a_batchs_end(loop):  # Lightning too skips what was left of this epoch's hooks.
+        done = epochs.processed + 1
+        steps.batch_progress.increment_completed()
+        steps._batches_that_stepped += 1
+    elif _is_counted(loop):
+        done = epochs.processed
+    else:  # It has yet to end a validation, and then the epoch.
+        return
+    # It counts reloads from `completed` as that stands now, and then adds the one that is missing.
+    every = loop.trainer.reload_dataloaders_every_n_epochs
+    _set_epochs(loop, done, done, done - bool(every and done % every), restarting=False)
+
+
+def _mark_cycled(loop: Any, states: dict[Any, Any]) -> None:
+    """Lightning does not save which combined loaders have run out, by which an epoch of no length ends.
+
+    Its iterator clears those marks after our iter(), so they are set as it first fetches.
+    """
+    combined, done = loop._combined_loader, _batches_done(loop)
+    cycled = [
+        at
+        for at, loader in enumerate(combined.flattened)
+        if loader in states and is_in_mid_epoch(states[loader]) and states[loader]["epoch"]["position"] < done
+    ]
+
+    def mark() -> None:
+        for at in cycled:
+            combined._iterator._consumed[at] = True
+
+    if combined._mode == "max_size_cycle" and len(combined.flattened) > 1:
+        loop._data_fetcher._start_profiler = mark
 
 
 def _checkpoint(loader: Any, runtime: Runtime, loop: Any) -> dict[str, Any]:
