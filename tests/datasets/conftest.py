@@ -32,9 +32,3 @@ def start():
         process.join()
         process.close()
         pipe.close()
-
-
-@pytest.fixture(autouse=True)
-def quick_clock_tick(monkeypatch):
-    """Each difference is otherwise confirmed in the clock's next second."""
-    monkeypatch.setattr("slabloader.datasets.comparison._CLOCK_TICK_S", 0.001)

@@ -196,7 +196,7 @@ def test_copies_share_the_memory(duplicate, tmp_path):
         twin = duplicate(cache)
     assert_same(twin[0], sample(0))
     assert twin.stats()["cached"] == 1
-    assert dataset.loads() == [0] * (1 if twin.dataset is dataset else 2)  # another dataset is compared
+    assert dataset.loads() == [0]
 
 
 def test_closing_frees_the_memory_and_reads_go_on():

@@ -6,15 +6,8 @@ import time
 
 import pytest
 
-from slabloader.datasets import SharedCache, audit, linux, read_through, rendezvous
+from slabloader.datasets import SharedCache, linux, rendezvous
 from tests.datasets.helpers import Logged, assert_same, memory_files, sample
-
-
-@pytest.fixture(autouse=True)
-def compare_one_sample_only(monkeypatch):
-    """These tests count loads, and a holder would otherwise load up to 64 samples to compare them."""
-    monkeypatch.setattr(audit.Audit, "is_outgrown", lambda self: False)
-    monkeypatch.setattr(read_through, "_FIRST_SURVEY", 1)
 
 
 def holder(dataset, key, indices):
@@ -37,7 +30,7 @@ def test_the_cache_outlives_its_maker_and_goes_with_its_last_user(start, key, tm
     maker.join()
     with SharedCache(dataset, key=key) as cache:
         assert_same([cache[0], cache[1]], [sample(0), sample(1)])
-    assert dataset.loads() == [0, 0, 0, 1]  # each newcomer compares one sample
+    assert dataset.loads() == [0, 1]
     second.kill()
     second.join()
     assert SharedCache(dataset, key=key).stats()["cached"] == 0

@@ -1,12 +1,10 @@
 import functools
 import multiprocessing
 import os
-import random
 import signal
 import subprocess
 import time
 
-import numpy as np
 import psutil
 import pytest
 import torch
@@ -31,9 +29,7 @@ def test_fill_loads_each_sample_once(workers, tmp_path, capsys):
     assert dataset.loads() == list(range(40))
 
 
-def test_ranks_share_the_work(start, key, tmp_path, monkeypatch):
-    monkeypatch.setattr(fill.ReadThrough, "_survey", lambda *_, **__: None)  # its loads would be counted
-
+def test_ranks_share_the_work(start, key, tmp_path):
     def rank(pipe):
         def meet_once(index):
             if not met:
@@ -147,21 +143,6 @@ def test_a_dataset_may_start_processes_and_even_leave_one_running(tmp_path, monk
     assert cache.fill(1, progress=False).stats()["cached"] == 2
 
 
-def test_each_worker_has_its_own_seed():
-    class Draws:
-        def __len__(self):
-            return 2
-
-        def __getitem__(self, index):
-            both_are_loading.wait(20)
-            return random.random(), np.random.rand(), torch.rand(()).item()
-
-    both_are_loading = multiprocessing.get_context("fork").Barrier(2)
-    cache = SharedCache(Draws()).fill(2, progress=False)
-    assert cache.stats()["cached"] == 2
-    assert all(first != second for first, second in zip(cache[0], cache[1], strict=True))
-
-
 class Whereabouts:
     """Each sample says where it was loaded."""
 
@@ -195,7 +176,7 @@ def test_by_default_the_ranks_share_the_cores(ranks, workers, monkeypatch):
     counts = []
     monkeypatch.setenv("LOCAL_WORLD_SIZE", ranks)
     monkeypatch.setattr(fill, "visible_cpus", lambda: 8)
-    monkeypatch.setattr(fill, "_run_workers", lambda source, count, tick: counts.append(count))
+    monkeypatch.setattr(fill, "_run_workers", lambda source, store, count, tick: counts.append(count))
     SharedCache(Whereabouts()).fill(progress=False)
     assert counts == [workers]
 

@@ -11,6 +11,7 @@ from PIL import Image
 from torch.utils.data import StackDataset
 
 from slabloader import ArrayDataset, DataLoader, Images
+from slabloader.datasets.images.renderer import Renderer
 from tests.datasets.helpers import assert_same
 from tests.datasets.image_files import encoded, write
 from tests.datasets.test_images_in_the_loader import OneByOne, epochs
@@ -37,7 +38,7 @@ def pair(image=PIXELS, mask=PIXELS + 1, crop="padded", cache=False):
 
 @pytest.mark.parametrize("crop", CROPS)
 @pytest.mark.parametrize("kind", ["arrays", "files", "cached files", "both"])
-def test_a_mask_stays_on_its_image(kind, crop, tmp_path):
+def test_a_mask_stays_on_its_image(kind, crop, tmp_path, monkeypatch):
     image = PIXELS if kind == "arrays" else files(tmp_path / "images", PIXELS)
     mask = PIXELS + 1 if kind in ("arrays", "both") else files(tmp_path / "masks", PIXELS + 1)
     images, masks = pair(image, mask, crop, cache=kind == "cached files")
@@ -48,6 +49,7 @@ def test_a_mask_stays_on_its_image(kind, crop, tmp_path):
         assert torch.equal(first_mask, first + 1) and torch.equal(second_mask, second + 1)
         assert not torch.equal(first, second)
     assert_same(epochs(dataset, seeding="sample", concurrency=3), seeded)
+    monkeypatch.delattr(Renderer, "row")  # so what follows is gathered
     assert_same(epochs(dataset), expected)
     assert_same(epochs(dataset, seeding="sample", num_workers=2 * (kind == "cached files")), seeded)
 

@@ -17,14 +17,3 @@ class Words:
     def add(self, at: int, amount: int) -> None: ...
     def replace(self, at: int, expected: int, value: int) -> bool:
         """Stores `value` only if the word holds `expected`, and says whether it did."""
-
-class Watch:
-    """Tells whether some dicts and lists still hold the very objects that they held.
-
-    Of one with more than `most_items`, only the length counts. No Python code runs, so it can be asked often.
-    """
-
-    def __init__(self, containers: list[object], most_items: int) -> None: ...
-    def has_changed(self) -> bool: ...
-    def accept(self) -> None:
-        """Takes what they hold now as unchanged."""

@@ -1,4 +1,4 @@
-"""SharedCache: the face that users see. read_through.py holds the policy, and store.py the memory."""
+"""SharedCache: the face that users see. read_through.py and membership.py hold the policy."""
 
 import logging
 from collections.abc import Callable
@@ -17,9 +17,11 @@ class SharedCache(Dataset[Any]):
     """Keeps `dataset[i]` in memory once for each machine, for all workers and ranks.
 
     Args:
-        dataset: A map-style dataset with indices from 0, whose samples can be pickled.
-        key: Processes of one user that give the same text share one cache. They find it through `/proc`, so
-            they must be in one PID namespace. With None, only this object, its copies and its workers do.
+        dataset: A map-style dataset with indices from 0, whose samples can be pickled. Its loads must draw
+            no random numbers.
+        key: Processes of one user that give the same text and equal datasets share one cache. They find it
+            through `/proc`, so they must be in one PID namespace. With None, only this object, its copies
+            and its workers do.
         max_bytes: The most that the samples may take. By default half of the available memory, or
             the limit of the process that made this key's cache.
         transform: Runs after the cache, on every read. Random augmentation belongs here.
@@ -32,9 +34,8 @@ class SharedCache(Dataset[Any]):
     growing while available memory is below a quarter of what it was at the start, or a tenth if `max_bytes`
     was given. The kernel frees it with its last user, even after `kill -9`. It shows as `shared` in `free`.
 
-    A deep copy or an unpickled cache reads the original's samples while they compare equal, and never writes
-    among them. Once its dataset changes or a sample is missing, it moves to a cache of its own. Outside Linux
-    nothing is cached.
+    A dataset whose contents have changed gets a new cache at the next epoch. So a copy shares its original's
+    cache while their datasets are equal. Outside Linux nothing is cached.
     """
 
     def __init__(
@@ -66,7 +67,9 @@ class SharedCache(Dataset[Any]):
         )
 
     def __len__(self) -> int:
-        return self._source.length() if self._source else len(self.dataset)
+        if self._source:
+            self._source.member.refresh_if_cheap()
+        return len(self.dataset)
 
     def __getitem__(self, index: Any) -> Any:
         source = self._source
@@ -99,14 +102,14 @@ class SharedCache(Dataset[Any]):
             raise ValueError(
                 f"SharedCache.fill: num_workers must be None or a count from 0 up, not {num_workers!r}."
             )
-        if self._source and self._source.can_fill():
+        if self._source:
             fill(self._source, num_workers, progress)
         return self
 
     def stats(self) -> dict[str, int]:
         """`cached` samples of `samples`, and their `bytes` of `max_bytes`, over all the cache's users."""
         samples = len(self)
-        store = self._source.current_store() if self._source else None
+        store = self._source.member.store if self._source else None
         cached, used, limit = (store.count, store.used, store.limit) if store else (0, 0, 0)
         return {"samples": samples, "cached": cached, "bytes": used, "max_bytes": limit}
 
@@ -122,7 +125,7 @@ class SharedCache(Dataset[Any]):
 
     def __setattr__(self, name: str, value: Any) -> None:
         source = vars(self).get("_source")
-        if name == "dataset" and source and value is not source.dataset:
+        if name == "dataset" and source and value is not source.member.dataset:
             self._source = source.for_dataset(value)
         super().__setattr__(name, value)
 
@@ -131,6 +134,9 @@ class SharedCache(Dataset[Any]):
         if name.startswith("_") or "dataset" not in vars(self):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         return getattr(self.dataset, name)
+
+    def __digested__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_source"}
 
     def __repr__(self) -> str:
         kind, cached = type(self.dataset).__name__, self.stats()["cached"]
@@ -152,8 +158,4 @@ def _connect(dataset: Any, key: str | None, max_bytes: int | None) -> "ReadThrou
     if ReadThrough is None:
         _log.warning("SharedCache: shared memory needs Linux. Samples load uncached.")
         return None
-    try:
-        return ReadThrough(dataset, key, max_bytes)
-    except (OSError, MemoryError) as error:
-        _log.warning("SharedCache: no shared memory could be had (%s). Samples load uncached.", str(error))
-        return None
+    return ReadThrough(dataset, key, max_bytes)

@@ -43,21 +43,6 @@ def plan_columns(sources: Sequence[Any]) -> list[Column] | None:
     ]
 
 
-class _Old(NamedTuple):
-    row_shape: tuple[int, ...]
-    dtype: torch.dtype
-    write: Callable[..., None]
-    draws: bool
-    reads_files: bool
-
-
-def plan_column(source: Any) -> _Old | None:
-    if (planned := plan_columns([source])) is None:
-        return None
-    (column,) = planned
-    return _Old(*column[:3], column.key is not None, column.reads_files)
-
-
 def _plan_column(source: Any) -> Column | None:
     if type(source) is Images:
         images = renderer_of(source)

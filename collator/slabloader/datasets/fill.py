@@ -7,20 +7,20 @@ nor claimed, so a rank that comes late shares what is left, and one that dies le
 import functools
 import multiprocessing
 import os
-import random
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from multiprocessing.connection import wait
 from typing import Any
 
-import numpy as np
 import torch
 
-from slabloader.datasets import aside
-from slabloader.datasets.read_through import DifferentDataset, ReadThrough, warn
+from slabloader.datasets.membership import warn
+from slabloader.datasets.read_through import ReadThrough, refusal, report_full
+from slabloader.datasets.store import Store
+from slabloader.errors import is_from_a_handler
 from slabloader.system.cpus import visible_cpus
-from slabwatch.workers import Exited, Stalled, WorkerContext, WorkerGroup
+from slabwatch.workers import Exited, Stalled, WorkerContext, WorkerGroup, default_start_method
 
 _REFRESH_S = 0.1
 _STALL_S = 60.0
@@ -30,19 +30,22 @@ _PROGRESS, _BUSY, _DONE = range(3)  # a worker's heartbeat: see WorkerContext
 
 
 def fill(source: ReadThrough, num_workers: int | None, progress: bool) -> None:
-    store = source.store
+    source.member.refresh()
+    if (store := source.member.store) is None:
+        return
     store.forget_failures()
     if num_workers is None:
         ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
         num_workers = max(1, visible_cpus() // max(1, int(ranks) if ranks.isdecimal() else 1))
     num_workers = min(num_workers, len(store.to_try()))
-    with _watching(source, progress) as tick:
+    with _watching(store, progress) as tick:
         if num_workers and not multiprocessing.current_process().daemon:  # a daemon may not have children
-            _run_workers(source, num_workers, tick)
+            _run_workers(source, store, num_workers, tick)
         else:
-            _load_missing(source, 0, 1, tick)
-    source.verify_aside()
-    source.report_full()
+            _load_missing(source, store, 0, 1, tick)
+    if store.random_sample is not None:
+        raise refusal(store.random_sample)
+    report_full(store)
     if (failed := store.failed()) and not store.has_refused:
         shown = ", ".join(map(str, failed[:5])) + ", ..." * (len(failed) > 5)
         warn(
@@ -54,18 +57,19 @@ def fill(source: ReadThrough, num_workers: int | None, progress: bool) -> None:
         )
 
 
-def _load_missing(source: ReadThrough, worker: int, workers: int, tick: Callable[[], None]) -> None:
-    store = source.store
+def _load_missing(
+    source: ReadThrough, store: Store, worker: int, workers: int, tick: Callable[[], None]
+) -> None:
     misfits = 0
     # Its own share first, then whatever is free, and last the samples that others have in hand.
     for first, step, patient in ((worker, workers, False), (0, 1, False), (0, 1, True)):
         for index in map(int, store.to_try(first, step)):
-            if store.is_full or misfits >= _MAX_MISFITS:
+            if store.is_full or misfits >= _MAX_MISFITS or store.random_sample is not None:
                 return
             if store.holds(index) or not store.claim(index, wait=patient):
                 continue
             try:
-                if store.begin_attempt(index) and _loads(source, index):
+                if store.begin_attempt(index) and _loads(source, store, index):
                     misfits = 0 if store.holds(index) else misfits + 1
                 store.give_up(index)  # does nothing to a sample that is cached
             finally:
@@ -73,49 +77,46 @@ def _load_missing(source: ReadThrough, worker: int, workers: int, tick: Callable
             tick()
 
 
-def _loads(source: ReadThrough, index: int) -> bool:
+def _loads(source: ReadThrough, store: Store, index: int) -> bool:
     try:
-        return source.load(index) is not None
-    except DifferentDataset:
-        raise
-    except Exception:  # it is raised again when the sample is read, where the loader's policy applies
-        return False
+        return source.load(store, index) is not None
+    except Exception as error:
+        if is_from_a_handler(error):
+            raise
+        return False  # it is raised again when the sample is read, where the loader's policy applies
 
 
-def _work(source: ReadThrough, workers: int, base_seed: int, context: WorkerContext) -> None:
-    heartbeat, seed = context.heartbeat, (base_seed + context.index) % 2**32
+def _work(source: ReadThrough, store: Store, workers: int, context: WorkerContext) -> None:
+    heartbeat = context.heartbeat
 
     def beat() -> None:
         heartbeat[_PROGRESS] += 1
 
-    aside.become_worker()
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
+    torch.set_num_threads(1)  # OpenMP's threads do not survive a fork, and waiting for them never ends
     heartbeat[_BUSY] = 1
-    with suppress(DifferentDataset):  # the caller finds that out for itself
-        _load_missing(source, context.index, workers, beat)
+    source.member.enter_process()
+    _load_missing(source, store, context.index, workers, beat)
     heartbeat[_BUSY], heartbeat[_DONE] = 0, 1
 
 
-def _run_workers(source: ReadThrough, workers: int, tick: Callable[[], None]) -> None:
+def _run_workers(source: ReadThrough, store: Store, workers: int, tick: Callable[[], None]) -> None:
     group = WorkerGroup(
-        functools.partial(_work, source, workers, torch.initial_seed()),
+        functools.partial(_work, source, store, workers),
         workers,
-        start_method=multiprocessing.get_start_method(allow_none=True) or "fork",
+        start_method=default_start_method(),
         title="slabloader fill",
         report_after=_STALL_S,
     )
     with closing(group):
         try:
-            _supervise(group, source, workers, tick)
+            _supervise(group, store, workers, tick)
         except BaseException:
             for worker in range(workers):  # or close() would wait for the samples that they have in hand
                 group.kill(worker)
             raise
 
 
-def _supervise(group: WorkerGroup, source: ReadThrough, workers: int, tick: Callable[[], None]) -> None:
+def _supervise(group: WorkerGroup, store: Store, workers: int, tick: Callable[[], None]) -> None:
     deaths = 0
     # Done is not exited: a thread or a process that the dataset left running can hold up the exit for ever.
     while not all(group.heartbeat(worker)[_DONE] or group.exited(worker) for worker in range(workers)):
@@ -126,16 +127,16 @@ def _supervise(group: WorkerGroup, source: ReadThrough, workers: int, tick: Call
                 warn("a worker of fill() has made no progress for %.0f s.%s", event.seconds, _stack_of(event))
             elif event.exit_code != 0 and not event.heartbeat[_DONE]:
                 deaths += 1
-                _report_death(source, event, is_last=deaths > workers + _SPARE_WORKERS)
+                _report_death(store, event, is_last=deaths > workers + _SPARE_WORKERS)
                 group.note_restart(event.index, event.describe())
                 group.restart(event.index)
 
 
-def _report_death(source: ReadThrough, death: Exited, is_last: bool) -> None:
+def _report_death(store: Store, death: Exited, is_last: bool) -> None:
     how = f"signal {death.signal}" if death.signal else f"exit code {death.exit_code}"
     if death.oom_killed:
         how += " from the kernel's out-of-memory killer"
-    suspects = source.store.in_hand()[:8].tolist()
+    suspects = store.in_hand()[:8].tolist()
     if is_last:
         raise RuntimeError(
             f"SharedCache.fill: its workers keep dying, the last with {how}, while loading one of the "
@@ -155,9 +156,8 @@ def _stack_of(event: Exited | Stalled) -> str:
 
 
 @contextmanager
-def _watching(source: ReadThrough, progress: bool) -> Iterator[Callable[[], None]]:
+def _watching(store: Store, progress: bool) -> Iterator[Callable[[], None]]:
     """Gives a function to call often. It redraws the bar itself, because a thread must not meet a fork."""
-    store = source.store
     bar = _progress_bar(store.length, store.count) if progress else None
     count = store.count
     drawn = advanced = time.monotonic()

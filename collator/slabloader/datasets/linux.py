@@ -10,7 +10,6 @@ import ctypes
 import fcntl
 import mmap
 import os
-import stat
 from collections.abc import Iterator
 from multiprocessing import context, reduction
 from typing import Any, NamedTuple
@@ -114,6 +113,16 @@ def open_memory_files(name: str) -> Iterator[MemoryFile]:
         yield file
 
 
+def memory_file_names(prefix: str) -> set[str]:
+    """Of the memfds that this user's processes hold, the names that begin so."""
+    links = set()
+    for path in _descriptor_paths():
+        with contextlib.suppress(OSError):
+            links.add(os.readlink(path))
+    names = (link.removeprefix("/memfd:").removesuffix(" (deleted)") for link in links)
+    return {name for name in names if name.startswith(prefix)}
+
+
 def _descriptor_paths() -> Iterator[str]:
     try:
         processes = ["self", *filter(str.isdigit, os.listdir("/proc"))]
@@ -131,17 +140,6 @@ def _descriptor_paths() -> Iterator[str]:
 def can_be_found() -> bool:
     """False where /proc hides this process's descriptors from its own user, as it does after setuid."""
     return os.path.isdir("/proc/self/fd") and ctypes.CDLL(None).prctl(_PR_GET_DUMPABLE, 0, 0, 0, 0) == 1
-
-
-def unshare_read_offsets() -> None:
-    """After a fork: reading a file that was already open no longer moves the parent's place in it."""
-    for fd in map(int, os.listdir("/proc/self/fd")):
-        with contextlib.suppress(OSError):
-            flags = fcntl.fcntl(fd, fcntl.F_GETFL)
-            if flags & os.O_ACCMODE == os.O_RDONLY and stat.S_ISREG(os.fstat(fd).st_mode):
-                own = Descriptor(os.open(f"/proc/self/fd/{fd}", flags & ~os.O_NOFOLLOW))
-                os.lseek(own.number, os.lseek(fd, 0, os.SEEK_CUR), os.SEEK_SET)
-                os.dup2(own.number, fd, os.get_inheritable(fd))
 
 
 class FileRange(NamedTuple):

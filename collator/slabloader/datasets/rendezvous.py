@@ -42,12 +42,6 @@ def find_or_build(name: str, build: Callable[[], MemoryFile]) -> MemoryFile:
             return ours
 
 
-def unopposed(file: MemoryFile) -> MemoryFile:
-    """For a name that nobody else knows yet."""
-    Words(file.map(8))[0] = _CHOSEN
-    return file
-
-
 def _contenders(name: str) -> Iterator[tuple[MemoryFile, Words]]:
     for file in open_memory_files(name):
         if any(file.read(0, 8)):  # past _BUILDING, so the word exists and may be mapped

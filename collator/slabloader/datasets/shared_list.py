@@ -1,6 +1,7 @@
 """SharedList. Its memory holds the items end to end, and then the offsets at which they start."""
 
 import array
+import hashlib
 import itertools
 import operator
 import struct
@@ -32,7 +33,7 @@ class SharedList(Sequence[T]):
     def __init__(self, items: Iterable[T] = ()) -> None:
         self._file = MemoryFile.create("slablist")
         offsets = array.array("Q", [0])
-        pending, written = bytearray(), 0
+        pending, written, hasher = bytearray(), 0, hashlib.sha256()
         for position, item in enumerate(items):
             if isinstance(item, str) and type(item) is str:
                 pending += item.encode("utf-8", "surrogatepass")
@@ -40,10 +41,14 @@ class SharedList(Sequence[T]):
                 pending += _pack(position, item)
             offsets.append(written + len(pending))
             if len(pending) >= _WRITE_BYTES:
+                hasher.update(pending)
                 pending, written = bytearray(), self._file.write(written, pending)
         self._offsets_at = self._file.write(written, pending)
         self._length = len(offsets) - 1
         self._file.write(self._offsets_at, offsets)
+        hasher.update(pending)
+        hasher.update(offsets)
+        self._digest = hasher.digest()
 
     @property
     def nbytes(self) -> int:
@@ -81,6 +86,9 @@ class SharedList(Sequence[T]):
         shown = [repr(item) for item in itertools.islice(self, 3)] + ["..."] * (self._length > 3)
         return f"<SharedList of {self._length}: [{', '.join(shown)}]>"
 
+    def __digested__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_file"}
+
     def __copy__(self) -> "SharedList[T]":
         return self
 
@@ -95,7 +103,7 @@ class SharedList(Sequence[T]):
         return _rebuild, (type(self), list(self)), own or None
 
 
-_LAYOUT = ("_file", "_offsets_at", "_length")
+_LAYOUT = ("_file", "_offsets_at", "_length", "_digest")
 
 
 def _rebuild(kind: type[SharedList[T]], items: list[T]) -> SharedList[T]:

@@ -20,13 +20,12 @@ from slabloader.datasets.linux import MemoryFile
 from slabloader.system.memory import available_memory
 from slabloader.torch_internals import is_spawning
 
-_VERSION = 3  # of this layout and of the codec. It is in the file's name, so other versions never meet.
+_VERSION = 4  # of this layout and of the codec. It is in the file's name, so other versions never meet.
 
 # The header's words. Word 0 is the rendezvous's.
-_LENGTH, _KIND, _LIMIT, _SPARE, _USED, _COUNT, _SLOWEST_MS, _REFUSED, _JOINED, _NOTICES = range(1, 11)
-# Then a record for each dataset object: see audit.py. Past so many objects, the oldest records are reused.
-_RECORDS, _RECORD_WORDS, _RECORD_COUNT = 32, 16, 128
-_SLOTS = _RECORDS + _RECORD_WORDS * _RECORD_COUNT
+_LENGTH, _LIMIT, _SPARE, _USED, _COUNT, _SLOWEST_MS, _REFUSED, _DEPARTURES, _RANDOM, _NOTICES = range(1, 11)
+_SLOTS = 32
+NOTE = -1  # the index of one entry that is no sample. Its slot is the header's last word.
 
 # A published slot holds the entry's offset above the size of its tag and head.
 # Lower values count fill()'s attempts.
@@ -51,19 +50,24 @@ class Notice(enum.IntEnum):
     UNSTORABLE = 1
     UNREADABLE = 2
     NOT_A_POSITION = 3
-    DETACHED = 4
-    DOUBT = 5
-    DOUBT_AFTER_CHANGE = 6
-    TRUST = 7
+    STALE = 4
+    RIVALS = 5
+    WORKERS_DIFFER = 6
+    SLOW_DIGEST = 7
+    CROWDED = 8
+
+
+def name_of(identity: str) -> str:
+    return f"slabcache{_VERSION}-{os.geteuid()}-{identity}"
 
 
 class Store:
     """One process's handle. The memory lives until the last handle on the machine is dropped."""
 
     def __init__(self, file: MemoryFile, identity: str, max_bytes: int | None) -> None:
-        self._file, self._identity, self._max_bytes = file, identity, max_bytes
+        self._file, self.identity, self.max_bytes = file, identity, max_bytes
         header = Words(file.map(8 * _SLOTS))
-        self.length, self.kind = header[_LENGTH], header[_KIND]
+        self.length = header[_LENGTH]
         self._entries_at = 8 * (_SLOTS + self.length)
         self._table = file.map(self._entries_at)
         self.words = Words(self._table)
@@ -71,11 +75,14 @@ class Store:
         self.limit = header[_LIMIT] if max_bytes is None else min(max_bytes, _MAX_BYTES)
 
     @classmethod
-    def open(
-        cls, identity: str, length: int, kind: int, max_bytes: int | None, is_new: bool = False
-    ) -> "Store":
-        """Joins the cache of that identity, or else makes it. The caller compares length and kind."""
-        name = f"slabcache{_VERSION}-{os.geteuid()}-{identity}"
+    def open(cls, identity: str, length: int, kind: int, max_bytes: int | None) -> "Store":
+        """Stored pickles call this."""
+        return cls.join(identity, length, max_bytes)
+
+    @classmethod
+    def join(cls, identity: str, length: int, max_bytes: int | None) -> "Store":
+        """Joins the store of that identity, or else makes it. The identity must imply the length."""
+        name = name_of(identity)
 
         def build() -> MemoryFile:
             available, table_bytes = available_memory(), 8 * (_SLOTS + length)
@@ -84,22 +91,17 @@ class Store:
             file = MemoryFile.create(name)
             file.allocate(table_bytes)
             header = Words(file.map(8 * _SLOTS))
-            header[_LENGTH], header[_KIND] = length, kind
+            header[_LENGTH] = length
             header[_LIMIT] = min(available // 2 if max_bytes is None else max_bytes, _MAX_BYTES)
             header[_SPARE] = available // (4 if max_bytes is None else 10)
             return file
 
-        file = rendezvous.unopposed(build()) if is_new else rendezvous.find_or_build(name, build)
-        return cls(file, identity, max_bytes)
-
-    def new_like(self, length: int, kind: int) -> "Store":
-        """An empty store with this one's `max_bytes`, which no other process knows of yet."""
-        return Store.open(os.urandom(16).hex(), length, kind, self._max_bytes, is_new=True)
+        return cls(rendezvous.find_or_build(name, build), identity, max_bytes)
 
     def __reduce__(self) -> tuple[Any, ...]:
         if is_spawning():
-            return Store, (self._file, self._identity, self._max_bytes)
-        return Store.open, (self._identity, self.length, self.kind, self._max_bytes)
+            return Store, (self._file, self.identity, self.max_bytes)
+        return Store.join, (self.identity, self.length, self.max_bytes)
 
     @property
     def count(self) -> int:
@@ -121,28 +123,11 @@ class Store:
     def holds(self, index: int) -> bool:
         return self.words[_SLOTS + index] > _GIVEN_UP
 
-    def spread(self, most: int) -> list[int]:
-        """Cached indices at even steps. The last comes first, and every beginning of the list is spread."""
-        held = np.flatnonzero(self._slots() > _GIVEN_UP)
-        picks = held[np.linspace(0, len(held) - 1, min(most, len(held))).round().astype(int)].tolist()
-        rest = sorted(range(len(picks) - 1), key=lambda at: f"{at:016b}"[::-1])
-        return [*picks[-1:], *(picks[at] for at in rest)]
-
-    def new_record(self) -> int:
-        """The position in `words` of a record, all zeros."""
-        while not self.words.replace(_JOINED, joined := self.words[_JOINED], joined + 1):
-            pass
-        start = _RECORDS + joined % _RECORD_COUNT * _RECORD_WORDS
-        for at in range(start, start + _RECORD_WORDS):
-            self.words[at] = 0
-        return start
-
-    def get(self, index: int) -> tuple[int, Any]:
-        """The tag that it was put with, and the sample."""
+    def get(self, index: int) -> Any:
         if (entry := self.entry(index)) is None:
-            return 0, MISSING
-        tag, head, tail = entry
-        return tag, codec.decode(head, self._file.read_into, tail)
+            return MISSING
+        _, head, tail = entry
+        return codec.decode(head, self._file.read_into, tail)
 
     def entry(self, index: int) -> tuple[int, bytes, int] | None:
         """The tag, bytes that begin with the head, and the offset for `read_into` of what follows them."""
@@ -158,13 +143,6 @@ class Store:
 
     def read_into(self, offset: int, buffer: Any) -> None:
         self._file.read_into(offset, buffer)
-
-    def tag(self, index: int) -> int:
-        """Of a sample that is cached."""
-        offset, size = divmod(self.words[_SLOTS + index], _LONG_HEAD + 1)
-        if size == _LONG_HEAD:
-            offset, size = self._long_head(offset)
-        return int(_WORD.unpack(self._file.read(offset + size - _WORD.size, _WORD.size))[0])
 
     def _long_head(self, offset: int) -> tuple[int, int]:
         return offset + _WORD.size, _WORD.unpack(self._file.read(offset, _WORD.size))[0]
@@ -182,7 +160,7 @@ class Store:
             self.words[_REFUSED] = 1
             return False
         if self._set_unless_published(index, start << _SIZE_BITS | min(len(head), _LONG_HEAD)):
-            self.words.add(_COUNT, 1)
+            self.words.add(_COUNT, index != NOTE)
         return True
 
     def _reserve(self, size: int) -> int | None:
@@ -242,6 +220,22 @@ class Store:
     def note_load_time(self, seconds: float) -> None:
         self.words[_SLOWEST_MS] = max(self.words[_SLOWEST_MS], int(seconds * 1000))
 
+    @property
+    def departures(self) -> int:
+        """How many workers have left for another store."""
+        return self.words[_DEPARTURES]
+
+    def note_departure(self) -> None:
+        self.words.add(_DEPARTURES, 1)
+
+    @property
+    def random_sample(self) -> int | None:
+        """One whose load was found to draw random numbers."""
+        return self.words[_RANDOM] - 1 if self.words[_RANDOM] else None
+
+    def note_random(self, index: int) -> None:
+        self.words[_RANDOM] = index + 1
+
     def is_first_to_notice(self, notice: Notice) -> bool:
         return self.words.replace(_NOTICES + notice, 0, 1)
 
@@ -257,6 +251,7 @@ class Store:
         self._set_unless_published(index, _GIVEN_UP)
 
     def forget_failures(self) -> None:
+        self.words[_RANDOM] = 0
         for index in self.failed():
             self.words.replace(_SLOTS + index, _GIVEN_UP, 0)
 

@@ -23,6 +23,9 @@ class PixelCache:
     def __init__(self, store: "Store") -> None:
         self.store = store
 
+    def __digested__(self) -> dict[str, object]:
+        return {}
+
     @classmethod
     def open(cls, identity: object, length: int, max_bytes: int | None) -> "PixelCache | None":
         if Store is None:
@@ -30,7 +33,7 @@ class PixelCache:
             return None
         digest = hashlib.blake2b(ascii((_VERSION, identity, length)).encode(), digest_size=16).hexdigest()
         try:
-            return cls(Store.open(f"images-{digest}", length, 0, max_bytes))
+            return cls(Store.join(f"images-{digest}", length, max_bytes))
         except (OSError, MemoryError) as error:
             _log.warning("Images: no shared memory could be had (%s). Nothing is cached.", str(error))
             return None
@@ -40,7 +43,7 @@ class PixelCache:
             return None
         tag, head, start = entry
         if tag != stamp:
-            if self.store.is_first_to_notice(Notice.DETACHED):
+            if self.store.is_first_to_notice(Notice.STALE):
                 _log.warning(
                     "Images: %s is not what was cached for row %d. Images that have changed are decoded at "
                     "every read, until all that use this cache have ended.",

@@ -1,13 +1,7 @@
-"""What the cache needs and Python may lack: a memfd, atomic words, a finalizer in C, and a quick watch."""
+"""What the cache needs and Python may lack: a memfd, atomic words, and a finalizer in C."""
 
-cimport cython
-from cpython.dict cimport PyDict_Check, PyDict_Next, PyDict_Size, PyDict_Values
 from cpython.exc cimport PyErr_SetFromErrno
-from cpython.list cimport PyList_Check, PyList_GET_SIZE, PyList_GetSlice
-from cpython.object cimport PyObject
-from cpython.sequence cimport PySequence_Fast_ITEMS
 from libc.stdint cimport uint64_t
-from libc.string cimport memcmp
 from posix.unistd cimport close
 
 cdef extern from *:
@@ -59,58 +53,3 @@ cdef class Words:
 
     def replace(self, size_t at, uint64_t expected, uint64_t value):
         return atomic_swap_if(&self.words[at], &expected, value, False, SEQUENTIAL, SEQUENTIAL)
-
-
-@cython.final
-cdef class Watch:
-    cdef list containers, lengths, values  # holding the values keeps their addresses from being reused
-    cdef Py_ssize_t most_items
-
-    def __cinit__(self, list containers not None, Py_ssize_t most_items):
-        self.containers = [each for each in containers if PyDict_Check(each) or PyList_Check(each)]
-        self.most_items = most_items
-        self.record()
-
-    cdef record(self):
-        cdef list lengths = [], values = []
-        for container in self.containers:
-            lengths.append(length_of(container))
-            if length_of(container) > self.most_items:
-                continue
-            if PyDict_Check(container):
-                values += PyDict_Values(container)
-            else:
-                values += PyList_GetSlice(container, 0, self.most_items)
-        self.lengths, self.values = lengths, values
-
-    cpdef bint has_changed(self) except -1:
-        cdef Py_ssize_t number, length, position, at = 0
-        cdef PyObject *value
-        cdef PyObject **recorded = PySequence_Fast_ITEMS(self.values)
-        for number in range(len(self.containers)):
-            container = self.containers[number]
-            length, position = length_of(container), 0
-            if length != <Py_ssize_t>self.lengths[number]:
-                return True
-            if length > self.most_items:
-                continue
-            if at + length > len(self.values):  # it grew while it was being recorded
-                return True
-            if PyDict_Check(container):
-                while PyDict_Next(container, &position, NULL, &value):
-                    if value != recorded[at]:
-                        return True
-                    at += 1
-            elif length:
-                if memcmp(PySequence_Fast_ITEMS(container), recorded + at, length * sizeof(PyObject *)):
-                    return True
-                at += length
-        return False
-
-    def accept(self):
-        if self.has_changed():
-            self.record()
-
-
-cdef inline Py_ssize_t length_of(container) noexcept:
-    return PyDict_Size(container) if PyDict_Check(container) else PyList_GET_SIZE(container)

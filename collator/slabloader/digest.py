@@ -1,0 +1,420 @@
+"""A digest of what a value holds, which is the same in every process that holds the same.
+
+It reads all the data: containers, arrays, tensors and the attributes of objects. Of the program's own classes
+and functions it also reads the code, the closures and the globals that they name, and it calls none of their
+methods. A library's code counts by its name, and its objects by what they would pickle.
+
+Random generators and handles are left out, and count as None. Handles are open files, connections, locks,
+threads, loggers, values shared through `multiprocessing`, and compiled objects that do not pickle. An
+attribute that is None counts as absent, so to open a file on first use changes no digest. A read-only memmap
+counts as its file's size and times, since it may be larger than memory.
+
+A class can stand in for its attributes with a method `__digested__`. Digests are not for storing: they differ
+between versions of Python.
+"""
+
+import array
+import collections
+import contextlib
+import copyreg
+import ctypes
+import dis
+import functools
+import gc
+import hashlib
+import io
+import itertools
+import marshal
+import mmap
+import operator
+import os
+import pathlib
+import pickle
+import random
+import sys
+import sysconfig
+import types
+from collections.abc import Callable, Collection, Iterable, Iterator
+from multiprocessing.managers import BaseProxy
+from multiprocessing.shared_memory import ShareableList, SharedMemory
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from slabloader.errors import is_from_a_handler
+
+_NUMBERS = frozenset({type(None), bool, int, float, complex})
+_ATOMS = _NUMBERS | {str, bytes}
+_PLAIN = _ATOMS | {list, tuple, dict}
+_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator)
+_HANDLE_PACKAGES = frozenset(
+    {"_io", "_socket", "_thread", "asyncio", "concurrent", "h5py", "logging", "mmap", "multiprocessing"}
+    | {"queue", "sqlite3", "subprocess", "tarfile", "tempfile", "threading", "weakref", "zipfile"}
+)
+_UNUSED_METHODS = ("__init__", "__post_init__", "__del__", "__repr__", "__annotate_func__")  # by a read
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_IS_HEAP_TYPE = 1 << 9
+_Anywhere = ctypes.c_char * (1 << 44)  # one type for all sizes, since ctypes keeps each that it makes
+
+_RUN = 512  # items that go to marshal at once, if they are plain
+_DEEPEST_PLAIN, _LARGEST_PLAIN = 6, 1 << 20  # beyond these, data may hold itself or one part many times
+_LONGEST_TEXT = 256  # that stands for itself
+_BLOCK_BYTES = 1 << 22  # of an array that has to be copied to be read
+
+
+class Survey(NamedTuple):
+    """A place is a chain of names, such as `dataset.steps[].size`. The items of a container share one."""
+
+    digest: bytes
+    parts: dict[str, bytes]  # a digest for each place
+    generators: list[Any]
+    handles: list[tuple[str, Any]]  # with their places
+
+
+def digest(value: object) -> bytes:
+    return survey(value).digest
+
+
+def survey(value: object, name: str = "", ignored: Collection[str] = ()) -> Survey:
+    """The digest without the places that are `ignored`, and what was met on the way."""
+    walk = _Walk(ignored)
+    whole = _hash(walk.of(value, name))
+    parts = {place: hasher.digest() for place, hasher in walk.parts.items()}
+    return Survey(whole, parts, walk.generators, walk.handles)
+
+
+def changed_places(before: Survey, after: Survey) -> set[str]:
+    """The innermost places at which two surveys differ."""
+    changed = {place for place, _ in before.parts.items() ^ after.parts.items()}
+    return changed - {place.rpartition(".")[0].rstrip("[]") for place in changed}
+
+
+def file_stamp(path: Any) -> tuple[int, ...] | None:
+    """It changes when the file is written or replaced. None if there is no such file."""
+    try:
+        facts = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return facts.st_dev, facts.st_ino, facts.st_size, facts.st_mtime_ns
+
+
+def is_library(module: str | None) -> bool:
+    if not module or module in ("__main__", "__mp_main__") or module not in sys.modules:
+        return False
+    file = vars(sys.modules[module]).get("__file__")
+    return _is_ours(module) or not file or "-packages" in file or file.startswith(_STANDARD_LIBRARY)
+
+
+def _is_ours(module: str) -> bool:
+    return module.partition(".")[0] == "slabloader"
+
+
+def _hash(*parts: Any) -> bytes:
+    """Version 2 of marshal writes equal values alike, whether or not they are one object."""
+    return hashlib.sha256(marshal.dumps(parts, 2)).digest()
+
+
+class _Walk:
+    """Each method gives a value's digest, or None for what is left out."""
+
+    def __init__(self, ignored: Collection[str]) -> None:
+        self.parts: dict[str, Any] = {}
+        self.generators: list[Any] = []
+        self.handles: list[tuple[str, Any]] = []
+        self._ignored = ignored
+        self._seen: dict[int, bytes | None] = {}
+        self._kept: list[object] = []  # so that the ids in `_seen` stay their own
+        self._readers: dict[type, Callable[[_Walk, Any, str], bytes | None]] = {}
+
+    def of(self, value: Any, place: str) -> bytes | None:
+        if (kind := type(value)) in _ATOMS:
+            if kind in _NUMBERS or len(value) <= _LONGEST_TEXT:
+                return None if value is None else marshal.dumps(value, 2)
+            return _hash(
+                kind.__name__, _bytes(value.encode("utf-8", "surrogatepass") if kind is str else value)
+            )
+        if (at := id(value)) not in self._seen:
+            self._kept.append(value)
+            self._seen[at] = _hash("cycle", place)
+            if (read := self._readers.get(kind)) is None:
+                read = self._readers[kind] = _reader_for(kind)
+            self._seen[at] = read(self, value, place)
+        return self._seen[at]
+
+    def generator(self, value: Any, place: str) -> None:
+        self.generators.append(value)
+
+    def handle(self, value: Any, place: str) -> None:
+        self.handles.append((place, value))
+
+    def fields(self, named: Iterable[tuple[Any, Any]], place: str) -> bytes:
+        found = []
+        for name, value in named:
+            inner = f"{place}.{name}"
+            if inner not in self._ignored and (part := self.of(value, inner)) is not None:
+                found.append((str(name), part))
+                if (hasher := self.parts.get(inner)) is None:
+                    hasher = self.parts[inner] = hashlib.sha256()
+                hasher.update(part)
+        return _hash(sorted(found))
+
+    def items(self, items: Iterable[Any], place: str) -> bytes:
+        hasher, rest, inner = hashlib.sha256(), iter(items), f"{place}[]"
+        while run := list(itertools.islice(rest, _RUN)):
+            if not _is_plain(run):
+                parts = [self.of(item, inner) for item in run]
+                run = [None if part is None else item for item, part in zip(run, parts, strict=True)]
+                if None not in parts or not _is_plain(run):
+                    hasher.update(_hash(parts))
+                    continue
+            hasher.update(marshal.dumps(run, 2))
+        return hasher.digest()
+
+    def sequence(self, value: Any, place: str) -> bytes:
+        base: Any = list if isinstance(value, list) else tuple
+        return self._typed(value, self.items(base.__iter__(value), place), place)
+
+    def mapping(self, value: Any, place: str) -> bytes:
+        """Keys whose values are handles are left out with them, as in a table of files by process id."""
+        base: Any = next((each for each in (collections.OrderedDict, dict) if isinstance(value, each)), None)
+        pairs = list(base.items(value) if base else value.items())
+        if not set(map(type, map(operator.itemgetter(1), pairs))) <= _PLAIN:
+            pairs = [pair for pair in pairs if pair[1] is None or self.of(pair[1], f"{place}[]") is not None]
+        return self._typed(value, self.items(itertools.chain.from_iterable(pairs), place), place)
+
+    def unordered(self, value: Any, place: str) -> bytes:
+        base: Any = set if isinstance(value, set) else frozenset
+        parts = filter(None, (self.of(item, f"{place}[]") for item in list(base.__iter__(value))))
+        return self._typed(value, _hash(sorted(parts)), place)
+
+    def array(self, value: Any, place: str) -> bytes:
+        values = np.asarray(value)
+        kind = self._typed(value, None, place) if type(value) not in (np.ndarray, np.memmap) else None
+        return _hash(kind, values.shape, self._elements(values, place))
+
+    def _elements(self, values: Any, place: str) -> Any:
+        if values.dtype.names:  # the padding between fields can hold anything
+            return [(name, self._elements(values[name], place)) for name in values.dtype.names]
+        if values.dtype.hasobject:
+            return self.items(values.flat, place)
+        return values.dtype.str, _place_in_file(values) or _bytes_of_array(values)
+
+    def tensor(self, value: Any, place: str) -> bytes:
+        with torch.no_grad():
+            plain = torch.Tensor.detach(value)
+            if plain.is_meta:
+                data: Any = tuple(plain.shape)
+            elif plain.is_nested:
+                data = plain.unbind()
+            elif plain.layout is not torch.strided:
+                sparse = plain.to_sparse_coo().coalesce()
+                data = tuple(plain.shape), sparse.indices(), sparse.values()
+            else:
+                data = _as_array(
+                    plain.dequantize() if plain.is_quantized else plain.as_subclass(torch.Tensor)
+                )
+            return self._typed(value, _hash(str(plain.dtype), self.of(data, place)), place)
+
+    def function(self, value: Any, place: str) -> bytes:
+        code, space = value.__code__, value.__globals__
+        named = [("__defaults__", value.__defaults__), ("__kwdefaults__", value.__kwdefaults__)]
+        for name, cell in zip(code.co_freevars, value.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # an empty cell
+                named.append((name, cell.cell_contents))
+        if is_library(module := space.get("__name__")):
+            return _hash(module, value.__qualname__, code.co_firstlineno, self.fields(named, place))
+        of_globals, names = _names_in(code)
+        named += [(name, space[name]) for name in of_globals if name in space]
+        # The program's own modules hold settings and helpers, as in `config.SIZE`.
+        for name, each in list(named):
+            if type(each) is types.ModuleType and not is_library(each.__name__):
+                named += [(f"{name}:{inner}", vars(each)[inner]) for inner in names if inner in vars(each)]
+        return _hash(self.of(code, place), self.fields(named, place))
+
+    def code(self, value: Any, place: str) -> bytes:
+        return _hash(value.co_code, value.co_names, self.items(value.co_consts, place))
+
+    def cls(self, kind: type, place: str) -> bytes:
+        """Without the module of the program's own, which is `__main__` in one process and not in the next."""
+        bases = [self.of(base, place) for base in kind.__bases__]
+        members = list(vars(kind).items())
+        if is_library(kind.__module__):
+            self.fields([pair for pair in members if issubclass(type(pair[1]), _GENERATORS)], place)
+            return _hash(kind.__module__, kind.__qualname__)
+        used = [
+            (name, member)
+            for name, member in members
+            if (not name.startswith("__") or callable(member)) and name not in _UNUSED_METHODS
+        ]
+        return _hash(kind.__qualname__, bases, self.fields(used, place))
+
+    def instance(self, value: Any, place: str) -> bytes:
+        return self._typed(value, None, place)
+
+    def _typed(self, value: Any, data: bytes | None, place: str) -> bytes:
+        kind = type(value)
+        if kind in _PLAIN:
+            return _hash(kind.__name__, data)
+        return _hash(self.of(kind, place), data, self.fields(_attributes(value), place))
+
+    def pickled(self, value: Any, place: str) -> bytes | None:
+        kind = type(value)
+        try:
+            reducer = copyreg.dispatch_table.get(kind)
+            reduced: Any = reducer(value) if reducer else kind.__reduce_ex__(value, 5)
+        except Exception as error:
+            if is_from_a_handler(error):
+                raise
+            if _is_pure_python(kind):
+                return self.instance(value, place)
+            self.handle(value, place)
+            return None
+        if isinstance(reduced, str):
+            return _hash(reduced, self.of(dict(_attributes(value)).get("__wrapped__"), place))
+        maker, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
+        made = self.items((kind, maker, *arguments), place)
+        held = self.fields(list(state.items()), place) if type(state) is dict else self.of(state, place)
+        return _hash(made, held, self.items(items or (), place), self.items(pairs or (), place))
+
+
+def _through(view: Callable[[Any], Any]) -> Callable[[_Walk, Any, str], bytes]:
+    return lambda walk, value, place: _hash(type(value).__name__, walk.of(view(value), place))
+
+
+def _of_buffer(walk: _Walk, value: Any, place: str) -> bytes:
+    with memoryview(value) as view:
+        return _hash(type(value).__name__, view.format, _bytes(view if view.c_contiguous else bytes(view)))
+
+
+def _of_proxy(walk: _Walk, value: Any, place: str) -> bytes | None:
+    """A manager's list or dict is data, wherever it lies."""
+    if hasattr(type(value), "__getitem__"):
+        return walk.of(value._getvalue(), place)
+    walk.handle(value, place)
+    return None
+
+
+_READERS: list[tuple[Any, Callable[[_Walk, Any, str], bytes | None]]] = [
+    (type, _Walk.cls),
+    ((list, tuple), _Walk.sequence),
+    ((dict, types.MappingProxyType), _Walk.mapping),
+    ((set, frozenset), _Walk.unordered),
+    ((np.ndarray, np.generic), _Walk.array),
+    (torch.Tensor, _Walk.tensor),
+    ((*_GENERATORS, torch.Generator), _Walk.generator),
+    (pathlib.PurePath, _through(os.fspath)),
+    ((bytearray, memoryview, array.array, pickle.PickleBuffer, ctypes.Array), _of_buffer),
+    ((io.BytesIO, io.StringIO), _through(lambda stream: None if stream.closed else stream.getvalue())),
+    (types.FunctionType, _Walk.function),
+    (types.CodeType, _Walk.code),
+    (types.ModuleType, _through(operator.attrgetter("__name__"))),
+    (types.MethodType, _through(operator.attrgetter("__func__", "__self__"))),
+    ((staticmethod, classmethod), _through(operator.attrgetter("__func__"))),
+    (property, _through(operator.attrgetter("fget"))),
+    (BaseProxy, _of_proxy),
+    (SharedMemory, _through(operator.attrgetter("buf"))),
+    (ShareableList, _through(list)),
+]
+
+
+def _reader_for(kind: type) -> Callable[[_Walk, Any, str], bytes | None]:
+    if stand_in := getattr(kind, "__digested__", None):
+        return lambda walk, value, place: _hash(
+            walk.of(kind, place), walk.fields(stand_in(value).items(), place)
+        )
+    for kinds, read in _READERS:
+        if issubclass(kind, kinds):
+            return read
+    is_python = _is_pure_python(kind)
+    if _is_ours(kind.__module__) or not is_library(kind.__module__):
+        return _Walk.instance if is_python else _Walk.pickled
+    packages = {base.__module__.partition(".")[0] for base in kind.__mro__}
+    is_handle = packages & _HANDLE_PACKAGES or (issubclass(kind, Iterator) and not is_python)
+    return _Walk.handle if is_handle else _Walk.pickled
+
+
+def _is_pure_python(kind: type) -> bool:
+    """Whether its attributes are all that an object holds."""
+    return all(
+        base.__flags__ & _IS_HEAP_TYPE and type(vars(base).get("__new__")) is not types.BuiltinFunctionType
+        for base in kind.__mro__[:-1]
+        if base.__basicsize__ > object.__basicsize__
+    )
+
+
+def _attributes(value: Any) -> list[tuple[Any, Any]]:
+    kind, found = type(value), []
+    if kind.__dictoffset__:
+        found += object.__getattribute__(value, "__dict__").items()
+    for slot in _slots(kind):
+        with contextlib.suppress(AttributeError):  # an empty slot
+            found.append((slot.__name__, slot.__get__(value)))
+    return found
+
+
+@functools.lru_cache(256)
+def _slots(kind: type) -> list[Any]:
+    members = (member for base in kind.__mro__ if "__slots__" in vars(base) for member in vars(base).values())
+    return [member for member in members if type(member) is types.MemberDescriptorType]
+
+
+@functools.lru_cache(1024)
+def _names_in(code: types.CodeType) -> tuple[list[str], list[str]]:
+    """The globals that it reads, and all its names. `self.labels` must not lead to a script's `labels`."""
+    of_globals = {each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"}
+    inner = [_names_in(each) for each in code.co_consts if type(each) is types.CodeType]
+    names = set(code.co_names).union(*(each[1] for each in inner))
+    return sorted(of_globals.union(*(each[0] for each in inner))), sorted(names)
+
+
+def _is_plain(level: list[Any]) -> bool:
+    """Whether marshal can be trusted with it. No Python runs for single items."""
+    for _ in range(_DEEPEST_PLAIN):
+        kinds = set(map(type, level))
+        if kinds <= _NUMBERS:
+            return True
+        if not kinds <= _PLAIN or sum(map(operator.length_hint, level)) > _LARGEST_PLAIN:
+            return False
+        level = gc.get_referents(*level)
+    return False
+
+
+def _bytes(data: Any) -> bytes:
+    return hashlib.sha256(data).digest()
+
+
+def _bytes_of_array(values: Any) -> bytes:
+    if values.flags.c_contiguous or not values.size:
+        return _bytes(values.reshape(-1).view(np.uint8) if values.nbytes else b"")
+    hasher, rows = hashlib.sha256(), max(1, _BLOCK_BYTES * len(values) // max(values.nbytes, 1))
+    for start in range(0, len(values), rows):
+        hasher.update(values[start : start + rows].tobytes())
+    return hasher.digest()
+
+
+def _place_in_file(values: Any) -> Any:
+    """A file's times do not show each write through a mapping, so one that can be written is read."""
+    root = values
+    while isinstance(root.base, np.ndarray):
+        root = root.base
+    if not (isinstance(root, np.memmap) and isinstance(root.base, mmap.mmap) and root.mode == "r"):
+        return None
+    if root.filename is None or (stamp := file_stamp(root.filename)) is None:
+        return None
+    return stamp, root.offset + values.ctypes.data - root.ctypes.data, values.strides
+
+
+def _as_array(tensor: torch.Tensor) -> Any:
+    """Not by `numpy()`, which would forbid the tensor's owner to resize it."""
+    dense = tensor.cpu().resolve_conj().resolve_neg()
+    if not dense.numel():
+        return tuple(dense.shape)
+    if not dense.data_ptr():
+        raise TypeError(f"a {type(tensor).__name__} has no memory to read")
+    item = dense.element_size()
+    span = sum((size - 1) * step for size, step in zip(dense.shape, dense.stride(), strict=True)) + 1
+    memory = _Anywhere.from_address(dense.data_ptr())
+    memory.owner = dense  # type: ignore[attr-defined]
+    strides = [step * item for step in dense.stride()]
+    return np.ndarray(tuple(dense.shape), f"V{item}", memoryview(memory)[: span * item], 0, strides)
