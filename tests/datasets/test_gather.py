@@ -3,6 +3,7 @@ import itertools
 import numpy as np
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils.data import ConcatDataset, Subset, TensorDataset, default_collate, random_split
 
 import slabloader
@@ -115,6 +116,14 @@ def test_a_plan_follows_a_tensor_that_moves():
     tensor.set_(torch.arange(3))
     with pytest.raises((IndexError, TypeError)):  # which leaves the batch to the loop over samples
         gather(np.array([9]), Field, 1)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_tangents_pass_through_a_tensor_dataset():
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(torch.zeros(4, 3), torch.ones(4, 3))
+        ((batch,),) = slabloader.DataLoader(TensorDataset(dual), 4)
+        assert forward_ad.unpack_dual(batch).tangent.eq(1).all()
 
 
 def relabel_by_a_subclass(dataset):

@@ -1,5 +1,7 @@
 """The cases that suit slabloader least, with the same arguments on both sides."""
 
+import torch
+
 from tools.benchmark import goals
 from tools.benchmark.contenders import TITLES, drop_in, plug_in, setting, stock_torch
 from tools.benchmark.race import Entry, race
@@ -10,15 +12,22 @@ from tools.benchmark.workloads import Workload, ready_rows
 _LOADERS = {"torch": stock_torch, "plug-in": plug_in, "drop-in": drop_in}
 
 
-def _falling_back(count):
-    """Columns that mix ints and floats. Mixed arrays would not do: torch's own workers get those wrong."""
+def _mixed_numbers(count):
     return Listed([tuple(i if (i + field) % 2 else i / 2 for field in range(4)) for i in range(count)])
+
+
+def _falling_back(count):
+    """Every batch has a few float64 rows among its float32 ones."""
+    return Listed(
+        [torch.ones(32, dtype=torch.float64 if i % 7 == 3 else torch.float32) for i in range(count)]
+    )
 
 
 WORKLOADS = {
     "batch-of-1": lambda size: Workload("batch size 1", Records(size(500)), 1),
     "ordinary": lambda size: Workload("images in batches of 64", ready_rows(size(12_800)), 64),
     "strings": lambda size: Workload("strings only", Listed([f"{i}.jpg" for i in range(size(64_000))]), 64),
+    "mixed-numbers": lambda size: Workload("ints mixed with floats", _mixed_numbers(size(12_800)), 64),
     "fallback": lambda size: Workload(
         "only fields that torch has to collate", _falling_back(size(12_800)), 64
     ),

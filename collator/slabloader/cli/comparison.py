@@ -94,9 +94,9 @@ class Comparison:
                         "Seed its own generators, or draw from the global ones of random, NumPy or torch."
                     )
                 raise CheckFailed(
-                    f"the {name} differs from your loader: {difference}. Known causes: samples of mixed "
-                    "dtypes, a dataset that returns one reused buffer, and a DataLoader subclass that "
-                    "changes batches."
+                    f"the {name} differs from your loader: {difference}. Known causes: samples whose values "
+                    "torch's workers wrap to fit the first one's dtype, a dataset that returns one reused "
+                    "buffer, and a DataLoader subclass that changes batches."
                 )
         verb = "give" if len(self._others) > 1 else "gives"
         return f"The {' and the '.join(self._others)} {verb} exactly your loader's batches."

@@ -16,6 +16,7 @@ from slabloader.datasets.arrays import ArrayDataset
 from slabloader.datasets.backend import kernels
 from slabloader.datasets.columns import plan_columns
 from slabloader.datasets.draws import keys_for_batch
+from slabloader.torch_internals import active_mode
 
 Indices = np.ndarray[Any, np.dtype[np.int64]]
 Allocate = Callable[[tuple[int, ...], torch.dtype], Any]
@@ -47,6 +48,8 @@ class Gather:
         self, indices: Indices, allocate: Allocate, threads: int, seed_of: Callable[[int], int] | None = None
     ) -> list[Any] | dict[str, Any]:
         """Under sample seeding, `seed_of(row)` is the seed that torch's generator would have for that row."""
+        if mode := active_mode():
+            raise TypeError(f"torch must collate these samples, because of {mode}")
         parts, layouts = _relied_on(self._chain)
         if len(parts) != len(self._parts) or any(map(is_not, parts, self._parts)) or layouts != self._layouts:
             self._plan_again()
