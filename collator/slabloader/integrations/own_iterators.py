@@ -140,6 +140,7 @@ def _generate(theirs: Generator[Any, Any, Any], tally: Tally | None) -> Generato
         try:
             resume = functools.partial(theirs.send, (yield box.pop()))
         except GeneratorExit:
+            del theirs, resume  # a traceback may keep this frame
             raise
         except BaseException as error:
             resume = functools.partial(theirs.throw, error)
