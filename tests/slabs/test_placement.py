@@ -11,7 +11,7 @@ from torch.utils.data._utils.collate import collate_tensor_fn
 
 from slabloader import ArrayDataset
 from tests.collate.helpers import assert_same
-from tests.slabs.helpers import drop_in, in_child, in_shared_slab, place_in_pool, plug_in
+from tests.slabs.helpers import drop_in, forked, in_child, in_shared_slab, place_in_pool, plug_in
 
 both = pytest.mark.parametrize("loader_of", [drop_in, plug_in])
 SAMPLES = list(torch.rand(12, 3, 64, 48, generator=torch.Generator().manual_seed(0)))
@@ -222,6 +222,24 @@ def test_a_child_of_the_function_takes_no_slab():
         assert not in_shared_slab(torch.stack(SAMPLES))
 
     assert list(drop_in(SAMPLES[:4], collate_fn=lambda rows: in_child(check), num_workers=1)) == [None]
+
+
+@pytest.mark.native
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_child_of_the_function_has_its_own_copy():
+    def collate(rows):
+        batch = torch.stack(rows)
+
+        def check():
+            assert torch.equal(batch, torch.stack(rows))
+            batch.zero_()
+
+        with forked(check):
+            batch += 1
+        return batch
+
+    (batch,) = drop_in(SAMPLES[:4], collate_fn=collate, num_workers=1)
+    assert torch.equal(batch, torch.stack(SAMPLES[:4]) + 1)
 
 
 def test_torchs_errors_stay():

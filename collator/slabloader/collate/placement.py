@@ -32,11 +32,28 @@ class _Thread(threading.local):
     pool: "Pool | None" = None
     calls = nbytes = placed = pause = 0
     stacked: tuple[Sequence[Any], torch.Tensor] | None = None  # rows, and the tensor that they view
+    forked: Sequence[tuple[Any, bytes]] = ()  # during a fork, each lent field and its contents
 
 
 _this = _Thread()
-if hasattr(os, "register_at_fork"):  # a child would take slabs in its parent's name, and never return them
-    os.register_at_fork(after_in_child=lambda: vars(_this).clear())
+
+
+def _before_fork() -> None:
+    fields = [getattr(storage, "slab_field", None) for storage in list(LENT.values())]
+    _this.forked = [(field, field.contents()) for field in fields if field is not None]
+
+
+def _after_fork_in_parent() -> None:
+    _this.forked = ()
+
+
+def _after_fork_in_child() -> None:
+    """It gets its own copy of what is LENT, and takes no slabs, since it would never return them."""
+    forked = _this.forked
+    vars(_this).clear()
+    for field, contents in forked:
+        field.leave_slab(contents)
+    LENT.clear()
 
 
 def lend(tensor: torch.Tensor) -> torch.Tensor:
@@ -169,5 +186,9 @@ def stacking(pool: "Pool | None", rows: Sequence[Any], whole: torch.Tensor | Non
 def begin_lending() -> None:
     """For workers alone: elsewhere there is no second copy to save."""
     global _in_worker
-    _in_worker = LENT is not None
+    if LENT is not None and not _in_worker:
+        os.register_at_fork(
+            before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
+        )
+        _in_worker = True
     replace_shared_allocator(_shared_storage)

@@ -11,7 +11,7 @@ import sys
 import numpy as np
 import torch
 
-_LEAST_IMPL_BYTES, _WORD = 96, 8
+_LEAST_IMPL_BYTES, _WORD = 88, 8
 
 
 def _impl(tensor: torch.Tensor) -> bytes:

@@ -20,7 +20,7 @@ cimport numpy as cnp
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from cpython.float cimport PyFloat_AS_DOUBLE
 from cpython.long cimport PyLong_AsLongLongAndOverflow
-from cpython.object cimport PyObject
+from cpython.object cimport PyObject, PyObject_TypeCheck, PyTypeObject
 from libc.float cimport FLT_MAX
 from libc.math cimport fabs, isfinite
 from libc.stdint cimport int64_t
@@ -141,7 +141,7 @@ cdef class Objects(Text):
         return 0
 
     cdef object snapshot(self, object item):
-        if isinstance(item, cnp.generic):
+        if not (type(item) is list or cnp.PyArray_Check(item) or PyObject_TypeCheck(item, <PyTypeObject *>Tensor)):
             return item
         if self.watched is None:
             self.watched = {}

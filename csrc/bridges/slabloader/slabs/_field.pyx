@@ -17,6 +17,7 @@ cimport numpy as cnp
 from cpython.bytes cimport PyBytes_FromStringAndSize
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy
+from posix.mman cimport MAP_ANONYMOUS, MAP_FAILED, MAP_FIXED, MAP_PRIVATE, PROT_READ, PROT_WRITE, mmap
 
 from kernels cimport copy_fence, copy_streaming
 from slabloader.slabs._pool cimport find_pool, too_many_leases
@@ -27,6 +28,7 @@ cdef enum:
     ALIGNMENT = 64  # torch's own, which its vector kernels like
     MAX_DIMS = 32  # NumPy 1's
 
+cdef int PRIVATE_AT_ADDRESS = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED
 SMALL_BYTES = 64 << 10  # up to here, a copy is cheaper than a slab, and lets labels be kept for free
 cdef Py_ssize_t small_bytes = SMALL_BYTES
 cdef object from_numpy = torch.from_numpy
@@ -128,6 +130,16 @@ cdef class Field:
             (<size_t *>(impl + allocator_at))[0], impl[resizable_at] = cpu_allocator, True
         return tensor
 
+    def contents(self):
+        return PyBytes_FromStringAndSize(self.start, self.nbytes)
+
+    def leave_slab(self, bytes contents):
+        """For a forked child: puts private memory with these contents at the slab's address."""
+        if self.lease is not None:
+            if mmap(self.start, self.nbytes, PROT_READ | PROT_WRITE, PRIVATE_AT_ADDRESS, -1, 0) == MAP_FAILED:
+                raise MemoryError(f"Cannot allocate {self.nbytes} bytes for a forked process's copy of a batch.")
+            memcpy(self.start, <char *>contents, min(self.nbytes, len(contents)))
+
     def travel(self, Pool pool):
         """The arguments with which `received` rebuilds this field in the pool's owner."""
         cdef Field copy = self
@@ -140,7 +152,7 @@ cdef class Field:
                 if copy.lease is not None:
                     reference = pool.send(copy.lease)
         if reference is None:
-            return self.dtype.code, self.shape, PyBytes_FromStringAndSize(self.start, self.nbytes)
+            return self.dtype.code, self.shape, self.contents()
         return self.dtype.code, self.shape, (pool.token, *reference)
 
     def __reduce__(self):

@@ -27,9 +27,13 @@ _COPIES_ARE_UNSEEN = (
 )
 
 
-def _share_of_memory(own: int) -> int:
-    """For this rank's batches in preparation, which have `own` bytes already."""
-    return (available_memory() // local_ranks() + own) // _SHARE_OF_FREE_MEMORY
+def _share_of_memory(config: Config, own: int) -> int:
+    """For this rank's batches in preparation, which have `own` bytes already.
+
+    An unchanged script keeps torch's depth for as long as that fits at all.
+    """
+    is_as_torch = config.is_installed and config.seeding == "torch"
+    return (available_memory() // local_ranks() + own) // (1 if is_as_torch else _SHARE_OF_FREE_MEMORY)
 
 
 class Window:
@@ -42,6 +46,7 @@ class Window:
     def __init__(self, config: Config, pool: Pool, wanted: int, most: int) -> None:
         self._budget, self._pool, self._most, self._free_bytes = config.prefetch_memory, pool, most, 0
         self._is_given, self._batch_bytes, self._earned = self._budget is not None, 0.0, 0
+        self._config = config
         self.want(wanted)
 
     def want(self, batches: int) -> None:
@@ -67,7 +72,7 @@ class Window:
         if nbytes:
             size = max(size, int(self._free_bytes // nbytes))
             if self._budget is None and nbytes * min(size, limit) > _ALWAYS_FITS:
-                self._budget = _share_of_memory(self._pool.total_bytes)
+                self._budget = _share_of_memory(self._config, self._pool.total_bytes)
             if self._budget is not None:
                 limit = max(1, min(limit, int(self._budget // nbytes)))
         elif self._is_given:
@@ -90,7 +95,7 @@ class RoomWaiter:
 
     def __init__(self, config: Config, pool: Pool, words: memoryview, is_needed: Callable[[], bool]) -> None:
         self._budget, self._pool, self._heartbeat = config.prefetch_memory, pool, words
-        self._is_needed, self._pause = is_needed, 0.0
+        self._config, self._is_needed, self._pause = config, is_needed, 0.0
 
     def __call__(self, size: int, refused: bool) -> bool:
         """True after a pause. False if the pool should grow by `size`, or fail if that was `refused`."""
@@ -110,7 +115,7 @@ class RoomWaiter:
         ahead = self._pool.bytes_in_flight
         if self._budget is not None:
             return ahead + size <= self._budget
-        return ahead + size <= _ALWAYS_FITS or ahead + size <= _share_of_memory(ahead)
+        return ahead + size <= _ALWAYS_FITS or ahead + size <= _share_of_memory(self._config, ahead)
 
 
 class MemoryLimit:
