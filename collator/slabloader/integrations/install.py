@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from slabloader import messages
 from slabloader.integrations import own_iterators, registry
-from slabloader.integrations.accelerate_notice import warn_of_repeats
+from slabloader.integrations.accelerate_notice import refuse_repeats
 from slabloader.integrations.eligibility import reason_for_no_slabs, reason_to_stay
 from slabloader.integrations.evaluation import why_it_evaluates
 from slabloader.loader.dataloader import new_iterator
@@ -110,7 +110,7 @@ def _choosing(theirs: Callable[[Any], Any]) -> Callable[[Any], Any]:
             options = dataclasses.replace(options, on_error="raise")
         if not loader.num_workers:  # one option for all loaders is no mistake about this one
             options = dataclasses.replace(options, sample_timeout=None)
-        warn_of_repeats(loader, options.on_error)
+        refuse_repeats(loader, options.on_error)
         return new_iterator(loader, options)
 
     return get_iterator
