@@ -220,44 +220,28 @@ def short_deadline(monkeypatch):
     monkeypatch.setattr(probation, "_LEAST_S", 0.3)
 
 
-class Locked:
-    """Its waits have a timeout, so that nothing can prove them endless, and closing need not wait."""
-
-    def __init__(self, trouble):
-        self.trouble, self.lock, self.is_over = trouble, FORK.Lock(), FORK.RawValue("b")
-
-    def __len__(self):
-        return 40
-
-    def __getitem__(self, index):
-        while not (self.lock.acquire(timeout=0.05) or self.is_over.value):
-            pass
-        self.trouble(index)
-        if not self.is_over.value:
-            self.lock.release()
-        return index
-
-
 @both_seedings
 @pytest.mark.parametrize("at", [1, 21])
 def test_a_lock_that_the_dead_worker_held(seeding, at, tmp_path, short_deadline):
-    dataset = Locked(Trouble(tmp_path, [at], datasets.kill))
-    iterator = iter(load(dataset, seeding=seeding, num_workers=2))
-    until_it_fails(iterator, "no progress.*wait for a lock.*in __getitem__")
-    dataset.is_over.value = True
+    lock, trouble = FORK.Lock(), Trouble(tmp_path, [at], datasets.kill)
+
+    def locked(index):
+        with lock:
+            return trouble(index) or index
+
+    until_it_fails(load(Calls(locked, 40), seeding=seeding, num_workers=2), "no progress.*a lock.*in locked")
 
 
 def test_a_barrier_that_the_others_have_passed(tmp_path, short_deadline):
+    barrier = FORK.Barrier(2)
+
     class Meeting(datasets.TroubledStream):
         def __iter__(self):
-            if self.trouble.tries.add("met") > 2:
-                wait_until(lambda: self.trouble.tries.count("over"))
+            barrier.wait()
             return super().__iter__()
 
-    trouble = Trouble(tmp_path, [10], datasets.kill)
-    iterator = iter(load(Meeting(trouble), num_workers=2))
-    until_it_fails(iterator, "no progress.*at a barrier")
-    trouble.tries.add("over")
+    stream = Meeting(Trouble(tmp_path, [10], datasets.kill))
+    until_it_fails(load(stream, num_workers=2), "no progress.*at a barrier")
 
 
 def test_the_deadline_grows_with_the_slowest_batch(tmp_path, monkeypatch):

@@ -8,7 +8,10 @@ import pytest
 from torch.utils.data import SubsetRandomSampler
 
 from slabloader import DataLoader
+from slabloader.loader import runtime
+from slabloader.loader.execution.torch_workers import TorchExecutor
 from tests.collate.helpers import assert_same
+from tests.leaks import wait_until
 from tests.loader import datasets
 from tests.loader.datasets import Augmented
 from tests.loader.helpers import (
@@ -193,3 +196,17 @@ def test_its_replacements_are_earlier_samples_and_the_same_for_any_worker_count(
     assert found == run(1) == run(3)
     assert all(index % 5 and index < at + 16 for at, index in enumerate(found))
     assert len(set(found[::5])) > 20
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_discard_prefetched_in_torchs_own_workers(persistent, tmp_path, monkeypatch):
+    monkeypatch.setattr(runtime, "SeededExecutor", TorchExecutor)
+    files = datasets.Tries(tmp_path)
+    dataset = datasets.Calls(lambda index: (index, files.count("version"), files.add("loads"))[:2])
+    with by_sample(dataset, 1, shuffle=False, num_workers=2, persistent_workers=persistent) as loader:
+        iterator = iter(loader)
+        next(iterator)
+        assert wait_until(lambda: files.count("loads") == 5)
+        files.add("version")
+        loader.discard_prefetched()
+        assert [[*map(int, batch)] for batch in iterator] == [[index, 1] for index in range(1, 8)]

@@ -83,7 +83,7 @@ class Executor:
 
     def discard_prefetched(self) -> bool:
         """Has what is undelivered loaded again. False if there is some, and it cannot."""
-        return not (self.takes_tasks_ahead and self.running_workers())
+        return not self.running_workers()
 
     def wait(self, task: Task, since: float) -> None:
         """Returns when `task` may have its answer. The trainer has waited `since` that perf_counter."""

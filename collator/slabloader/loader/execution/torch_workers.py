@@ -95,6 +95,12 @@ class TorchExecutor(Executor):
         self._epoch = self._messages.epoch = epoch
         self._messages.begins = begins
         self._draw(0)
+        self._iterate()
+
+    def _iterate(self) -> None:
+        """From the first batch that is undelivered."""
+        assert self._loader is not None
+        self._is_stale = False
         iterator = iter(self._loader)
         self._answers, self.processes = filter(None, iterator), worker_processes(iterator)
 
@@ -103,6 +109,8 @@ class TorchExecutor(Executor):
         self._epoch.source.reach(self._epoch.progress.batches + depth + beyond_depth)
 
     def wait(self, task: Task, since: float) -> None:
+        if self._is_stale:
+            self._iterate()
         self._draw(1)
         payload, pickled = next(self._answers)
         reply, progress = pickle.loads(pickled), self._epoch.progress
@@ -114,7 +122,8 @@ class TorchExecutor(Executor):
         task.value = failures.thaw(payload) if failed else payload
 
     def discard_prefetched(self) -> bool:
-        return not self.running_workers()
+        self._is_stale = self._config.seeding == "sample"
+        return self._is_stale or not self.running_workers()
 
     def running_workers(self) -> int:
         return 0 if self._loader is None else self._config.workers

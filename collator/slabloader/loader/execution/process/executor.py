@@ -189,7 +189,10 @@ class ProcessExecutor(Executor):
     def _keep_deadlines(self, waited_s: float) -> None:
         for probation in list(self._probations.values()):
             if self._group is not None and (error := probation.overdue(waited_s)):
-                self._give_up(error)
+                with gate:
+                    self._give_up(error)
+                    for index in probation.stuck_with_it() if self._group else ():
+                        self._group.kill(index)  # or closing would wait for each in vain
 
     def _poll(self, workers: list[WorkerHandle], seconds: float, since: float) -> None:
         poller, watched = select.poll(), {}
@@ -372,7 +375,7 @@ class ProcessExecutor(Executor):
         worker.proof = self._proof_for(worker)
         self._launch(group, worker)
         if not decision.is_routine:
-            self._probations[worker.index] = Probation(decision, self._slowest_ms / 1000)
+            self._probations[worker.index] = Probation(decision, self._slowest_ms / 1000, self._workers)
             group.note_restart(worker.index, decision.what)
             self._stats.restarts += 1
 

@@ -27,6 +27,7 @@ from slabloader.loader.execution.process.protocol import (
     WorkerTask,
 )
 from slabloader.loader.execution.process.queue_worker import DISMISSED, WAKE_UP, QueueWorkerMain
+from slabloader.loader.execution.process.steering import Unwatchable, shared_contents
 from slabloader.loader.execution.scheduler import batches_to_keep_busy, queue_depth
 from slabloader.loader.execution.worker import BUSY_S, WorkerSetup
 from slabloader.loader.fetch import heartbeat
@@ -42,10 +43,8 @@ _GLANCE_S = 0.002  # how often a wait looks for a worker that could load further
 _SHARED_BATCHES = 3  # one that is due, one that is being filled, and one for those who finish early
 _NUMBER_BITS = 40  # of a priority, below those of the epoch
 
-_CANNOT_GUESS = (
-    "prefetch_next_epoch has no effect: only the order of torch's own samplers can be known ahead, and "
-    "this loader has another. Batches are the same without it."
-)
+_CANNOT_GUESS = "prefetch_next_epoch has no effect: {}. Batches are the same without it."
+_ODD_SAMPLER = "only the order of torch's own samplers can be known ahead, and this loader has another"
 
 
 class QueueExecutor(ProcessExecutor):
@@ -64,6 +63,7 @@ class QueueExecutor(ProcessExecutor):
         self._guesses: list[QueuedTask] | None = None  # for the next epoch, once they have been made
         self._guessed: list[QueuedTask] = []  # for this one, until its first submit()
         self._guesses_posted = 0
+        self._shared: dict[int, Any] = {}  # the dataset's shared memory, from before the guesses were loaded
         self._sampler_epoch: int | None = None
         self._suspects: dict[int, tuple[int, float]] = {}  # by worker: its progress, and when to give up
         self._listened_to: dict[int, WorkerHandle] = {}
@@ -98,16 +98,26 @@ class QueueExecutor(ProcessExecutor):
         self._shares: bool | None = None  # whether the window was sized for shared batches
 
     def begin(self, epoch: Epoch) -> None:
+        are_stale = self._jobs is not None and bool(self._guesses) and self._is_steered()
         super().begin(epoch)
         with gate:
             if (jobs := self._jobs) is None:  # a signal handler has closed the loader
                 return
             self._take_back(jobs, self._guessed)
+            if are_stale:
+                self._take_back(jobs, self._guesses or ())
+                self._guesses = None
             jobs.epoch, self._counted_until = self._begin.serial, time.perf_counter()
             self._guessed, self._guesses, self._guesses_posted = self._guesses or [], None, 0
             last, self._sampler_epoch = self._sampler_epoch, epoch.start.sampler_epoch
             self._sampler_moves = last is None or last != self._sampler_epoch
             self._key, self._watches_all = epoch.key, True
+
+    def _is_steered(self) -> bool:
+        try:
+            return shared_contents(self._config) != self._shared
+        except Unwatchable:
+            return True
 
     def stop(self) -> None:
         jobs, self._jobs = self._jobs, None
@@ -144,8 +154,12 @@ class QueueExecutor(ProcessExecutor):
         start, order = epoch.start, epoch.order
         if not self._config.prefetch_next_epoch or self._guesses is not None or start.seeds is None:
             return
-        guesses = []
-        if order.is_stock():
+        guesses, obstacle = [], None if order.is_stock() else _ODD_SAMPLER
+        try:
+            self._shared = shared_contents(self._config)
+        except Unwatchable as reason:
+            obstacle = f"the dataset {reason}, so samples that were loaded early could be stale"
+        if obstacle is None:
             told = start.sampler_epoch
             told = told + 1 if told is not None and self._sampler_moves else told
             source: IndexSource = order.guess(start.seeds, start.number + 1, told, self._depth)
@@ -155,7 +169,7 @@ class QueueExecutor(ProcessExecutor):
                 guesses.append(self._queued(number, source.get(number), place, self._begin.serial + 1))
         elif not self._has_warned:
             self._has_warned = True
-            messages.warn(_CANNOT_GUESS)
+            messages.warn(_CANNOT_GUESS.format(obstacle))
         if self._guesses is None and epoch.source is self._source:  # or a signal handler has been here
             self._guesses = guesses
 

@@ -9,7 +9,7 @@
 - `worker_memory_limit` waits for a stream's end, with a warning, unless a replacement is sure to get back to
   its place with memory left.
 - A worker that dies while it holds one of the dataset's locks leaves it locked. So until its first batch, a
-  replacement may stand still for 10 s and ten times the slowest batch so far, or for `sample_timeout`.
+  replacement may stand still for 8 s or ten times the slowest batch so far, or for `sample_timeout`.
 - Once a replacement has failed its proof or its deadline, or a worker has died under
   `on_worker_death="raise"`, each batch that was not ready raises. A stream raises once, and ends.
 - A deadlock that is proven raises at once, unless `sample_timeout` asks for stuck workers to be replaced.

@@ -1,0 +1,89 @@
+"""How the trainer can change what persistent workers load, and so spoil a guess at the next epoch.
+
+Those workers have their own copy of the dataset, so only shared memory, a server or a file reaches them. The
+shared memory that the dataset holds is compared. A file or a server cannot be, so a dataset that looks as if
+it were told through one gets no guesses.
+"""
+
+import ctypes
+import gc
+import itertools
+import mmap
+import types
+import zlib
+from collections.abc import Iterator
+from multiprocessing.managers import BaseProxy
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Sampler
+
+from slabloader.loader.checks.base import roots_of
+from slabloader.loader.config import Config
+from slabloader.loader.sampling.held_generators import held, with_inner
+from slabloader.torch_internals import tensor_version
+
+_MOST_BYTES = 16 << 20  # These take some milliseconds to read, twice in each epoch.
+_MOST_ITEMS = 256
+_CTYPES = ctypes.Array.__mro__[1]  # The base of all its values has no public name.
+
+
+class Unwatchable(Exception):
+    """Its message goes on from "the dataset"."""
+
+
+def shared_contents(config: Config) -> dict[int, Any]:
+    """Equal for as long as nothing is written to the shared memory that the dataset holds."""
+    contents = {}
+    for holder in held(roots_of(config), lambda _: True):
+        kind = type(holder)
+        if hasattr(kind, "set_epoch") and Sampler not in kind.__mro__:
+            raise Unwatchable(f"is told the epoch by {kind.__name__}.set_epoch")
+        if issubclass(kind, BaseProxy):
+            raise Unwatchable("reads from a multiprocessing.Manager")
+        for part in (holder, *_near(holder)):
+            if id(part) not in contents and (content := _content(part)) is not None:
+                contents[id(part)] = content
+    return contents
+
+
+def _near(holder: Any) -> Iterator[Any]:
+    """The search itself passes over arrays and tensors."""
+    if issubclass(type(holder), list | tuple | dict):
+        base: Any = next(each for each in (list, tuple, dict) if issubclass(type(holder), each))
+        yield from itertools.islice((dict.values if base is dict else base.__iter__)(holder), _MOST_ITEMS)
+    elif type(holder) is types.FunctionType:
+        yield from gc.get_referents(*holder.__closure__ or ())
+        for code in with_inner(holder.__code__):
+            yield from map(holder.__globals__.get, code.co_names)
+    else:
+        for part in gc.get_referents(holder)[:_MOST_ITEMS]:
+            yield from _near(part) if type(part) is dict else [part]
+
+
+def _content(value: Any) -> Any:
+    """None unless it may be writable shared memory."""
+    kind = type(value)
+    if kind in (torch.Tensor, torch.nn.Parameter):
+        if not (value.is_cpu and value.layout is torch.strided and value.is_shared()):
+            return None
+        storage = value.untyped_storage()
+        # Torch counts its own writes. Those through NumPy show only in the bytes.
+        version = value.is_inference() or tensor_version(value)
+        size = storage.nbytes() if storage.nbytes() <= _MOST_BYTES else 0
+        return version, zlib.crc32(ctypes.string_at(storage.data_ptr(), size))
+    if issubclass(kind, np.ndarray):
+        while issubclass(type(value), np.ndarray):
+            value = value.base
+        return _content(value)
+    if not issubclass(kind, (_CTYPES, mmap.mmap, memoryview)):
+        return None
+    try:
+        view = memoryview(value)
+    except ValueError:  # It is closed.
+        return None
+    with view:
+        if view.nbytes > _MOST_BYTES and not view.readonly:
+            raise Unwatchable(f"holds over {_MOST_BYTES >> 20} MiB of writable shared memory")
+        return None if view.readonly else zlib.crc32(view.tobytes())
