@@ -128,7 +128,7 @@ static bool await_supervisor(const supervisor_handle *h, int64_t deadline_ms, bo
     for (size_t i = 0; i < sizeof ROUTINE / sizeof *ROUTINE; i++) sigaddset(&mask, ROUTINE[i]);
     /* The socket hangs up just before the end or the hand-over, unless a fork holds its far side. */
     struct pollfd ends[] = {{h->control, POLLRDHUP, 0}, {h->pidfd, POLLIN, 0}};
-    while (!handle_supervisor_ended(h) && h->table[TABLE_CLEAN] != KEEPS_ORPHANS) {
+    while (!handle_supervisor_ended(h) && h->table[TABLE_CLEAN] != NEED_NOT_WAIT) {
         int64_t left = deadline_ms - proc_now_ms(), longest = ends[0].fd < 0 && h->pidfd < 0 ? 1 : 50;
         if (left <= 0) return false;
         int ready = ppoll(ends, 2, &(struct timespec){0, (left < longest ? left : longest) * 1000000}, &mask);
@@ -183,7 +183,7 @@ void handle_finish_end(supervisor_handle *h, int64_t began_ms) {
     }
     siginfo_t ignored;
     enum { BY_PIDFD = 3 };
-    if (h->table[TABLE_CLEAN] == KEEPS_ORPHANS && !handle_supervisor_ended(h)) {
+    if (h->table[TABLE_CLEAN] == NEED_NOT_WAIT && !handle_supervisor_ended(h)) {
         reap_some_day(h->supervisor);
     } else if (h->pidfd >= 0) {
         if (waitid((idtype_t)BY_PIDFD, (id_t)h->pidfd, &ignored, WEXITED | WNOHANG) < 0 && errno != ECHILD)

@@ -11,7 +11,7 @@
 enum { TABLE_ROW = 32, WORKER_STOP = 4 };
 enum { TABLE_CLOSING = 2, TABLE_BOOTING = 3, TABLE_CLEAN = 4, TABLE_EXITING = 6, TABLE_INTERRUPTED = 7 };
 enum { CLOSING_GRACEFULLY = 1, CLOSING_NOW = 2 };
-enum { ALL_ENDED = 1, KEEPS_ORPHANS = 2 }; /* of TABLE_CLEAN */
+enum { ALL_ENDED = 1, NEED_NOT_WAIT = 2 }; /* of TABLE_CLEAN */
 
 typedef struct supervisor_handle {
     struct supervisor_handle *next;
@@ -36,7 +36,8 @@ bool handle_supervisor_ended(const supervisor_handle *h);
 
 /* Ending has two steps, so that several groups can end at once. A signal cuts the grace short. On return
  * from the second no worker is left, unless SIGKILL cannot end it. What a cleanly ended worker started may be,
- * and then the supervisor stays to keep it: see workers/keeper.py. */
+ * and then the supervisor stays to keep it: see workers/keeper.py. A large one may still be giving back its
+ * memory. Either is reaped in the background. */
 void handle_begin_end(supervisor_handle *h, bool is_exiting);
 void handle_finish_end(supervisor_handle *h, int64_t began_ms);
 

@@ -50,8 +50,8 @@ def test_a_worker_that_waits_for_a_pool_from_before_the_fork():
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         rows = Rows(through_the_pool, pool=pool)
         assert rows[3] == 3
-        with pytest.raises(slabloader.WorkerError, match=r"(?s)deadlocked.*through_the_pool"):
-            list(slabloader.DataLoader(rows, 4, num_workers=1, max_retries=0))
+        with pytest.raises(slabloader.WorkerError, match=r"(?s)deadlocked.*waited for dataset.pool.*through_the_pool"):
+            list(slabloader.DataLoader(rows, 4, num_workers=1))
 
 
 def test_the_same_wait_is_only_suspected_while_another_thread_runs(said, monkeypatch):

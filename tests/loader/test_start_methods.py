@@ -57,3 +57,11 @@ def test_the_drop_in_goes_on_forking_after_something_has_fixed_the_default():
 def test_the_drop_in_takes_a_method_that_the_program_set():
     multiprocessing.set_start_method("forkserver")
     assert not is_forked(slabloader.DataLoader(Scaled(), None, num_workers=1))
+
+
+def test_a_loader_that_had_to_fork_goes_on_forking():
+    multiprocessing.set_start_method("forkserver")
+    loader = slabloader.DataLoader(Scaled(), None, num_workers=1, worker_init_fn=lambda _: None)
+    assert is_forked(loader)
+    loader.worker_init_fn = None
+    assert is_forked(loader)

@@ -61,7 +61,6 @@ cdef extern from "signal_handlers.h" nogil:
     bint signal_has_handler(int signum)
     void signal_survive(int signum)
     void signal_die_with_parent(int parent, uint64_t tag)
-    void signal_stop_on(int signum)
 
 cdef extern from "supervisor_handle.h" nogil:
     ctypedef struct supervisor_handle:
@@ -156,10 +155,6 @@ def survive_signal(int signum):
 
 def die_with_parent(int parent, uint64_t tag=0):
     signal_die_with_parent(parent, tag)
-
-
-def stop_on(int signum):
-    signal_stop_on(signum)
 
 
 def send(int socket, bytes packet, bint wait):

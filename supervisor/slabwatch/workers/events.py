@@ -55,4 +55,3 @@ class Stalled:
     seconds: float
     stack: str
     heartbeat: tuple[int, ...]
-    is_deadlocked: bool = False

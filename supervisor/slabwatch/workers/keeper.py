@@ -1,8 +1,8 @@
 """What a cleanly ended worker has started, such as a copy in the background, lives until the trainer ends.
 
 Those processes are the supervisor's orphans, so it stays as their keeper, for as long as there is one. It
-first closes every descriptor and becomes a new interpreter: as a fork it would hold the trainer's files and
-slabs, and a copy of each page that the trainer goes on to change. An exec keeps children and orphans.
+first becomes a new interpreter: as a fork it would hold the trainer's slabs, and a copy of each page that the
+trainer goes on to change. An exec keeps children and orphans.
 """
 
 from __future__ import annotations
@@ -35,10 +35,6 @@ class GroupReaper(core.Reaper):
 
 
 def become(config: GroupConfig) -> NoReturn:
-    null = os.open(os.devnull, os.O_RDWR)
-    for fd in map(int, os.listdir("/proc/self/fd")):
-        with contextlib.suppress(OSError):
-            os.dup2(null, fd, inheritable=fd <= 2)
     arguments = tuple(config._replace(inherited=(), files=()))
     with contextlib.suppress(OSError):
         mp_private.become_python(__name__, arguments)

@@ -27,6 +27,8 @@ from slabwatch.workers.worker import GroupConfig, WorkerContext, WorkerSpec
 
 _STACK_BYTES = linux.MAX_PACKET - 4096
 _DEADLOCK_AFTER_S = 2.0  # of no progress. Until then /proc is not read.
+# The kernel takes tens of milliseconds to unmap so much, and the trainer has no reason to wait for that.
+_SLOW_TO_END_BYTES = 1 << 30
 
 
 class _Worker:
@@ -122,8 +124,19 @@ class _Supervisor:
             self._log_survivors(self._reaper.kill_all(spare=heirs))
             self._table.header[worker_table.CLEAN] = worker_table.ALL_ENDED
         if heirs is not _nobody:
-            self._table.header[worker_table.CLEAN] = worker_table.KEEPS_ORPHANS
+            self._let_the_trainer_go()
             keeper.become(self._config)
+        if _resident_bytes() > _SLOW_TO_END_BYTES:
+            self._let_the_trainer_go()
+
+    def _let_the_trainer_go(self) -> None:
+        """It may reopen a file or a port at once, so our copies of its descriptors go first."""
+        null = os.open(os.devnull, os.O_RDWR)
+        for fd in set(map(int, os.listdir("/proc/self/fd"))) - {self._control, null}:
+            with contextlib.suppress(OSError):
+                os.dup2(null, fd, inheritable=fd <= 2)
+        self._table.header[worker_table.CLEAN] = worker_table.NEED_NOT_WAIT
+        os.close(self._control)
 
     def _handle_requests(self) -> bool:
         """Returns False once the trainer has closed."""
@@ -306,6 +319,10 @@ class _Supervisor:
             import logging
 
             logging.getLogger("slabwatch").warning("%s: %s", self._config.title, core.describe_survivor(pid))
+
+
+def _resident_bytes() -> int:
+    return int(linux.field(linux.read("/proc/self/status"), "VmRSS:") or 0) * 1024
 
 
 def _nobody(child: int) -> bool:

@@ -42,7 +42,7 @@ def _needs_this_process(target: WorkerMain) -> bool:
     return False
 
 
-def start_workers(target: WorkerMain, started: int, decided: dict[str, str] | None = None) -> WorkerGroup:
+def start_workers(target: WorkerMain, started: int, decided: dict[str, str]) -> WorkerGroup:
     """`decided` is the loader's own record of the method that each default came to."""
     config = target.setup.config
 
@@ -61,7 +61,7 @@ def start_workers(target: WorkerMain, started: int, decided: dict[str, str] | No
 
     if config.start_method is not None or config.is_installed:
         return start(config.start_method or multiprocessing.get_start_method())
-    default, decided = default_start_method(), {} if decided is None else decided
+    default = default_start_method()
     if default in decided:
         return start(decided[default])
     if default != "fork" and not _needs_this_process(target):
