@@ -50,7 +50,9 @@ def test_a_worker_that_waits_for_a_pool_from_before_the_fork():
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         rows = Rows(through_the_pool, pool=pool)
         assert rows[3] == 3
-        with pytest.raises(slabloader.WorkerError, match=r"(?s)deadlocked.*waited for dataset.pool.*through_the_pool"):
+        with pytest.raises(
+            slabloader.WorkerError, match=r"(?s)deadlocked.*waited for dataset.pool.*through_the_pool"
+        ):
             list(slabloader.DataLoader(rows, 4, num_workers=1))
 
 
