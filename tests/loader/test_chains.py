@@ -1,4 +1,6 @@
-"""Through any chain of kills, saves, loads and other shapes, a run equals an unbroken one.
+"""Through any chain of kills, saves, loads, looks and other shapes, a run equals an unbroken one.
+
+A stream or sampler that does not repeat itself may end in an error instead, and no other may.
 
 SLABLOADER_CHAINS=100 runs that many chains of each kind, in place of a few.
 """
@@ -22,7 +24,7 @@ from slabloader import DataLoader
 from tests.collate.helpers import assert_same
 from tests.leaks import wait_until
 from tests.loader.helpers import MODES, TorchLoader, indices_of, logged, seed_all
-from tests.loader.zoo import SAMPLERS, STREAMS, ZOO
+from tests.loader.zoo import SAMPLERS, STREAMS, UNREPEATABLE, ZOO
 
 CHAINS = int(os.environ.get("SLABLOADER_CHAINS", 3))
 EPOCHS = 3
@@ -53,15 +55,16 @@ class Chain:
     def __init__(self, name, seed):
         self.choose = choose = random.Random(f"{name} {seed}")
         self.name, self.mode, self.steps = name, dict([*MODES.values()][seed % 3]), []
-        self.own = {"snapshot_every_n_steps": choose.choice([None, None, 1, 3, 1000]), "max_retries": 50}
+        self.own = {"snapshot_every_n_steps": choose.choice([None, None, 0, 1, 3, 1000]), "max_retries": 50}
         if name in STREAMS:
             self.own["stream_resume"] = choose.choice(["auto", "auto", "replay"])
         self.takes = [choose.choice([None, None, 1, 3]) for _ in range(EPOCHS)]
+        self.found, self.optimizer = [], torch.optim.SGD([torch.zeros(1)])
         # Another worker count changes the augmentations, and how far ahead an abandoned sampler was drawn.
         self.reshapes = name in SAMPLERS and not any(self.takes) and "goes" not in name
 
     def make(self, kind=DataLoader):
-        dataset, options = ZOO[self.name]()
+        dataset, options = (ZOO | UNREPEATABLE)[self.name]()
         own = self.own if kind is DataLoader else {}
         return kind(dataset, **{"batch_size": 4, **options}, **self.mode, **own)
 
@@ -82,10 +85,16 @@ class Chain:
         seed_all(self.choose.getrandbits(16))
         self.loader = self.make()
         self.loader.load_state_dict(state)
+        if self.choose.random() < 0.3 and self.name in ZOO and any(self.found):
+            left = state["shape"]["batches"] or 0
+            # A look that meets the epoch's end has ended it.
+            if state["epoch"]["finished"] or state["epoch"]["position"] < max(left, 4) - 2:
+                self.steps.append("look")
+                list(itertools.islice(self.loader, self.choose.choice([1, 2])))
 
     def broken(self):
         seed_all()
-        self.loader, found = self.make(), []
+        self.loader, found = self.make(), self.found
         for epoch, take in enumerate(self.takes):
             found.append([])
             iterator = begin(self.loader, epoch)
@@ -100,6 +109,7 @@ class Chain:
                     break
                 self.steps.append(epoch)
                 found[-1].append(batch)
+                self.optimizer.step()
             has_ended = take is None
             leads_to_next_epoch = has_ended or (hasattr(self.loader.sampler, "set_epoch") and not self.mode)
             if leads_to_next_epoch and self.choose.random() < 0.5:
@@ -121,10 +131,27 @@ def test_kills_saves_and_loads(name, caplog):
         harmless = (
             "was killed by SIGKILL",
             "from a loader with num_workers",
-            "an iter() that took one batch",
             "gives the same numbers in every worker",  # as the generators that the zoo holds do
         )
         assert [line for line in logged(caplog) if not any(text in line for text in harmless)] == [], story
+
+
+@pytest.mark.parametrize("name", UNREPEATABLE)
+def test_what_does_not_repeat_itself_gives_whole_epochs_or_an_error(name):
+    errors = 0
+    for seed in range(2 * CHAINS):
+        chain = Chain(name, seed)
+        chain.takes = [None] * EPOCHS
+        whole = sorted(indices_of(chain.unbroken()[0]))
+        try:
+            chain.broken()
+        except RuntimeError as error:
+            assert "lose or repeat samples" in str(error)
+            chain.loader.close()
+            errors, last = errors + 1, indices_of(chain.found.pop())
+            assert len(last) == len(set(last)), (seed, chain.steps)
+        assert all(sorted(indices_of(epoch)) == whole for epoch in chain.found), (seed, chain.steps)
+    assert errors
 
 
 @pytest.mark.parametrize("kind", [DistributedSampler, StatefulDistributedSampler])

@@ -1,9 +1,11 @@
-"""What cannot be brought back exactly is refused or reported, and state costs nothing until it is saved."""
+"""What cannot be brought back exactly is refused, and state costs nothing until it is saved."""
 
 import functools
 import itertools
 import random
+import signal
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import DistributedSampler, IterableDataset
@@ -13,15 +15,23 @@ from slabloader.loader.fetch import stream_replay
 from tests.faults.helpers import FORK
 from tests.loader import datasets, zoo
 from tests.loader.datasets import Augmented, Calls, StatefulSampler, StatefulStream, Stream, Trouble
-from tests.loader.helpers import every_mode, indices_of, logged, seeded, with_and_without_workers
+from tests.loader.helpers import (
+    every_mode,
+    indices_of,
+    logged,
+    next_draws,
+    seed_all,
+    seeded,
+    with_and_without_workers,
+)
 
 
 def resumed(make, batches, make_again=None):
     """The indices before a save, and a new loader that has been given the state."""
     first = make()
     head = indices_of(itertools.islice(first, batches))
-    second = (make_again or make)()
-    second.load_state_dict(first.state_dict())
+    state, second = first.state_dict(), (make_again or make)()
+    second.load_state_dict(state)
     return head, second
 
 
@@ -36,16 +46,14 @@ class Dies(zoo.NeverRepeats):
 
 
 @with_and_without_workers
-def test_a_stream_that_never_repeats_is_resumed_with_a_warning_or_refused(workers, caplog):
-    head, loader = resumed(lambda: DataLoader(zoo.NeverRepeats(), 4, num_workers=workers), 3)
-    assert len(head + indices_of(loader)) == 40 * max(workers, 1)
-    assert ["lost or repeated" in line for line in logged(caplog)] == [True] * max(workers, 1)
-    _, loader = resumed(
-        lambda: DataLoader(zoo.NeverRepeats(), 4, num_workers=workers, stream_resume="replay"), 3
-    )
-    with pytest.raises(RuntimeError, match="other samples when it was read again"):
-        list(loader)
-    assert len(indices_of(loader)) == 40 * max(workers, 1)
+def test_a_stream_that_never_repeats_is_refused_until_it_starts_afresh(workers):
+    _, loader = resumed(lambda: DataLoader(zoo.NeverRepeats(), 4, num_workers=workers), 3)
+    with loader:
+        for _ in range(2):
+            with pytest.raises(RuntimeError, match=r'other samples when it was read again.*"restart"'):
+                next(iter(loader))
+        loader.load_state_dict({})
+        assert len(indices_of(loader)) == 40 * max(workers, 1)
 
 
 def test_a_stream_that_never_repeats_does_not_outlive_its_worker(tmp_path):
@@ -86,7 +94,7 @@ class ShufflesFromEntropy(zoo.ShufflesInItsBody):
         return random.Random().sample(range(40), 40)
 
 
-def test_a_position_in_an_order_that_never_repeats_is_reported(caplog):
+def test_a_position_in_an_order_that_never_repeats_is_refused():
     class Streamed(ShufflesFromEntropy, IterableDataset):
         load = staticmethod(lambda index: (index,))
 
@@ -94,9 +102,8 @@ def test_a_position_in_an_order_that_never_repeats_is_reported(caplog):
         lambda: DataLoader(Streamed(), 4),
         lambda: DataLoader(Augmented(), 4, sampler=ShufflesFromEntropy()),
     ):
-        caplog.clear()
-        list(resumed(make, 3)[1])
-        assert ["repeat" in line and "its seed" in line for line in logged(caplog)] == [True]
+        with pytest.raises(RuntimeError, match="its order or its seed"):
+            next(iter(resumed(make, 3)[1]))
 
 
 @with_and_without_workers
@@ -213,12 +220,15 @@ def test_a_peek_inside_the_loop_does_not_take_over_the_state(later_batches, work
     assert (indices_of(loader), logged(caplog)) == (rest, [])
 
 
-def test_a_whole_pass_inside_the_loop_is_reported_when_it_is_saved(caplog):
-    loader = DataLoader(range(8), 2)
+def test_a_whole_pass_inside_the_loop_cannot_be_saved_until_the_loop_goes_on():
+    loader = DataLoader(range(10), 2)
     iterator = iter(loader)
-    next(iterator), next(iterator), list(loader)
-    loader.state_dict()
-    assert ["earlier iterator" in line for line in logged(caplog)] == [True]
+    next(iterator), next(iterator), next(iterator), list(loader)
+    with pytest.raises(RuntimeError, match="earlier iterator"):
+        loader.state_dict()
+    next(iterator)
+    loader.load_state_dict(loader.state_dict())
+    assert torch.cat(list(loader)).tolist() == [8, 9]
 
 
 def test_a_generator_that_is_not_made_again_is_reported(caplog):
@@ -249,14 +259,15 @@ class Counted(zoo.GoesOn):
 
 @with_and_without_workers
 @pytest.mark.parametrize("is_stream", [False, True])
-def test_snapshot_every_n_steps(is_stream, workers):
+@pytest.mark.parametrize(("every", "taken"), [(10, 3), (0, 1)])  # One is from the start.
+def test_snapshot_every_n_steps(every, taken, is_stream, workers):
     class Streamed(Counted, IterableDataset):
         pass
 
     counted = Streamed() if is_stream else Counted()
     options = {"dataset": counted} if is_stream else {"dataset": range(zoo.SIZE), "sampler": counted}
-    list(DataLoader(**options, num_workers=min(workers, 1), snapshot_every_n_steps=10))
-    assert counted.taken.value == 3  # at the start, and after 10 and 20 batches
+    list(DataLoader(**options, num_workers=min(workers, 1), snapshot_every_n_steps=every))
+    assert counted.taken.value == taken
 
 
 def test_a_large_state_is_given_up_before_it_is_copied():
@@ -308,7 +319,7 @@ def test_a_buffer_that_the_state_leaves_out_is_noticed_and_replayed(every, paddi
     assert (sorted(head + indices_of(loader)), logged(caplog)) == (list(range(23)), [])
 
 
-def test_a_state_that_follows_the_order_but_does_not_fix_it_is_reported(caplog):
+def test_a_state_that_follows_the_order_but_does_not_fix_it_is_refused():
     class Sums(ShufflesFromEntropy):
         total = 0
 
@@ -324,21 +335,26 @@ def test_a_state_that_follows_the_order_but_does_not_fix_it_is_reported(caplog):
             return (super().load(index),)
 
     for batches in (1, 3):
-        list(resumed(lambda: DataLoader(Streamed(), 8), batches)[1])
-        list(resumed(lambda: DataLoader(Augmented(), 8, sampler=Sums()), batches)[1])
-    assert ["its seed" in line for line in logged(caplog)] == [True] * 4
+        for make in (lambda: DataLoader(Streamed(), 8), lambda: DataLoader(Augmented(), 8, sampler=Sums())):
+            with pytest.raises(RuntimeError, match="its order or its seed"):
+                next(iter(resumed(make, batches)[1]))
 
 
-def test_a_replay_of_samples_that_cannot_be_compared_says_so(caplog):
+def test_samples_that_cannot_be_compared_are_confirmed_by_their_batch_or_refused():
     class Opaque(IterableDataset):
         def __iter__(self):
             return (object() for _ in range(8))
 
-    loader = DataLoader(Opaque(), 2, collate_fn=len)
-    next(iter(loader))
-    loader.load_state_dict(loader.state_dict())
-    assert list(loader) == [2, 2, 2]
-    assert ["could not be checked" in line for line in logged(caplog)] == [True]
+    def rest(collate, **options):
+        loader = DataLoader(Opaque(), 2, collate_fn=collate, **options)
+        next(iter(loader))
+        loader.load_state_dict(loader.state_dict())
+        return list(loader)
+
+    assert rest(len) == [2, 2, 2]
+    with pytest.raises(RuntimeError, match=r'no checksum.*stream_resume="replay"'):
+        rest(list)
+    assert len(rest(list, stream_resume="replay")) == 3
 
 
 def test_a_collate_function_may_share_its_generator_with_the_training_step(caplog):
@@ -367,12 +383,163 @@ def test_a_bad_first_sample_does_not_fail_the_trial_of_a_state():
     assert indices_of(loader) == head == list(range(1, 23))
 
 
-@every_mode
-def test_a_peek_that_uses_up_a_loaded_state_is_reported(mode, caplog):
-    _, loader = resumed(lambda: DataLoader(Augmented(), 4, **mode), 3)
-    next(iter(loader))
-    assert len(list(loader)) == 10
-    assert ["call load_state_dict after it" in line for line in logged(caplog)] == [True]
+@pytest.mark.parametrize("batches", [1, 4])
+def test_a_stream_that_counts_its_epochs_is_refused_before_any_worker_delivers(batches):
+    def make():
+        return DataLoader(zoo.CountsItsEpochs(), 4, num_workers=2, persistent_workers=True)
+
+    with make() as first, make() as second:
+        list(first), list(first), list(itertools.islice(first, batches))
+        second.load_state_dict(first.state_dict())
+        with pytest.raises(RuntimeError, match="any count of epochs"):
+            next(iter(second))
+
+
+def test_a_worker_whose_stream_had_ended_counts_that_epoch_too():
+    def make():
+        return DataLoader(zoo.CountsItsEpochs(short=True), 2, num_workers=2, persistent_workers=True)
+
+    with make() as first, make() as second:
+        iterator = iter(first)
+        list(itertools.islice(iterator, 6))
+        second.load_state_dict(first.state_dict())
+        assert [indices_of(second), indices_of(second)] == [indices_of(iterator), indices_of(first)]
+
+
+@pytest.mark.parametrize(
+    "case", ["torch's shuffle", "sampler that rewinds", "dataset with a state", "stream with no state"]
+)
+def test_another_ranks_state_is_refused_where_it_says_nothing_of_this_rank(case, monkeypatch):
+    def make(rank):
+        monkeypatch.setattr(messages, "distributed", lambda: (2, rank))
+        dataset, options = zoo.ZOO[case]()
+        return DataLoader(dataset, 4, **({} if "dataset" in case else options))
+
+    with pytest.raises(ValueError, match="a state on each rank"):
+        resumed(lambda: make(0), 2, lambda: make(1))
+
+
+def test_another_ranks_state_serves_a_fixed_order_and_no_other(monkeypatch):
+    def make(rank, kind=list):
+        monkeypatch.setattr(messages, "distributed", lambda: (2, rank))
+        return DataLoader(Augmented(), 4, sampler=kind(range(rank, 40, 2)))
+
+    class Unseeded(list):
+        def __iter__(self):
+            return iter(random.Random().sample(self[:], len(self)))
+
+    assert indices_of(resumed(lambda: make(0), 2, lambda: make(1))[1]) == list(range(17, 40, 2))
+    with pytest.raises(ValueError, match="a state on each rank"):
+        resumed(lambda: make(0, Unseeded), 2, lambda: make(1, Unseeded))
+
+
+class NeverChanges(zoo.CountsItsLoads):
+    def __getitem__(self, index):
+        return index, index + 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "before", "after"),
+    [(zoo.CountsItsLoads, 1, 0), (zoo.CountsItsLoads, 0, 1), (NeverChanges, 1, 2)],
+)
+def test_a_datasets_state_goes_to_other_workers_where_it_has_a_place(kind, before, after):
+    _, loader = resumed(
+        lambda: DataLoader(kind(), 4, num_workers=before), 3, lambda: DataLoader(kind(), 4, num_workers=after)
+    )
+    assert [count for batch in loader for count in batch[1].tolist()] == list(range(13, zoo.SIZE + 1))
+
+
+def test_a_datasets_state_is_refused_where_it_has_no_place_or_is_missing(caplog):
+    class Broken(zoo.CountsItsLoads):
+        def state_dict(self):
+            raise KeyError("position")
+
+    with pytest.raises(ValueError, match="Resume with num_workers=0"):
+        resumed(
+            lambda: DataLoader(zoo.CountsItsLoads()),
+            3,
+            lambda: DataLoader(zoo.CountsItsLoads(), num_workers=2),
+        )
+    with pytest.raises(ValueError, match="had failed with KeyError"):
+        resumed(lambda: DataLoader(Broken()), 3)
+
+
+SEEDS = {"python": random.seed, "numpy": np.random.seed, "torch": torch.manual_seed}
+
+
+@pytest.mark.parametrize("draws_too", [False, True])
+@pytest.mark.parametrize("seeded_one", [None, *SEEDS])
+def test_a_seed_that_is_set_after_the_load_stays_and_a_draw_does_not(seeded_one, draws_too):
+    def after_a_batch(loader, seed=None):
+        if seed is not None:
+            SEEDS[seeded_one](seed)
+        if draws_too:
+            random.randbytes(10_000), np.random.rand(10_000), torch.rand(10_000)
+        next(iter(loader))
+        return dict(zip(SEEDS, map(float, next_draws()), strict=True))
+
+    first = DataLoader(range(8), 2)
+    next(iter(first))
+    state, expected = first.state_dict(), dict(zip(SEEDS, map(float, next_draws()), strict=True))
+    if seeded_one is not None:
+        expected[seeded_one] = after_a_batch(DataLoader(range(8), generator=seeded()), 7)[seeded_one]
+    seed_all(3)
+    first.load_state_dict(state)
+    assert after_a_batch(first, seeded_one and 7) == expected
+
+
+class Lines(IterableDataset):
+    def __init__(self, wrap):
+        self.wrap = wrap
+
+    def __iter__(self):
+        def lines():
+            for number in range(100):
+                yield number // (number != 50)
+
+        return self.wrap(lines())
+
+
+class Wraps:
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        return next(self.inner)
+
+
+class WrapsInAHelper(Wraps):
+    def __next__(self):
+        return (lambda: next(self.inner))()
+
+
+@pytest.mark.parametrize("on_error", ["skip", "replace"])
+@pytest.mark.parametrize("wrap", [iter, Wraps, WrapsInAHelper, lambda lines: itertools.chain(lines, [1, 2])])
+def test_a_generator_that_has_raised_does_not_end_its_epoch_normally(wrap, on_error):
+    with pytest.raises(RuntimeError, match=r"ZeroDivisionError.* at its sample 50.*yield None"):
+        list(DataLoader(Lines(wrap), 10, on_error=on_error))
+
+
+def test_a_generator_inside_one_sample_costs_that_sample():
+    stream = Lines(lambda _: map(lambda n: sum(n // (n != 50) for _ in "a"), range(100)))  # noqa: C417
+    assert len(torch.cat(list(DataLoader(stream, 10, on_error="skip")))) == 99
+
+
+@pytest.mark.parametrize("wrap", [map, lambda *both: (each for each in map(*both))])
+def test_a_signal_handlers_exception_is_no_bad_sample(wrap):
+    def preempt(number, frame):
+        raise TimeoutError
+
+    stream = Lines(lambda _: wrap(lambda n: signal.raise_signal(signal.SIGUSR1) if n == 7 else n, range(100)))
+    before = signal.signal(signal.SIGUSR1, preempt)
+    try:
+        with pytest.raises(TimeoutError):
+            list(DataLoader(stream, 4, on_error="skip"))
+    finally:
+        signal.signal(signal.SIGUSR1, before)
 
 
 def test_other_ranks_under_another_batch_sampler():

@@ -210,16 +210,19 @@ def test_a_live_loader_is_rewound_and_a_second_iter_loses_nothing(mode):
     assert len(list(loader)) == 10
 
 
-def test_a_sampler_that_does_not_repeat_itself_is_reported(caplog):
+def test_a_sampler_that_does_not_repeat_itself_is_refused():
     _, state = state_after(DataLoader(range(8), 2, sampler=np.arange(8)), 1)
     loader = DataLoader(range(8), 2, sampler=range(7, -1, -1))
     loader.load_state_dict(state)
-    list(loader)
-    assert "did not repeat its order" in logged(caplog)[0]
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="did not repeat the order"):
+            next(iter(loader))
+    loader.load_state_dict({})
+    assert len(list(loader)) == 4
 
 
 @with_and_without_workers
-def test_a_sampler_whose_state_fails_still_loads_and_resumes(workers, caplog):
+def test_a_sampler_whose_state_is_not_implemented_still_loads_and_resumes(workers, caplog):
     class Odd:
         def __getattr__(self, name):
             raise KeyError(name)
@@ -236,7 +239,18 @@ def test_a_sampler_whose_state_fails_still_loads_and_resumes(workers, caplog):
     assert (len(next(iter(loader))), logged(caplog)) == (4, [])
     loader.load_state_dict(state_after(loader, 1)[1])
     assert [batch.tolist() for batch in loader] == [[4, 5, 6, 7]]
-    assert "state_dict() failed" in logged(caplog)[0]
+    assert logged(caplog) == []
+
+
+def test_a_sampler_whose_state_fails_loads_and_cannot_be_saved():
+    class Broken(StatefulSampler):
+        def state_dict(self):
+            raise KeyError("position")
+
+    loader = DataLoader(range(14), 4, sampler=Broken(True))
+    assert len(list(loader)) == 4
+    with pytest.raises(KeyError, match="position"):
+        loader.state_dict()
 
 
 @pytest.mark.parametrize("interrupts", [False, True])
@@ -388,7 +402,7 @@ def test_the_state_does_not_grow_with_the_dataset():
         (lambda state: state["epoch"].update(position=3), "damaged"),
         (lambda state: state.pop("random"), "damaged"),
         (lambda state: state.pop("version"), "damaged"),
-        (lambda state: state.update(version=3), "Upgrade"),
+        (lambda state: state.update(version=99), "Upgrade"),
         (lambda state: (state.clear(), state.update(_num_yielded=3)), "not the state of a slabloader"),
     ],
 )

@@ -7,6 +7,7 @@ import pytest
 
 from slabloader.loader.state.format import VERSION
 from tests.collate.helpers import assert_same
+from tests.loader.datasets import augmented
 from tests.loader.helpers import logged, seed_all
 from tests.loader.stored_states import FIXTURES, LOADERS, batches_of
 
@@ -23,3 +24,20 @@ def test_a_stored_state(name, version, caplog):
     loader.load_state_dict(json.loads((FIXTURES / f"state-{version}-{name}.json").read_text()))
     assert_same(list(itertools.islice(batches_of(loader), 12)), expected)
     assert len(logged(caplog)) == ((name, version) == ("replayed", 1))  # that one has no checksum
+
+
+@pytest.mark.parametrize("name", ["replayed", "stream"])
+def test_a_state_of_version_2_is_still_confirmed_and_can_be_saved_again(name):
+    make, done, _ = LOADERS[name]
+    seed_all()
+    expected = list(make())[done + 2 :]
+    stored = json.loads((FIXTURES / f"state-2-{name}.json").read_text())
+    first, second, other = make(), make(), make()
+    first.load_state_dict(stored)
+    list(itertools.islice(first, 2))
+    second.load_state_dict(first.state_dict())
+    assert_same(list(second), expected)
+    other.dataset.load = lambda index: augmented(index + 1)
+    other.load_state_dict(stored)
+    with other, pytest.raises(RuntimeError, match="other samples"):
+        next(iter(other))

@@ -189,6 +189,33 @@ class NeverRepeats(IterableDataset):
         return zip(random.Random().sample(range(1000), 40))
 
 
+class CountsItsEpochs(IterableDataset):
+    """Its workers share out one order, which follows from a count that it keeps to itself."""
+
+    def __init__(self, short=False, counts_at_the_end=False):
+        self.passes, self.short, self.counts_at_the_end = 0, short, counts_at_the_end
+
+    def __iter__(self):
+        self.passes += not self.counts_at_the_end
+        order, info = random.Random(self.passes).sample(range(SIZE), SIZE), get_worker_info()
+        share = order[info.id :: info.num_workers] if info else order
+        yield from zip(share[:3] if self.short and info.id else share)
+        self.passes += self.counts_at_the_end
+
+
+class SamplerThatCounts:
+    passes = 0
+
+    def __iter__(self):
+        self.passes += 1
+        yield from random.Random(self.passes).sample(range(SIZE), SIZE)
+
+
+class Unseeded(IterableDataset):
+    def __iter__(self):
+        return zip(random.Random().sample(Stream().share(), len(Stream().share())))
+
+
 def _sampled(make):
     return lambda: (Augmented(SIZE), {"sampler": make()})
 
@@ -238,3 +265,10 @@ STREAMS = {
     "stream and a collator's generator": lambda: (datasets.StatefulStream(), {"collate_fn": LateCollator()}),
 }
 ZOO = SAMPLERS | DATASETS | STREAMS
+# Nothing but an error can keep these from losing samples.
+UNREPEATABLE = {
+    "stream that counts its epochs": lambda: (CountsItsEpochs(), {}),
+    "stream that counts its ends": lambda: (CountsItsEpochs(counts_at_the_end=True), {}),
+    "stream with no seed": lambda: (Unseeded(), {}),
+    "sampler that counts its epochs": _sampled(SamplerThatCounts),
+}

@@ -7,6 +7,10 @@ your own lasts for one `iter()`. For that, the first load wraps `IterableDataset
 A WebDataset pipeline has no state, and is replayed. The loader saves the seed of each `shuffle` and
 `detshuffle` stage, and gives one to a stage that would seed itself from the clock. With `resampled=True` the
 shards never repeat, so pass `stream_resume="restart"`.
+
+LitData and Mosaic streaming give their states only to their own loaders. A LitData stream is replayed, and is
+refused where it has counted an epoch that a new process knows nothing of. Mosaic's workers begin each epoch
+together, so it is neither resumed nor given a new worker. The error names the library's loader.
 """
 
 import copy
@@ -115,6 +119,19 @@ class _ForgetsAtSecondIter:
             del stream._prepare_ex_iterable_for_iteration
         self._was_called = True
         return type(stream)._prepare_ex_iterable_for_iteration(stream, *arguments, **options)
+
+
+class StreamsWithOwnLoader(StreamSupport):
+    def __init__(self, own_loader: str, workers_meet: bool) -> None:
+        self.own_loader, self.workers_meet = own_loader, workers_meet
+
+    @classmethod
+    def recognise(cls, dataset: Any) -> StreamSupport | None:
+        for package, workers_meet in (("streaming", True), ("litdata", False)):
+            module = "streaming.base." if workers_meet else "litdata."
+            if any(_is(each, module, "StreamingDataset") for each in _streams_in(dataset, package)):
+                return cls(f"{package}.StreamingDataLoader", workers_meet)
+        return None
 
 
 class _SeededShuffle:

@@ -34,6 +34,7 @@ class EpochConfig(NamedTuple):
     limit: Limit
     datapipe_seed: int | None
     after_cut_short: bool
+    is_resumed: bool  # after some of its batches
 
 
 class Once(str):
@@ -64,14 +65,21 @@ class Cursor(NamedTuple):
     checksum: int | None = 0  # of all its batches in this epoch
     first: tuple[int, int | None] | None = None  # `consumed` and `checksum` after the first, to fail early
     latest: DatasetSnapshot | None = None
-    earlier: DatasetSnapshot | None = (
-        None  # to check `latest` by. With nothing consumed, it stands for `start`.
-    )
+    # A replay from here confirms `latest`, while no batch has followed that. In a stream, one with nothing
+    # consumed stands for `start`.
+    earlier: DatasetSnapshot | None = None
     start: DatasetSnapshot | None = None  # from before iter()
     cut_short: bool = False  # that was after an epoch that was left before the stream's end
     pinned: Any = None  # see StreamSupport.pin_order
     previous: "Cursor | None" = None  # the last epoch's, until the stream has been started in this one
     since: tuple[tuple[int, Any], ...] | None = None  # of a map-style dataset: the batches since `latest`
+    between: tuple[tuple[int, Any], ...] = ()  # Those from `earlier` to `latest`. They are never stored.
+    opening: Snapshot | None = None  # In `previous`, the generators at its iter(), if it may be replayed.
+    older: tuple[int, int] | None = (
+        None  # A version of the format, and up to where `checksum` is of its kind.
+    )
+    had_ended: bool = False  # After a resume it stands for `ended`, until its worker has answered once.
+    failure: str | None = None  # The dataset's state_dict() raised this, so its state is lost.
 
 
 class WorkerState(NamedTuple):
@@ -84,7 +92,7 @@ class WorkerState(NamedTuple):
     def for_next_epoch(self) -> "WorkerState":
         cursor = self.cursor
         if cursor.previous is None and cursor.since is None and cursor != START.cursor:
-            cursor = Cursor(previous=cursor)
+            cursor = Cursor(previous=cursor._replace(opening=self.opening_random))
         return WorkerState(self.random, self.random, cursor)
 
 
@@ -156,6 +164,7 @@ class Epoch:
         self.finished = False
         self.key = 0 if start.seeds is None else order.key(start.seeds[0], start.number, start.offset)
         self.resumed_at = progress.batches or None
+        self.resumed_from: Any = None  # The Saved state, as it would be applied again, for the Runtime.
         self.executor: Callable[[], Any] = lambda: None  # a weak reference, alive as long as its iterator
         self.was_overtaken = False  # by a later iter(), which has moved the sampler
         # These four are for a loader with no workers.
@@ -172,7 +181,13 @@ class Epoch:
             self.bad_samples.limit,
             start.datapipe_seed,
             start.after_cut_short,
+            self.resumed_at is not None,
         )
+
+    @property
+    def taken(self) -> int:
+        """The batches that its own iterator has delivered."""
+        return self.progress.batches - (self.resumed_at or 0)
 
     @property
     def is_cut_short(self) -> bool:

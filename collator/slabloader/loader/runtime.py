@@ -11,19 +11,23 @@ from slabloader.loader.config import Config, read_config
 from slabloader.loader.execution.backend import SeededExecutor, WorkersExecutor
 from slabloader.loader.execution.executor import Executor, Learned
 from slabloader.loader.execution.inline import InlineExecutor, SeededInlineExecutor
-from slabloader.loader.idle import watcher
 from slabloader.loader.progress import Carryover, Epoch, Once
 from slabloader.loader.report.stats import Stats
 from slabloader.loader.sampling.order import Order
 from slabloader.loader.sampling.seeds import derive
 from slabloader.loader.state.load import Saved, load
+from slabloader.loader.state.look import LONGEST_LOOK, Applied, Place, place_of_call
 from slabloader.loader.state.read_ahead import Checkpoint, ReadAhead
 from slabloader.loader.state.save import save
 from slabloader.slabs.backend import Pool, new_pool
 from slabloader.slabs.pinning import can_pin, pinner
+from slabloader.slabs.spare import watcher
 
-_MOST_WITH_POOLS = 16  # loaders between their epochs
-_recent: list["weakref.ref[Runtime]"] = []
+_TWO_ITERATORS = (
+    "An earlier iterator of this loader is still open, after {} batches, and a later one has come and gone. "
+    "If the earlier one is the training loop, save after its next batch, or give the other pass a loader of "
+    "its own. If not, delete it."
+)
 
 
 class Runtime:
@@ -37,6 +41,9 @@ class Runtime:
         # Weakly, the one that was running when that began.
         self._outer: Callable[[], Epoch | None] = lambda: None
         self.saved: Saved | None = None  # loaded, and not yet applied
+        self._applied: Applied | None = None
+        self._place: Place = []  # of the latest iter(), while there is a state to apply
+        self._allows_looks = True
         self.origin: Carryover | None = None  # under sample seeding, from a framework that resumes by itself
         self.read_ahead: ReadAhead | None = None  # under a framework that takes batches early
         self.pins, self._learned, self._said_once = False, Learned(), set[str]()
@@ -51,7 +58,6 @@ class Runtime:
         self.pins = wants_pins and can_pin(stacklevel=3)
         in_place = self.pins and config.pins_in_place
         shared = in_place or config.workers > 0
-        _note_use(self)
         pools = self._pools
         # Only a pinned epoch frees a registered slab from behind its fence.
         if (pool := pools.get(shared)) is None or (pool.pinner and not in_place):
@@ -66,7 +72,13 @@ class Runtime:
         return executor
 
     def take_back_a_look(self) -> None:
-        """Called before an epoch begins."""
+        """Called by iter(), and by the first next() of an iterator that was made to apply a state."""
+        if (applied := self._applied) is None or self.saved is not None:
+            return
+        if applied.is_used_up(self.epoch, place := place_of_call()):
+            self._applied = None
+        elif applied.was_a_look(place):
+            self.saved, self._applied = applied.saved, None
 
     def note_start(self, epoch: Epoch) -> None:
         if (last := self._epoch_in_use(is_saving=False)) is not None:
@@ -74,35 +86,29 @@ class Runtime:
             last.was_overtaken, self._outer = True, weakref.ref(last)
             if (fetcher := last.fetcher()) is not None:
                 fetcher.stop_snapshots()
-            self._report_a_peek_after_a_load(last, epoch)
+        if (saved := epoch.resumed_from) is not None:
+            self._applied = epoch.resumed_from = None
+            if self._allows_looks and saved.own["epoch"] is not None:
+                self._applied = Applied(saved, epoch, self._place, read_ahead=self.read_ahead is not None)
+        elif self._applied is not None:
+            self._applied.epoch = epoch
         self.epoch = epoch
 
-    def _report_a_peek_after_a_load(self, last: Epoch, epoch: Epoch) -> None:
-        took_one = last.resumed_at and last.progress.batches == last.resumed_at + 1 and not last.finished
-        is_left = last.executor() in (None, epoch.executor())
-        is_same_epoch = last.start.sampler_epoch == epoch.start.sampler_epoch and epoch.resumed_at is None
-        if took_one and is_left and is_same_epoch and self.read_ahead is None:
-            messages.warn(
-                "The loaded state was used up by an iter() that took one batch, so this iter() begins a new "
-                "epoch. If that was only a look at the data, this one repeats samples: call load_state_dict "
-                "after it."
-            )
-
     def _epoch_in_use(self, is_saving: bool) -> Epoch | None:
-        """The latest, unless that was a look at one batch from inside a loop that is still running."""
+        """The latest, unless that was a look from inside a loop that is still running."""
         epoch, outer = self.epoch, self._outer()
-        if epoch is None or outer is None or outer is epoch or outer.finished:
+        if epoch is None or outer is None or outer is epoch or outer.finished or not outer.taken:
             return epoch
-        done, done_outside = epoch.progress.batches, outer.progress.batches
-        if not epoch.finished and epoch.executor() is None and done <= 1 and done < done_outside:
+        is_dropped, is_short = epoch.executor() is None, not epoch.finished and epoch.taken <= LONGEST_LOOK
+        if is_dropped and is_short and epoch.taken < outer.taken:
             return outer
-        if is_saving and done_outside and (done_outside > 1 or (done == 1 and epoch.executor() is None)):
+        is_left = is_dropped or epoch.finished
+        if is_saving and is_left and outer.executor() not in (None, epoch.executor()):
+            if outer.taken > LONGEST_LOOK:
+                raise RuntimeError(_TWO_ITERATORS.format(outer.taken))
+            # It is most likely a look that a variable keeps alive.
             self._outer = lambda: None
-            messages.warn(
-                f"An earlier iterator of this loader is still open, after {done_outside} batches. The state "
-                "is that of the latest iter(). If the earlier one is the training loop, a resume from this "
-                "state repeats samples: save after its next batch, or use a second loader."
-            )
+            messages.warn(_TWO_ITERATORS.format(outer.taken) + " The state is that of the later one.")
         return epoch
 
     def _live_executors(self) -> list[Executor]:
@@ -128,16 +134,17 @@ class Runtime:
             messages.warn(warning)
 
     def note_iter(self, config: Config, has_stock_sampler: bool, seconds: float) -> None:
+        if self.saved is not None:
+            self._place = place_of_call()
         self.stats.note_iter(config, has_stock_sampler, seconds)
         if any(self._pools.values()):
-            watcher.watch(self)
+            watcher.watch(self, is_starting=True)
 
-    def trim(self) -> None:
-        """For the thread that watches idle loaders."""
+    def pools(self) -> "list[Pool]":
+        """For the watcher of spare slabs, which also gives back those of an abandoned epoch."""
         if not self._live_executors():
             self.reclaim()
-        for pool in filter(None, list(self._pools.values())):
-            pool.trim()
+        return list(filter(None, list(self._pools.values())))
 
     def let_go_of_pools(self) -> None:
         """Unless an iterator uses them. A pool ends with the last of its batches."""
@@ -166,7 +173,7 @@ class Runtime:
     def state_dict(self, loader: Any, caller: Checkpoint | None = None) -> dict[str, Any]:
         if self.saved is not None:
             return self.saved.as_given()
-        config = read_config(loader)
+        config, self._applied = read_config(loader), None
         state = save(config, Order(loader, config), self._epoch_in_use(is_saving=True), caller)
         return self.read_ahead.amend(state, caller) if caller and self.read_ahead else state
 
@@ -176,6 +183,7 @@ class Runtime:
         """`or_else` is the way out that an error offers, besides building the loader as it was."""
         config = read_config(loader)
         self.saved = load(state, config, Order(loader, config), or_else, may_reshard)
+        self._applied = None
         if self.saved is None:
             self.epoch = None
 
@@ -183,23 +191,17 @@ class Runtime:
         """Under sample seeding, iter() draws no seed from now on, and does not count its calls."""
         self.origin = Carryover(epoch, seeds=(derive(seed),) * 4, samples_before=samples_before)
 
-    def expect_read_ahead(self) -> None:
-        """From the next iter() on, a Checkpoint can leave out batches that were delivered."""
-        self.read_ahead = self.read_ahead or ReadAhead()
+    def expect_read_ahead(self, allows_looks: bool = False) -> None:
+        """From the next iter() on, a Checkpoint can leave out batches that were delivered.
+
+        Without `allows_looks`, the framework itself gives a state back that it has not used.
+        """
+        self.read_ahead, self._allows_looks = self.read_ahead or ReadAhead(), allows_looks
 
     def finish_prefetched(self) -> None:
         """Has persistent workers run out an epoch that is cut short, so that a state shows their draws."""
         if (epoch := self.epoch) is not None and epoch.config.persistent and (executor := epoch.executor()):
             epoch.progress = epoch.progress._replace(workers=executor.end_epoch() or epoch.progress.workers)
-
-
-def _note_use(runtime: Runtime) -> None:
-    """A program may have a loader for each of many clients, and each pool has slabs and a descriptor."""
-    others = [each for each in _recent if each() not in (None, runtime)]
-    _recent[:] = [weakref.ref(runtime), *others[: _MOST_WITH_POOLS - 1]]
-    for each in others[_MOST_WITH_POOLS - 1 :]:
-        if (oldest := each()) is not None:
-            oldest.let_go_of_pools()
 
 
 def runtime_of(loader: Any) -> Runtime:

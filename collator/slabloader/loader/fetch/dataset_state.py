@@ -67,6 +67,7 @@ class DatasetState:
         self.is_due = self._pacer.is_due
         self._works, self._is_stateful = not config.is_installed, keeps_state(config)
         self._iterator: Any = None
+        self.failure: str | None = None
 
     def is_kept(self) -> bool:
         return self._works and (self._is_stateful or self._iterator is not None)
@@ -86,11 +87,12 @@ class DatasetState:
         except Exception as error:
             if is_from_a_handler(error):
                 raise
-            self._works = False
-            self._warn(
-                "The dataset's state_dict() failed, and is not used again. After a resume or a worker's "
-                f"death, that state is not restored. Mend that method: {failures.summary(error)}"
-            )
+            self._works, self.failure = False, failures.summary(error)
+            if not isinstance(error, NotImplementedError):
+                self._warn(
+                    "The dataset's state_dict() failed, and is not used again. A resume or a new worker "
+                    f"that needs that state will raise. Mend that method: {self.failure}"
+                )
             return None
 
     def of_trainer(self) -> bytes | None:

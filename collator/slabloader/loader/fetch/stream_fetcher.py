@@ -1,20 +1,27 @@
 """Batches of an IterableDataset, and the cursor from which another process can go on with it."""
 
 import inspect
+import traceback
 from collections.abc import Callable
 from typing import Any
 
 from slabloader.collate.backend import Builder
+from slabloader.errors import is_from_a_handler
 from slabloader.loader.fetch.fetcher import Fetcher, RetryPlan
 from slabloader.loader.progress import Cursor, DatasetSnapshot, EpochConfig, Outcome
 from slabloader.loader.report import failures
-from slabloader.loader.sampling.checksum_v2 import checksum_v2 as checksum
+from slabloader.loader.sampling.checksum import evidence
+from slabloader.loader.sampling.checksum_v2 import checksum_v2
 from slabloader.loader.sampling.randomness import Snapshot, differing
 from slabloader.torch_internals import seed_datapipe
 
 _DRAWS_CHECKED_EVERY = 16  # snapshots, of a stream that has not drawn from the generators
 _CHECKED_SAMPLES = 4
 _FROM_THE_START = DatasetSnapshot(b"", 0, 0, {})
+_GENERATOR_HAS_ENDED = (
+    "The stream's generator raised {} at its sample {}. A generator cannot go on after that, so on_error "
+    "would lose the rest of this stream. Catch the error inside the generator, and yield None."
+)
 
 
 class StreamFetcher(Fetcher):
@@ -22,14 +29,20 @@ class StreamFetcher(Fetcher):
 
     cursor: Cursor
     _is_used = False  # then the dataset is no longer as a new process would find it
-    _cut_short = _keeps_state = False
+    _cut_short = _keeps_state = _checks_the_batch = False
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        config, now = self._config, self.generators.snapshot()
+        self._seeded = now if config.workers else {}  # A worker's state lacks those that are still so.
+        can_be_needed = not config.is_installed or (config.workers > 0 and config.on_worker_death == "verify")
+        self._checks = config.stream_resume in ("auto", "replay") and can_be_needed
 
     def begin(self, epoch_config: EpochConfig, spares: Callable[[], list[Any]]) -> None:
         super().begin(epoch_config, spares)
         self.cursor, self._iterator, self._is_open = Cursor(), None, False
         self.dataset_state.follow(None)
         self._snapshots, self._draws = 0, True
-        self._checks = self._config.stream_resume in ("auto", "replay")
         if not self._config.workers:  # the dataset outlasts this fetcher
             self._is_used, self._cut_short = epoch_config.seed[1] > 0, epoch_config.after_cut_short
 
@@ -54,11 +67,13 @@ class StreamFetcher(Fetcher):
             start = state.take(at_any_cost=at_any_cost or self._is_used)
         self._is_used = True
         snapshot = None if start is None else DatasetSnapshot(start, 0, 0, {})
-        return Cursor(start=snapshot, cut_short=self._cut_short, pinned=state.support.pin_order(pinned, True))
+        pinned = state.support.pin_order(pinned, True)
+        return Cursor(start=snapshot, cut_short=self._cut_short, pinned=pinned, failure=state.failure)
 
     def _start_stream(self, cursor: Cursor, state: bytes | None = None) -> None:
         seed_datapipe(self._config.dataset, self._epoch.datapipe_seed)
         self.cursor, self._iterator, self._opening = cursor, None, self.generators.snapshot()
+        self._error_in_generator: tuple[int, str] | None = None
         dataset, mode = self.dataset_state, self._config.stream_resume
         self._iterator = iter(self._config.dataset) if state is None else dataset.iterate_from(state)
         dataset.follow(self._iterator)
@@ -107,27 +122,39 @@ class StreamFetcher(Fetcher):
             error = None  # see _note_bad
             self.cursor = tuple.__new__(Cursor, (at, ended, *self.cursor[2:]))
         self.reader.work_on_batch(size)
+        if ended and self._error_in_generator is not None and self._error_in_generator[0] == at - 1:
+            self._doing = "reading its stream"
+            raise RuntimeError(_GENERATOR_HAS_ENDED.format(self._error_in_generator[1], at - 1))
         if ended and (not labels or self._config.drop_last):
             return self._nothing(Outcome.ENDED)
         return self._finish(sink, labels) if labels else self._nothing(Outcome.DROPPED)
 
     def _collate(self, samples: Any, labels: Any, count: int) -> Any:
         """The user's function may draw random numbers, as for masks, which say nothing about the order."""
+        self._checks_the_batch = True
         if self._config.recipe.fn is not None:
-            self._note(samples[:: len(samples) // _CHECKED_SAMPLES + 1] if self._config.batched else samples)
+            some = samples[:: len(samples) // _CHECKED_SAMPLES + 1] if self._config.batched else samples
+            self._checks_the_batch = not self._note(some, is_last_chance=False)
         return super()._collate(samples, labels, count)
 
     def _built(self, batch: Any, builder: Builder | None, count: int) -> Any:
-        if self._config.recipe.fn is None:
-            self._note(batch)
+        if self._config.recipe.fn is None or self._checks_the_batch:
+            self._note(batch, is_last_chance=True)
         return super()._built(batch, builder, count)
 
-    def _note(self, content: Any) -> None:
+    def _note(self, content: Any, is_last_chance: bool) -> bool:
+        """Adds it to the checksum. False if nothing in it could be read, and there is another chance."""
         consumed, ended, before, first, *rest = self.cursor
-        if before is not None:
-            crc = checksum(content, before) if self._checks else before
-            known = None if crc == before else crc  # the same if nothing could be read
-            self.cursor = tuple.__new__(Cursor, (consumed, ended, known, first or (consumed, known), *rest))
+        if before is None:
+            return True
+        if not self._checks:
+            crc = None
+        elif (older := self.cursor.older) is not None and consumed <= older[1]:
+            crc = checksum_v2(content, before)
+        elif (crc := evidence(content, before)) is None and not is_last_chance:
+            return False
+        self.cursor = tuple.__new__(Cursor, (consumed, ended, crc, first or (consumed, crc), *rest))
+        return True
 
     def stop_snapshots(self) -> None:
         self._keeps_state = False
@@ -137,7 +164,11 @@ class StreamFetcher(Fetcher):
 
     def take_snapshot(self, at_any_cost: bool = True) -> None:
         consumed, ended, crc, first, latest, earlier, *rest = self.cursor
-        if not (consumed and self._keeps_state) or (state := self.dataset_state.take(at_any_cost)) is None:
+        if not (consumed and self._keeps_state):
+            return
+        if (state := self.dataset_state.take(at_any_cost)) is None:
+            if self.dataset_state.failure is not None:
+                self.cursor = self.cursor._replace(failure=self.dataset_state.failure)
             return
         random, self._snapshots = Snapshot(), self._snapshots + 1
         if self._draws or at_any_cost or not self._snapshots % _DRAWS_CHECKED_EVERY:
@@ -153,12 +184,29 @@ class StreamFetcher(Fetcher):
 
     def _note_stream_error(self, position: int, error: Exception | None) -> None:
         try:
-            if self._tolerant and error is not None and inspect.isgenerator(self._iterator):
-                self.found().warnings.append(
-                    f"The stream's generator raised {failures.summary(error)} at its sample {position}. A "
-                    "generator cannot go on after that, so the rest of this stream is missing from the "
-                    "epoch. Catch the error inside it, and yield None."
-                )
+            if self._tolerant and error is not None and (generators := _generators_left_by(error)):
+                if is_from_a_handler(error):
+                    raise error
+                if not failures.is_a_quit(error):
+                    self._error_in_generator = position, failures.summary(error)
+                    if generators[0] or inspect.isgenerator(self._iterator):
+                        self._doing = "reading its stream"
+                        text = _GENERATOR_HAS_ENDED.format(self._error_in_generator[1], position)
+                        raise RuntimeError(text) from error
             self._note_bad(position, error)
         finally:
             del error
+
+
+def _generators_left_by(error: Exception) -> list[bool]:
+    """For each generator that the error has ended, whether it is the stream's, and not one sample's.
+
+    It is if only iterators lie between it and the loader. Any other is known by the stream's ending next.
+    """
+    found, is_of_the_stream = [], True
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        code, is_ours = frame.f_code, str(frame.f_globals.get("__name__")).startswith("slabloader.loader.")
+        if code.co_flags & inspect.CO_GENERATOR:
+            found.append(is_of_the_stream and code.co_name != "<genexpr>")
+        is_of_the_stream &= is_ours or code.co_name == "__next__"
+    return found

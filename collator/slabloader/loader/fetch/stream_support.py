@@ -10,6 +10,8 @@ class StreamSupport:
     state_is_exact = False  # so it needs no check, and means nothing in a later epoch
     state_loses_samples = False
     repeats = False  # it gives the same samples when it is read again
+    own_loader: str | None = None  # It counts its epochs, and only this loader of its library can save that.
+    workers_meet = False  # They wait for each other in iter(), and share their count of epochs.
 
     def pin_order(self, pinned: Any, is_next_epoch: bool) -> Any:
         """Called before iter(). Returns plain values that fix the order, and sets those of `pinned`."""

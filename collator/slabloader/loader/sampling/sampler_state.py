@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 from torch.utils.data import BatchSampler
 
 from slabloader.errors import is_from_a_handler
-from slabloader.loader.report.failures import summary
 from slabloader.loader.sampling.randomness import Generators, Snapshot
 from slabloader.loader.sampling.stateful import Pacer, can_give_state, copy_of, restore_between_epochs
 
@@ -37,7 +36,6 @@ class SamplerState:
         self._loaded: SamplerDict | None = None
         self.is_kept = bool(self._layers)  # or, once iter() has been called, by the iterator
         self.snapshots: list[SamplerSnapshot] = []
-        self.error: str | None = None
 
     def fits(self, state: SamplerDict) -> bool:
         return len(state["samplers"]) == len(self._layers)
@@ -84,19 +82,21 @@ class SamplerState:
         own = None if self._iterator is None else self._iterator.state_dict()
         return {"samplers": [layer.state_dict() for layer in self._layers], "iterator": own}
 
-    def _pickled(self, at_any_cost: bool) -> bytes | None:
+    def _pickled(self, at_any_cost: bool, is_for_a_save: bool = False) -> bytes | None:
         try:
             return self._pacer.take(self._read, at_any_cost) if self.is_kept else None
-        except Exception as error:  # it matters only if somebody saves
-            if is_from_a_handler(error):
+        except NotImplementedError:  # a base class's, so it has no state
+            self.is_kept = False
+            return None
+        except Exception as error:  # It matters only if somebody saves.
+            if is_for_a_save or is_from_a_handler(error):
                 raise
-            self.is_kept, self.error = False, summary(error)
             return None
 
     def now(self) -> SamplerDict | None:
         if self._loaded is not None:  # most show a loaded state only once they have gone on from it
             return copy_of(self._loaded)  # type: ignore[no-any-return]
-        pickled = self._pickled(at_any_cost=True)
+        pickled = self._pickled(at_any_cost=True, is_for_a_save=True)
         return None if pickled is None else pickle.loads(pickled)
 
     def note_step(self, drawn: int | None) -> None:
@@ -104,7 +104,7 @@ class SamplerState:
         self._loaded = None
         if drawn is not None and (not drawn or self._pacer.is_due()):
             pickled = self._pickled(at_any_cost=not drawn)
-            if pickled is not None or not drawn:
+            if pickled is not None or not (drawn or self._layers):
                 self.snapshots.append(
                     SamplerSnapshot(drawn, pickled or _NOTHING, self._generators.snapshot())
                 )

@@ -1,10 +1,10 @@
-"""A loader's state is a dict of plain values. Every later release reads versions 1 and 2.
+"""A loader's state is a dict of plain values. Every later release reads versions 1 to 3.
 
 It takes about 4 KB for each generator, whatever the size of the dataset. It also holds up to two states of
 your sampler and three of each worker's dataset, and survives JSON if those do. Version 1 has no checksum of a
-stream, so its replay is unchecked, with a warning.
+stream, so it is taken on trust. Version 2 has an older kind of checksum.
 
-- `version`, `checksum`: 2, and a CRC-32 of the plain values in the rest. A damaged or newer state is refused
+- `version`, `checksum`: 3, and a CRC-32 of the plain values in the rest. A damaged or newer state is refused
   with a `ValueError`.
 - `shape`, `rank`, `world_size`: what the loader must match.
 - `random`: generators by name, as zlib and base64 text.
@@ -27,7 +27,7 @@ from typing import Any
 from slabloader.loader.progress import Cursor, DatasetSnapshot, WorkerState
 from slabloader.loader.sampling.randomness import Snapshot
 
-VERSION = 2
+VERSION = 3
 
 _SNAPSHOTS = ("latest", "earlier", "start")
 
@@ -55,12 +55,16 @@ def decode_worker(encoded: dict[str, Any]) -> WorkerState:
 
 def _encode_cursor(cursor: Cursor) -> dict[str, Any]:
     """Its fields by name, without those that are at their defaults."""
+    if cursor.between:  # Only a new worker's proof needs them.
+        cursor = cursor._replace(between=(), earlier=None)
     fields = {
         name: value for name, value in cursor._asdict().items() if value != Cursor._field_defaults[name]
     }
     for name in fields.keys() & _SNAPSHOTS:
         state, consumed, crc, random = fields[name]
         fields[name] = [list(pickle.loads(state)) if state else None, consumed, crc, encode_random(random)]
+    if cursor.opening is not None:
+        fields["opening"] = encode_random(cursor.opening)
     return fields | ({"previous": _encode_cursor(cursor.previous)} if cursor.previous else {})
 
 
@@ -71,8 +75,10 @@ def _decode_cursor(encoded: dict[str, Any]) -> Cursor:
         fields[name] = DatasetSnapshot(
             pickle.dumps(state) if state else b"", consumed, crc, decode_random(random)
         )
-    for name in fields.keys() & {"first", "since"}:
+    for name in fields.keys() & {"first", "since", "older"}:
         fields[name] = tuple(fields[name])
+    if "opening" in fields:
+        fields["opening"] = decode_random(fields["opening"])
     if "previous" in fields:
         fields["previous"] = _decode_cursor(fields["previous"])
     return Cursor(**fields)
@@ -82,6 +88,20 @@ def upgraded(state: dict[str, Any]) -> dict[str, Any]:
     """One rank's state, in the form of the current version."""
     if state["version"] == VERSION:
         return state
+    version, state = state["version"], _from_version_1(state) if state["version"] == 1 else state
+    if (record := state["epoch"]) is None:
+        return state
+    places = [each | {"cursor": _with_older_checksum(each["cursor"], version)} for each in record["places"]]
+    return state | {"epoch": record | {"places": places, "older": version}}
+
+
+def _with_older_checksum(cursor: dict[str, Any], version: int) -> dict[str, Any]:
+    if "previous" in cursor:
+        return cursor | {"previous": _with_older_checksum(cursor["previous"], version)}
+    return cursor | {"older": [version, cursor["consumed"]]} if cursor.get("consumed") else cursor
+
+
+def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
     record = state["epoch"]
     if record is not None:
         record = record | {

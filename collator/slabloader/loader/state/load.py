@@ -1,19 +1,22 @@
 """Checks that a state fits the loader. One that would lose or repeat samples is refused."""
 
 import dataclasses
+import itertools
 import pickle
 from typing import Any
 
 from slabloader import messages
 from slabloader.loader.config import Config
 from slabloader.loader.fetch.dataset_state import DatasetGenerators, DatasetState, keeps_state
+from slabloader.loader.fetch.stream_support import support_for
 from slabloader.loader.sampling.index_sources import ArraySource, fingerprint_of
-from slabloader.loader.sampling.order import Order
-from slabloader.loader.sampling.randomness import GLOBALS, Snapshot
+from slabloader.loader.sampling.order import Order, length_of
+from slabloader.loader.sampling.randomness import GLOBALS, Generators, Snapshot
 from slabloader.loader.sampling.sampler_state import STATELESS_NOW
 from slabloader.loader.sampling.shards import Shard, WholeOrder, shard_of
-from slabloader.loader.sampling.stateful import copy_of
+from slabloader.loader.sampling.stateful import copy_of, is_same
 from slabloader.loader.state.format import decode_random, is_in_mid_epoch, upgraded, verify
+from slabloader.loader.state.reseeding import reseeded
 from slabloader.loader.state.save import shape_of
 
 _SHAPE_NAMES = {
@@ -35,6 +38,17 @@ class Saved:
     shard: Shard | None  # set if the rest of the epoch is cut from the whole order of a DistributedSampler
     random: Snapshot
     sampler_epoch_at_load: int | None
+    random_at_load: Snapshot  # Of the global generators, it has those that a resume may set.
+
+    def random_to_restore(self, now: Snapshot) -> Snapshot:
+        """A global generator that the program has restored or seeded by itself is the program's business."""
+        ours = self.random_at_load.keys() - reseeded(self.random_at_load, now)
+        return {name: state for name, state in self.random.items() if name not in GLOBALS or name in ours}
+
+    def once_more(self, used: Snapshot) -> "Saved":
+        """To be applied again by a later iter(), with the generators that this one has gone on from."""
+        at_load = {name: used[name] for name in used if name in GLOBALS}
+        return dataclasses.replace(self, random=used, random_at_load=at_load)
 
     def as_given(self) -> dict[str, Any]:
         return copy_of(self.given)  # type: ignore[no-any-return]
@@ -65,18 +79,16 @@ def load(state: Any, config: Config, order: Order, or_else: str, may_reshard: bo
             shard = _shard(record, order, there, here, or_else)
     state = own["sampler"]
     if state is not None and state["samplers"] and not order.state().fits(state):
-        if is_in_mid_epoch(own):
-            raise ValueError(STATELESS_NOW.format(or_else))
-        messages.warn(
-            "This loader state was saved with another kind of sampler, so this loader's sampler starts "
-            "afresh. To go on from the saved sampler's state, build the loader as it was."
-        )
-        own = own | {"sampler": None}
+        raise ValueError(STATELESS_NOW.format(or_else))
+    if is_foreign and not (shard or (here and not is_in_mid_epoch(own))):
+        _check_other_rank(own, config, order, or_else)
+    if record is not None and not (config.is_stream and config.stream_resume == "restart"):
+        _check_own_loader(own, config, or_else)
+        _check_datasets_states(own, config, is_foreign, or_else)
     _restore_trainers_dataset(own["dataset"], config, is_foreign)
-    # A global generator that the program has restored by itself is the program's business from here on.
     now, random = order.generators.snapshot(), decode_random(own["random"])
-    random = {name: state for name, state in random.items() if name not in GLOBALS or state != now[name]}
-    return Saved(given, own, is_foreign, shard, random, order.epoch())
+    at_load = {name: now[name] for name in random if name in GLOBALS and random[name] != now[name]}
+    return Saved(given, own, is_foreign, shard, random, order.epoch(), at_load)
 
 
 def _check_shape(
@@ -120,6 +132,83 @@ def _check_places(
             "This loader state was saved with in_order=False, so it does not tell which batches the other "
             f"ranks had delivered. Give each rank its own state, at the same world size, or {or_else}."
         )
+
+
+def _check_other_rank(own: dict[str, Any], config: Config, order: Order, or_else: str) -> None:
+    """Nothing of this rank's was saved to compare with, so its order must follow from its position alone."""
+    record = own["epoch"]
+    has_begun = is_in_mid_epoch(own) and bool(record["position"])
+    if record is None:
+        return
+    if config.is_stream:
+        fits, what = not has_begun or config.stream_resume == "restart", "stream"
+    else:
+        has_its_own = own["sampler"] is not None or bool(order.shuffling)
+        fits, what = not has_its_own and (not has_begun or _has_a_fixed_order(order, record)), "order"
+    if not fits:
+        raise ValueError(
+            f"This loader state is rank {own['rank']}'s, and does not tell where this rank was in its own "
+            f"{what}, so samples would be lost and repeated. Save and load a state on each rank, or "
+            f"{or_else}. Under a DistributedSampler, one rank's state serves all."
+        )
+
+
+def _has_a_fixed_order(order: Order, record: dict[str, Any]) -> bool:
+    if record["before_iter"] or record["before_draw"]:
+        return False
+    generators, count = Generators(order.generators.own), length_of(order.sampler) or record["position"]
+    random = generators.snapshot()
+    try:  # It runs to its end, where some count their epochs.
+        one, other = ([*map(fingerprint_of, itertools.islice(order.sampler, count + 1))] for _ in range(2))
+    finally:
+        generators.restore(random)
+    return one == other
+
+
+def _check_own_loader(own: dict[str, Any], config: Config, or_else: str) -> None:
+    if not config.is_stream or (support := support_for(config.dataset)).own_loader is None:
+        return
+    # In mid-epoch, a replay confirms the count. Workers that end with their epoch have none.
+    if support.workers_meet or (not is_in_mid_epoch(own) and own["epoch"]["places"]):
+        raise ValueError(
+            "This stream counts its own epochs, and gives that state only to its library's loader, so it "
+            f"would begin again at its first. To resume it, use {support.own_loader}, or {or_else}."
+        )
+
+
+def _check_datasets_states(own: dict[str, Any], config: Config, is_foreign: bool, or_else: str) -> None:
+    """Each worker's goes to the same worker of the same rank, unless loading has not changed it."""
+    record, goes_on = own["epoch"], is_in_mid_epoch(own)
+    if config.is_stream and (goes_on or support_for(config.dataset).repeats):
+        return  # The stream's place is confirmed when it is read.
+    cursors = [each["cursor"].get("previous", each["cursor"]) for each in record["places"]]
+    for failure in filter(None, (each.get("failure") for each in cursors)):
+        if not failure.startswith("NotImplementedError"):
+            raise ValueError(
+                f"This loader state lacks the dataset's own, whose state_dict() had failed with {failure}. "
+                f"Mend that method, and {or_else}."
+            )
+    states = [each["latest"][0][0] for each in cursors if "latest" in each]
+    is_carried = goes_on or config.persistent or not config.workers
+    if not any(each is not None for each in states):
+        return
+    if keeps_state(config):
+        if is_carried and not is_foreign and len(cursors) == max(config.workers, 1):
+            return
+        at_first = config.dataset.state_dict() if own["dataset"] is None else own["dataset"]
+        if all(is_same(each, at_first) for each in states):
+            return
+    way = f"Resume with num_workers={record['workers']}"
+    if record["workers"] and not is_carried:
+        way += " and persistent_workers=True"
+    if is_foreign:
+        way = "Save and load a state on each rank"
+    elif not keeps_state(config):
+        way = "Give the dataset the state_dict() and load_state_dict() that it had"
+    raise ValueError(
+        "This loader state holds the dataset's own state for each worker, and this loader has no place for "
+        f"those, so samples could be lost or repeated. {way}, or {or_else}."
+    )
 
 
 def _shard(record: dict[str, Any], order: Order, there: Shard, here: Shard, or_else: str) -> Shard | None:

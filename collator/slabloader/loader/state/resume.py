@@ -8,7 +8,6 @@ from slabloader.loader.config import Config
 from slabloader.loader.progress import (
     START,
     Carryover,
-    Cursor,
     Epoch,
     EpochStart,
     Progress,
@@ -26,7 +25,17 @@ from slabloader.loader.state.save import shape_of
 
 
 def resume_epoch(config: Config, order: Order, saved: Saved) -> Epoch:
-    state, record, random = saved.own, saved.own["epoch"], saved.random
+    now = order.generators.snapshot()
+    random = saved.random_to_restore(now)
+    epoch = _begin(config, order, saved, random)
+    epoch.resumed_from = saved.once_more(
+        {name: now[name] for name in saved.random if name in GLOBALS} | random
+    )
+    return epoch
+
+
+def _begin(config: Config, order: Order, saved: Saved, random: Snapshot) -> Epoch:
+    state, record = saved.own, saved.own["epoch"]
     if saved.is_foreign:  # the ranks' own seeds must stay apart
         random = {name: random[name] for name in random if name not in GLOBALS and name in order.shuffling}
     if is_in_mid_epoch(state) and not _has_moved_on(order, saved):
@@ -45,9 +54,24 @@ def resume_epoch(config: Config, order: Order, saved: Saved) -> Epoch:
     if config.seeding == "sample":
         carryover = carryover._replace(seeds=_seeds(saved))
     elif record and "seeds" not in record and record["places"] and (config.persistent or not config.workers):
-        base_seed, workers = _inherit(config, saved, goes_on=False)
+        base_seed, workers = _inherit(config, saved)
+        workers = tuple(map(_with_no_history, workers))
         carryover = carryover._replace(base_seed=base_seed if config.workers else None, workers=workers)
     return begin_epoch(config, order, carryover)
+
+
+def _with_no_history(worker: WorkerState) -> WorkerState:
+    """No worker replays an epoch that has ended, so a replacement for one of them must not either."""
+    worker = worker.for_next_epoch()
+    if (previous := worker.cursor.previous) is None:
+        return worker
+    return worker._replace(cursor=worker.cursor._replace(previous=previous._replace(opening=None)))
+
+
+def _with_one_more_task(worker: WorkerState) -> WorkerState:
+    """A worker whose stream had ended may have to read it too, or it would be an epoch behind the others."""
+    cursor = worker.cursor
+    return worker._replace(cursor=cursor._replace(ended=False, had_ended=True)) if cursor.ended else worker
 
 
 def _has_moved_on(order: Order, saved: Saved) -> bool:
@@ -62,7 +86,7 @@ def _seeds(saved: Saved) -> Seeds | None:
     return tuple((saved.own["epoch"] or {}).get("seeds", ())) or None
 
 
-def _inherit(config: Config, saved: Saved, goes_on: bool) -> tuple[int, tuple[WorkerState, ...]]:
+def _inherit(config: Config, saved: Saved) -> tuple[int, tuple[WorkerState, ...]]:
     """The base seed, and each worker's state."""
     record = saved.own["epoch"]
     if config.seeding == "sample":
@@ -71,21 +95,13 @@ def _inherit(config: Config, saved: Saved, goes_on: bool) -> tuple[int, tuple[Wo
     if record["workers"] == config.workers and not saved.is_foreign:
         return record["base_seed"], workers
     origin = "another rank" if saved.is_foreign else f"a loader with num_workers={record['workers']}"
-    keeps_cursors = config.is_stream and goes_on and len(workers) == max(config.workers, 1)
-    loses_state = not keeps_cursors and any(each.cursor.latest or each.cursor.previous for each in workers)
     messages.warn(
         f"This loader state is from {origin}. The order of the samples holds, but random augmentations "
         "will differ from those of an unbroken run."
-        + " The dataset's own state was saved for each worker, and is not restored."
-        * loses_state
     )
-    if not keeps_cursors:
+    if saved.is_foreign or len(workers) != max(config.workers, 1):  # load() has seen that nothing is lost.
         workers = (START,) * max(config.workers, 1)
-    elif saved.is_foreign:  # ranks are at the same step, but each in its own stream
-        workers = tuple(
-            START._replace(cursor=Cursor(each.cursor.consumed, checksum=None)) for each in workers
-        )
-    elif config.workers:
+    elif config.workers or not config.is_stream:
         workers = tuple(each._replace(random={}) for each in workers)
     # The saved seed would repeat the augmentations of the epoch's first batches.
     rank = saved.shard.rank if saved.shard else config.rank
@@ -96,7 +112,11 @@ def _inherit(config: Config, saved: Saved, goes_on: bool) -> tuple[int, tuple[Wo
 
 def _go_on(config: Config, order: Order, saved: Saved, random: Snapshot) -> Epoch:
     record: dict[str, Any] = saved.own["epoch"]
-    base_seed, workers = _inherit(config, saved, goes_on=True)
+    base_seed, workers = _inherit(config, saved)
+    if config.is_stream and config.persistent:
+        workers = tuple(map(_with_one_more_task, workers))
+    if config.is_stream and record.get("older") == 1 and any(not each.cursor.latest for each in workers):
+        messages.warn("This loader state has format version 1, with no checksum to confirm its stream by.")
     order.set_epoch(record["sampler_epoch"])
     start = EpochStart(
         record["number"],

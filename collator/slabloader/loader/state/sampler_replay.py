@@ -1,4 +1,4 @@
-"""Brings a sampler to where the saved loader had it, and says so if its order turns out different.
+"""Brings a sampler to where the saved loader had it, and raises if its order turns out different.
 
 A replay, from the epoch's start or from a snapshot, leaves the sampler just as it was, and can be checked.
 If the sampler's state shows that it does not repeat itself, as when it follows the loss, it goes on from
@@ -9,37 +9,50 @@ import pickle
 from collections.abc import Iterator
 from typing import Any
 
-from slabloader import messages
-from slabloader.loader.sampling.index_sources import IndexSource, fingerprint
+import slabwatch
+from slabloader.loader.sampling.checksum_v2 import checksum_v2
+from slabloader.loader.sampling.index_sources import IndexSource, fingerprint, plain_indices
 from slabloader.loader.sampling.order import Order
 from slabloader.loader.sampling.sampler_state import SamplerSnapshot
 from slabloader.loader.sampling.stateful import is_same
 from slabloader.loader.state.format import decode_random
 
+_BATCHES_PER_BEAT = 256
+_UNCONFIRMED = (
+    "The sampler did not repeat the order of the saved epoch, so to go on would lose or repeat samples. "
+    "Build the loader as it was. A sampler that counts its own epochs, or shuffles with no seed, needs a "
+    "state_dict() that holds its order or its seed. To start afresh, call load_state_dict({})."
+)
+_UNREADABLE = (
+    "Nothing in the sampler's indices can be compared, so the order of the saved epoch cannot be confirmed. "
+    "Have it give numbers, text or tuples of those. To start afresh, call load_state_dict({})."
+)
+
 
 def replay_sampler(order: Order, record: dict[str, Any], is_foreign: bool) -> IndexSource:
-    last_state = None if is_foreign and record["snapshot"] else record["sampler"]
+    """Another rank's state comes here only for a sampler whose order is fixed."""
+    if is_foreign:
+        return next(_replays(order, record))
+    last_state = record["sampler"]
     if last_state is not None and record["snapshot"] is None:  # a replay has nothing to start from
         return _from_last_state(order, record)
+    if record["fingerprint"] == 0:
+        raise RuntimeError(_UNREADABLE)
     for source in _replays(order, record):
-        is_repeated = record["fingerprint"] in (None, fingerprint(source, record["fingerprint_at"]))
-        if is_repeated or is_foreign:
+        if is_repeated := _is_repeated(source, record):
             break
     has_that_state = last_state is None or is_same(source.state and source.state.now(), last_state)
-    if is_foreign and is_repeated and record["fingerprint"] is not None and record["snapshot"]:
-        messages.warn(
-            "The sampler's state is another rank's, and makes it give that rank's samples. If ranks are to "
-            "have different ones, this rank's are lost: save and load a state on each rank."
-        )
-    elif not is_repeated and not is_foreign and (has_that_state or not _goes_on_alike(order, record)):
-        messages.warn(
-            "The sampler did not repeat its order, so the rest of this epoch may repeat or miss samples. "
-            "Build the loader as it was, or give the sampler a state_dict() that holds its order or its "
-            "seed."
-        )
-    return (
-        source if last_state is None or (is_repeated and has_that_state) else _from_last_state(order, record)
-    )
+    if not is_repeated and (has_that_state or not _goes_on_alike(order, record)):
+        raise RuntimeError(_UNCONFIRMED)
+    return source if is_repeated and has_that_state else _from_last_state(order, record)
+
+
+def _is_repeated(source: IndexSource, record: dict[str, Any]) -> bool:
+    if record["fingerprint"] in (None, found := fingerprint(source, number := record["fingerprint_at"])):
+        return True
+    if "older" not in record or found is None or plain_indices(source.get(number)) is not None:
+        return False
+    return bool(checksum_v2(source.get(number)) == record["fingerprint"])
 
 
 def _goes_on_alike(order: Order, record: dict[str, Any]) -> bool:
@@ -96,6 +109,9 @@ def _drawn_as_far(order: Order, source: IndexSource, record: dict[str, Any], gen
     source.sizes = [(number, position, size) for number, position, size in record.get("sizes", ())]
     source.inherit_spares(record["spares"], record["asked"])
     order.generators.restore(generators)
+    for count in range(source.asked + 1, record["asked"], _BATCHES_PER_BEAT):
+        source.reach(count)
+        slabwatch.heartbeat()
     source.reach(record["asked"])
     if record["position"]:
         source.before_draw = decode_random(record["before_draw"])

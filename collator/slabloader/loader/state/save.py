@@ -44,11 +44,6 @@ def save(config: Config, order: Order, epoch: Epoch | None, caller: Checkpoint |
             used |= {"torch"} if order.generator is None else set()
     sampler = (epoch and epoch.source.state) or order.state()
     sampler_now = sampler.now()
-    if sampler.error and epoch is not None:
-        messages.warn(
-            "The sampler's state_dict() failed, so the loader's state leaves it out, and a resume may give "
-            f"another order. Mend that method: {sampler.error}"
-        )
     # Workers start from the trainer's copy of the dataset, whose state_dict() may fail outside one.
     dataset = DatasetState(config, lambda _: None).of_trainer() if config.workers or epoch is None else None
     return seal(

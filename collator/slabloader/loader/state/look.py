@@ -1,0 +1,80 @@
+"""Tells a look at the data, after load_state_dict, from a loop that has trained and then broken off.
+
+Both take some batches and call iter() again. After a look, the state must apply once more. After a loop,
+the next epoch begins. The batches count as trained on once an optimizer has made a step, the loader has been
+saved, or their epoch has ended or been followed by set_epoch. Failing those, an iter() from the same place
+in the program is the next turn of a loop, and one from elsewhere shows a look.
+"""
+
+import gc
+import sys
+import traceback
+import weakref
+from typing import Any
+
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+
+from slabloader.loader.progress import Epoch
+from slabloader.loader.state.load import Saved
+
+LONGEST_LOOK = 2  # batches. More may be a loop that trains without torch's optimizers.
+_MOST_TURNS = 16  # of a loop that takes no more than a look each time
+
+_UNCLEAR = (
+    "An earlier iter() took {} batches from the loaded state, and was left. If that was a look at the data, "
+    "call load_state_dict again, and the epoch goes on from the state. If they were trained on, call "
+    "state_dict() once after them, and the next epoch begins."
+)
+
+Place = list[tuple[Any, int]]
+
+
+def place_of_call() -> Place:
+    """The program's call stack."""
+    return [
+        (frame.f_code, line)
+        for frame, line in traceback.walk_stack(sys._getframe())
+        if not str(frame.f_globals.get("__name__")).startswith("slabloader.")
+    ]
+
+
+class _StepHook:
+    has_run = False
+
+    def __call__(self, *arguments: Any) -> None:
+        self.has_run = True
+
+
+class Applied:
+    """A state that an iter() has applied, while that may yet turn out to have been a look."""
+
+    def __init__(self, saved: Saved, epoch: Epoch, place: Place, read_ahead: int) -> None:
+        self.saved, self.epoch, self._place = saved, epoch, place
+        self._longest, self._turns, self._hook = LONGEST_LOOK + read_ahead, 0, _StepHook()
+        weakref.finalize(self, register_optimizer_step_post_hook(self._hook).remove).atexit = False
+
+    def is_used_up(self, latest: Epoch | None, place: Place) -> bool:
+        """For an iter() at `place`. It raises where that cannot be told."""
+        epoch, told = self.epoch, self.epoch.order.epoch()
+        if self._hook.has_run or latest is not epoch or epoch.finished:
+            return True
+        if epoch.resumed_at and told is not None and told > (epoch.start.sampler_epoch or 0):
+            return True
+        if place == self._place:
+            return epoch.taken > self._longest or self._turns >= _MOST_TURNS
+        if epoch.taken <= self._longest or _has_an_optimizer():
+            return False
+        if epoch.resumed_at:
+            raise RuntimeError(_UNCLEAR.format(epoch.taken))
+        return True  # Either way the next epoch is a whole one.
+
+    def was_a_look(self, place: Place) -> bool:
+        """For a state that is not used up. If not, the loop at `place` gets its next epoch."""
+        is_next_turn = place == self._place and self.epoch.taken > 0 and not self.epoch.failure
+        self._turns += is_next_turn
+        return not is_next_turn
+
+
+def _has_an_optimizer() -> bool:
+    """Then it would have made a step. Torch keeps no list of them."""
+    return any(issubclass(type(each), Optimizer) for each in gc.get_objects())
