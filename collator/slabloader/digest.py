@@ -327,6 +327,8 @@ def _reader_for(kind: type) -> Callable[[_Walk, Any, str], bytes | None]:
         if issubclass(kind, kinds):
             return read
     is_python = _is_pure_python(kind)
+    if kind.__module__.partition(".")[0] in _HANDLE_PACKAGES:
+        return _Walk.handle
     if _is_ours(kind.__module__) or not is_library(kind.__module__):
         return _Walk.instance if is_python else _Walk.pickled
     packages = {base.__module__.partition(".")[0] for base in kind.__mro__}

@@ -159,16 +159,16 @@ class Whereabouts:
 
 
 @pytest.mark.parametrize("method", ["fork", "forkserver"])
-def test_workers_start_by_the_programs_method_and_have_one_thread(method, start):
-    def caller(pipe):
-        multiprocessing.set_start_method(method, force=True)
-        multiprocessing.set_forkserver_preload([])
-        torch.set_num_threads(2)
-        pipe.send(set(SharedCache(Whereabouts()).fill(1, progress=False)))
-
-    process, pipe = start(caller)
-    [(pid, threads, was_pickled)] = pipe.recv()
-    assert (pid != process.pid, threads, was_pickled) == (True, 1, method != "fork")
+def test_workers_start_by_the_programs_method_and_have_one_thread(method):
+    threads = torch.get_num_threads()
+    multiprocessing.set_start_method(method, force=True)
+    torch.set_num_threads(2)
+    try:
+        [(pid, its_threads, was_pickled)] = set(SharedCache(Whereabouts()).fill(1, progress=False))
+    finally:
+        multiprocessing.set_start_method("fork", force=True)
+        torch.set_num_threads(threads)
+    assert (pid != os.getpid(), its_threads, was_pickled) == (True, 1, method != "fork")
 
 
 @pytest.mark.parametrize(("ranks", "workers"), [("", 8), ("4", 2), ("64", 1), ("0", 8)])
