@@ -231,7 +231,7 @@ def test_a_whole_pass_inside_the_loop_cannot_be_saved_until_the_loop_goes_on():
     assert torch.cat(list(loader)).tolist() == [8, 9]
 
 
-def test_a_generator_that_is_not_made_again_is_reported(caplog):
+def test_a_generator_that_is_not_made_again_is_refused():
     def load(index):
         if index == 0:
             dataset.generator = random.Random(0)
@@ -243,8 +243,8 @@ def test_a_generator_that_is_not_made_again_is_reported(caplog):
         return DataLoader(dataset, 2)
 
     dataset = None
-    list(resumed(make, 2)[1])
-    assert ["dataset.generator" in line and "starts over" in line for line in logged(caplog)] == [True]
+    with pytest.raises(RuntimeError, match=r"dataset\.generator.* cannot be restored"):
+        next(iter(resumed(make, 2)[1]))
 
 
 class Counted(zoo.GoesOn):
