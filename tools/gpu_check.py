@@ -17,7 +17,8 @@ from pathlib import Path
 
 from gpu.build import CannotRun, compile_modules, prepare
 
-GROUPS = ("fence", "device", "capture", "fork", "speed")
+GROUPS = ("run", "fallback", "fence", "device", "capture", "fork", "speed")
+NOT_RUN = 77  # as in gpu/checks.py, which cannot be imported before the build
 LIMIT_S, GROUP_LIMIT_S = 465, 120
 
 _DESCRIBE_GPU = """
@@ -26,12 +27,6 @@ if not torch.cuda.is_available() or torch.version.hip:
     sys.exit(f"This check needs an NVIDIA GPU, and torch {torch.__version__} sees none.")
 print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, CUDA {torch.version.cuda}")
 """
-_ASK_FOR_A_FENCE = """
-import sys
-from slabloader.slabs import cuda
-if reason := cuda.driver.why_no_fence():
-    sys.exit(f"Slabs cannot be pinned here, because {reason}. {cuda.TO_PIN_IN_PLACE}")
-"""
 _LOAD_A_BATCH = """
 import numpy, slabloader
 (batch,) = slabloader.DataLoader(rows := numpy.arange(1 << 16).reshape(2, -1), 2, num_workers=1)
@@ -39,15 +34,15 @@ assert (batch.numpy() == rows).all()
 """
 
 
-def passes(arguments: list[str], environment: dict[str, str], folder: Path, deadline: float) -> bool:
+def exit_code(arguments: list[str], environment: dict[str, str], folder: Path, deadline: float) -> int:
     seconds = min(GROUP_LIMIT_S, deadline - time.monotonic())
     command = [sys.executable, *arguments]
     with subprocess.Popen(command, env=environment, cwd=folder, start_new_session=True) as process:
         try:
-            return process.wait(seconds) == 0
+            return process.wait(seconds)
         except subprocess.TimeoutExpired:
             print(f"FAILED to end within {max(seconds, 0):.0f} s", flush=True)
-            return False
+            return 1
         finally:
             if process.returncode is None:
                 with contextlib.suppress(ProcessLookupError):
@@ -57,26 +52,26 @@ def passes(arguments: list[str], environment: dict[str, str], folder: Path, dead
 def check(folder: Path, wheels: list[Path], only_builds: bool) -> int:
     began, environment = time.monotonic(), prepare(folder, wheels)
 
-    def run(*arguments: str) -> bool:
-        return passes(list(arguments), environment, folder, began + LIMIT_S)
+    def run(*arguments: str) -> int:
+        return exit_code(list(arguments), environment, folder, began + LIMIT_S)
 
-    if not only_builds and not run("-c", _DESCRIBE_GPU):
+    if not only_builds and run("-c", _DESCRIBE_GPU):
         return 2
     compile_modules(folder, environment)
-    if not run("-c", _LOAD_A_BATCH):
+    if run("-c", _LOAD_A_BATCH):
         raise CannotRun("The build cannot load a batch.")
     print(f"Built in {time.monotonic() - began:.0f} s, for {len(os.sched_getaffinity(0))} cores.", flush=True)
     if only_builds:
         return 0
-    skipped, failed = [] if run("-c", _ASK_FOR_A_FENCE) else ["fence"], []
-    for group in (group for group in GROUPS if group not in skipped):
+    codes = {}
+    for group in GROUPS:
         print(f"\n## {group}", flush=True)
-        failed += [] if run("-m", "gpu", group) else [group]
-    verdict = (
-        f"FAILED: {', '.join(failed)}" if failed else "The fence was not checked" if skipped else "All passed"
-    )
-    print(f"\n{verdict}, after {time.monotonic() - began:.0f} s.")
-    return 1 if failed else 2 if skipped else 0
+        codes[group] = run(*(("-m", "slabloader", "run") if group == "run" else ()), "-m", "gpu", group)
+    failed = ", ".join(group for group, code in codes.items() if code not in (0, NOT_RUN))
+    partial = ", ".join(group for group, code in codes.items() if code == NOT_RUN)
+    verdict = f"None failed, but some checks of {partial} could not run" if partial else "All passed"
+    print(f"\n{f'FAILED: {failed}' if failed else verdict}, after {time.monotonic() - began:.0f} s.")
+    return 1 if failed else 2 if partial else 0
 
 
 def main() -> int:

@@ -137,7 +137,7 @@ class SimulatedDevice(SimulatedGpu):
             self.current = before
 
     @contextlib.contextmanager
-    def _graph(self, graph):
+    def _graph(self, graph, capture_error_mode="global"):
         self.synchronize()
         self.is_capturing = True
         try:

@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 
+import slabloader
 from tools.gpu import checks, speed
 from tools.gpu.__main__ import run
-from tools.gpu.loaders import Ramp, drop_in, on_device
+from tools.gpu.loaders import Ramp, drop_in, on_device, unchanged
 
 TOOL = Path(__file__).parents[2] / "tools/gpu_check.py"
 
@@ -23,10 +24,32 @@ def small(monkeypatch):
         monkeypatch.setattr(speed, name, value)
 
 
-@pytest.mark.parametrize("group", ["fence", "device", "capture"])
-def test_the_checks_pass(device, group, capsys):
-    assert run(group), capsys.readouterr()
-    assert capsys.readouterr().out.count("ok ") >= 6
+@pytest.mark.parametrize("group", ["run", "fallback", "fence", "device", "capture"])
+def test_the_checks_pass_and_those_of_a_second_gpu_say_that_they_did_not_run(device, group, capsys):
+    if group == "run":
+        slabloader.install()
+    try:
+        assert run(group) == (checks.NOT_RUN if group == "fence" else 0), capsys.readouterr()
+    finally:
+        slabloader.uninstall()
+    lines = capsys.readouterr().out.splitlines()
+    assert len(lines) >= 6
+    assert all(line.startswith("not run " if "second gpu" in line else "ok ") for line in lines)
+
+
+def test_a_check_that_a_child_cannot_run_is_not_ok(device):
+    with pytest.raises(checks.NotRun):
+        checks.a_second_gpu_leaves_the_first_unused(drop_in)
+
+
+def test_without_a_fence_the_checks_of_captures_do_not_run(device, capsys):
+    device.missing = "the driver is old"
+    assert run("capture") == checks.NOT_RUN and "ok " not in capsys.readouterr().out
+
+
+def test_the_check_of_run_fails_on_torchs_own_iterator(device):
+    with pytest.raises(AssertionError, match="slabloader copied 0 of 48"):
+        checks.batches_are_copied_where_torch_copies_them(unchanged)
 
 
 def test_the_checks_of_forks_pass(device):
@@ -36,9 +59,8 @@ def test_the_checks_of_forks_pass(device):
     assert device.registrations
 
 
-@pytest.mark.filterwarnings("ignore:'pin_memory' argument")  # torch's own loader sees no simulation
 def test_the_timings_are_printed(device, capsys):
-    assert run("speed")
+    assert run("speed") == 0
     assert capsys.readouterr().out.count("| on_device |") == 2
 
 
@@ -46,6 +68,7 @@ def test_the_timings_are_printed(device, capsys):
     ("check", "way"),
     [
         (checks.late_copies_on_a_side_stream, drop_in),
+        (checks.torch_guards_late_copies, drop_in),
         (checks.late_steps_keep_their_batches, on_device),
         (checks.steps_wait_for_late_copies, on_device),
     ],

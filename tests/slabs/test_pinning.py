@@ -212,6 +212,18 @@ def test_a_functions_tensors_are_pinned(gpu, load):
     assert all_right(gpu, 20)
 
 
+@pytest.mark.parametrize("is_a_view", [False, True])
+def test_fields_that_share_memory_get_their_own(gpu, load, is_a_view):
+    def collate(samples):
+        rows, _ = torch.utils.data.default_collate(samples)
+        return {"inputs": rows, "labels": [rows[:, 1:] if is_a_view else rows]}
+
+    for batch in load(Ramp(), collate_fn=collate, pin_memory=True):
+        assert gpu.is_pinned(batch["labels"][0].fill_(-100))
+        gpu.copy_later(batch["inputs"])
+    assert all_right(gpu, 8)
+
+
 def test_torchs_pin_thread_makes_no_driver_call_and_pinned_slabs_stay_fenced(gpu, monkeypatch):
     loader = plug_in(Ramp(30), num_workers=1, pin_memory=True)
     assert sum(1 for _ in loader) == 30

@@ -43,6 +43,16 @@ def stock(dataset: Any, batch_size: int = BATCH, **options: Any) -> Any:
     return DataLoader(dataset, batch_size, pin_memory=True, **options)
 
 
+def unchanged(dataset: Any, batch_size: int = BATCH, **options: Any) -> Any:
+    """Torch's loader, in a process that is under `slabloader run`."""
+    return stock(dataset, batch_size, **options)
+
+
+def fallback(dataset: Any, batch_size: int = BATCH, **options: Any) -> Any:
+    """The drop-in, in a process whose driver has been made to refuse the fence."""
+    return drop_in(dataset, batch_size, **options)
+
+
 def plug_in(dataset: Any, batch_size: int = BATCH, **options: Any) -> Any:
     return DataLoader(dataset, batch_size, collate_fn=slabloader.Collator(pin_memory=True), **options)
 

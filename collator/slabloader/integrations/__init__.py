@@ -17,5 +17,5 @@ def register() -> None:
     hooks.REGISTERED[:] = [LightningHooks(), DropInHooks()]
     hooks.RECOGNISERS[:] = [HuggingFaceStreams.recognise, WebDatasetStreams.recognise]
     hooks.BEFORE_LOAD[:] = [make_loaded_states_last_one_iter]
-    DataLoader.worker_init_fn = WorkerInitFn()  # type: ignore[attr-defined]
+    DataLoader.worker_init_fn = WorkerInitFn()  # type: ignore[assignment]
     DataLoader.check_worker_number_rationality = ConstructionNotice(DataLoader)  # type: ignore[method-assign, assignment]

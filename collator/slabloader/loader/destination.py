@@ -62,6 +62,10 @@ class CopiedToPinned(Destination):
         return self._config.prefetch_factor * self._config.workers if self._thread else 0
 
     def copy_ahead(self, tasks: list[Task], unpack: Callable[[Task], None]) -> None:
+        if torch.is_inference_mode_enabled():  # The next() that delivers them may be a training step's.
+            with torch.inference_mode(False):
+                self.copy_ahead(tasks, unpack)
+            return
         for task in tasks:
             if task.copy is None and task.outcome is Outcome.BATCH:
                 unpack(task)
@@ -148,6 +152,6 @@ def _leave_registered_slabs(tree: Tree) -> None:
     for tensor, slab in zip(tree.leaves, slabs, strict=True):
         if slab in registered:
             if slab not in copies:
-                copies[slab] = tensor.untyped_storage().clone()  # type: ignore[no-untyped-call]
+                copies[slab] = tensor.untyped_storage().clone()
             with torch.inference_mode(tensor.is_inference()), torch.no_grad():
                 tensor.set_(copies[slab], tensor.storage_offset(), tensor.shape, tensor.stride())

@@ -1,7 +1,8 @@
 """The thread that copies batches into pinned memory while the training step runs, as torch's does.
 
 It belongs to one iterator, and refers to nothing but weakly. So dropping the iterator drops the batches that
-wait here, and ends the thread after the copy that it has in hand.
+wait here, and ends the thread after the copy that it has in hand. It never touches the executor, which only
+the trainer may, so it is given a batch by the first next() after that batch's reply.
 """
 
 import atexit
@@ -102,7 +103,9 @@ class PinThread:
         """`timeout` is the loader's, so 0 is none. It can be interrupted and called again."""
         began = time.monotonic()
         while not job.is_done:
-            if not (self._thread and self._thread.is_alive()) and not job.is_done:
+            if (thread := self._thread) is None:  # A signal handler has stopped it.
+                raise RuntimeError("The loader was closed in this epoch. Call iter(loader) for a new one.")
+            if not thread.is_alive() and not job.is_done:
                 raise RuntimeError("Pin memory thread exited unexpectedly")
             left = began + timeout - time.monotonic() if timeout else _LONGEST_WAIT_S
             if left <= 0:

@@ -5,6 +5,9 @@ without workers as it is delivered. `slabloader.DataLoader`, `Collator(pin_memor
 pin in place. Either way, fields that shared memory each get their own, as in torch. With no accelerator, or
 MPS, nothing is pinned, as in torch.
 
+Each `next()` gives the thread the batches that have arrived by then. One that arrives later is copied while
+its own `next()` waits, as with `prefetch_factor=1` or in a loop that takes many batches at once.
+
 Torch guards a `non_blocking` copy only if the memory is from its own allocator. So a pinned slab that is
 dropped is merely noted, from any thread. The next batch puts a fence behind all the GPU's work, with
 `cuCtxRecordEvent`, and the slab is free once that has passed. With more than eight fences outstanding the
