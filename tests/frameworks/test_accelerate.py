@@ -114,6 +114,18 @@ def test_state_dict_leaves_out_the_batch_that_accelerate_holds(hf, ranks):
     run_in_ranks(ranks, check)
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+@in_ranks(1)
+def test_a_look_after_a_load_loses_nothing(hf, workers):
+    accelerator = hf.accelerator()
+    prepared = accelerator.prepare(make(DataLoader, num_workers=workers))
+    unbroken, states = zip(*((plain(batch), prepared.state_dict()) for batch in prepared), strict=True)
+    resumed = accelerator.prepare(make(DataLoader, seed=9, num_workers=workers))
+    resumed.load_state_dict(states[1])
+    assert plain(next(iter(resumed))) == unbroken[2]
+    assert listed(resumed) == list(unbroken[2:])
+
+
 @in_ranks(1)
 def test_a_dispatched_stream_resumes_on_one_rank(hf):
     prepared = hf.prepare(hf.accelerator(), make(DataLoader, "stream"))

@@ -5,6 +5,7 @@ from slabloader.integrations.lightning import LightningHooks
 from slabloader.integrations.registry import ConstructionNotice, DropInHooks
 from slabloader.integrations.streams import (
     HuggingFaceStreams,
+    StreamsWithOwnLoader,
     WebDatasetStreams,
     make_loaded_states_last_one_iter,
 )
@@ -15,7 +16,11 @@ from slabloader.loader.dataloader import DataLoader
 def register() -> None:
     """Imports no framework."""
     hooks.REGISTERED[:] = [LightningHooks(), DropInHooks()]
-    hooks.RECOGNISERS[:] = [HuggingFaceStreams.recognise, WebDatasetStreams.recognise]
+    hooks.RECOGNISERS[:] = [
+        StreamsWithOwnLoader.recognise,
+        HuggingFaceStreams.recognise,
+        WebDatasetStreams.recognise,
+    ]
     hooks.BEFORE_LOAD[:] = [make_loaded_states_last_one_iter]
     DataLoader.worker_init_fn = WorkerInitFn()  # type: ignore[assignment]
     DataLoader.check_worker_number_rationality = ConstructionNotice(DataLoader)  # type: ignore[method-assign, assignment]

@@ -23,6 +23,3 @@ def refuse_repeats(loader: Any, on_error: str) -> None:
                 'loader\'s state_dict() where you can. Or use on_error="replace", which drops none: this '
                 "resume then repeats as many batches as the saved epoch had dropped, and no later one does."
             )
-
-
-warn_of_repeats = refuse_repeats

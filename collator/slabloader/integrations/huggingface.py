@@ -210,7 +210,7 @@ class _Kept:
         if self._spent_epoch == self.iteration:
             return self._rest_of_spent_epoch()
         self._spent_epoch = None
-        runtime_of(self.base_dataloader).expect_read_ahead()
+        runtime_of(self.base_dataloader).expect_read_ahead(allows_looks=True)
         if (seed := vars(base := self.base_dataloader).get(_TRAINER_SEED)) is not None:
             runtime_of(base).set_origin(seed, self.iteration, 0)
         self._running_epoch = self.iteration
