@@ -28,8 +28,8 @@ def watch_subclasses(applies: Callable[[Any], bool]) -> None:
     if ENVIRONMENT not in os.environ or "__init_subclass__" in vars(DataLoader):
         return
 
-    def __init_subclass__(kind: type, /, **keywords: Any) -> None:
-        super(DataLoader, kind).__init_subclass__(**keywords)  # type: ignore[arg-type]
+    def __init_subclass__(kind: Any, /, **keywords: Any) -> None:
+        super(DataLoader, kind).__init_subclass__(**keywords)
         _replace_iter(kind, applies)
 
     DataLoader.__init_subclass__ = classmethod(__init_subclass__)  # type: ignore[assignment]

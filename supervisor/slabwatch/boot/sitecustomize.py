@@ -37,7 +37,7 @@ def _guarded(execute):  # type: ignore[no-untyped-def]
         try:
             execute(*arguments, **options)
         finally:
-            _shield()  # type: ignore[no-untyped-call]
+            _shield()
             _dump["arm"]()
 
     return guarded
