@@ -56,10 +56,3 @@ void signal_die_with_parent(pid_t parent, uint64_t tag) {
     prctl(PR_SET_PDEATHSIG, SIGCONT);
     survive(SIGCONT);
 }
-
-static void stop(int signum) {
-    (void)signum;
-    raise(SIGSTOP);
-}
-
-void signal_stop_on(int signum) { install(signum, stop); }

@@ -15,7 +15,4 @@ void signal_survive(int signum);
  * then this process. */
 void signal_die_with_parent(pid_t parent, uint64_t tag);
 
-/* The signal stops this process. faulthandler chains to this, to stop right after a dump. */
-void signal_stop_on(int signum);
-
 #endif
