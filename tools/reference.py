@@ -26,6 +26,7 @@ PAGES = {
         ("Pinning", "slabloader.slabs.pinning"),
         ("Bad samples", _LOADER + "report.bad_samples"),
         ("Recovery", _LOADER + "execution.process.recovery"),
+        ("A new worker's proof", _LOADER + "execution.process.proof"),
         ("Held generators", _LOADER + "sampling.held_generators"),
         ("Resuming", _LOADER + "state"),
         ("The format of a state", _LOADER + "state.format"),

@@ -2,7 +2,7 @@
 
 Those of Python, NumPy and torch are found in attributes, slots, closures, lists and dicts, and in the
 globals, modules and classes that their code names. The search runs none of that code, and its cost does not
-grow with the data. So it ends after 5,000 objects, and 300 more that only an installed package's code names.
+grow with the data. So it ends after 5,000 objects, and 100 more that only an installed package's code names.
 It enters a container of over 64 items only if the first item holds a generator.
 
 Many generators are made on first use, so a process that has to restore any first loads one batch and drops
@@ -13,6 +13,7 @@ import collections
 import functools
 import gc
 import itertools
+import os
 import sys
 import sysconfig
 import types
@@ -27,10 +28,11 @@ from slabloader.errors import is_from_a_handler
 from slabloader.loader.sampling.randomness import is_own_generator
 
 _MOST_OBJECTS = 5000  # the search runs as each worker starts, so it must end within milliseconds
-_MOST_IN_PACKAGES = 300  # Their code names far more than a program's does, and seldom a generator.
+# An installed package's code names far more than a program's does, and seldom a generator.
+_MOST_IN_PACKAGES, _MOST_FOR_EACH_NAME, _MOST_METHODS = 100, 12, 12
 _MOST_ITEMS = 64  # a longer container is data, unless its first item holds a generator
 _MOST_GLANCES = 64  # These are looks at the first item of such a container.
-_MOST_ATTRIBUTES = 256
+_MOST_ATTRIBUTES, _MOST_SCOPES = 256, 16
 _ENTRY_POINTS = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "forward")
 _LEAVES = (
     str,
@@ -49,9 +51,7 @@ _LEAVES = (
 _CONTAINERS = (dict, collections.OrderedDict, list, tuple, collections.deque)
 # The code of these draws from the global generators or from one that it is given, so it is not followed.
 _NOT_FOLLOWED = sys.stdlib_module_names | {"torch", "numpy", "slabloader", "slabwatch"}
-_LIBRARIES = tuple(
-    {sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")} | {str(Path(__file__).parents[2])}
-)
+_LIBRARIES = sysconfig.get_path("stdlib"), str(Path(__file__).parents[2])
 
 Attributes = Callable[[Any], Iterable[tuple[Any, Any]]]
 
@@ -153,12 +153,18 @@ class _Search:
         self._seen: dict[int, Any] = {}  # It keeps each alive, so that no other object gets its id.
         self._outer: dict[int, Any] = {}  # In a glance, the search's own, to which a record may point back.
         self._glances_left = _MOST_GLANCES
-        self._named_by_packages: list[tuple[str, Any]] = []
+        self._functions_of_packages: list[tuple[str, Any]] = []
 
     def run(self, roots: dict[str, Any]) -> list[tuple[str, Any]]:
         """What only a package names comes last, so that it cannot crowd out the program's own objects."""
-        found = list(self._walk(roots.items(), _MOST_OBJECTS, self._named_by_packages))
-        return found + list(self._walk(self._named_by_packages, _MOST_IN_PACKAGES, None))
+        found = list(self._walk(roots.items(), _MOST_OBJECTS, self._functions_of_packages))
+        enough = len(self._seen) + _MOST_IN_PACKAGES
+        for path, function in self._functions_of_packages:
+            for name, part in _globals_of(function):
+                if len(self._seen) >= enough:
+                    return found
+                found += self._walk([(f"{path}.{name}", part)], _MOST_FOR_EACH_NAME, None)
+        return found
 
     def _walk(
         self, roots: Iterable[tuple[str, Any]], most: int, put_off: list[tuple[str, Any]] | None
@@ -185,7 +191,7 @@ class _Search:
                 add(f"{path}.", _parts(value, self._attributes))
                 if type(value) is types.FunctionType:
                     if put_off is not None and is_library_code(value.__code__):
-                        put_off += [(f"{path}.{name}", part) for name, part in _globals_of(value)]
+                        put_off.append((path, value))
                     else:
                         add(f"{path}.", _globals_of(value))
             except Exception as error:  # an object too odd to look into
@@ -256,10 +262,10 @@ def _globals_of(function: Any) -> Iterator[tuple[str, Any]]:
     names = _names_in(function)
     scopes, opened = [("", function.__globals__)], set[int]()
     for prefix, scope in scopes:
-        for name in names:
+        for name in filter(scope.__contains__, names):
             if not issubclass(kind := type(value := scope.get(name)), types.ModuleType | type):
                 yield prefix + name, value.__func__ if kind in (staticmethod, classmethod) else value
-            elif id(value) not in opened:
+            elif id(value) not in opened and len(scopes) < _MOST_SCOPES:
                 opened.add(id(value))
                 inner = object.__getattribute__(value, "__dict__")
                 if _is_followed(
@@ -273,7 +279,8 @@ def _is_followed(module: Any) -> bool:
 
 
 def is_library_code(code: types.CodeType) -> bool:
-    return code.co_filename.startswith(_LIBRARIES)
+    """There may be several `site-packages` and `dist-packages`, such as the user's and the system's."""
+    return code.co_filename.startswith(_LIBRARIES) or f"-packages{os.sep}" in code.co_filename
 
 
 def with_inner(code: types.CodeType) -> Iterator[types.CodeType]:
@@ -289,7 +296,8 @@ def _names_in(function: Any) -> list[str]:
     code = function.__code__
     if is_library_code(code) and not _is_followed(function.__globals__.get("__name__")):
         return []
-    return list(dict.fromkeys(name for each in with_inner(code) for name in each.co_names))
+    names = dict.fromkeys(name for each in with_inner(code) for name in each.co_names)
+    return list(filter(str.isidentifier, names))  # Tools that rewrite code add the others.
 
 
 @functools.lru_cache(256)
@@ -299,9 +307,13 @@ def _parts_of_class(kind: type) -> Iterable[tuple[str, Any]]:
     names = [*_ENTRY_POINTS]
     names += [name for name, part in members.items() if type(part) is types.MemberDescriptorType]
     names += [name for name, part in members.items() if is_own_generator(part)]
+    room = _MOST_METHODS
     for name in names:
         function = members.get(name)
         function = function.fget if type(function) is property else function
-        if type(function) is types.FunctionType:
-            names += [each for each in _names_in(function) if each in members and each not in names]
+        if type(function) is types.FunctionType and (room or not is_library_code(function.__code__)):
+            new = [each for each in _names_in(function) if each in members and each not in names]
+            if is_library_code(function.__code__):
+                room -= len(new := new[:room])
+            names += new
     return [(name, members[name]) for name in names if name in members]
