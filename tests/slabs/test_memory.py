@@ -1,6 +1,7 @@
 """The pool holds what is needed and no more, and a shortage is an error."""
 
 import ctypes
+import itertools
 import multiprocessing.reduction
 import os
 import resource
@@ -207,3 +208,16 @@ def test_prefetch_memory_is_kept():
     loader = drop_in(Ramp(30), num_workers=2, prefetch_factor=8, prefetch_memory=2 * BATCH_BYTES)
     assert all(is_batch(rows, at) for at, (rows, _) in enumerate(loader))
     assert pool_bytes(loader) <= 6 * BATCH_BYTES
+
+
+@pytest.mark.native
+def test_a_few_batches_that_are_held_together_reuse_their_slabs_and_many_go_back():
+    loader = drop_in([np.broadcast_to(np.uint8(0), 4 << 20)] * 16, 1)
+    batches, mappings = iter(loader), []
+    for _ in range(4):
+        step = list(itertools.islice(batches, 4))
+        mappings += [each.untyped_storage().slab_field.lease.mapping for each in step]
+        step.clear()
+    assert len(set(mappings)) == 4
+    count = len(list(loader))
+    assert count == 16 and pool_bytes(loader) <= 11 * (4 << 20)

@@ -34,6 +34,7 @@ cdef extern from "Python.h":
 cdef enum:
     MAX_LEASES = 1024  # each is a mapping, and a process may have 65,530; further batches are copied out
     CHECKED_SIZE = 1 << 20  # reading the memory limits costs more than allocating less than this
+    RECURRING_RESERVES = 5  # ten batches. What the program holds beyond that goes back once it is dropped.
     HEADROOM = 32 << 20  # what a new slab must leave for the interpreter
 
 cdef dict open_pools = {}  # token -> weak reference
@@ -348,11 +349,10 @@ cdef class Pool:
         lease.slabs, lease.hold = self.slabs, hold
         lease.mapping.held = hold == SLAB_READER
         live_leases += 1
-        if hold == SLAB_WRITER:
-            slab_note_in_flight(self.slabs.table, slab_table_usage(self.slabs.table).in_flight)
-        elif self.pinner is not None:
+        usage = slab_table_usage(self.slabs.table)
+        slab_note_in_flight(self.slabs.table, usage.in_flight)
+        if self.pinner is not None and hold == SLAB_READER:
             # Pinning is slow, so keep all that was ever in use at once, behind fences or in the program.
-            usage = slab_table_usage(self.slabs.table)
             slab_note_in_flight(self.slabs.table, usage.total - usage.spare)
             if lease.mapping.release_into is None:
                 self.pinner.note_arrival(lease.mapping)
@@ -392,9 +392,13 @@ cdef class Pool:
         cdef Slabs slabs = self.slabs
         cdef int index = slab_take_empty(slabs.table, size, hold, slabs.pid)
         cdef slab_usage usage = slab_table_usage(slabs.table)
+        cdef uint64_t taken = usage.total - usage.spare + usage.growing, reserve = slab_reserve(slabs.table)
         cdef int error = ENOMEM
         if index < 0:
             return -1
+        # A program that holds a few batches at once, to accumulate gradients, will do so again.
+        if reserve < taken <= RECURRING_RESERVES * reserve:
+            slab_note_in_flight(slabs.table, taken - reserve)
         try:
             if size < CHECKED_SIZE or usage.growing + HEADROOM <= available_memory():
                 with nogil:

@@ -152,7 +152,6 @@ class MemoryLimit:
         self._warned = True
         fetcher.found().warnings.append(
             f"A worker {reason}. It is replaced only when its stream ends, because a replacement would have "
-            "to read the stream again from its start. Give the stream a state_dict() that holds all of its "
-            "state."
+            "to read the stream again from its start."
         )
         return None
