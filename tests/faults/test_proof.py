@@ -12,6 +12,7 @@ from torch.utils.data import TensorDataset
 
 from slabloader import DataLoader, WorkerError
 from slabloader.loader.execution.process import probation, proof
+from slabwatch import beats
 from tests.collate.helpers import assert_same
 from tests.faults.helpers import FORK, is_gone, the
 from tests.leaks import wait_until
@@ -249,3 +250,16 @@ def test_the_deadline_grows_with_the_slowest_batch(tmp_path, monkeypatch):
     trouble = Trouble(tmp_path, [5], datasets.kill)
     dataset = Calls(lambda index: time.sleep(0.5 * (index == 0)) or trouble(index) or index)
     assert len(list(load(dataset))) == 2
+
+
+def test_a_replay_that_moves_is_a_heartbeat(tmp_path, monkeypatch):
+    class Slow(datasets.TroubledStream):
+        def load(self, index):
+            if self.trouble.tries.count(10) and not self.trouble.tries.count("beat"):
+                time.sleep(0.2)
+            return super().load(index)
+
+    trouble = Trouble(tmp_path, [10], datasets.kill)
+    monkeypatch.setattr(beats, "heartbeat", lambda: trouble.tries.add("beat"))
+    assert indices_of(load(Slow(trouble))) == list(range(23))
+    assert trouble.tries.count("beat")

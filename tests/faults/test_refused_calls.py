@@ -17,6 +17,7 @@ import pytest
 from slabloader import DataLoader
 from slabwatch.workers import WorkerGroup
 from tests.faults.helpers import FORK
+from tests.leaks import wait_until
 from tests.slabs.helpers import BATCH_BYTES, Ramp, churn, drop_in, in_child, is_batch, pool_bytes
 from tests.supervisor import targets
 from tests.supervisor.groups import ask, await_events
@@ -109,7 +110,7 @@ def test_without_holes_the_pool_counts_what_it_keeps_and_gives_back_the_files_en
     in_child(check)
 
 
-def test_without_subreapers_a_dead_workers_daemons_end_and_a_living_ones_stay():
+def test_without_subreapers_a_dead_workers_daemons_end_and_a_living_ones_stay(tmp_path):
     def check():
         refuse(SUBREAPERS)
         group = WorkerGroup(targets.serve, 2, start_method="fork", title="test")
@@ -118,9 +119,11 @@ def test_without_subreapers_a_dead_workers_daemons_end_and_a_living_ones_stay():
         await_events(group)
         assert not any(map(running, doomed)) and all(map(running, spared))
         group.close()
-        assert not any(map(running, spared))
+        assert all(map(running, spared))
+        (tmp_path / "spared").write_text(" ".join(map(str, spared)))
 
     in_child(check)
+    assert wait_until(lambda: not any(running(int(pid)) for pid in (tmp_path / "spared").read_text().split()))
 
 
 def test_without_subreapers_a_jobs_daemon_ends_with_it(tmp_path):

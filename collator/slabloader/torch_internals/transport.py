@@ -90,11 +90,6 @@ def map_shared_storage(fd: int, nbytes: int) -> torch.UntypedStorage:
     return storage
 
 
-def has_manager_proxies() -> bool:
-    managers = sys.modules.get("multiprocessing.managers")
-    return managers is not None and bool(managers.BaseProxy._address_to_local)
-
-
 def is_spawning() -> bool:
     """Whether the pickle in progress starts a process, and so may carry descriptors."""
     return multiprocessing.context.get_spawning_popen() is not None

@@ -135,8 +135,6 @@ class Fetcher:
                 raise WorkerError(f'{text} To let a new worker start it over, use on_worker_death="replace".')
             raise RuntimeError(f"{text} If the program has changed, load {{}} to start afresh.")
 
-    _report_missing_generators = _require_generators
-
     def _new_sink(self, capacity: int) -> Any:
         """Our own collator takes each sample as it comes. Any other wants the list."""
         return Builder(self._pool, capacity, self._config.recipe.pad, True) if self._writes_rows else []

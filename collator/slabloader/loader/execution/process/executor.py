@@ -42,6 +42,7 @@ from slabloader.loader.report import failures
 from slabloader.slabs._pool import Pool
 from slabloader.slabs.transport import pack
 from slabloader.system.native import gate
+from slabwatch import beats
 from slabwatch.workers import Exited, Stalled, WorkerGroup
 
 # Python's handler for a signal that comes just before poll(), or to another thread, runs only after it.
@@ -73,6 +74,8 @@ class ProcessExecutor(Executor):
         with gate:
             for worker, state in zip(self._workers, itertools.cycle(epoch.progress.workers)):
                 worker.state = state
+                if are_new and state != START:
+                    self._catching_up[worker.index] = 0
                 self._send(worker, pickle.dumps(self._begin._replace(state=state if are_new else None)))
             self._is_sound = True
 
@@ -98,6 +101,7 @@ class ProcessExecutor(Executor):
         self._decisions: list[recovery.RecoveryDecision] = []
         self._heard = 0.0
         self._probations: dict[int, Probation] = {}
+        self._catching_up: dict[int, int] = {}  # The progress of each that takes over, until it answers.
         self._slowest_ms = 0
         self._failure: failures.Frozen | None = None  # why it has given up
         self._is_sound = self._has_events = self._wait_was_broken = False
@@ -182,9 +186,18 @@ class ProcessExecutor(Executor):
                 raise RuntimeError(f"DataLoader timed out after {self._config.timeout} seconds")
             began = time.perf_counter()
             self._poll(workers, min(left, _LONGEST_WAIT_S), since)
+            if self._catching_up:
+                self._beat_for_replays()
             if self._probations and self._config.sample_timeout is None:
                 self._keep_deadlines(time.perf_counter() - began)
         self._wait_was_broken = False
+
+    def _beat_for_replays(self) -> None:
+        """A replay can take long, and slabwatch would take that for a hang."""
+        for index, seen in list(self._catching_up.items()):
+            self._catching_up[index] = now = self._workers[index].heartbeat[heartbeat.PROGRESS]
+            if seen and now != seen:
+                beats.heartbeat()
 
     def _keep_deadlines(self, waited_s: float) -> None:
         for probation in list(self._probations.values()):
@@ -276,6 +289,8 @@ class ProcessExecutor(Executor):
         task.outcome, task.samples = OUTCOMES[reply.outcome], reply.samples
         worker.retiring = worker.retiring or response.retiring
         worker.blameless_deaths, self._wait_was_broken = 0, False
+        if self._catching_up:
+            self._catching_up.pop(worker.index, None)
         if self._probations and worker.index in self._probations:
             self._end_probation(worker, task, reply)
         if task.outcome is _BATCH and not task.abandoned:
@@ -374,6 +389,7 @@ class ProcessExecutor(Executor):
         self._slowest_ms = max(self._slowest_ms, *(w.heartbeat[heartbeat.SLOWEST_MS] for w in self._workers))
         worker.proof = self._proof_for(worker)
         self._launch(group, worker)
+        self._catching_up[worker.index] = 0
         if not decision.is_routine:
             self._probations[worker.index] = Probation(decision, self._slowest_ms / 1000, self._workers)
             group.note_restart(worker.index, decision.what)
@@ -386,7 +402,7 @@ class ProcessExecutor(Executor):
         if worker.trail is not None:
             return Proof(heartbeat.PROVING, worker.trail.begin, worker.trail, None)
         lost = next((task for task in worker.tasks if task.is_untried), None)
-        return lost and Proof(lost.serial, self._begin, None, lost.load())
+        return None if lost is None else Proof(lost.serial, self._begin, None, lost.load())
 
     def _answer(self, task: WorkerTask, error: failures.Frozen | None) -> None:
         task.outcome, task.packed = Outcome.ERROR if error else Outcome.ENDED, (error, {}, ())

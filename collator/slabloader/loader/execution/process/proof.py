@@ -1,8 +1,9 @@
 """How a new worker shows that it loads what the old one did, for a map-style dataset that has no state_dict.
 
-A worker sends a checksum with a batch whenever that fits a hundredth of its time, which is with every batch
-that takes over a millisecond or two. The trainer keeps the latest, and the batches that have followed it.
-The new worker loads all of those again, from the same generators, and the checksum must be equal.
+A worker sends a checksum with a batch whenever that fits half a percent of its time, which is with every
+batch that takes over some milliseconds. The trainer keeps the latest, and the indices of the batches that
+have followed it. The new worker loads all of those again, from the same generators, and the checksum must be
+equal.
 
 That cannot show two things, which therefore have their own tests:
 
@@ -27,7 +28,7 @@ from slabloader.loader.sampling.checksum import evidence
 from slabloader.loader.sampling.held_generators import held_by_path, is_library_code
 from slabloader.loader.sampling.randomness import Snapshot
 
-_PAUSE = 100  # This many times the cost of a checksum passes before the next.
+_PAUSE = 200  # This many times the cost of a checksum passes before the next.
 _ALWAYS_FIRST = 2  # An epoch's first batches all get one, so that none is left from the epoch before.
 
 _UNREADABLE = "its batches hold nothing that can be compared without running their own code"
