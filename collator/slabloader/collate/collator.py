@@ -44,7 +44,8 @@ class _Memory:
         self.private: Pool | None = None
 
     def pools(self) -> "list[Pool]":
-        return list(filter(None, (self.private, self._shared and self._shared.by_pid.get(os.getpid()))))
+        shared = self._shared.by_pid.get(os.getpid()) if self._shared else None
+        return [pool for pool in (self.private, shared) if pool is not None]
 
     def let_go_of_pools(self) -> None:
         """They stay, since they hold the statistics, and workers may be writing to one."""

@@ -43,7 +43,7 @@ def _snapshot_of_array(array: np.ndarray[Any, Any]) -> Any:
     """Negative strides are kept, since a copy without them would hide why torch refuses the array."""
     if any(stride % (array.itemsize or 1) for stride in array.strides):
         return array
-    flipped = [axis for axis, stride in enumerate(array.strides) if stride < 0]
+    flipped = tuple(axis for axis, stride in enumerate(array.strides) if stride < 0)
     return np.flip(np.flip(array, flipped).copy(order="K"), flipped) if flipped else array.copy(order="K")
 
 
