@@ -1,5 +1,7 @@
 """LitData and Mosaic streaming, on local files: each sample comes once, or the error names their loader."""
 
+import gc
+import importlib.util
 import itertools
 import os
 import signal
@@ -28,7 +30,12 @@ def litdata_stream(tmp_path, monkeypatch):
         cache[row] = {"row": row}
     cache.done()
     cache.merge()
-    return lambda: StreamingDataset(str(tmp_path), shuffle=True)
+    made = []
+    yield lambda: made.append(StreamingDataset(str(tmp_path), shuffle=True)) or made[-1]
+    for each in made:  # Read in this process, it leaves its chunks open.
+        each._close_reader()
+    made.clear()
+    gc.collect()
 
 
 def rows(batches):
@@ -101,6 +108,7 @@ def check_mosaic_streaming(folder):
             list(iterator)
 
 
+@pytest.mark.skipif(not importlib.util.find_spec("streaming"), reason="mosaicml-streaming is not installed")
 def test_mosaic_streaming_loads_and_is_neither_resumed_nor_given_a_new_worker(
     programs, tmp_path, monkeypatch
 ):
