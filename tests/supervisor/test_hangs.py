@@ -126,11 +126,11 @@ def test_what_is_no_hang(programs):
         "beat and exited": "os.waitpid(in_fork(heartbeat), 0); time.sleep(1)",
         "beat and is a zombie": "in_fork(heartbeat); time.sleep(1)",
         "beat and ran another program": "heartbeat(); os.execlp('sleep', 'sleep', '1')",
-        "a fork that never beats": "heartbeat(); in_fork(rest); beat_for(1)",
+        "a fork that never beats": "heartbeat(); pid = in_fork(rest); beat_for(1); os.kill(pid, 9)",
         "another process suspends": "with no_heartbeat():\n"
-        " in_fork(lambda: (heartbeat(), rest()))\n"
+        " pid = in_fork(lambda: (heartbeat(), rest()))\n"
         " with no_heartbeat(): pass\n"
-        " time.sleep(1)",
+        " time.sleep(1); os.kill(pid, 9)",
         "a fork leaves the block": "with no_heartbeat():\n heartbeat()\n if os.fork(): time.sleep(1)",
         "traced": "import ctypes\n"
         "traced = lambda: ctypes.CDLL(None).ptrace(0, 0, 0, 0) or (heartbeat(), time.sleep(1))\n"
