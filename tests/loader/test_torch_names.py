@@ -46,7 +46,7 @@ def test_holding_the_workers_does_not_keep_them_alive(loader_type):
 
 
 def test_a_terminated_worker_is_replaced_and_its_item_follows():
-    iterator = iter(slabloader.DataLoader(Pids(), None, num_workers=1))
+    iterator = iter(slabloader.DataLoader(Pids(), None, num_workers=1, on_worker_death="replace"))
     (worker,) = iterator._workers
     first = next(iterator)
     worker.terminate()
