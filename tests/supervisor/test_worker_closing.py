@@ -5,6 +5,7 @@ import signal
 
 import psutil
 import pytest
+from torch.utils.data._utils import MP_STATUS_CHECK_INTERVAL
 
 from slabwatch import linux
 from slabwatch.workers import supervisor
@@ -15,6 +16,10 @@ from tests.supervisor.programs import running
 from tests.supervisor.test_worker_teardown import trainer as trainer
 
 METHODS = ["fork", "spawn", "forkserver"]
+
+
+def test_the_grace_is_torchs(start):
+    assert start()._config.grace == MP_STATUS_CHECK_INTERVAL
 
 
 def test_a_later_worker_has_the_graces_of_those_before_it_too(start, tmp_path):

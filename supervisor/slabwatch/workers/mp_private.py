@@ -119,7 +119,7 @@ def fork_from_server(main: Callable[..., object], fds: list[int]) -> int:
         with open(request, "wb") as file:
             pickle.dump({"sys_path": [*sys.path, _ROOT]}, file)
             pickle.dump(types.SimpleNamespace(_bootstrap=main), file)
-        return forkserver.read_signed(status)
+        return int(forkserver.read_signed(status))
     finally:
         os.close(status)
 

@@ -146,7 +146,7 @@ def _may_carry_the_epoch(indices: Any) -> bool:
 
 def _is_named_by_workers(config: Config, attribute: _Attribute) -> bool:
     """The __iter__ of a dataset that has indices serves the trainer, as its sampler."""
-    kind = type(attribute.owner)
+    kind: Any = type(attribute.owner)
     entries = [
         "__call__",
         "forward",

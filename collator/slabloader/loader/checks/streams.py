@@ -165,9 +165,9 @@ class UnshardedStream(Check):
             return None
         kind = type(self._config.dataset)
         code = getattr(kind.__iter__, "__code__", None)
-        place = f" ({code.co_filename}:{code.co_firstlineno})" if code else ""
+        where = f" ({code.co_filename}:{code.co_firstlineno})" if code else ""
         return (
-            f"{kind.__name__}.__iter__{place} gives every worker the same items, so each comes "
+            f"{kind.__name__}.__iter__{where} gives every worker the same items, so each comes "
             f"{self._config.workers} times in an epoch. Have it take one share, by the id and num_workers of "
             "torch.utils.data.get_worker_info(), or use num_workers=1."
         )

@@ -6,10 +6,11 @@ bad samples, and sums up the rest.
 - One bad sample is always allowed. Where the epoch's length is unknown, `max_bad_fraction` is taken of the
   samples so far, but of at least 1,000, and checked again at the end.
 - A replacement is chosen by the seed, the epoch and the row, from up to 16,384 of this rank's indices. With
-  torch's samplers they are spread over the epoch. With any other they are its first, and the loader draws
-  that far ahead. A sampler with a `state_dict` gives 1,024, because they are saved with it.
-- A `__getitems__` that fails is called for single samples, to find the bad one. With a collate function it is
-  then called once more, for the good ones. So such a batch costs two or three times as much.
+  torch's samplers they are spread over the epoch. With any other they come from the same batch and earlier
+  ones, so nothing is drawn ahead.
+- Under `"skip"` and `"replace"`, a `__getitems__` that fails is called for single samples, to find the bad
+  one. With a collate function it is then called once more, for the good ones. So such a batch costs two or
+  three times as much.
 - In a stream, the next sample is the replacement. A sample that keeps killing its worker ends the stream with
   a `WorkerError`.
 """
