@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import json
 import random
 import signal
 
@@ -12,6 +13,7 @@ from torch.utils.data import DistributedSampler, IterableDataset
 
 from slabloader import DataLoader, WorkerError, messages
 from slabloader.loader.fetch import stream_replay
+from tests.collate.helpers import assert_same
 from tests.faults.helpers import FORK
 from tests.loader import datasets, zoo
 from tests.loader.datasets import Augmented, Calls, StatefulSampler, StatefulStream, Stream, Trouble
@@ -368,6 +370,28 @@ def test_a_collate_function_may_share_its_generator_with_the_training_step(caplo
     head = indices_of(batch for batch in itertools.islice(loader, 3) if torch.rand(1) >= 0)
     loader.load_state_dict(loader.state_dict())
     assert (head + indices_of(loader), logged(caplog)) == (list(range(23)), [])
+
+
+def test_a_stream_may_share_its_generators_with_the_training_step_unless_its_order_does():
+    class Buffered(zoo.BufferedStream):
+        def __init__(self):
+            super().__init__()
+            self.generator = random
+
+    def trained(batches):
+        return [batch for batch in batches if next_draws()]
+
+    def rest_twice(kind):
+        seed_all()
+        iterator = iter(first := DataLoader(kind(), 4))
+        trained(itertools.islice(iterator, 3))
+        state, rest = json.loads(json.dumps(first.state_dict())), trained(iterator)
+        (second := DataLoader(kind(), 4)).load_state_dict(state)
+        return trained(second), rest
+
+    assert_same(*rest_twice(Stream))
+    with pytest.raises(RuntimeError, match="other samples"):
+        rest_twice(Buffered)
 
 
 def test_a_bad_first_sample_does_not_fail_the_trial_of_a_state():

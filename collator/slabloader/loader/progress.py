@@ -79,6 +79,9 @@ class Cursor(NamedTuple):
         None  # A version of the format, and up to where `checksum` is of its kind.
     )
     had_ended: bool = False  # After a resume it stands for `ended`, until its worker has answered once.
+    # With no workers the training step draws from the stream's generators too. So a replay can repeat only
+    # the last batch's draws, from this snapshot. It holds no state.
+    before_last: DatasetSnapshot | None = None
     failure: str | None = None  # The dataset's state_dict() raised this, so its state is lost.
 
 

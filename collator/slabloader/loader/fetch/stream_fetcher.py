@@ -15,7 +15,10 @@ from slabloader.loader.sampling.checksum_v2 import checksum_v2
 from slabloader.loader.sampling.randomness import Snapshot, differing
 from slabloader.torch_internals import seed_datapipe
 
-_DRAWS_CHECKED_EVERY = 16  # snapshots, of a stream that has not drawn from the generators
+_ALWAYS_WATCHED, _DRAWS_CHECKED_EVERY = (
+    4,
+    16,
+)  # batches or snapshots, of a stream that has not drawn from the generators
 _CHECKED_SAMPLES = 4
 _FROM_THE_START = DatasetSnapshot(b"", 0, 0, {})
 _GENERATOR_HAS_ENDED = (
@@ -43,6 +46,7 @@ class StreamFetcher(Fetcher):
         self.cursor, self._iterator, self._is_open = Cursor(), None, False
         self.dataset_state.follow(None)
         self._snapshots, self._draws = 0, True
+        self._batches, self._shares_generators = 0, False
         if not self._config.workers:  # the dataset outlasts this fetcher
             self._is_used, self._cut_short = epoch_config.seed[1] > 0, epoch_config.after_cut_short
 
@@ -82,17 +86,33 @@ class StreamFetcher(Fetcher):
 
     def fetch(self, number: int, indices: Any, retry: RetryPlan | None = None) -> Any:
         self.open()
-        consumed, ended, _, _, latest, *_ = self.cursor
+        consumed, ended, crc, _, latest, *_ = self.cursor
         if ended:
             return self._nothing(Outcome.ENDED)
         if self._draws and not self._config.workers and latest and latest.consumed == consumed:
             # The training step may have drawn since.
             self.cursor = self.cursor._replace(latest=latest._replace(random=self._drawn()))
+        random = None
+        if self._checks and not self._config.workers:
+            if (
+                self._shares_generators
+                or self._batches < _ALWAYS_WATCHED
+                or not self._batches % _DRAWS_CHECKED_EVERY
+            ):
+                random = self.generators.snapshot()
+            self._batches += 1
         try:
             return self._read_batch(indices or self._config.batch_size or 1)
         finally:
+            if random is not None:
+                self._note_draws(DatasetSnapshot(b"", consumed, crc, random))
             self._cut_short = not self.cursor.ended
             self._keep_up_the_snapshots()
+
+    def _note_draws(self, before: DatasetSnapshot) -> None:
+        self._shares_generators = self._shares_generators or self.generators.snapshot() != before.random
+        if self._shares_generators and self.cursor.checksum != before.checksum:
+            self.cursor = self.cursor._replace(before_last=before)
 
     def _keep_up_the_snapshots(self) -> None:
         is_for_next_epoch = self.cursor.ended and self._config.persistent

@@ -259,11 +259,14 @@ class ReplayingStreamFetcher(StreamFetcher):
         else:
             self._load_snapshot(origin, saved)
         compares, size = target.checksum is not None and not self._is_trusted, self._config.batch_size or 1
-        report_at = time.monotonic() + _FIRST_REPORT_S
+        report_at, last = time.monotonic() + _FIRST_REPORT_S, target.before_last
         while not self.cursor.ended and self.cursor.consumed < target.consumed + target.ended:
+            if last is not None and self.cursor.consumed == last.consumed:
+                self.generators.restore(last.random)
+                self.cursor = self.cursor._replace(checksum=last.checksum)
             self._read_and_drop(size if target.ended else min(size, target.consumed - self.cursor.consumed))
             slabwatch.heartbeat()
-            if compares and fails_early and self.cursor.first not in (None, target.first):
+            if compares and fails_early and last is None and self.cursor.first not in (None, target.first):
                 return False
             if time.monotonic() > report_at:
                 report_at = time.monotonic() + _REPORT_EVERY_S

@@ -49,8 +49,9 @@ def checksum(value: Any, crc: int = 0, depth: int = _DEEPEST) -> int:
 
 
 def _read(value: Any, found: Found, budget: int, depth: int) -> None:
+    kind: type = type(value)
     try:
-        _reader_of(type(value))(value, found, budget, depth)
+        _reader_of(kind)(value, found, budget, depth)
     except Exception as error:
         if is_from_a_handler(error):
             raise
@@ -160,7 +161,8 @@ def _image(image: Any, found: Found, budget: int, depth: int) -> None:
 
 def _stored(value: Any) -> dict[str, Any]:
     stored: dict[str, Any] = {}
-    for name, descriptor in _storage_of(type(value)):
+    kind: type = type(value)
+    for name, descriptor in _storage_of(kind):
         try:
             content = descriptor.__get__(value)
         except AttributeError:  # an empty slot
@@ -191,7 +193,7 @@ _attributes = _first(lambda value: _stored(value).values())
 _BY_BASE: dict[type, Reader] = {
     int: _leaf(int.__int__),
     float: _leaf(float.__float__),
-    complex: _leaf(complex.__getnewargs__),
+    complex: _leaf(complex.__repr__),
     str: _text(str),
     bytes: _text(bytes),
     bytearray: _text(bytearray),

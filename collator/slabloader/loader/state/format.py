@@ -29,7 +29,7 @@ from slabloader.loader.sampling.randomness import Snapshot
 
 VERSION = 3
 
-_SNAPSHOTS = ("latest", "earlier", "start")
+_SNAPSHOTS = ("latest", "earlier", "start", "before_last")
 
 
 def encode_random(snapshot: Snapshot) -> dict[str, str]:
