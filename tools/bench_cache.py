@@ -1,4 +1,4 @@
-"""Measures SharedCache and SharedList: python tools/bench_cache.py [copies] [fill] [reads] [list]
+"""Measures SharedCache and SharedList: python tools/bench_cache.py [copies] [fill] [reads] [digest] [list]
 
 It prints Markdown, and takes about a minute on two idle cores.
 
@@ -6,6 +6,7 @@ copies  Two ranks of two workers, which share nothing but a key, shuffle all sam
         they hold, less what they held before, is given in multiples of the data.
 fill    fill()'s rate for three sizes of dataset, with and without the time that its workers take to start.
 reads   What one read of a cached sample costs, beside unpickling it.
+digest  What it costs a process, in each epoch, to see whether its dataset has changed.
 list    What a million paths add to the private memory of each of four workers that read them all.
 """
 
@@ -27,6 +28,7 @@ from benchmark.report import machine, ms, progress, section, table
 from torch.utils.data import DataLoader
 
 from slabloader.datasets import SharedCache, SharedList
+from slabloader.digest import digest
 from slabwatch.units import format_size
 
 SAMPLES, SAMPLE_BYTES = 4000, 64 << 10
@@ -184,6 +186,20 @@ def path_of(index):
     return f"/data/imagenet/train/n{index % 1000:08}/n{index % 1000:08}_{index:07}.JPEG"
 
 
+def digests():
+    rows = []
+    for name, make in {
+        "an array of 1 GiB": lambda: np.ones(1 << 30, np.uint8),
+        "a million (path, label) tuples": lambda: [(path_of(at), at % 1000) for at in range(PATHS)],
+        "100,000 `Path` objects": lambda: [Path(path_of(at)) for at in range(PATHS // 10)],
+        "a `SharedList` of a million paths": lambda: SharedList(map(path_of, range(PATHS))),
+    }.items():
+        contents, started = make(), time.process_time()
+        digest(contents)
+        rows.append([name, f"{time.process_time() - started:.3f}"])
+    return section("One digest", table(["the dataset holds", "CPU seconds"], rows))
+
+
 class Reader:
     """Each sample is one worker's growth in private memory while it reads every path."""
 
@@ -212,7 +228,7 @@ def shared_list():
 
 
 if __name__ == "__main__":
-    parts = {"copies": copies, "fill": fill, "reads": reads, "list": shared_list}
+    parts = {"copies": copies, "fill": fill, "reads": reads, "digest": digests, "list": shared_list}
     if not set(sys.argv[1:]) <= set(parts):
         sys.exit(__doc__)
     warnings.filterwarnings("ignore", "This DataLoader will create")

@@ -9,8 +9,8 @@ threads, loggers, values shared through `multiprocessing`, and compiled objects 
 attribute that is None counts as absent, so to open a file on first use changes no digest. A read-only memmap
 counts as its file's size and times, since it may be larger than memory.
 
-A class can stand in for its attributes with a method `__digested__`. Digests are not for storing: they differ
-between versions of Python.
+A class can stand in for its attributes with a method `__digested__`. Digests guard against accidents, not
+against forgery. They are not for storing, since they differ between versions of Python.
 """
 
 import array
@@ -34,6 +34,7 @@ import random
 import sys
 import sysconfig
 import types
+import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator
 from multiprocessing.managers import BaseProxy
 from multiprocessing.shared_memory import ShareableList, SharedMemory
@@ -60,6 +61,7 @@ _Anywhere = ctypes.c_char * (1 << 44)  # one type for all sizes, since ctypes ke
 _RUN = 512  # items that go to marshal at once, if they are plain
 _DEEPEST_PLAIN, _LARGEST_PLAIN = 6, 1 << 20  # beyond these, data may hold itself or one part many times
 _LONGEST_TEXT = 256  # that stands for itself
+_CHECKED_BYTES = 1 << 16  # that have one checksum
 _BLOCK_BYTES = 1 << 22  # of an array that has to be copied to be read
 
 
@@ -201,20 +203,17 @@ class _Walk:
         return values.dtype.str, _place_in_file(values) or _bytes_of_array(values)
 
     def tensor(self, value: Any, place: str) -> bytes:
-        with torch.no_grad():
-            plain = torch.Tensor.detach(value)
-            if plain.is_meta:
-                data: Any = tuple(plain.shape)
-            elif plain.is_nested:
-                data = plain.unbind()
-            elif plain.layout is not torch.strided:
-                sparse = plain.to_sparse_coo().coalesce()
-                data = tuple(plain.shape), sparse.indices(), sparse.values()
-            else:
-                data = _as_array(
-                    plain.dequantize() if plain.is_quantized else plain.as_subclass(torch.Tensor)
-                )
-            return self._typed(value, _hash(str(plain.dtype), self.of(data, place)), place)
+        plain = value if type(value) is torch.Tensor else value.as_subclass(torch.Tensor)
+        if plain.is_meta:
+            data: Any = tuple(plain.shape)
+        elif plain.is_nested:
+            data = self.items(plain.unbind(), place)
+        elif plain.layout is not torch.strided:
+            sparse = plain.detach().to_sparse_coo().coalesce()
+            data = tuple(plain.shape), self.items((sparse.indices(), sparse.values()), place)
+        else:
+            data = tuple(plain.shape), _bytes_of_tensor(plain.dequantize() if plain.is_quantized else plain)
+        return self._typed(value, _hash(str(plain.dtype), data), place)
 
     def function(self, value: Any, place: str) -> bytes:
         code, space = value.__code__, value.__globals__
@@ -259,7 +258,7 @@ class _Walk:
         return _hash(self.of(kind, place), data, self.fields(_attributes(value), place))
 
     def pickled(self, value: Any, place: str) -> bytes | None:
-        kind = type(value)
+        kind: Any = type(value)
         try:
             reducer = copyreg.dispatch_table.get(kind)
             reduced: Any = reducer(value) if reducer else kind.__reduce_ex__(value, 5)
@@ -272,7 +271,7 @@ class _Walk:
             return None
         if isinstance(reduced, str):
             return _hash(reduced, self.of(dict(_attributes(value)).get("__wrapped__"), place))
-        maker, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
+        maker, arguments, state, items, pairs = [*reduced, None, None, None][:5]
         made = self.items((kind, maker, *arguments), place)
         held = self.fields(list(state.items()), place) if type(state) is dict else self.of(state, place)
         return _hash(made, held, self.items(items or (), place), self.items(pairs or (), place))
@@ -346,7 +345,8 @@ def _is_pure_python(kind: type) -> bool:
 
 
 def _attributes(value: Any) -> list[tuple[Any, Any]]:
-    kind, found = type(value), []
+    kind: Any = type(value)
+    found: list[tuple[Any, Any]] = []
     if kind.__dictoffset__:
         found += object.__getattribute__(value, "__dict__").items()
     for slot in _slots(kind):
@@ -383,16 +383,21 @@ def _is_plain(level: list[Any]) -> bool:
 
 
 def _bytes(data: Any) -> bytes:
-    return hashlib.sha256(data).digest()
+    """CRC-32 can be four times as fast as SHA-256, and misses one changed block in 2**32."""
+    with memoryview(data) as view:
+        if view.nbytes <= _CHECKED_BYTES:
+            return hashlib.sha256(view).digest()
+        flat, starts = view.cast("B"), range(0, view.nbytes, _CHECKED_BYTES)
+        return _hash(view.nbytes, [zlib.crc32(flat[start : start + _CHECKED_BYTES]) for start in starts])
 
 
 def _bytes_of_array(values: Any) -> bytes:
-    if values.flags.c_contiguous or not values.size:
-        return _bytes(values.reshape(-1).view(np.uint8) if values.nbytes else b"")
-    hasher, rows = hashlib.sha256(), max(1, _BLOCK_BYTES * len(values) // max(values.nbytes, 1))
-    for start in range(0, len(values), rows):
-        hasher.update(values[start : start + rows].tobytes())
-    return hasher.digest()
+    if values.nbytes <= _CHECKED_BYTES:
+        return _bytes(values.tobytes())
+    values = np.atleast_1d(values)
+    rows = max(1, _BLOCK_BYTES * len(values) // values.nbytes)
+    blocks = (np.ascontiguousarray(values[start : start + rows]) for start in range(0, len(values), rows))
+    return _hash([_bytes(block.reshape(-1).view(np.uint8)) for block in blocks])
 
 
 def _place_in_file(values: Any) -> Any:
@@ -407,16 +412,13 @@ def _place_in_file(values: Any) -> Any:
     return stamp, root.offset + values.ctypes.data - root.ctypes.data, values.strides
 
 
-def _as_array(tensor: torch.Tensor) -> Any:
+def _bytes_of_tensor(tensor: torch.Tensor) -> bytes | None:
     """Not by `numpy()`, which would forbid the tensor's owner to resize it."""
     dense = tensor.cpu().resolve_conj().resolve_neg()
     if not dense.numel():
-        return tuple(dense.shape)
+        return None
     if not dense.data_ptr():
         raise TypeError(f"a {type(tensor).__name__} has no memory to read")
-    item = dense.element_size()
-    span = sum((size - 1) * step for size, step in zip(dense.shape, dense.stride(), strict=True)) + 1
-    memory = _Anywhere.from_address(dense.data_ptr())
-    memory.owner = dense  # type: ignore[attr-defined]
+    memory, item = memoryview(_Anywhere.from_address(dense.data_ptr())), dense.element_size()
     strides = [step * item for step in dense.stride()]
-    return np.ndarray(tuple(dense.shape), f"V{item}", memoryview(memory)[: span * item], 0, strides)
+    return _bytes_of_array(np.ndarray(tuple(dense.shape), f"V{item}", memory, 0, strides))

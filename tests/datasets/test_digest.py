@@ -90,6 +90,9 @@ MAKERS = {
     "one of many records": lambda value: [(f"{at}.jpg", {"id": value * (at == 777)}) for at in range(2000)],
     "one part many times": lambda value: [[list(range(value, 3000))] * 3000] * 3000,
     "long text": lambda value: "\ud800" * 1000 + str(value),
+    "end of a large array": lambda value: np.append(np.zeros(600_000), value),
+    "large strided tensor": lambda value: torch.eye(1100).index_fill(0, torch.tensor(1099), value).mT,
+    "large bytes": lambda value: bytes(200_000) + bytes([value]),
     "strided array": lambda value: np.array([[0, 1], [value, 3]]).T[::-1],
     "objects in an array": lambda value: np.array([Record(value)]),
     "fields": lambda value: np.array([(value, 0.5)], np.dtype("u1, f8", align=True)),
@@ -138,7 +141,7 @@ def test_another_python_finds_the_same():
 
 
 def test_equal_values_need_not_be_one_object_or_lie_alike():
-    row, grid = ["cat" * 3, 1000], np.arange(6).reshape(2, 3)
+    row, grid = ["cat" * 3, 1000], np.arange(600_000).reshape(2000, 300)
     assert digest([row, row]) == digest([row, ["".join(["cat"] * 3), int("1000")]])
     assert digest(grid) == digest(np.asfortranarray(grid))
     assert digest(torch.tensor(grid)) == digest(torch.tensor(grid.T.copy()).T)

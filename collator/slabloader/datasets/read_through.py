@@ -15,8 +15,9 @@ datasets that differ never share one, whatever their key.
 - Each process takes it on joining, and at its first read in each epoch of slabloader's or torch's loader. So
   change a dataset between epochs. Outside a loader it is taken before each full pass, and within 1% of the
   time at other reads.
-- It costs about a second for each GiB of arrays, or for a million records in lists. A `SharedList` and a
-  read-only memmap cost nothing.
+- It costs about a second for each GiB of arrays, for a million tuples or dicts, or for 100,000 other objects.
+  A `SharedList` and a read-only memmap cost nothing. To look for draws adds up to half a millisecond to a
+  sample's first load.
 - A sample is loaded again, and from then on uncached, once a file that it was read from or a
   `multiprocessing.Value` has changed. If a file that the dataset keeps open changes, a new cache starts.
   Servers are not seen, nor files that compiled code opens, such as `cv2.imread`. For those, keep a version

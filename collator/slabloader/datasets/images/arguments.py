@@ -51,7 +51,7 @@ def checked_source(source: Any, reading: Reading) -> ArraySource | FileSource:
 
 def _is_encoded(item: Any) -> bool:
     """NumPy's byte strings are paths. They cannot hold a file, since they lose the zeros at its end."""
-    return isinstance(item, ENCODED) and not (isinstance(item, np.bytes_) and b"\0" not in item)
+    return isinstance(item, ENCODED) and not (isinstance(item, np.bytes_) and 0 not in bytes(item))
 
 
 def _paths(source: Any) -> Iterator[Any]:

@@ -110,7 +110,7 @@ class Images:
         values = arguments.checked_values(channels, row_dtype, mean, std, fill, keeps_labels)
         if isinstance(pictures, FileSource) and (cache if is_switch else max_bytes):
             pictures.use_cache(geometry, max_bytes)
-        self._renderer = Renderer(pictures, geometry, values, leader, follows is False)
+        self._renderer: Renderer = Renderer(pictures, geometry, values, leader, follows is False)
 
     def __len__(self) -> int:
         return len(self._renderer.source)
@@ -133,13 +133,13 @@ class Images:
             keys = [draw_keys(1) for _ in positions]
             renderer.last_read.keys = positions, keys
             return keys
-        read, keys = getattr(renderer.leader.last_read, "keys", (None, None))
+        read, taken = getattr(renderer.leader.last_read, "keys", (None, ()))
         if read != positions:
             raise Refusal(
                 "Images: a column that follows another takes the crop of that one's last read, which was not "
                 "of the same rows. Put both into one ArrayDataset, or read images[i] just before masks[i]."
             )
-        return keys
+        return taken
 
     def _rows(self, index: Any) -> torch.Tensor:
         if isinstance(index, tuple):

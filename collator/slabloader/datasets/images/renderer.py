@@ -35,7 +35,7 @@ class Renderer:
         self.source, self.geometry, self._values = source, geometry, values
         self.leader, self.is_independent = leader, is_independent
         self.dtype, self.draws = values.dtype, geometry.is_random
-        self.reads_files = isinstance(source, FileSource) or bool(leader and leader.reads_files)
+        self.reads_files: bool = isinstance(source, FileSource) or bool(leader and leader.reads_files)
         self.last_read = threading.local()  # its positions and keys, for the columns that follow this one
         size = geometry.size or (geometry.resize if isinstance(geometry.resize, tuple) else None)
         self._only_cuts = False  # then no Python runs for single images
