@@ -272,7 +272,7 @@ class _Walk:
         if isinstance(reduced, str):
             return _hash(reduced, self.of(dict(_attributes(value)).get("__wrapped__"), place))
         maker, arguments, state, items, pairs = [*reduced, None, None, None][:5]
-        made = self.items((kind, maker, *arguments), place)
+        made = self.items((kind, maker, arguments), place)
         held = self.fields(list(state.items()), place) if type(state) is dict else self.of(state, place)
         return _hash(made, held, self.items(items or (), place), self.items(pairs or (), place))
 
