@@ -419,6 +419,17 @@ def test_a_stream_that_counts_its_epochs_is_refused_before_any_worker_delivers(b
             next(iter(second))
 
 
+def test_a_state_that_is_replayed_between_epochs_is_read_to_its_end():
+    def make():
+        stream = datasets.CountingStream(8)
+        return DataLoader(stream, 4, num_workers=1, persistent_workers=True, stream_resume="replay")
+
+    with make() as first, make() as second:
+        list(first), list(first)
+        second.load_state_dict(first.state_dict())
+        assert indices_of(second) == list(range(2000, 2008))
+
+
 def test_a_worker_whose_stream_had_ended_counts_that_epoch_too():
     def make():
         return DataLoader(zoo.CountsItsEpochs(short=True), 2, num_workers=2, persistent_workers=True)

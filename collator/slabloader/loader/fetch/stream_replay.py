@@ -128,7 +128,8 @@ class ReplayingStreamFetcher(StreamFetcher):
             )
         elif last.consumed or last.start is not None:
             opening = self._seeded | last.opening if last.opening else {}
-            self._replay(latest, WorkerState({}, opening, last))
+            # Only its state is wanted, so other random numbers do no harm.
+            self._replay(latest, WorkerState({}, opening, last), fails_early=False)
         self.generators.restore(random)
 
     def _go_to(self, saved: WorkerState, difference: str) -> None:
@@ -152,7 +153,8 @@ class ReplayingStreamFetcher(StreamFetcher):
         elif not self._replay(None, saved):
             if not (origin is None and latest is not None and self._holds_its_order(latest, saved)):
                 self._refuse(difference)
-            self._replay(latest, saved)
+            if not self._replay(latest, saved):
+                self._refuse(difference)
 
     def _goes_unchecked(self, cursor: Cursor) -> bool:
         """Version 1 of the state has no checksum, and must still load. "replay" asks for no more."""
