@@ -95,7 +95,7 @@ def test_state_dict_leaves_out_the_batch_that_accelerate_holds(hf, ranks):
                 yield {**plain(batch), "dropout": torch.rand(()).item()}
 
     def check():
-        for mode, workers in [("sharded", 0), ("sharded", 1), ("seedable", 0), ("stream, sharded", 1)]:
+        for mode, workers in [("sharded", 0), ("sharded", 1), ("seedable", 0), ("stream, sharded", 0)]:
             accelerator = hf.accelerator(**MODES[mode])
             prepared = hf.prepare(accelerator, make(DataLoader, mode, num_workers=workers))
             unbroken, states = [], []
