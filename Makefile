@@ -148,8 +148,10 @@ $(VENV)/.docs: $(VENV)/.frameworks
 	$(INSTALL) --group docs
 	@touch $@
 
+# Mosaic streaming pins older versions of NumPy and transformers, and reads local files without them.
 $(VENV)/.libraries: $(VENV)/.build
 	$(INSTALL) --group libraries
+	$(INSTALL) --no-deps mosaicml-streaming==0.13.0
 	@touch $@
 
 $(VENV)/.benchmark: $(VENV)/.libraries

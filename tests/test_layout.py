@@ -21,7 +21,7 @@ FLOORS = [
     *["errors", "messages", "digest", "torch_internals", "system", "slabs", "collate", "datasets"],
     *["loader.config", "loader.report", "loader.bad_samples", "loader.sampling"],
     *["loader.checks", "loader.progress"],
-    *["loader.fetch", "loader.state", "loader.execution", "loader.idle", "loader.runtime", "loader.hooks"],
+    *["loader.fetch", "loader.state", "loader.execution", "loader.runtime", "loader.hooks"],
     *["loader.batch_tensors", "loader.pin_thread", "loader.destination", "loader.device"],
     *["loader.iterator", "loader.torch_names"],
     *["loader.dataloader", "integrations", "huggingface", "public", "", "boot", "cli", "__main__"],

@@ -3,7 +3,10 @@
 Options go before the script. `run` replaces itself with the command, so the pid, arguments, streams, signals
 and exit code are the command's own. It sets `SLABLOADER_RUN`, and puts a `sitecustomize.py` in front of
 `PYTHONPATH`. Each Python that inherits both calls `install()` once it has imported torch, and any other
-`sitecustomize` still runs.
+`sitecustomize` still runs. One that a launcher puts ahead of ours does not turn it off.
+
+Without an option, batches and errors are torch's. `--on-error` is left out for a loader that reads in order
+with gradients off, and in the Trainer's evaluation, where each row must belong to its own sample.
 
 `python -I`, `-E` and `-S` skip that file, and are refused. A launcher that replaces `PYTHONPATH` skips it
 too, so across `ssh` or into a container, put `slabloader run` inside. A Python that has torch but not

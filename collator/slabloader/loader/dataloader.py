@@ -47,8 +47,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         max_bad_fraction: An epoch fails once a larger share of its samples than this is bad.
         worker_memory_limit: Replace a worker, between batches, whose private memory passes this. Slabs,
             mapped files and pages that it shares with the trainer do not count.
-        prefetch_memory: A cap on the batches prepared ahead, by default a quarter of the free memory. It goes
-            by the size of the latest batches, so a sudden larger one can pass it briefly.
+        prefetch_memory: A cap on the batches prepared ahead, by default a quarter of this rank's share of the
+            free memory. It goes by the latest batches, so a sudden larger one can pass it briefly.
         batch_transform: Called on each collated batch, in the worker, before pinning.
         stream_resume: How a stream is brought back after a resume or a worker's death: `"auto"`, `"state"`,
             `"replay"` or `"restart"`.
@@ -64,8 +64,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
 
     `sample_timeout`, `max_retries`, `worker_memory_limit` and `prefetch_memory` need workers.
 
-    Workers start by multiprocessing's default method if that has been fixed, and otherwise by fork. They also
-    fork if the default method cannot carry the dataset, as with a lambda or a notebook's class.
+    Workers fork, unless the program has set another default method before the first of them start. They also
+    fork if that method cannot carry the dataset, as with a lambda or a notebook's class.
 
     An exception from the dataset keeps its type and attributes, and the iterator goes on with the next batch.
     Its message gains the index, the worker, the rank, the worker's traceback, and the result of the dataset's
@@ -245,9 +245,9 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
     def state_dict(self) -> dict[str, Any]:
         """The batches delivered so far, in plain values that `torch.load(weights_only=True)` accepts.
 
-        The state is that of the iterator that began or delivered last. A look at one batch from inside the
-        loop does not count. If it is unclear which of two open iterators is the training loop, this raises.
-        The count of bad samples is saved, and their records are not.
+        The state is that of the iterator that began or delivered last. A look at one or two batches from
+        inside the loop does not count. If it is unclear which of two open iterators is the training loop,
+        this raises. The count of bad samples is saved, and their records are not.
         """
         states = (each.checkpoint(self, self._runtime) for each in hooks.REGISTERED)
         return next(filter(None, states), None) or self._runtime.state_dict(self)

@@ -6,7 +6,7 @@ grow with the data. So it ends after 5,000 objects, and 100 more that only an in
 It enters a container of over 64 items only if the first item holds a generator.
 
 Many generators are made on first use, so a process that has to restore any first loads one batch and drops
-it.
+it. If one is still missing then, an error names it.
 """
 
 import collections
@@ -112,7 +112,8 @@ class AttributeWatch:
 def _has_attributes(value: Any) -> bool:
     if type(value) is types.FunctionType:
         return not is_library_code(value.__code__)
-    return bool(type(value).__dictoffset__) and _is_plain(type(value))
+    kind: type = type(value)
+    return bool(kind.__dictoffset__) and _is_plain(kind)
 
 
 @functools.lru_cache(256)
@@ -131,7 +132,8 @@ def _attributes(value: Any) -> Iterable[tuple[Any, Any]]:
 
 def _unnamed_attributes(value: Any) -> Iterable[tuple[Any, Any]]:
     """The collector sees either the attributes or, once that has been made, the __dict__."""
-    if not _is_plain(type(value)):
+    kind: type = type(value)
+    if not _is_plain(kind):
         return _attributes(value)
     parts = gc.get_referents(value)
     inside = [

@@ -110,7 +110,8 @@ _PYTHON_IN_PLACE, _GAUSS_OFFSET = _python_lies_as_expected(), _find_numpys_gauss
 
 def _bits_reader(bits: Any) -> Callable[[], bytes]:
     """A dataset may hold hundreds, of which a batch moves a few. The others' states are not built again."""
-    if not _holds_its_state(type(bits)):
+    kind: type = type(bits)
+    if not _holds_its_state(kind):
         return lambda: _as_json(bits.state)
     memory, known, state = _body(bits), b"", b""
 

@@ -9,10 +9,10 @@ a `ConcatDataset` only those of the sample's own part count. A collate function,
 Each epoch's shuffle follows from the seed too, or from one draw from the sampler's own `generator`. A sampler
 with a seed of its own, such as `DistributedSampler`, keeps its order.
 
-Workers load up to 32 batches ahead, or two each, within `prefetch_memory`. A `prefetch_factor` that you give
-sets that limit as in torch. Several workers fill one batch when it is needed soon and takes over 10 ms,
-unless it needs a collate function, padding, `batch_transform`, `__getitems__` or a field that torch has to
-collate.
+Workers load two batches ahead each, within `prefetch_memory`. With torch's samplers, lists, ranges and arrays
+they load up to 32 in all. A `prefetch_factor` that you give sets that limit as in torch. Several workers fill
+one batch when it is needed soon and takes over 10 ms, unless it needs a collate function, padding,
+`batch_transform`, `__getitems__` or a field that torch has to collate.
 
 Limits:
 
@@ -22,7 +22,9 @@ Limits:
 - Without workers, the trainer's own generators are put back after each batch. So no other thread may draw
   from them during `next()`.
 - `prefetch_next_epoch` guesses the next order from a copy of one of torch's samplers, and keeps only the
-  batches that match the real order. With any other sampler it warns and has no effect.
+  batches that match the real order. It drops them if shared memory that the dataset holds has changed. It
+  warns and has no effect with any other sampler, and with a dataset that has a `set_epoch`, a `Manager`
+  proxy, or over 16 MiB of writable shared memory other than tensors.
 - Under `concurrency`, `sample_timeout` counts the wait for a worker's oldest sample. Without workers, only
   the samples of one batch overlap.
 
