@@ -17,7 +17,7 @@ from slabloader.loader.device import destination_for, find_device, has_streams
 from slabloader.loader.execution.executor import Task
 from slabloader.loader.execution.scheduler import OnDemand, RoundRobin, SharedQueue
 from slabloader.loader.progress import Carryover, Epoch, Outcome, Progress, begin_epoch
-from slabloader.loader.runtime import Runtime
+from slabloader.loader.runtime import Runtime, runtime_of
 from slabloader.loader.sampling.order import Order
 from slabloader.loader.state.resume import resume_epoch
 from slabloader.system.native import gate
@@ -64,19 +64,24 @@ class EpochIterator(BaseIterator):
     _scheduler: OnDemand | RoundRobin
 
     def __init__(self, loader: Any, config: Config, runtime: Runtime) -> None:
-        self._config, self._runtime, self._stats = config, runtime, runtime.stats
-        device, self._order = find_device(config.device), Order(loader, config)
-        self._executor = runtime.new_executor(config, has_streams(device) if device else config.pin_memory)
-        self._destination = destination_for(config, device, runtime.pins, self._executor.takes_tasks_ahead)
-        if self._destination is not None:
-            self._executor.on_close = self._destination.close
-        self._pins, self._state, self._carryover = runtime.pins, State.CLOSED, Carryover()
+        self._config, self._order = config, Order(loader, config)
+        self._attach(runtime)
+        self._state, self._carryover = State.CLOSED, Carryover()
         if (last := runtime.epoch) is not None:
             workers = () if config.workers or last.config.workers else last.progress.workers
             self._carryover = Carryover(
                 last.start.number + 1, None, workers, last.is_cut_short, last.start.seeds
             )
         self._open(loader)
+
+    def _attach(self, runtime: Runtime) -> None:
+        config, device = self._config, find_device(self._config.device)
+        self._runtime, self._stats = runtime, runtime.stats
+        self._executor = runtime.new_executor(config, has_streams(device) if device else config.pin_memory)
+        self._destination = destination_for(config, device, runtime.pins, self._executor.takes_tasks_ahead)
+        if self._destination is not None:
+            self._executor.on_close = self._destination.close
+        self._pins = runtime.pins
 
     @not_compiled
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
@@ -91,6 +96,9 @@ class EpochIterator(BaseIterator):
             self._carryover = Carryover(
                 number, self._epoch.start.base_seed, workers, self._epoch.is_cut_short, seeds
             )
+        if self._runtime.pid != os.getpid():  # The slabs stay the parent's, so a fork needs its own.
+            self._attach(runtime_of(loader))
+            vars(loader)["_iterator"] = self  # which torch's __iter__ goes on to return
         self._open(loader)
 
     def _open(self, loader: Any) -> None:
