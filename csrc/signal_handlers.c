@@ -12,8 +12,8 @@
 static volatile pid_t installed_in, expected_parent;
 static volatile uint64_t own_tag;
 
-static void install(int signum, void (*handler)(int)) {
-    struct sigaction action = {.sa_handler = handler, .sa_flags = SA_RESTART};
+static void install(int signum, void (*handler)(int, siginfo_t *, void *)) {
+    struct sigaction action = {.sa_sigaction = handler, .sa_flags = SA_RESTART | SA_SIGINFO};
     sigaction(signum, &action, NULL);
 }
 
@@ -25,7 +25,7 @@ bool signal_has_handler(int signum) {
 
 /* SIG_IGN would be inherited by forks and through exec. Checking the pid here, and not in an
  * at-fork hook, leaves no instant in which a fresh fork loses a signal. */
-static void survive(int signum) {
+static void react(int signum, pid_t sender) {
     int saved = errno;
     if (getpid() != installed_in) {
         signal(signum, SIG_DFL);
@@ -36,8 +36,15 @@ static void survive(int signum) {
         if (own_tag) proctree_kill_members(0, own_tag, 1); /* the orphans that the parent had adopted */
         while (waitpid(-1, NULL, WNOHANG) > 0) continue;
         kill(installed_in, SIGKILL);
+    } else if (signum == SIGTERM && expected_parent && sender == expected_parent) {
+        kill(installed_in, SIGKILL);
     }
     errno = saved;
+}
+
+static void survive(int signum, siginfo_t *info, void *context) {
+    (void)context;
+    react(signum, info && info->si_code == SI_USER ? info->si_pid : 0);
 }
 
 void signal_survive(int signum) {
@@ -54,5 +61,5 @@ void signal_die_with_parent(pid_t parent, uint64_t tag) {
     own_tag = tag;
     expected_parent = parent;
     prctl(PR_SET_PDEATHSIG, SIGCONT);
-    survive(SIGCONT);
+    react(SIGCONT, 0);
 }

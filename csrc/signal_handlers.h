@@ -12,7 +12,7 @@ bool signal_has_handler(int signum);
 void signal_survive(int signum);
 
 /* When `parent` is no longer the parent, kill all descendants, all that has the tag (0 for none), and
- * then this process. */
+ * then this process. From here on, a SIGTERM that `parent` itself sends is not survived. */
 void signal_die_with_parent(pid_t parent, uint64_t tag);
 
 #endif

@@ -171,8 +171,9 @@ void handle_begin_end(supervisor_handle *h, bool is_exiting) {
 void handle_finish_end(supervisor_handle *h, int64_t began_ms) {
     proc_stat stat;
     if (!h->supervisor) return;
-    /* The supervisor keeps the workers' deadlines. This one is for a supervisor that does not answer. */
-    if (!await_supervisor(h, began_ms + h->grace_ms * h->workers + PROCTREE_KILL_TIMEOUT_MS, true)) {
+    /* The supervisor keeps the workers' deadlines: a grace for each, and one for their handlers of SIGTERM.
+     * This one is for a supervisor that does not answer. */
+    if (!await_supervisor(h, began_ms + h->grace_ms * (h->workers + 1) + PROCTREE_KILL_TIMEOUT_MS, true)) {
         h->table[TABLE_CLOSING] = CLOSING_NOW;
         signal_supervisor(h, SIGCONT);
         if (!await_supervisor(h, proc_now_ms() + 2 * PROCTREE_KILL_TIMEOUT_MS, false)) {

@@ -140,3 +140,27 @@ def test_at_exit_a_sample_is_waited_for_only_on_request(trainer, is_patient, sec
         trainer(IN_A_SAMPLE.format(options=options, sample=f"print(time.sleep({seconds}))")).finish().out
         == out
     )
+
+
+ON_SIGTERM = "signal.signal(signal.SIGTERM, lambda *_: os.write(1, b'saved') and os._exit(0)) and None"
+
+
+def test_a_worker_that_overstays_gets_sigterm(start, capfd):
+    group = start(grace=0.3)
+    ask(group, 0, ON_SIGTERM)
+    tell(group, 0, "stuck_in_sleep()")
+    assert wait_until(lambda: group.heartbeat(0)[1])
+    group.close()
+    assert capfd.readouterr().out == "saved"
+
+
+@pytest.mark.parametrize("last", ["None", "time.sleep(60)"], ids=["idle", "busy"])
+def test_so_does_one_that_still_runs_when_the_trainer_exits(trainer, last):
+    script = f"""
+        from tests.supervisor.groups import ask, tell
+        group = WorkerGroup(targets.serve, 1, start_method="fork", title="test")
+        ask(group, 0, {ON_SIGTERM!r})
+        tell(group, 0, {last!r})
+        while not group.heartbeat(0)[1] and group.heartbeat(0)[0] < 3: time.sleep(0.001)
+    """
+    assert trainer(script).finish().out == "saved"

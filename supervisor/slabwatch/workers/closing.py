@@ -2,6 +2,7 @@
 
 - Each worker in turn gets the whole grace, for its sample, its finalizers and its threads. None is killed
   until the last has had its turn.
+- One that overstays gets SIGTERM. That ends it, unless it has set a handler, which gets one more grace.
 - After a Ctrl-C, workers are interrupted first, as torch's are by the terminal.
 - When the trainer exits, torch kills its workers at once, unless they are persistent and it pins. Ours get a
   moment, so that a short write is not cut off.
@@ -52,8 +53,11 @@ def let_workers_finish(
     if table.header[worker_table.EXITING] and not config.is_patient_at_exit:
         wait_while(busy, began + min(config.grace, _SAMPLE_AT_EXIT_S))
         for pid in busy():
-            core.send_signal(pid, signal.SIGKILL)
+            core.send_signal(pid, signal.SIGTERM)
         wait_while(lambda: indices, began + min(config.grace, _ALL_AT_EXIT_S))
     else:
         for pid in sorted(indices, key=indices.__getitem__):
             wait_while(lambda: pid in indices, time.monotonic() + config.grace)  # noqa: B023
+        for pid in indices:
+            core.send_signal(pid, signal.SIGTERM)
+        wait_while(lambda: indices, time.monotonic() + config.grace)

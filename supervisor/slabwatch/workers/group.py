@@ -31,7 +31,8 @@ class WorkerGroup:
 
     With `started`, only so many begin at once. restart() starts any of the others. closing.py explains
     `grace` and `is_patient_at_exit`. Forked workers go on sharing the offsets of the descriptors that
-    `shared_files` returns, which is called only if there is a read-only file.
+    `shared_files` returns, which is called only if there is a read-only file. `looks_daemonic` is what a
+    worker's `current_process().daemon` says.
     """
 
     def __init__(
@@ -45,6 +46,7 @@ class WorkerGroup:
         report_after: float = 60.0,
         grace: float = 5.0,
         is_patient_at_exit: bool = False,
+        looks_daemonic: bool = False,
         shared_files: Callable[[], Container[int]] = tuple,
         started: int | None = None,
     ) -> None:
@@ -85,6 +87,7 @@ class WorkerGroup:
                 report_after,
                 min(grace, 1e9),
                 is_patient_at_exit,
+                looks_daemonic,
                 # Torch's forked workers inherit the trainer's handler, which may let them carry on.
                 start_method != "fork" or signal.getsignal(signal.SIGINT) is signal.default_int_handler,
                 handle.table_fd,

@@ -167,8 +167,14 @@ def forget_exit_functions() -> None:
     atexit._clear()
 
 
-def run_as_process(work: Callable[[], None], method: str, index: int, parent: int, sentinel: int) -> int:
-    """Runs `work` as the body of a multiprocessing.Process, finalizers included. Returns its exit code."""
+def run_as_process(
+    work: Callable[[], None], method: str, index: int, parent: int, sentinel: int, looks_daemonic: bool
+) -> int:
+    """Runs `work` as the body of a multiprocessing.Process, finalizers included. Returns its exit code.
+
+    In one that `looks_daemonic`, as torch's workers do, libraries such as joblib keep their work, and so
+    draw from its random generators. It may have children all the same.
+    """
 
     def body() -> None:
         try:
@@ -177,6 +183,8 @@ def run_as_process(work: Callable[[], None], method: str, index: int, parent: in
             _shut_down_executors()
 
     worker = multiprocessing.get_context(method).Process(target=body, daemon=False)  # type: ignore[attr-defined]
+    if looks_daemonic:
+        worker.__class__ = type(type(worker).__name__, (type(worker),), {"daemon": True})
     worker._identity = (*worker._identity[:-1], index + 1)
     worker.name = "Process-" + ":".join(map(str, worker._identity))
     worker._parent_pid = parent

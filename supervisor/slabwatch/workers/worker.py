@@ -54,6 +54,7 @@ class GroupConfig(NamedTuple):
     report_after: float
     grace: float
     is_patient_at_exit: bool
+    looks_daemonic: bool
     hears_ctrl_c: bool
     table_fd: int
     first_tag: int  # worker N and all that it starts have the tag first_tag + N
@@ -105,11 +106,12 @@ def run(
             row[worker_table.PHASE] = worker_table.WORKING
         context = WorkerContext(spec.index, spec.channel, table.heartbeat(spec.index))
         code = mp_private.run_as_process(
-            lambda: _work(target, context, spec, row),
+            lambda: _work(target, context, spec, table),
             config.start_method,
             spec.index,
             config.trainer,
             spec.sentinel,
+            config.looks_daemonic,
         )
         _flush_files()
     except BaseException:
@@ -119,11 +121,18 @@ def run(
 
 
 def _work(
-    target: Callable[[WorkerContext], object], context: WorkerContext, spec: WorkerSpec, row: memoryview
+    target: Callable[[WorkerContext], object],
+    context: WorkerContext,
+    spec: WorkerSpec,
+    table: worker_table.WorkerTable,
 ) -> None:
+    row = table.row(spec.index)
     try:
         target(context)
         row[worker_table.PHASE] = worker_table.RETURNED
+        # Torch's workers get SIGTERM when the trainer exits, and a dataset may save its work on that.
+        if table.header[worker_table.EXITING] and _has_own_handler(signal.SIGTERM):
+            signal.raise_signal(signal.SIGTERM)
     except BaseException as error:
         row[worker_table.PHASE] = worker_table.RAISED
         _log_traceback(spec)
@@ -166,11 +175,14 @@ def _ignore(signum: int, frame: object) -> None:
     pass
 
 
+def _has_own_handler(signum: int) -> bool:
+    return callable(handler := signal.getsignal(signum)) and handler is not _ignore
+
+
 def _on_nudge(row: memoryview, signum: int, frame: object) -> None:
     """At closing, it is the trainer's Ctrl-C. Before, it asks whether the target has handlers of its own."""
     if not row[worker_table.STOP]:
-        handlers = map(signal.getsignal, CAUGHT)
-        row[worker_table.AWAITS_SIGNALS] = any(callable(each) and each is not _ignore for each in handlers)
+        row[worker_table.AWAITS_SIGNALS] = any(map(_has_own_handler, CAUGHT))
     elif worker_table.is_busy(row) and signal.getsignal(signal.SIGINT) is _ignore:
         raise KeyboardInterrupt
 

@@ -13,8 +13,9 @@
 - Once a replacement has failed its proof or its deadline, or a worker has died under
   `on_worker_death="raise"`, each batch that was not ready raises. A stream raises once, and ends.
 - A deadlock that is proven raises at once, unless `sample_timeout` asks for stuck workers to be replaced.
-- Closing gives each worker in turn 5 s, as torch does, and then kills those that are stuck. After Ctrl-C they
-  are interrupted first. What a cleanly ended worker started lives until the trainer ends.
+- Closing gives each worker in turn 5 s, as torch does, and then ends those that are stuck with SIGTERM. A
+  handler of the dataset's gets 5 s more. After Ctrl-C they are interrupted first. What a cleanly ended worker
+  started lives until the trainer ends.
 - An interrupt inside your own sampler, or without workers inside your stream, ends that generator. The
   iterator then raises. A signal handler that has landed there can save, but its `next()` raises.
 - Persistent workers finish the prefetched batches of an abandoned epoch first, as torch's do. After Ctrl-C or

@@ -55,6 +55,7 @@ def start_workers(target: WorkerMain, started: int, decided: dict[str, str]) -> 
             stall_timeout=config.sample_timeout,
             report_after=REPORT_AFTER_S,
             is_patient_at_exit=config.persistent and config.pin_memory,
+            looks_daemonic=config.is_installed,
             shared_files=functools.partial(read_in_turn, config),
             started=started,
         )
