@@ -38,7 +38,11 @@ def should_stop() -> bool:
     set still runs. The warning is SIGUSR1, or under `slabwatch run` its `--warning-signal`.
 
     With `torch.distributed` the ranks vote over Gloo, at most 64 calls and about five seconds apart, and at
-    each call if the steps are slow. It works with or without slabwatch around the job.
+    each call if the steps are slow. A vote waits for 30 minutes, or for the default group's `timeout` if that
+    is longer.
+
+    It works with or without slabwatch around the job. Without, also call it once before torch's own loader
+    forks its workers, or they die of a warning that is sent to every process.
     """
     global _ballot, _agreed
     if not _listening:
@@ -76,7 +80,7 @@ class _Ballot:
 
     def __init__(self, distributed: Any) -> None:
         self.world = weakref.ref(distributed.group.WORLD)
-        self.group = weakref.ref(distributed.new_group(backend="gloo"))
+        self.group = weakref.ref(distributed.new_group(backend="gloo", timeout=_timeout(distributed)))
         self.calls_left = self._calls = 1
         self._cost_s, self._voted_at = 0.0, time.perf_counter()
 
@@ -92,6 +96,15 @@ class _Ballot:
         self.calls_left, self._voted_at = self._calls, time.perf_counter()
         self._cost_s = self._voted_at - began
         return bool(wished)
+
+
+def _timeout(distributed: Any) -> Any:
+    """A job may have raised its own for a long evaluation on one rank, and the others wait in the vote."""
+    world, timeouts = distributed.group.WORLD, [distributed.default_pg_timeout]
+    for device in getattr(world, "_device_types", ()):
+        with contextlib.suppress(AttributeError, RuntimeError):  # not every backend tells
+            timeouts.append(world._get_backend(device).options._timeout)
+    return max(timeouts)
 
 
 def _listen() -> None:

@@ -3,6 +3,7 @@
 import runpy
 import signal
 import time
+from datetime import timedelta
 from unittest import mock
 
 import pytest
@@ -38,6 +39,14 @@ def test_slow_steps_each_have_a_vote():
                 signal.raise_signal(signal.SIGTERM)
             time.sleep(0.01)
             assert slabwatch.should_stop() == (step >= 5)
+
+
+@in_ranks(2)
+def test_a_vote_waits_as_long_as_the_jobs_own_collectives():
+    dist.distributed_c10d._set_pg_timeout(timedelta(hours=4))
+    with mock.patch.object(dist, "new_group", wraps=dist.new_group) as new_group:
+        assert not slabwatch.should_stop()
+    assert new_group.call_args.kwargs["timeout"] == timedelta(hours=4)
 
 
 @pytest.mark.timeout(240)
