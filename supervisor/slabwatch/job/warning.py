@@ -4,7 +4,8 @@ slabwatch looks at what the command can take, and goes on looking for half the g
 
 - If it has a handler for the warning, it gets the warning. A wrapper or a launcher that has none is passed
   over for the programs below it that have one. A shell script then goes on to its next line, so join its
-  steps with `&&`.
+  steps with `&&`. Bash with an `EXIT` trap seems to have a handler, but dies, and runs that trap before
+  its program has saved. So clean up on the script's last line, or outside slabwatch.
 - Otherwise, if it has a handler for SIGTERM, it gets SIGTERM in place of the warning. So does a program below
   a shell script.
 - If it has neither, it goes on undisturbed, since it may still be starting. It gets SIGTERM after half the
