@@ -114,3 +114,9 @@ def test_columns_that_would_drift_apart_are_refused():
         ArrayDataset(other, masks)
     first, _, second, _ = ArrayDataset(images, masks, own, Images(PIXELS))[:]
     assert not torch.equal(first, second)
+
+
+def test_a_mask_whose_labels_would_be_blended_is_refused():
+    images = Images(PIXELS, **CROPS["resized"])
+    with pytest.raises(ValueError, match='Give interpolation="nearest"'):
+        Images(PIXELS, follows=images, dtype="int64")

@@ -136,6 +136,15 @@ def checked_interpolation(interpolation: Any) -> str:
     return interpolation
 
 
+def check_not_labels(dtype: torch.dtype, interpolation: str) -> None:
+    """Shades from 0 to 255 need no wider integers, so a follower that asks for them is a mask."""
+    if not dtype.is_floating_point and dtype != torch.uint8:
+        raise ValueError(
+            f"Images: a column of {dtype} that follows another looks like a mask, and {interpolation} "
+            'interpolation blends labels. Give interpolation="nearest", or for a picture dtype="uint8".'
+        )
+
+
 def followed(leader: Renderer, source: ArraySource | FileSource, arguments: tuple[Any, ...]) -> Geometry:
     """The leader's geometry. The arguments are those of `checked_geometry`, and may repeat it."""
     if len(source) != len(leader.source):

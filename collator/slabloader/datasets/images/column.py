@@ -106,6 +106,8 @@ class Images:
         else:
             leader, geometry = None, arguments.checked_geometry(*given)
         geometry = arguments.fitted(geometry, pictures)._replace(interpolation=resampling)
+        if leader is not None and not keeps_labels:
+            arguments.check_not_labels(row_dtype, resampling)
         channels = arguments.channels_of(pictures, geometry)
         values = arguments.checked_values(channels, row_dtype, mean, std, fill, keeps_labels)
         if isinstance(pictures, FileSource) and (cache if is_switch else max_bytes):
