@@ -72,6 +72,7 @@ class Survey(NamedTuple):
     parts: dict[str, bytes]  # a digest for each place
     generators: list[Any]
     handles: list[tuple[str, Any]]  # with their places
+    tables: set[str]  # the places of mappings with entries, and of sequences of more than numbers
 
 
 def digest(value: object) -> bytes:
@@ -83,7 +84,7 @@ def survey(value: object, name: str = "", ignored: Collection[str] = ()) -> Surv
     walk = _Walk(ignored)
     whole = _hash(walk.of(value, name))
     parts = {place: hasher.digest() for place, hasher in walk.parts.items()}
-    return Survey(whole, parts, walk.generators, walk.handles)
+    return Survey(whole, parts, walk.generators, walk.handles, walk.tables)
 
 
 def changed_places(before: Survey, after: Survey) -> set[str]:
@@ -124,6 +125,7 @@ class _Walk:
         self.parts: dict[str, Any] = {}
         self.generators: list[Any] = []
         self.handles: list[tuple[str, Any]] = []
+        self.tables: set[str] = set()
         self._ignored = ignored
         self._seen: dict[int, bytes | None] = {}
         self._kept: list[object] = []  # so that the ids in `_seen` stay their own
@@ -175,6 +177,8 @@ class _Walk:
 
     def sequence(self, value: Any, place: str) -> bytes:
         base: Any = list if isinstance(value, list) else tuple
+        if type(next(base.__iter__(value), None)) not in _NUMBERS:
+            self.tables.add(place)
         return self._typed(value, self.items(base.__iter__(value), place), place)
 
     def mapping(self, value: Any, place: str) -> bytes:
@@ -183,6 +187,8 @@ class _Walk:
         pairs = list(base.items(value) if base else value.items())
         if not set(map(type, map(operator.itemgetter(1), pairs))) <= _PLAIN:
             pairs = [pair for pair in pairs if pair[1] is None or self.of(pair[1], f"{place}[]") is not None]
+        if pairs:
+            self.tables.add(place)
         return self._typed(value, self.items(itertools.chain.from_iterable(pairs), place), place)
 
     def unordered(self, value: Any, place: str) -> bytes:

@@ -167,6 +167,26 @@ def test_what_loads_do_to_their_dataset_does_not_undo_the_cache(kind, how, optio
     assert not (options and vars(dataset).keys() & {"file", "table"})  # the trainer has opened nothing
 
 
+class Annotated(Labelled):
+    """A load writes into the record that holds its label."""
+
+    def label(self, index):
+        record = self.labels[index]
+        record["image"] = index
+        return record["label"]
+
+
+@pytest.mark.parametrize("table", [list, lambda records: dict(enumerate(records))], ids=["list", "dict"])
+def test_records_that_loads_write_into_still_count(table, log, costly):
+    dataset = Annotated(log, table({"label": 0} for _ in range(COUNT)))
+    loader = DataLoader(SharedCache(dataset), 3)
+    assert epoch(loader) == epoch(loader) == [0] * COUNT
+    loads = dataset.loads()
+    assert epoch(loader) == [0] * COUNT and dataset.loads() == loads
+    dataset.labels[0]["label"] = 1
+    assert epoch(loader) == [1] + [0] * (COUNT - 1)
+
+
 def test_what_was_read_on_first_use_still_counts(log, costly):
     cache = SharedCache(ConcatDataset([dataset := Lazy(log, "counting")]))
     epoch(DataLoader(cache))

@@ -49,8 +49,9 @@ class Membership:
         global _is_watching_forks
         self.dataset, self.family, self.max_bytes = dataset, family, max_bytes
         self.store: Store | None = None
-        self.survey = Survey(b"", {}, [], [])
+        self.survey = Survey(b"", {}, [], [], set())
         self.ignored: set[str] = set()  # the places that every load changes
+        self._tables: set[str] | None = None  # the places that held records before any load
         self._moves = self._departures = 0
         self._was_current_at_fork = self._has_failed = False
         self._paid_until = 0.0
@@ -151,6 +152,8 @@ class Membership:
         except Exception as error:
             self._do_without("the dataset's contents cannot be read", error)
             return False
+        if self._tables is None:
+            self._tables = self.survey.tables
         return True
 
     def _join(self, before: Survey, old: Store | None) -> None:
@@ -207,13 +210,17 @@ class Membership:
             )
 
     def after_watched_load(self, before: Survey) -> None:
-        """What a load does to its dataset, such as to read an index or to count, is the dataset's affair."""
+        """What a load does to its dataset, such as to read an index or to count, is the dataset's affair.
+
+        But records that the program gave it always count. Their labels lie beside what a load writes there.
+        """
         with self._lock:
             if not self.take_digest():
                 return
             changed = changed_places(before, self.survey)
-            if always := changed & self._set_by_loads:
-                self.ignored = self.ignored | always
+            always = changed & self._set_by_loads
+            if own := always.difference(self._tables or ()):
+                self.ignored = self.ignored | own
                 self.take_digest()
             self._set_by_loads |= changed
             self.loads_to_watch = self.loads_to_watch - 1 if changed - always else 0

@@ -11,7 +11,8 @@ datasets that differ never share one, whatever their key.
 
 - The digest covers all the attributes at any depth, so labels that are edited in place count. It also covers
   your own classes' code and the globals that it names. It leaves out generators, open handles, attributes
-  that are None, and what the loads themselves set.
+  that are None, and what the loads themselves set. A dict, or a list of records, that was filled beforehand
+  counts even if loads write into it, and the cache then starts afresh. So have a load copy its record.
 - Each process takes it on joining, and at its first read in each epoch of slabloader's or torch's loader. So
   change a dataset between epochs. Outside a loader it is taken before each full pass, and within 1% of the
   time at other reads.
