@@ -82,6 +82,13 @@ def test_workers_that_take_records_in_turn_under_a_lock_still_get_each_once(path
         assert sorted(load(Rows(next_record, file=file, lock=multiprocessing.Lock()))) == EXPECTED
 
 
+def test_a_lone_worker_reads_an_unbuffered_file_on_from_epoch_to_epoch(path):
+    with open(path, "rb", 0) as file:
+        rows = Rows(lambda rows, index: int(rows.file.read(WIDTH)), file=file)
+        loader = slabloader.DataLoader(rows, None, sampler=range(4), num_workers=1)
+        assert [*loader, *loader, rows[0]] == EXPECTED[:9]
+
+
 def test_workers_still_write_one_after_the_other(path):
     with open(path, "w+b", 0) as file:
         load(Rows(lambda rows, index: rows.file.write(b"%d\n" % index), file=file))

@@ -1,6 +1,9 @@
 """Under install(), forks of the trainer and processes inside workers behave as they do with torch."""
 
+import atexit
 import multiprocessing
+import tempfile
+from pathlib import Path
 
 import joblib
 import numpy as np
@@ -67,6 +70,16 @@ def test_joblib_keeps_its_jobs_in_the_seeded_worker():
     theirs, ours = both_ways(
         lambda: list(DataLoader(dataset, None, num_workers=1, multiprocessing_context=FORK))
     )
+    assert ours == theirs
+
+
+def test_a_workers_exit_functions_run_only_where_torchs_do(tmp_path):
+    def program():
+        mark = Path(tempfile.mkdtemp(dir=tmp_path)) / "ran"
+        dataset = Calling(lambda _: bool(atexit.register(mark.touch)), 1)
+        return list(DataLoader(dataset, None, num_workers=1, multiprocessing_context=FORK)), mark.exists()
+
+    theirs, ours = both_ways(program)
     assert ours == theirs
 
 

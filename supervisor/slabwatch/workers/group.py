@@ -31,8 +31,8 @@ class WorkerGroup:
 
     With `started`, only so many begin at once. restart() starts any of the others. closing.py explains
     `grace` and `is_patient_at_exit`. Forked workers go on sharing the offsets of the descriptors that
-    `shared_files` returns, which is called only if there is a read-only file. `looks_daemonic` is what a
-    worker's `current_process().daemon` says.
+    `shared_files` returns. A lone one leaves those of `continued_files` where it stopped reading. Both are
+    called only if there is a read-only file. mp_private.run_as_process explains `is_like_torchs`.
     """
 
     def __init__(
@@ -46,8 +46,9 @@ class WorkerGroup:
         report_after: float = 60.0,
         grace: float = 5.0,
         is_patient_at_exit: bool = False,
-        looks_daemonic: bool = False,
+        is_like_torchs: bool = False,
         shared_files: Callable[[], Container[int]] = tuple,
+        continued_files: Callable[[], Container[int]] = tuple,
         started: int | None = None,
     ) -> None:
         if start_method not in ("fork", "spawn", "forkserver"):
@@ -58,7 +59,7 @@ class WorkerGroup:
             stall_timeout = parse_time(stall_timeout, "stall_timeout")
         report_after, grace = parse_time(report_after, "report_after"), parse_time(grace, "grace")
         self._target = target  # also keeps alive what its pickle only names, such as semaphores
-        self._shared_files = shared_files
+        self._shared_files, self._continued_files = shared_files, continued_files
         started = count if started is None else started
         self._exits: list[Exited | None] = [
             None if index < started else Exited(index, None, 0, None, "killed", False, "", (), True)
@@ -87,7 +88,7 @@ class WorkerGroup:
                 report_after,
                 min(grace, 1e9),
                 is_patient_at_exit,
-                looks_daemonic,
+                is_like_torchs,
                 # Torch's forked workers inherit the trainer's handler, which may let them carry on.
                 start_method != "fork" or signal.getsignal(signal.SIGINT) is signal.default_int_handler,
                 handle.table_fd,
@@ -212,7 +213,11 @@ class WorkerGroup:
         if in_fork:
             files = offsets.read_only_files()
             shared = self._shared_files() if files else ()
-            config = config._replace(files=tuple(each for each in files if each[0] not in shared))
+            files = [each for each in files if each[0] not in shared]
+            continued = self._continued_files() if files and config.count == 1 else ()
+            config = config._replace(
+                files=tuple(files), continued=tuple(each for each in files if each[0] in continued)
+            )
             launch = functools.partial(supervisor.run, config, control, self._table, self._target)
         elif config.start_method == "forkserver":
             # Outside the gate, since the server may first import the script. If we lose this supervisor's

@@ -14,7 +14,7 @@ import threading
 import traceback
 import types
 from collections.abc import Callable, Iterable, Iterator
-from multiprocessing import context, process, reduction, util
+from multiprocessing import context, popen_fork, process, reduction, util
 from typing import Any
 
 _context: Any = context
@@ -168,12 +168,12 @@ def forget_exit_functions() -> None:
 
 
 def run_as_process(
-    work: Callable[[], None], method: str, index: int, parent: int, sentinel: int, looks_daemonic: bool
+    work: Callable[[], None], method: str, index: int, parent: int, sentinel: int, is_like_torchs: bool
 ) -> int:
     """Runs `work` as the body of a multiprocessing.Process, finalizers included. Returns its exit code.
 
-    In one that `looks_daemonic`, as torch's workers do, libraries such as joblib keep their work, and so
-    draw from its random generators. It may have children all the same.
+    One that `is_like_torchs` looks daemonic, so libraries such as joblib keep their work in it, with its
+    random generators. It may have children all the same. It runs exit functions only where torch's would.
     """
 
     def body() -> None:
@@ -183,13 +183,15 @@ def run_as_process(
             _shut_down_executors()
 
     worker = multiprocessing.get_context(method).Process(target=body, daemon=False)  # type: ignore[attr-defined]
-    if looks_daemonic:
+    if is_like_torchs:
         worker.__class__ = type(type(worker).__name__, (type(worker),), {"daemon": True})
     worker._identity = (*worker._identity[:-1], index + 1)
     worker.name = "Process-" + ":".join(map(str, worker._identity))
     worker._parent_pid = parent
     code = int(worker._bootstrap(parent_sentinel=sentinel))
-    atexit._run_exitfuncs()  # only those that this worker registered
+    # Older Pythons end a forked process without them.
+    if not is_like_torchs or method == "spawn" or hasattr(popen_fork, "atexit"):
+        atexit._run_exitfuncs()  # only those that this worker registered
     _util._exit_function()
     return code
 

@@ -48,6 +48,23 @@ def take_own(files: Iterable[OpenFile]) -> None:
                     os.close(own)
 
 
+def keep(files: Iterable[OpenFile]) -> dict[int, int]:
+    """A duplicate of each descriptor, which goes on sharing the trainer's offset."""
+    kept = {}
+    for fd, _, _ in files:
+        with contextlib.suppress(OSError):
+            kept[fd] = os.dup(fd)
+    return kept
+
+
+def hand_back(kept: dict[int, int]) -> None:
+    """So that the trainer, or the next epoch's worker, reads on from where this one stopped."""
+    for fd, trainers in kept.items():
+        with contextlib.suppress(OSError):  # the dataset has closed it
+            if os.path.sameopenfile(fd, trainers):
+                os.lseek(trainers, os.lseek(fd, 0, os.SEEK_CUR), os.SEEK_SET)
+
+
 def _is_locked(fd: int) -> bool:
     """An exclusive flock belongs to the open file. Through another, a worker would wait for it for ever."""
     return " WRITE " in linux.read(f"/proc/self/fdinfo/{fd}")

@@ -54,7 +54,7 @@ class GroupConfig(NamedTuple):
     report_after: float
     grace: float
     is_patient_at_exit: bool
-    looks_daemonic: bool
+    is_like_torchs: bool
     hears_ctrl_c: bool
     table_fd: int
     first_tag: int  # worker N and all that it starts have the tag first_tag + N
@@ -62,6 +62,7 @@ class GroupConfig(NamedTuple):
     inherited: tuple[int, ...] = ()
     python: tuple[str, ...] = ()
     files: tuple[offsets.OpenFile, ...] = ()  # in which each worker gets its own offset
+    continued: tuple[offsets.OpenFile, ...] = ()  # those of them whose offset it hands back
 
 
 class WorkerSpec(NamedTuple):
@@ -100,6 +101,7 @@ def run(
         if row[worker_table.STOP]:  # the group was closed while this was forked, so it has begun nothing
             os._exit(0)
         os.close(config.table_fd)
+        inherited = offsets.keep(config.continued)
         _set_up_process(config, spec, row)
         if target is None:
             target = mp_private.unpickle_in_worker(config.payload_fd, config.inherited)
@@ -111,9 +113,11 @@ def run(
             spec.index,
             config.trainer,
             spec.sentinel,
-            config.looks_daemonic,
+            config.is_like_torchs,
         )
         _flush_files()
+        if row[worker_table.PHASE] == worker_table.RETURNED and row[worker_table.STOP]:
+            offsets.hand_back(inherited)
     except BaseException:
         _log_traceback(spec)
     finally:

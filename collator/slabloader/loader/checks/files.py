@@ -63,7 +63,16 @@ def read_in_turn(config: Config) -> set[int]:
 
     Under that lock, workers may each take the next record, which is right only with one offset.
     """
+    files, has_lock = _unbuffered_and_lock(config)
+    return files if has_lock else set()
 
+
+def unbuffered(config: Config) -> set[int]:
+    """The descriptors of the dataset's files whose offset alone says where reading goes on."""
+    return _unbuffered_and_lock(config)[0]
+
+
+def _unbuffered_and_lock(config: Config) -> tuple[set[int], bool]:
     def is_wanted(value: Any) -> bool:
         return type(value) in (io.FileIO, io.BufferedReader) or is_of_multiprocessing(value)
 
@@ -72,8 +81,7 @@ def read_in_turn(config: Config) -> set[int]:
     parts = gc.get_referents(*found)
     inner = {*map(id, parts), *(id(each) for part in parts if type(part) is dict for each in part.values())}
     direct = [each for each in found if id(each) not in inner]
-    has_lock = any(_is_lock(each) for each in direct)
-    return {each.fileno() for each in direct if has_lock and _is_file(each)}
+    return {each.fileno() for each in direct if _is_file(each)}, any(map(_is_lock, direct))
 
 
 def _is_file(value: Any) -> bool:
