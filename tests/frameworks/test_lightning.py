@@ -315,14 +315,24 @@ def test_a_streams_last_batch_that_failed_on_its_way_comes_again(lit, tmp_path):
     assert resumed.seen == lit.fit(make, validation, max_epochs=2).seen[4:]
 
 
+@pytest.mark.parametrize("limit", [None, 20])
 @in_ranks(1)
-def test_combined_loaders_without_a_length_end_their_epoch_as_they_would_have(lit, tmp_path):
+def test_combined_loaders_without_a_length_end_their_epoch_as_they_would_have(lit, tmp_path, limit):
     def make():
         return [
             DataLoader(each, 2, num_workers=1, generator=torch.Generator()) for each in (Stream(5), Stream(9))
         ]
 
-    assert_resumes(lit, tmp_path, make, [("batch", 2), ("batch", 3), ("batch", 4)], max_epochs=1)
+    places = [("batch", 2), ("batch", 3), ("batch", 4)]
+    assert_resumes(lit, tmp_path, make, places, max_epochs=1, limit_train_batches=limit)
+
+
+@in_ranks(1)
+def test_a_combined_loader_starts_over_when_another_ends_the_resumed_epoch_at_once(lit, tmp_path):
+    def make():
+        return [DataLoader(Stream(size), 2, num_workers=1, generator=torch.Generator()) for size in (9, 5)]
+
+    assert_resumes(lit, tmp_path, make, [("epoch", 5)], max_epochs=2, limit_train_batches=20)
 
 
 @pytest.mark.filterwarnings("ignore:You're resuming from a checkpoint that ended before the epoch ended")

@@ -14,12 +14,14 @@ Other limits:
 - On several ranks, give the resumed run the same `seed_everything`, or it is told that the order differs.
 - With `reload_dataloaders_every_n_epochs`, a loader that is due to be rebuilt starts afresh.
 - Lightning saves rank 0's checkpoint alone, so rank 0 collects the other ranks' states. If one does not take
-  part within 60 s, it warns. The others then resume with the right order and other augmentations.
+  part within 60 s, it warns. Under a `DistributedSampler` the others then resume with the right order and
+  other augmentations. Where rank 0's state does not tell their places, the resume is refused.
 - The wrapper from `fabric.setup_dataloaders` keeps every argument, but has no `stats()` or `state_dict()`.
 """
 
 # Lightning has no hook for a loader and tells it little, so its fit loop is found on the call stack.
 
+import dataclasses
 import datetime
 import pickle
 import sys
@@ -116,6 +118,11 @@ def _before_iter(loader: Any, runtime: Runtime, loop: Any, method: str) -> None:
         saved = _unused_state(runtime, loop)
         if saved is not None and not is_in_mid_epoch(saved.own):
             runtime.saved = saved
+        elif saved is not None and saved is runtime.saved and loop._data_fetcher.done:
+            # Another of the combined loaders has ended the epoch before this one was asked for a batch.
+            ended = saved.own | {"epoch": saved.own["epoch"] | {"finished": True}}
+            runtime.saved = dataclasses.replace(saved, own=ended)
+            del _resumes[runtime]
         elif (
             (resume := _resumes.pop(runtime, None))
             and resume.refused == _refused(loop)
@@ -256,11 +263,18 @@ def _mark_cycled(loop: Any, states: dict[Any, Any]) -> None:
     ]
 
     def mark() -> None:
-        for at in cycled:
-            combined._iterator._consumed[at] = True
+        vars(loop.epoch_loop).pop("_on_before_fetch", None)
+        while cycled:
+            combined._iterator._consumed[cycled.pop()] = True
+
+    def mark_and_fetch() -> None:
+        mark()
+        type(loop.epoch_loop)._on_before_fetch(loop.epoch_loop)
 
     if combined._mode == "max_size_cycle" and len(combined.flattened) > 1:
         loop._data_fetcher._start_profiler = mark
+        # Under limit_train_batches it fetches nothing ahead, and the epoch's start puts this in that place.
+        loop.epoch_loop._on_before_fetch = mark_and_fetch
 
 
 def _checkpoint(loader: Any, runtime: Runtime, loop: Any) -> dict[str, Any]:
@@ -302,7 +316,8 @@ def _with_other_ranks(state: dict[str, Any], loop: Any) -> dict[str, Any]:
     except RuntimeError:
         messages.warn(
             "Not every rank saved this checkpoint, so it holds rank 0's loader state alone. After a resume "
-            "from it, the other ranks get other augmentations. Call save_checkpoint on every rank."
+            "from it, the other ranks get other augmentations, or an error. Call save_checkpoint on every "
+            "rank."
         )
         return state
     others = [pickle.loads(store.get(key)) for key in keys]
