@@ -212,7 +212,7 @@ class _Kept:
         self._spent_epoch = None
         runtime_of(self.base_dataloader).expect_read_ahead(allows_looks=True)
         if (seed := vars(base := self.base_dataloader).get(_TRAINER_SEED)) is not None:
-            runtime_of(base).set_origin(seed, self.iteration, 0)
+            runtime_of(base).set_origin(seed, self.iteration)
         self._running_epoch = self.iteration
         return super().__iter__()  # type: ignore[misc, no-any-return]
 

@@ -83,6 +83,7 @@ class Cursor(NamedTuple):
     # the last batch's draws, from this snapshot. It holds no state.
     before_last: DatasetSnapshot | None = None
     failure: str | None = None  # The dataset's state_dict() raised this, so its state is lost.
+    counts: dict[str, int] | None = None  # The stream's attributes that this epoch has raised by one.
 
 
 class WorkerState(NamedTuple):
@@ -249,7 +250,6 @@ class Carryover(NamedTuple):
     workers: tuple[WorkerState, ...] = ()
     cut_short: bool = False
     seeds: Seeds | None = None
-    samples_before: int = 0  # that the sampler leaves out of this epoch, under sample seeding
 
 
 def begin_epoch(config: Config, order: Order, carryover: Carryover) -> Epoch:
@@ -281,7 +281,6 @@ def _begin_seeded(config: Config, order: Order, carryover: Carryover) -> Epoch:
     seeds, number = carryover.seeds or order.draw_seeds(), carryover.number
     order.seed_epoch(seeds, number)
     source, before_iter = _open(order)
-    source.anchor(0, carryover.samples_before)
     base_seed = derive(seeds[0], "workers", number) >> 1
     start = EpochStart(number, base_seed, None, order.epoch(), before_iter, carryover.cut_short, seeds=seeds)
     return Epoch(config, order, start, source, Progress(0, (), 0, 0, 0, (START,)))

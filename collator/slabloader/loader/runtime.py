@@ -187,9 +187,9 @@ class Runtime:
         if self.saved is None:
             self.epoch = None
 
-    def set_origin(self, seed: int, epoch: int, samples_before: int) -> None:
+    def set_origin(self, seed: int, epoch: int) -> None:
         """Under sample seeding, iter() draws no seed from now on, and does not count its calls."""
-        self.origin = Carryover(epoch, seeds=(derive(seed),) * 4, samples_before=samples_before)
+        self.origin = Carryover(epoch, seeds=(derive(seed),) * 4)
 
     def expect_read_ahead(self, allows_looks: bool = False) -> None:
         """From the next iter() on, a Checkpoint can leave out batches that were delivered.

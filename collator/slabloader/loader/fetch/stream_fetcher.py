@@ -7,6 +7,7 @@ from typing import Any
 
 from slabloader.collate.backend import Builder
 from slabloader.errors import is_from_a_handler
+from slabloader.loader.fetch.counts import counts_of
 from slabloader.loader.fetch.fetcher import Fetcher, RetryPlan
 from slabloader.loader.progress import Cursor, DatasetSnapshot, EpochConfig, Outcome
 from slabloader.loader.report import failures
@@ -47,6 +48,7 @@ class StreamFetcher(Fetcher):
         self.dataset_state.follow(None)
         self._snapshots, self._draws = 0, True
         self._batches, self._shares_generators = 0, False
+        self._counts_before, self._counted_at = dict[str, int](), 0
         if not self._config.workers:  # the dataset outlasts this fetcher
             self._is_used, self._cut_short = epoch_config.seed[1] > 0, epoch_config.after_cut_short
 
@@ -79,6 +81,9 @@ class StreamFetcher(Fetcher):
         self.cursor, self._iterator, self._opening = cursor, None, self.generators.snapshot()
         self._error_in_generator: tuple[int, str] | None = None
         dataset, mode = self.dataset_state, self._config.stream_resume
+        is_carried = self._config.persistent or not self._config.workers
+        if self._checks and is_carried and not (self._config.is_installed or dataset.is_kept()):
+            self._counts_before = counts_of(self._config.dataset, only_increments=True)
         self._iterator = iter(self._config.dataset) if state is None else dataset.iterate_from(state)
         dataset.follow(self._iterator)
         is_wanted = mode == "state" or (mode == "auto" and not dataset.support.state_loses_samples)
@@ -108,6 +113,14 @@ class StreamFetcher(Fetcher):
                 self._note_draws(DatasetSnapshot(b"", consumed, crc, random))
             self._cut_short = not self.cursor.ended
             self._keep_up_the_snapshots()
+            if self._counts_before and (self.cursor.ended or self.cursor.consumed >= 2 * self._counted_at):
+                self._note_counts()
+
+    def _note_counts(self) -> None:
+        """What has risen by more than one counts something other than epochs."""
+        before, now = self._counts_before, counts_of(self._config.dataset, only_increments=True)
+        counts = {name: now[name] for name in before if now.get(name) == before[name] + 1}
+        self.cursor, self._counted_at = self.cursor._replace(counts=counts or None), self.cursor.consumed
 
     def _note_draws(self, before: DatasetSnapshot) -> None:
         self._shares_generators = self._shares_generators or self.generators.snapshot() != before.random

@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 import slabwatch
 from slabloader import messages
 from slabloader.errors import WorkerError, is_from_a_handler
+from slabloader.loader.fetch.counts import counts_of, starts_over
 from slabloader.loader.fetch.stream_fetcher import StreamFetcher
 from slabloader.loader.fetch.stream_rehearsal import first_sample_repeats
 from slabloader.loader.progress import START, Cursor, DatasetSnapshot, WorkerState
@@ -109,6 +110,8 @@ class ReplayingStreamFetcher(StreamFetcher):
             self._iterator, self._untried, must_prove = None, None, False
             state.follow(None)
         else:
+            if last.counts and last.opening is None and may_count and not self.is_replacement:
+                self._require_counts(last.counts)
             if self.generators.missing(saved.opening_random):
                 self._warm_up(None)
             if state.is_kept() and not state.support.repeats and self._config.stream_resume != "restart":
@@ -119,6 +122,14 @@ class ReplayingStreamFetcher(StreamFetcher):
         if must_prove and not first_sample_repeats(self._config.dataset, self.generators, self.reader):
             self._refuse(_START_DIFFERS)
         self._start_stream(cursor)
+
+    def _require_counts(self, counts: dict[str, int]) -> None:
+        """For the first epoch after a state that was saved between two."""
+        now = counts_of(self._config.dataset)
+        for name, saved in counts.items():
+            if now.get(name, saved) != saved and not (self._is_trusted or self.dataset_state.support.repeats):
+                trust = 'If its order does not depend on that, pass stream_resume="restart".'
+                self._raise(f"{starts_over('stream', name, saved)} {trust}")
 
     def _repeat_last_epoch(self, last: Cursor) -> None:
         latest, random, self._is_used = last.latest, self.generators.snapshot(), bool(last.consumed)

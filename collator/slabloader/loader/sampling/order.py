@@ -91,6 +91,10 @@ class Order:
         shard = shard_of(self.sampler)
         return derive(seed, number, int(shard.rank) if shard else self._config.log_rank or 0, offset)
 
+    def own_layers(self) -> list[Any]:
+        """The samplers that are not torch's."""
+        return [layer for layer in self._layers if not is_stock(layer)]
+
     def is_stock(self) -> bool:
         return all(map(is_stock, self._layers))
 

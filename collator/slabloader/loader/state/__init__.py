@@ -27,6 +27,10 @@ A stream's state carries over to the next epoch, with no workers or with persist
 samplers go on at a new `iter()`, and others start over. A new process reads and drops up to six samples to
 see which kind it has.
 
+**Counts.** A sampler or stream with no state may count its epochs in an attribute of its own. Between epochs,
+a resume that finds another count than the saved one is an error. A count that is kept deeper, or in a stream
+that has a `set_epoch`, is not seen.
+
 **Other ranks.** Another rank's state gives this rank's own order under a `DistributedSampler` or a sampler
 whose order is fixed, with other augmentations. Otherwise it is refused in mid-epoch, and also between epochs
 if it holds a state or a generator of that rank's sampler or dataset. Another number of ranks is refused if

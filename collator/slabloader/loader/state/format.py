@@ -12,7 +12,8 @@ stream, so it is taken on trust. Version 2 has an older kind of checksum.
 - `dataset`: the state of the trainer's copy of the dataset.
 - `epoch`: None before the first `iter()`. Otherwise its seed, the generators from before the sampler drew,
   the `position`, and in `places` each worker's generators and place in its stream or dataset. Under sample
-  seeding also the loader's `seeds`, and `samples_before` the position.
+  seeding also the loader's `seeds`, and `samples_before` the position. `counts` are the whole numbers that
+  iterating assigns on a sampler or stream that has no state.
 - `other_ranks`: their states, when Lightning saves for all.
 - `random_after_held_batch`: the trainer's generators, if a framework had read one batch ahead.
 """

@@ -20,7 +20,7 @@ from slabloader.loader.sampling.seeds import Seeds
 from slabloader.loader.sampling.shards import WholeOrder
 from slabloader.loader.state.format import decode_random, decode_worker, is_in_mid_epoch
 from slabloader.loader.state.load import Saved
-from slabloader.loader.state.sampler_replay import replay_sampler
+from slabloader.loader.state.sampler_replay import replay_sampler, require_counts
 from slabloader.loader.state.save import shape_of
 
 
@@ -50,6 +50,8 @@ def _begin(config: Config, order: Order, saved: Saved, random: Snapshot) -> Epoc
         cut_short = order.state().restore_between_epochs(order.sampler, state["sampler"], cut_short)
         if wanted is not None and wanted > (order.epoch() or 0):  # the program has called set_epoch since
             order.set_epoch(wanted)
+    elif record is not None and "counts" in record:
+        require_counts(order, record)
     carryover = Carryover(0 if record is None else record["number"] + 1, cut_short=cut_short)
     if config.seeding == "sample":
         carryover = carryover._replace(seeds=_seeds(saved))

@@ -5,16 +5,22 @@ If the sampler's state shows that it does not repeat itself, as when it follows 
 its last state, after the batches that were drawn ahead of that.
 """
 
+import copy
+import itertools
 import pickle
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 import slabwatch
+from slabloader.loader.fetch.counts import counts_of, starts_over
 from slabloader.loader.sampling.checksum_v2 import checksum_v2
-from slabloader.loader.sampling.index_sources import IndexSource, fingerprint, plain_indices
+from slabloader.loader.sampling.index_sources import IndexSource, fingerprint, fingerprint_of, plain_indices
 from slabloader.loader.sampling.order import Order
+from slabloader.loader.sampling.randomness import Generators
 from slabloader.loader.sampling.sampler_state import SamplerSnapshot
-from slabloader.loader.sampling.stateful import is_same
+from slabloader.loader.sampling.stateful import attribute, is_same
 from slabloader.loader.state.format import decode_random
 
 _BATCHES_PER_BEAT = 256
@@ -45,6 +51,44 @@ def replay_sampler(order: Order, record: dict[str, Any], is_foreign: bool) -> In
     if not is_repeated and (has_that_state or not _goes_on_alike(order, record)):
         raise RuntimeError(_UNCONFIRMED)
     return source if is_repeated and has_that_state else _from_last_state(order, record)
+
+
+def require_counts(order: Order, record: dict[str, Any]) -> None:
+    """Between epochs, for a sampler with no state. A number that each iter() sets anew does no harm."""
+    layers = order.own_layers()
+    lost = [
+        (at, name, saved)
+        for at, (layer, counts) in enumerate(zip(layers, record["counts"], strict=False))
+        for name, saved in counts.items()
+        if counts_of(layer).get(name, saved) != saved
+    ]
+    if not lost:
+        return
+    (one, after_one), (other, after_other) = _two_trial_epochs(order, layers, record["asked"] + 1)
+    for at, name, saved in lost:
+        if one != other and after_one[at].get(name) != after_other[at].get(name):
+            raise RuntimeError(starts_over("sampler", name, saved))
+
+
+def _two_trial_epochs(order: Order, layers: list[Any], most: int) -> list[tuple[int, list[dict[str, int]]]]:
+    """A hash of each one's order, and the counts after it. The samplers' attributes are put back."""
+    generators, found = Generators(order.generators.own), []
+    tables = [table for layer in layers if type(table := attribute(layer, "__dict__")) is dict]
+    random, kept = generators.snapshot(), [dict(table) for table in tables]
+    try:
+        for table in tables:  # Many shuffle in place.
+            table.update({name: copy.copy(v) for name, v in table.items() if type(v) in (list, np.ndarray)})
+        for _ in range(2):
+            generators.restore(random)
+            batches = tuple(map(fingerprint_of, itertools.islice(order.sampler, most)))
+            found.append((hash(batches), [*map(counts_of, layers)]))
+            slabwatch.heartbeat()
+    finally:
+        generators.restore(random)
+        for table, before in zip(tables, kept, strict=True):
+            table.clear()
+            table.update(before)
+    return found
 
 
 def _is_repeated(source: IndexSource, record: dict[str, Any]) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 
 from slabloader import messages
 from slabloader.loader.config import Config
+from slabloader.loader.fetch.counts import counts_of
 from slabloader.loader.fetch.dataset_state import DatasetState
 from slabloader.loader.progress import Cursor, DatasetSnapshot, Epoch, Progress, WorkerState
 from slabloader.loader.sampling.index_sources import fingerprint, plain_indices
@@ -71,6 +72,8 @@ def _save_epoch(epoch: Epoch, caller: Checkpoint | None, sampler_now: Any) -> di
     if not config.workers and progress is epoch.progress and not epoch.dataset_lacks_state:
         workers = (_as_it_is_now(epoch),)
     position, shard = progress.undelivered(0), shard_of(epoch.order.sampler)
+    has_no_state = not (sampler_now and sampler_now["samplers"])
+    counts = [*map(counts_of, epoch.order.own_layers())] if finished and has_no_state else []
     return {
         "number": start.number,
         "finished": finished,
@@ -94,6 +97,7 @@ def _save_epoch(epoch: Epoch, caller: Checkpoint | None, sampler_now: Any) -> di
         "fingerprint_at": progress.frontier - 1,
         **({"sizes": [list(each) for each in source.sizes]} if len(source.sizes) > 1 else {}),
         **({"seeds": list(start.seeds), "samples_before": source.position(position)} if start.seeds else {}),
+        **({"counts": counts} if any(counts) else {}),
         **_save_sampler(epoch, progress, None if finished else sampler_now),
     }
 

@@ -1,0 +1,52 @@
+"""The whole numbers that a sampler or stream with no state_dict carries from one epoch into the next.
+
+Between epochs no batch has been delivered that a replay could be compared with. So a state holds these
+numbers, and a resume that finds others is refused.
+"""
+
+import dis
+import functools
+import inspect
+from typing import Any
+
+from slabloader.loader.checks.mentions import codes_of, mentioned_from
+
+
+def counts_of(thing: Any, only_increments: bool = False) -> dict[str, int]:
+    """Those that iterating assigns. It runs none of the user's code."""
+    stores = _stores(type(thing))  # type: ignore[arg-type]
+    names = (name for name, is_increment in stores.items() if is_increment or not only_increments)
+    return {name: value for name in names if type(value := _read(thing, name)) is int}
+
+
+def starts_over(what: str, name: str, saved: int) -> str:
+    return (
+        f"The {what} carries `{name}` from one epoch into the next, and has no state_dict() to restore it "
+        "from, so to go on could lose or repeat samples. Give it a state_dict() and a load_state_dict() that "
+        f"hold it, or set it to {saved} before iter(). To start afresh, call load_state_dict({{}})."
+    )
+
+
+def _read(thing: Any, name: str) -> Any:
+    if hasattr(type(inspect.getattr_static(type(thing), name, None)), "__get__"):
+        return None
+    try:
+        return object.__getattribute__(thing, name)
+    except AttributeError:
+        return None
+
+
+@functools.lru_cache(256)
+def _stores(kind: type) -> dict[str, bool]:
+    """For each attribute, whether it is read before every assignment, as by `+=`."""
+    stores: dict[str, bool] = {}
+    for method in sorted(mentioned_from(kind, ["__iter__", "__next__"]) - {"__init__"}):
+        for code in codes_of(kind, method):
+            read = set[str]()
+            for step in dis.get_instructions(code):
+                if step.opname == "LOAD_ATTR":
+                    read.add(step.argval)
+                elif step.opname == "STORE_ATTR":
+                    stores[step.argval] = stores.get(step.argval, True) and step.argval in read
+                    read.discard(step.argval)
+    return stores
