@@ -118,10 +118,10 @@ def _before_iter(loader: Any, runtime: Runtime, loop: Any, method: str) -> None:
         saved = _unused_state(runtime, loop)
         if saved is not None and not is_in_mid_epoch(saved.own):
             runtime.saved = saved
-        elif saved is not None and saved is runtime.saved and loop._data_fetcher.done:
+        elif (unread := runtime.saved) is not None and unread is saved and loop._data_fetcher.done:
             # Another of the combined loaders has ended the epoch before this one was asked for a batch.
-            ended = saved.own | {"epoch": saved.own["epoch"] | {"finished": True}}
-            runtime.saved = dataclasses.replace(saved, own=ended)
+            ended = unread.own | {"epoch": unread.own["epoch"] | {"finished": True}}
+            runtime.saved = dataclasses.replace(unread, own=ended)
             del _resumes[runtime]
         elif (
             (resume := _resumes.pop(runtime, None))
