@@ -45,6 +45,11 @@ def refuse(calls):
     assert not prctl(seccomp, ctypes.c_long(2), struct.pack("HP", len(program), ctypes.addressof(code)))
 
 
+def trim(loader):
+    for pool in loader._runtime._pools.values():
+        pool.trim()
+
+
 def pool_file():
     (path,) = [path for path in Path("/proc/self/fd").iterdir() if "slabloader" in os.path.realpath(path)]
     return path
@@ -69,7 +74,7 @@ def test_without_open_file_locks_a_forks_batch_stays_as_long_as_the_fork_and_no_
         assert reader.exitcode == 0
         churn(loader)
         del rows
-        loader._runtime.trim()
+        trim(loader)
         assert pool_bytes(loader) == 0
 
     in_child(check)
@@ -94,13 +99,13 @@ def test_without_holes_the_pool_counts_what_it_keeps_and_gives_back_the_files_en
         with open(pool_file()) as file:
             full = os.fstat(file.fileno()).st_blocks * 512
             del batches[1:-1]
-            loader._runtime.trim()
+            trim(loader)
             assert full / 2 < pool_bytes(loader) <= os.fstat(file.fileno()).st_blocks * 512
             del batches[1]
-            loader._runtime.trim()
+            trim(loader)
             assert pool_bytes(loader) < full / 10
             for index, batch in enumerate(loader):
-                loader._runtime.trim()
+                trim(loader)
                 assert batch.numpy().min() == batch.numpy().max() == index
             del batch
             loader.close()

@@ -185,7 +185,7 @@ def test_a_stream_with_too_many_bad_samples_fails(policy, source):
         list(DataLoader(Mapped(source(), lambda index: index if index < 9 else None), 4, on_error=policy))
 
 
-def test_a_generator_that_raised_is_reported_as_cut_short(tmp_path, caplog):
+def test_a_generator_that_raised_in_a_worker_stops_the_epoch(tmp_path):
     stream = datasets.TroubledStatefulStream(Trouble(tmp_path, [6], datasets.fail))
-    assert indices_of(DataLoader(stream, 4, num_workers=1, on_error="skip")) == list(range(6))
-    assert any("the rest of this stream is missing" in line for line in logged(caplog))
+    with pytest.raises(RuntimeError, match=r"at its sample 6\. A generator cannot go on"):
+        list(DataLoader(stream, 4, num_workers=1, on_error="skip"))

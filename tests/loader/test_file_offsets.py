@@ -82,6 +82,11 @@ def test_workers_that_take_records_in_turn_under_a_lock_still_get_each_once(path
         assert sorted(load(Rows(next_record, file=file, lock=multiprocessing.Lock()))) == EXPECTED
 
 
+def test_workers_that_only_read_on_in_an_unbuffered_file_get_each_record_once_as_under_torch(path):
+    with open(path, "rb", 0) as file:
+        assert sorted(load(Rows(lambda rows, index: int(rows.file.read(WIDTH)), file=file))) == EXPECTED
+
+
 def test_a_lone_worker_reads_an_unbuffered_file_on_from_epoch_to_epoch(path):
     with open(path, "rb", 0) as file:
         rows = Rows(lambda rows, index: int(rows.file.read(WIDTH)), file=file)

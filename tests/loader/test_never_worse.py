@@ -169,7 +169,8 @@ def test_a_shared_tensor_outlasts_the_worker_that_sent_it():
             sender.send(os.getpid())
         return bank[index]
 
-    iterator = iter(slabloader.DataLoader(Made(row, 4), None, num_workers=1))
+    # The loop changes the bank, so a new worker could not load the same again.
+    iterator = iter(slabloader.DataLoader(Made(row, 4), None, num_workers=1, on_worker_death="replace"))
     worker = psutil.Process(pids.recv())
     worker.send_signal(signal.SIGKILL)
     assert wait_until(lambda: not worker.is_running())

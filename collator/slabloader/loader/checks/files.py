@@ -28,12 +28,15 @@ from slabloader.loader.checks.base import (
     is_ours,
     roots_of,
 )
+from slabloader.loader.checks.mentions import mentioned_by_workers
 from slabloader.loader.config import Config
 from slabloader.loader.sampling.held_generators import held, held_by_path, is_library_code
 from slabloader.loader.sampling.randomness import Generators
 
 # Not read(): without a buffer or a seek, workers may mean to take a file's records in turn.
 _WATCHED = ("seek", "readinto", "readall")
+_READS = {"read", "readinto", "readline"}
+_PLACES = {"seek", "lseek", "get_worker_info", "open", "extractfile"}  # The last two are those of archives.
 _NO_DATA = ("/memfd:", "/dev/shm/torch_", "/dev/null", "/dev/nvidia", "/dev/pts/", "/proc/", "/sys/")
 _WITHIN_A_PROCESS = ("_thread", "threading", "logging", "asyncio")  # modules whose locks keep no worker out
 _MOST_DESCRIPTORS = 256  # with more, a search of the dataset is quicker than a look at each
@@ -59,12 +62,16 @@ def _has_open_files() -> bool:
 
 
 def read_in_turn(config: Config) -> set[int]:
-    """The descriptors of unbuffered files that the dataset holds beside a lock between processes.
+    """The descriptors of unbuffered files from which the workers may each take the next record.
 
-    Under that lock, workers may each take the next record, which is right only with one offset.
+    That is right only with one offset, so these are left as under torch. The dataset holds a lock between
+    processes beside them, or its code reads, and neither seeks nor asks which worker it is in.
     """
     files, has_lock = _unbuffered_and_lock(config)
-    return files if has_lock else set()
+    if has_lock or not files:
+        return files
+    names = mentioned_by_workers(roots_of(config))
+    return files if names & _READS and not names & _PLACES else set()
 
 
 def unbuffered(config: Config) -> set[int]:
@@ -128,7 +135,7 @@ class _Uses(Probe):
         self._uses: list[_Use] = []
         found = held(roots_of(config), _is_file_or_lock) if config.workers > 1 and _has_open_files() else []
         self._locks = [each for each in found if not _is_file(each)]
-        in_turn = read_in_turn(config) if self._locks else ()
+        in_turn = read_in_turn(config) if found else ()
         for file in (each for each in filter(_is_file, found) if each.writable() or each.fileno() in in_turn):
             for name in _WATCHED if not vars(file).keys() & _WATCHED else ():
                 vars(file)[name] = functools.partial(self._on_call, weakref.ref(file), file.tell(), name)

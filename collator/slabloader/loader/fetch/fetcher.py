@@ -113,7 +113,7 @@ class Fetcher:
         return not isinstance(error, Exception) or (is_in_trainer and is_from_a_handler(error))
 
     def _is_no_samples_fault(self, error: Exception | None) -> bool:
-        return error is not None and (failures.is_a_quit(error) or self.is_an_interrupt(error))
+        return error is not None and (failures.is_no_bad_sample(error) or self.is_an_interrupt(error))
 
     def found(self) -> Diagnostics:
         if self.diagnostics is None:

@@ -220,7 +220,7 @@ class StreamFetcher(Fetcher):
             if self._tolerant and error is not None and (generators := _generators_left_by(error)):
                 if is_from_a_handler(error):
                     raise error
-                if not failures.is_a_quit(error):
+                if not failures.is_no_bad_sample(error):
                     self._error_in_generator = position, failures.summary(error)
                     if generators[0] or inspect.isgenerator(self._iterator):
                         self._doing = "reading its stream"

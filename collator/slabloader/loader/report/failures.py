@@ -134,7 +134,7 @@ def as_torch_raises(kind: Any, message: str, note: str) -> Exception:
     return add_note(error, note)
 
 
-def is_a_quit(error: BaseException | None) -> bool:
+def is_no_bad_sample(error: BaseException | None) -> bool:
     """Whether a debugger has quit, or the dataset was refused. That is no fault of the sample's."""
     return isinstance(error, bdb.BdbQuit | Refusal)
 
