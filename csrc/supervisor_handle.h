@@ -36,8 +36,7 @@ bool handle_supervisor_ended(const supervisor_handle *h);
 
 /* Ending has two steps, so that several groups can end at once. A signal cuts the grace short. On return
  * from the second no worker is left, unless SIGKILL cannot end it. What a cleanly ended worker started may be,
- * and then the supervisor stays to keep it: see workers/keeper.py. A large one may still be giving back its
- * memory. Either is reaped in the background. */
+ * and then the supervisor stays to keep it: see workers/keeper.py. It is then reaped in the background. */
 void handle_begin_end(supervisor_handle *h, bool is_exiting);
 void handle_finish_end(supervisor_handle *h, int64_t began_ms);
 

@@ -8,7 +8,6 @@ import pytest
 from torch.utils.data._utils import MP_STATUS_CHECK_INTERVAL
 
 from slabwatch import linux
-from slabwatch.workers import supervisor
 from tests.leaks import wait_until
 from tests.supervisor import targets
 from tests.supervisor.groups import ask, await_events, end, tell
@@ -51,21 +50,6 @@ def test_a_keeper_holds_nothing_of_the_trainers_and_ends_with_the_last_orphan(st
     assert not [path for path in linux.open_files(keeper.pid).values() if "memfd" in path or path == __file__]
     end(daemons)
     assert wait_until(lambda: not keeper.is_running())
-
-
-def test_a_large_supervisor_is_not_waited_for_but_has_let_go_of_the_trainers_files(
-    start, monkeypatch, tmp_path
-):
-    monkeypatch.setattr(supervisor, "_SLOW_TO_END_BYTES", 0)
-    with open(tmp_path / "lock", "w") as first:
-        group = start()
-        worker, slow = ask(group, 0, "os.getpid()"), psutil.Process(group.supervisor_pid)
-        assert linux.lock_file(first.fileno())
-        first.close()
-        group.close()
-        with open(tmp_path / "lock") as again:
-            assert linux.lock_file(again.fileno()) and not psutil.pid_exists(worker)
-    assert wait_until(lambda: not slow.is_running())
 
 
 def test_only_what_a_cleanly_ended_worker_started_stays(start):

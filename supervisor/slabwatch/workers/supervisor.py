@@ -27,8 +27,6 @@ from slabwatch.workers.worker import GroupConfig, WorkerContext, WorkerSpec
 
 _STACK_BYTES = linux.MAX_PACKET - 4096
 _DEADLOCK_AFTER_S = 2.0  # of no progress. Until then /proc is not read.
-# The kernel takes tens of milliseconds to unmap so much, and the trainer has no reason to wait for that.
-_SLOW_TO_END_BYTES = 1 << 30
 
 
 class _Worker:
@@ -126,8 +124,6 @@ class _Supervisor:
         if heirs is not _nobody:
             self._let_the_trainer_go()
             keeper.become(self._config)
-        if _resident_bytes() > _SLOW_TO_END_BYTES:
-            self._let_the_trainer_go()
 
     def _let_the_trainer_go(self) -> None:
         """It may reopen a file or a port at once, so our copies of its descriptors go first."""
@@ -319,10 +315,6 @@ class _Supervisor:
             import logging
 
             logging.getLogger("slabwatch").warning("%s: %s", self._config.title, core.describe_survivor(pid))
-
-
-def _resident_bytes() -> int:
-    return int(linux.field(linux.read("/proc/self/status"), "VmRSS:") or 0) * 1024
 
 
 def _nobody(child: int) -> bool:
