@@ -5,10 +5,9 @@ import statistics
 from tools.benchmark import pipelines
 from tools.benchmark.report import progress
 
-_OURS, _LIGHT, _GREY = "#1f5fbf", "#8fb8ee", "#b5b5b5"
+_OURS, _GREY = "#1f5fbf", "#b5b5b5"
 _LOADERS = {
     "torch": ("torch", _GREY),
-    "slabloader, torch's seeding": ("slabloader, no code change", _LIGHT),
     "slabloader, sample seeding": ("slabloader, with its options", _OURS),
 }
 
@@ -26,8 +25,8 @@ def _pipelines(axes, found):
 def _utilisation(axes, found):
     for number, (loader, (label, colour)) in enumerate(_LOADERS.items()):
         shares = [100 * statistics.median(each.get(loader, [0])) for each in found.values()]
-        places = [row + (number - 1) * 0.28 for row in range(len(found))]
-        bars = axes.barh(places, shares, 0.28, color=colour, label=label)
+        places = [row + (number - 0.5) * 0.4 for row in range(len(found))]
+        bars = axes.barh(places, shares, 0.4, color=colour, label=label)
         axes.bar_label(bars, fmt="{:.0f}%", padding=2, fontsize=8)
     axes.set_yticks(range(len(found)), [name.replace("-", " ") for name in found])
     axes.invert_yaxis()
