@@ -98,11 +98,12 @@ def test_workers_share_one_cache(method, tmp_path):
 
 
 def test_bad_samples_are_not_cached():
-    outcomes = [OSError("flaky"), None, "good"]
+    # A list that each load shortens would be the dataset's own records, and would start a new cache.
+    outcomes = (each for each in [OSError("flaky"), None, "good"])
 
     class Flaky(list):
         def __getitem__(self, index):
-            if isinstance(outcome := outcomes.pop(0), Exception):
+            if isinstance(outcome := next(outcomes), Exception):
                 raise outcome
             return outcome
 
