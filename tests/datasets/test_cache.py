@@ -99,12 +99,12 @@ def test_workers_share_one_cache(method, tmp_path):
 
 def test_bad_samples_are_not_cached():
     # A list that each load shortens would be the dataset's own records, and would start a new cache.
-    outcomes = (each for each in [OSError("flaky"), None, "good"])
+    outcomes = (each for each in ["error", None, "good"])
 
     class Flaky(list):
         def __getitem__(self, index):
-            if isinstance(outcome := next(outcomes), Exception):
-                raise outcome
+            if (outcome := next(outcomes)) == "error":
+                raise OSError("flaky")
             return outcome
 
     cache = SharedCache(Flaky([0]), transform=str.upper)
