@@ -18,7 +18,7 @@ import slabwatch
 ROOT = Path(__file__).parents[1]
 # A module imports from its own floor and the earlier ones.
 FLOORS = [
-    *["errors", "messages", "digest", "torch_internals", "system", "introspect", "slabs", "collate"],
+    *["errors", "messages", "torch_internals", "system", "introspect", "slabs", "collate"],
     *["pixels", "datasets", "known"],
     *["loader.config", "loader.report", "loader.bad_samples", "loader.sampling"],
     *["loader.checks", "loader.progress"],

@@ -28,7 +28,7 @@ from benchmark.report import machine, ms, progress, section, table
 from torch.utils.data import DataLoader
 
 from slabloader.datasets import SharedCache, SharedList
-from slabloader.digest import digest
+from slabloader.introspect.digest import digest
 from slabwatch.units import format_size
 
 SAMPLES, SAMPLE_BYTES = 4000, 64 << 10

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import slabloader
-from slabloader.loader.sampling.held_generators import held_generators
+from slabloader.introspect.walk import held_generators
 from tests.checks.helpers import Rows, Stream, in_each_worker
 
 KINDS = {

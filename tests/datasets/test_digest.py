@@ -23,7 +23,7 @@ import torch
 from PIL import Image
 
 from slabloader import ArrayDataset, Convert, Images, SharedCache, SharedList
-from slabloader.digest import changed_places, digest, survey
+from slabloader.introspect.digest import changed_places, digest, survey
 from tests.datasets.test_cache import Meta, Pair
 
 SETTING = 0
@@ -177,7 +177,7 @@ def test_a_memmap_counts_as_its_file_unless_it_can_be_written(tmp_path, monkeypa
     before = digest(writable)
     writable[50] = 1
     assert digest(writable) != before
-    monkeypatch.delattr("slabloader.digest._bytes_of_array")
+    monkeypatch.delattr("slabloader.introspect.digest._bytes_of_array")
     before = digest(read_only := np.load(path, mmap_mode="r"))
     assert digest(np.load(path, mmap_mode="r")) == before and digest(read_only[:9]) != digest(read_only[1:10])
     os.utime(path, (0, 0))

@@ -11,8 +11,8 @@ import PIL.Image
 import pytest
 import torch
 
-from slabloader.loader.sampling.checksum import checksum, evidence
-from slabloader.loader.sampling.checksum_v2 import checksum_v2
+from slabloader.introspect.checksum import checksum, evidence
+from slabloader.introspect.checksum_v2 import checksum_v2
 
 
 @dataclasses.dataclass

@@ -13,7 +13,7 @@ import pytest
 from torch.utils.data import ConcatDataset
 
 from slabloader import DataLoader
-from slabloader.loader.sampling.held_generators import AttributeWatch, held_generators
+from slabloader.introspect.walk import AttributeWatch, held_generators
 from slabloader.loader.sampling.randomness import Generators
 from slabloader.loader.sampling.seeds import SampleSeeder, Seeder
 

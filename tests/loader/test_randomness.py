@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
+from slabloader.introspect.walk import held_generators
 from slabloader.loader.sampling import randomness
-from slabloader.loader.sampling.held_generators import held_generators
 from tests.loader.helpers import seed_all
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from slabloader.datasets.draws import current_sample
-from slabloader.digest import is_library
+from slabloader.introspect.code import is_library
 
 
 class Draws:

@@ -13,7 +13,7 @@ from contextvars import ContextVar
 from multiprocessing.sharedctypes import SynchronizedBase
 from typing import Any, NamedTuple
 
-from slabloader.digest import Survey, file_stamp
+from slabloader.introspect.digest import Survey, file_stamp
 
 Stamps = dict[str, Any]  # by the file's absolute path
 

@@ -34,8 +34,8 @@ from slabloader.datasets import chance, codec, inputs, linux
 from slabloader.datasets.indices import in_range
 from slabloader.datasets.membership import Membership, short_hash, warn
 from slabloader.datasets.store import MISSING, Notice, Store
-from slabloader.digest import digest
 from slabloader.errors import Refusal, is_from_a_handler
+from slabloader.introspect.digest import digest
 from slabloader.system.memory import available_memory
 from slabloader.torch_internals import is_spawning
 from slabwatch.units import format_size

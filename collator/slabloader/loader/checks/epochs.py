@@ -14,14 +14,14 @@ import numpy as np
 import torch
 from torch.utils.data import Sampler
 
+from slabloader.introspect.checksum import checksum
+from slabloader.introspect.code import codes_of, mentioned_from
+from slabloader.introspect.walk import held, held_by_path, is_own_generator
 from slabloader.loader.checks.base import Beginning, Check, Loaded, Probe, is_of_multiprocessing, roots_of
 from slabloader.loader.checks.columns import is_dense_tensor
 from slabloader.loader.checks.draws import seed_of
-from slabloader.loader.checks.mentions import assigned_in, codes_of, mentioned_by_workers, mentioned_from
+from slabloader.loader.checks.mentions import assigned_in, mentioned_by_workers
 from slabloader.loader.config import Config
-from slabloader.loader.sampling.checksum import checksum
-from slabloader.loader.sampling.held_generators import held, held_by_path
-from slabloader.loader.sampling.randomness import is_own_generator
 
 _MOST_OBJECTS, _MOST_ITEMS, _ITEM_DEPTH = 32, 16, 3  # the trainer looks at these before each epoch
 _MOST_STEPS = 64  # of the pickle of a batch's indices, which show what its first is made of

@@ -19,6 +19,8 @@ import weakref
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from slabloader.introspect.code import is_library_code
+from slabloader.introspect.walk import held, held_by_path
 from slabloader.loader.checks.base import (
     Beginning,
     Check,
@@ -30,7 +32,6 @@ from slabloader.loader.checks.base import (
 )
 from slabloader.loader.checks.mentions import mentioned_by_workers
 from slabloader.loader.config import Config
-from slabloader.loader.sampling.held_generators import held, held_by_path, is_library_code
 from slabloader.loader.sampling.randomness import Generators
 
 # Not read(): without a buffer or a seek, workers may mean to take a file's records in turn.

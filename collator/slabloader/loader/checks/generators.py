@@ -8,13 +8,13 @@ import itertools
 import time
 from typing import Any, NamedTuple
 
+from slabloader.introspect.checksum import checksum
+from slabloader.introspect.walk import held_generators
 from slabloader.loader.checks.base import Beginning, Check, Loaded, Probe, is_first_time, roots_of
 from slabloader.loader.checks.columns import Row, are_distinct, columns_of
 from slabloader.loader.checks.draws import FEW_WORDS, Kind, is_same_sequence, kind_of, leads_to
 from slabloader.loader.checks.mentions import mentioned_by_workers
 from slabloader.loader.config import Config
-from slabloader.loader.sampling.checksum import checksum
-from slabloader.loader.sampling.held_generators import held_generators
 from slabloader.loader.sampling.randomness import GLOBALS, Generators, Snapshot
 
 _MOST_GENERATORS = 8  # that are drawn from. Where there are more, they are nearly always made alike.

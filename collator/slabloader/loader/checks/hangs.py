@@ -3,9 +3,9 @@
 import re
 from typing import TYPE_CHECKING, Any
 
+from slabloader.introspect.walk import held_by_path
 from slabloader.loader.checks.base import TO_TURN_OFF, are_on, roots_of
 from slabloader.loader.config import Config
-from slabloader.loader.sampling.held_generators import held_by_path
 
 if TYPE_CHECKING:
     from slabwatch.workers import Stalled

@@ -14,13 +14,13 @@ import numpy as np
 import torch
 from torch.utils.data import IterDataPipe, get_worker_info
 
+from slabloader.introspect.checksum import checksum
+from slabloader.introspect.checksum import evidence as checksum_if_readable
+from slabloader.introspect.walk import held
 from slabloader.loader.checks.base import Beginning, Check, Loaded, Probe, is_of_multiprocessing, roots_of
 from slabloader.loader.checks.columns import Row, are_distinct, columns_of, is_dense_tensor, parts_of
 from slabloader.loader.checks.watch import IdWatch
 from slabloader.loader.config import Config
-from slabloader.loader.sampling.checksum import checksum
-from slabloader.loader.sampling.checksum import evidence as checksum_if_readable
-from slabloader.loader.sampling.held_generators import held
 from slabloader.loader.sampling.randomness import Generators
 
 # Shards may begin alike by chance, and a stream of one value is the same in any. These rule both out.

@@ -9,7 +9,7 @@ import functools
 import inspect
 from typing import Any
 
-from slabloader.loader.checks.mentions import codes_of, mentioned_from
+from slabloader.introspect.code import codes_of, mentioned_from
 
 
 def counts_of(thing: Any, only_increments: bool = False) -> dict[str, int]:

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 from slabloader.errors import is_from_a_handler
+from slabloader.introspect.walk import held_generators
 from slabloader.loader.checks.base import roots_of
 from slabloader.loader.config import Config
 from slabloader.loader.fetch.stream_support import BEFORE_LOAD, StreamSupport, support_for
 from slabloader.loader.report import failures
-from slabloader.loader.sampling.held_generators import held_generators
 from slabloader.loader.sampling.randomness import GLOBALS, Generators, Snapshot
 from slabloader.loader.sampling.stateful import (
     Pacer,

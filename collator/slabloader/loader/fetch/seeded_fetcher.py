@@ -7,11 +7,11 @@ from typing import Any
 
 from slabloader.datasets.gather import plan_gather
 from slabloader.datasets.protocols import reads_batches
+from slabloader.introspect.walk import AttributeWatch
 from slabloader.loader.config import Config
 from slabloader.loader.fetch.fetcher import FatalSamples, RetryPlan
 from slabloader.loader.fetch.map_fetcher import MapFetcher, spares_in_turn
 from slabloader.loader.progress import Once
-from slabloader.loader.sampling.held_generators import AttributeWatch
 from slabloader.loader.sampling.seeds import SampleSeeder, Seeder, current_sample, derive, torch_seeds
 
 _MOST_WATCHES = 32  # that bring no generator, as in a dataset that fills a cache

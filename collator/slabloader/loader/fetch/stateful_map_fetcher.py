@@ -8,10 +8,10 @@ from typing import Any
 
 import slabwatch
 from slabloader.errors import WorkerError, is_from_a_handler
+from slabloader.introspect.checksum import evidence
 from slabloader.loader.fetch.fetcher import RetryPlan
 from slabloader.loader.fetch.map_fetcher import MapFetcher
 from slabloader.loader.progress import Cursor, DatasetSnapshot, Once, WorkerState
-from slabloader.loader.sampling.checksum import evidence
 from slabloader.loader.sampling.index_sources import plain_indices
 
 _MOST_REPLAYED = 64  # batches, whose indices travel with each reply

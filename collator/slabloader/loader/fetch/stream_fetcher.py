@@ -7,12 +7,12 @@ from typing import Any
 
 from slabloader.collate.backend import Builder
 from slabloader.errors import is_from_a_handler
+from slabloader.introspect.checksum import evidence
+from slabloader.introspect.checksum_v2 import checksum_v2
 from slabloader.loader.fetch.counts import counts_of
 from slabloader.loader.fetch.fetcher import Fetcher, RetryPlan
 from slabloader.loader.progress import Cursor, DatasetSnapshot, EpochConfig, Outcome
 from slabloader.loader.report import failures
-from slabloader.loader.sampling.checksum import evidence
-from slabloader.loader.sampling.checksum_v2 import checksum_v2
 from slabloader.loader.sampling.randomness import Snapshot, differing
 from slabloader.torch_internals import seed_datapipe
 

@@ -7,7 +7,7 @@ begins elsewhere each time. So two forks read its first sample, which leaves thi
 import os
 from typing import Any
 
-from slabloader.loader.sampling.checksum import evidence
+from slabloader.introspect.checksum import evidence
 from slabloader.loader.sampling.randomness import Generators
 
 

@@ -22,7 +22,7 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from slabloader.loader.sampling.checksum import checksum
+from slabloader.introspect.checksum import checksum
 from slabloader.loader.sampling.randomness import Generators, Snapshot, differing
 from slabloader.loader.sampling.sampler_state import SamplerState
 from slabloader.torch_internals import randperm

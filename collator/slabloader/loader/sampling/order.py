@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.utils.data import BatchSampler, DataLoader
 
+from slabloader.introspect.walk import is_own_generator
 from slabloader.loader.config import Config
 from slabloader.loader.sampling.index_sources import (
     ArraySource,
@@ -16,7 +17,7 @@ from slabloader.loader.sampling.index_sources import (
     StreamSource,
     is_stock,
 )
-from slabloader.loader.sampling.randomness import Generators, is_own_generator
+from slabloader.loader.sampling.randomness import Generators
 from slabloader.loader.sampling.sampler_state import SamplerState
 from slabloader.loader.sampling.seeds import SamplerGenerators, Seeds, derive, draw_loader_seeds
 from slabloader.loader.sampling.shards import shard_of

@@ -225,12 +225,6 @@ _read_python, _read_numpy, _read_torch = map(_reader, GLOBAL.values())
 _WRITERS = {name: _writer(generator) for name, generator in GLOBAL.items()}
 
 
-def is_own_generator(value: Any) -> bool:
-    """Whether it is a generator with a state to keep, and not one of the global three."""
-    known = type(value) in (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
-    return known and value not in GLOBAL.values()
-
-
 class Generators:
     """The three global generators, and any others given by name."""
 

@@ -48,12 +48,11 @@ import torch
 from torch.utils.data import ConcatDataset
 
 from slabloader.datasets.draws import Sample, current_sample
-from slabloader.loader.sampling import held_generators
+from slabloader.introspect.walk import held, is_own_generator
 from slabloader.loader.sampling.randomness import (
     GLOBAL,
     Generators,
     Snapshot,
-    is_own_generator,
     twister_filler,
 )
 from slabloader.system.native import NATIVE
@@ -174,7 +173,7 @@ class SampleSeeder:
         part, (known, seeder) = self._dataset.datasets[number], self._by_part.get(number, (None, self._all))
         if part is not known:
             # A generator that parts share is named after the first of them, so the name does not tell.
-            reached = set(map(id, held_generators.held({"part": part}, is_own_generator)))
+            reached = set(map(id, held({"part": part}, is_own_generator)))
             seeder = Seeder(
                 self._key, {name: each for name, each in self._held.items() if id(each) in reached}
             )

@@ -14,7 +14,7 @@ import torch
 
 from slabloader.datasets.protocols import is_plain_data
 from slabloader.errors import is_from_a_handler
-from slabloader.loader.sampling.checksum import checksum
+from slabloader.introspect.checksum import checksum
 from slabloader.loader.sampling.randomness import Generators
 
 _SMALL_STATE = 1 << 14  # bytes

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 import slabwatch
+from slabloader.introspect.checksum_v2 import checksum_v2
 from slabloader.loader.fetch.counts import counts_of, starts_over
-from slabloader.loader.sampling.checksum_v2 import checksum_v2
 from slabloader.loader.sampling.index_sources import IndexSource, fingerprint, fingerprint_of, plain_indices
 from slabloader.loader.sampling.order import Order
 from slabloader.loader.sampling.randomness import Generators

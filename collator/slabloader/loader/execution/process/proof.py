@@ -18,14 +18,15 @@ import time
 import types
 from typing import Any, NamedTuple
 
+from slabloader.introspect.checksum import evidence
+from slabloader.introspect.code import is_library_code
+from slabloader.introspect.walk import held_by_path
 from slabloader.loader.config import Config
 from slabloader.loader.execution.process.protocol import Evidence, Load, Trail, decode_indices, decode_spares
 from slabloader.loader.execution.worker import BeginEpoch
 from slabloader.loader.fetch.fetcher import Fetcher, Place
 from slabloader.loader.progress import START
 from slabloader.loader.report import failures
-from slabloader.loader.sampling.checksum import evidence
-from slabloader.loader.sampling.held_generators import held_by_path, is_library_code
 from slabloader.loader.sampling.randomness import Snapshot
 
 _PAUSE = 200  # This many times the cost of a checksum passes before the next.

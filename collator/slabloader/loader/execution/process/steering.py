@@ -19,9 +19,10 @@ import numpy as np
 import torch
 from torch.utils.data import Sampler
 
+from slabloader.introspect.code import with_inner
+from slabloader.introspect.walk import held
 from slabloader.loader.checks.base import roots_of
 from slabloader.loader.config import Config
-from slabloader.loader.sampling.held_generators import held, with_inner
 from slabloader.torch_internals import tensor_version
 
 _MOST_BYTES = 16 << 20  # These take some milliseconds to read, twice in each epoch.

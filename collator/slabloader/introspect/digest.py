@@ -18,7 +18,6 @@ import collections
 import contextlib
 import copyreg
 import ctypes
-import dis
 import functools
 import gc
 import hashlib
@@ -31,8 +30,6 @@ import os
 import pathlib
 import pickle
 import random
-import sys
-import sysconfig
 import types
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -44,6 +41,7 @@ import numpy as np
 import torch
 
 from slabloader.errors import is_from_a_handler
+from slabloader.introspect.code import is_library, names_in, uses_in, with_inner
 
 _NUMBERS = frozenset({type(None), bool, int, float, complex})
 _ATOMS = _NUMBERS | {str, bytes}
@@ -54,7 +52,6 @@ _HANDLE_PACKAGES = frozenset(
     | {"queue", "sqlite3", "subprocess", "tarfile", "tempfile", "threading", "weakref", "zipfile"}
 )
 _UNUSED_METHODS = ("__init__", "__post_init__", "__del__", "__repr__", "__annotate_func__")  # by a read
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _IS_HEAP_TYPE = 1 << 9
 _Anywhere = ctypes.c_char * (1 << 44)  # one type for all sizes, since ctypes keeps each that it makes
 
@@ -100,13 +97,6 @@ def file_stamp(path: Any) -> tuple[int, ...] | None:
     except (OSError, ValueError):
         return None
     return facts.st_dev, facts.st_ino, facts.st_size, facts.st_mtime_ns
-
-
-def is_library(module: str | None) -> bool:
-    if not module or module in ("__main__", "__mp_main__") or module not in sys.modules:
-        return False
-    file = vars(sys.modules[module]).get("__file__")
-    return _is_ours(module) or not file or "-packages" in file or file.startswith(_STANDARD_LIBRARY)
 
 
 def _is_ours(module: str) -> bool:
@@ -229,8 +219,10 @@ class _Walk:
                 named.append((name, cell.cell_contents))
         if is_library(module := space.get("__name__")):
             return _hash(module, value.__qualname__, code.co_firstlineno, self.fields(named, place))
-        of_globals, names = _names_in(code)
-        named += [(name, space[name]) for name in of_globals if name in space]
+        # Only real globals count, since `self.labels` must not lead to a script's `labels`.
+        of_globals = {use.name for each in with_inner(code) for use in uses_in(each) if use.kind == "global"}
+        names = names_in(code)
+        named += [(name, space[name]) for name in sorted(of_globals) if name in space]
         # The program's own modules hold settings and helpers, as in `config.SIZE`.
         for name, each in list(named):
             if type(each) is types.ModuleType and not is_library(each.__name__):
@@ -365,15 +357,6 @@ def _attributes(value: Any) -> list[tuple[Any, Any]]:
 def _slots(kind: type) -> list[Any]:
     members = (member for base in kind.__mro__ if "__slots__" in vars(base) for member in vars(base).values())
     return [member for member in members if type(member) is types.MemberDescriptorType]
-
-
-@functools.lru_cache(1024)
-def _names_in(code: types.CodeType) -> tuple[list[str], list[str]]:
-    """The globals that it reads, and all its names. `self.labels` must not lead to a script's `labels`."""
-    of_globals = {each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"}
-    inner = [_names_in(each) for each in code.co_consts if type(each) is types.CodeType]
-    names = set(code.co_names).union(*(each[1] for each in inner))
-    return sorted(of_globals.union(*(each[0] for each in inner))), sorted(names)
 
 
 def _is_plain(level: list[Any]) -> bool:

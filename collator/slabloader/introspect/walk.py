@@ -13,19 +13,18 @@ import collections
 import functools
 import gc
 import itertools
-import os
+import random
 import sys
-import sysconfig
 import types
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
 from slabloader.errors import is_from_a_handler
-from slabloader.loader.sampling.randomness import is_own_generator
+from slabloader.introspect.code import is_library_code, names_in
+from slabloader.torch_internals import numpy_global_generator, python_global_generator
 
 _MOST_OBJECTS = 5000  # the search runs as each worker starts, so it must end within milliseconds
 # An installed package's code names far more than a program's does, and seldom a generator.
@@ -51,9 +50,15 @@ _LEAVES = (
 _CONTAINERS = (dict, collections.OrderedDict, list, tuple, collections.deque)
 # The code of these draws from the global generators or from one that it is given, so it is not followed.
 _NOT_FOLLOWED = sys.stdlib_module_names | {"torch", "numpy", "slabloader", "slabwatch"}
-_LIBRARIES = sysconfig.get_path("stdlib"), str(Path(__file__).parents[2])
+_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+_GLOBAL_GENERATORS = (python_global_generator(), numpy_global_generator(), torch.default_generator)
 
 Attributes = Callable[[Any], Iterable[tuple[Any, Any]]]
+
+
+def is_own_generator(value: Any) -> bool:
+    """Whether it is a generator with a state to keep, and not one of the global three."""
+    return type(value) in _GENERATORS and value not in _GLOBAL_GENERATORS
 
 
 def held_generators(roots: dict[str, Any]) -> dict[str, Any]:
@@ -280,26 +285,12 @@ def _is_followed(module: Any) -> bool:
     return type(module) is not str or module.partition(".")[0] not in _NOT_FOLLOWED
 
 
-def is_library_code(code: types.CodeType) -> bool:
-    """There may be several `site-packages` and `dist-packages`, such as the user's and the system's."""
-    return code.co_filename.startswith(_LIBRARIES) or f"-packages{os.sep}" in code.co_filename
-
-
-def with_inner(code: types.CodeType) -> Iterator[types.CodeType]:
-    """It, and the code of the functions inside it."""
-    yield code
-    for each in code.co_consts:
-        if type(each) is types.CodeType:
-            yield from with_inner(each)
-
-
 def _names_in(function: Any) -> list[str]:
     """The globals and attributes that it mentions."""
     code = function.__code__
     if is_library_code(code) and not _is_followed(function.__globals__.get("__name__")):
         return []
-    names = dict.fromkeys(name for each in with_inner(code) for name in each.co_names)
-    return list(filter(str.isidentifier, names))  # Tools that rewrite code add the others.
+    return names_in(code)
 
 
 @functools.lru_cache(256)
