@@ -18,9 +18,9 @@ import slabwatch
 ROOT = Path(__file__).parents[1]
 # A module imports from its own floor and the earlier ones.
 FLOORS = [
-    *["errors", "messages", "torch_internals", "system", "introspect", "slabs", "collate"],
+    *["errors", "messages", "moved", "torch_internals", "system", "introspect", "slabs", "collate"],
     *["pixels", "datasets", "known"],
-    *["loader.config", "loader.report", "loader.bad_samples", "loader.sampling"],
+    *["loader.config", "loader.report", "loader.sampling"],
     *["loader.checks", "loader.progress"],
     *["loader.fetch", "loader.state", "loader.execution", "loader.runtime", "loader.hooks"],
     *["loader.batch_tensors", "loader.pin_thread", "loader.destination", "loader.device"],

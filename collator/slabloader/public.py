@@ -9,5 +9,7 @@ from slabloader.integrations.install import install, uninstall
 from slabloader.integrations.registry import report
 from slabloader.loader.dataloader import DataLoader
 from slabloader.loader.sampling.seeds import rng
+from slabloader.moved import forward_old_names
 
 register()
+forward_old_names()

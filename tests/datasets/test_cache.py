@@ -11,8 +11,9 @@ import torch
 from PIL import Image
 from torch.utils.data import ChainDataset, DataLoader
 
-from slabloader.datasets import SharedCache, SharedList, store
-from slabloader.datasets.dtypes import TORCH_DTYPES
+from slabloader.datasets import SharedCache, SharedList
+from slabloader.datasets.arrays.dtypes import TORCH_DTYPES
+from slabloader.datasets.cache import store
 from tests.datasets.helpers import Logged, assert_same, memory_files, sample
 
 Pair = collections.namedtuple("Pair", "left right")

@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import ConcatDataset, Subset, get_worker_info
 
 from slabloader import DataLoader, SharedCache
-from slabloader.datasets import membership
+from slabloader.datasets.cache import membership
 from tests.datasets.helpers import memory_files
 from tests.datasets.test_cache_draws import Computed
 

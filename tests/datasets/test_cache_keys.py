@@ -6,7 +6,8 @@ import time
 
 import pytest
 
-from slabloader.datasets import SharedCache, linux, rendezvous
+from slabloader.datasets import SharedCache
+from slabloader.datasets.cache import linux, rendezvous
 from tests.datasets.helpers import Logged, assert_same, memory_files, sample
 
 

@@ -10,7 +10,8 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from slabloader.datasets import SharedCache, fill
+from slabloader.datasets import SharedCache
+from slabloader.datasets.cache import fill
 from tests.datasets.helpers import Logged, assert_same, sample
 from tests.leaks import wait_until
 from tests.supervisor.programs import running

@@ -29,5 +29,5 @@ def test_the_batches_are_torchs(name, workers):
 
 
 def test_a_gather_reads_no_single_sample(monkeypatch):
-    monkeypatch.setattr("slabloader.datasets.arrays._read", None)
+    monkeypatch.setattr("slabloader.datasets.arrays.dataset._read", None)
     assert sum(len(batch["y"]) for batch in DataLoader(DATASETS["Convert"](), 32, shuffle=True)) == 100

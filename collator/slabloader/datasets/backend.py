@@ -9,14 +9,14 @@ from slabloader.system.native import NATIVE
 from slabloader.torch_internals import is_spawning
 
 if TYPE_CHECKING or NATIVE:
-    from slabloader.datasets import _rows as kernels
     from slabloader.datasets._crop import Cropper
-    from slabloader.datasets.fill import fill
-    from slabloader.datasets.linux import MemoryFile, file_behind
-    from slabloader.datasets.read_through import ReadThrough
-    from slabloader.datasets.store import Notice, Store
+    from slabloader.datasets.arrays import _rows as kernels
+    from slabloader.datasets.cache.fill import fill
+    from slabloader.datasets.cache.linux import MemoryFile, file_behind
+    from slabloader.datasets.cache.read_through import ReadThrough
+    from slabloader.datasets.cache.store import Notice, Store
 else:
-    from slabloader.datasets.portable import MemoryFile
+    from slabloader.datasets.cache.portable import MemoryFile
 
     Cropper = Notice = ReadThrough = Store = file_behind = fill = kernels = None
 

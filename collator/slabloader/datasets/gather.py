@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch.utils.data import Subset, TensorDataset
 
-from slabloader.datasets.arrays import ArrayDataset
+from slabloader.datasets.arrays.columns import plan_columns
+from slabloader.datasets.arrays.dataset import ArrayDataset
 from slabloader.datasets.backend import kernels
-from slabloader.datasets.columns import plan_columns
 from slabloader.datasets.draws import keys_for_batch
 from slabloader.torch_internals import active_mode
 

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from slabloader.datasets.cache.shared_list import SharedList
 from slabloader.datasets.images.decode import Reading
 from slabloader.datasets.images.geometry import Geometry, Size
 from slabloader.datasets.images.output import Values
 from slabloader.datasets.images.renderer import Renderer
 from slabloader.datasets.images.sources import ENCODED, ArraySource, FileSource
-from slabloader.datasets.shared_list import SharedList
 
 SCALE, RATIO = (0.08, 1.0), (3 / 4, 4 / 3)
 _CROPS = ("center", "random", "random_resized")

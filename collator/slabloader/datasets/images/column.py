@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from slabloader.datasets.cache import cache_size
+from slabloader.datasets.cache.shared_cache import cache_size
 from slabloader.datasets.draws import Keys, draw_keys
 from slabloader.datasets.images import arguments
 from slabloader.datasets.images.decode import Reading

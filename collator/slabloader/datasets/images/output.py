@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from slabloader.datasets.arrays.dtypes import NUMPY_DTYPES, as_array
 from slabloader.datasets.backend import Cropper
-from slabloader.datasets.dtypes import NUMPY_DTYPES, as_array
 from slabloader.datasets.images.picture import Pixels
 
 

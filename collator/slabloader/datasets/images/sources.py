@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from slabloader.datasets.arrays.pickling import pack_column, unpack_column
 from slabloader.datasets.images.decode import Reading, check_pixel_limit, libraries, open_encoded
 from slabloader.datasets.images.geometry import Geometry
 from slabloader.datasets.images.picture import Picture, Pixels, resized
 from slabloader.datasets.images.pixel_cache import PixelCache
-from slabloader.datasets.pickling import pack_column, unpack_column
 
 ENCODED = (bytes, bytearray, memoryview)
 _IDENTIFYING_ITEMS = 64

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from slabloader.datasets.dtypes import NUMPY_DTYPES, TORCH_DTYPES
-from slabloader.datasets.pickling import pack_column, unpack_column
+from slabloader.datasets.arrays.dtypes import NUMPY_DTYPES, TORCH_DTYPES
+from slabloader.datasets.arrays.pickling import pack_column, unpack_column
 
 
 class Convert:

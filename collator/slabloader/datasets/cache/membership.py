@@ -14,9 +14,9 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from slabloader.datasets import codec, inputs, linux
+from slabloader.datasets.cache import codec, inputs, linux
+from slabloader.datasets.cache.store import MISSING, NOTE, Notice, Store, name_of
 from slabloader.datasets.epochs import epochs_begun
-from slabloader.datasets.store import MISSING, NOTE, Notice, Store, name_of
 from slabloader.errors import is_from_a_handler
 from slabloader.introspect.digest import Survey, changed_places, survey
 

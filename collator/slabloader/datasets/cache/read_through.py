@@ -30,10 +30,10 @@ import os
 import time
 from typing import Any
 
-from slabloader.datasets import chance, codec, inputs, linux
+from slabloader.datasets.cache import chance, codec, inputs, linux
+from slabloader.datasets.cache.membership import Membership, short_hash, warn
+from slabloader.datasets.cache.store import MISSING, Notice, Store
 from slabloader.datasets.indices import in_range
-from slabloader.datasets.membership import Membership, short_hash, warn
-from slabloader.datasets.store import MISSING, Notice, Store
 from slabloader.errors import Refusal, is_from_a_handler
 from slabloader.introspect.digest import digest
 from slabloader.system.memory import available_memory

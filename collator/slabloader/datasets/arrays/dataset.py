@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Dataset
 
+from slabloader.datasets.arrays.pickling import pack_column, unpack_column
 from slabloader.datasets.images.column import Images, key_owners, renderer_of
-from slabloader.datasets.pickling import pack_column, unpack_column
 
 
 class ArrayDataset(Dataset[Any]):

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from slabloader.datasets.arrays.convert import Convert
+from slabloader.datasets.arrays.dtypes import TORCH_DTYPES, is_plain_tensor
 from slabloader.datasets.backend import kernels
-from slabloader.datasets.convert import Convert
-from slabloader.datasets.dtypes import TORCH_DTYPES, is_plain_tensor
 from slabloader.datasets.images.column import Images, key_owners, renderer_of
 
 Write = Callable[[NDArray[np.int64], int, int], None]  # indices, destination address, threads

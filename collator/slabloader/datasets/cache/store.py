@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from slabloader.datasets import codec, rendezvous
-from slabloader.datasets._shared import Words
-from slabloader.datasets.linux import MemoryFile
+from slabloader.datasets.cache import codec, rendezvous
+from slabloader.datasets.cache._shared import Words
+from slabloader.datasets.cache.linux import MemoryFile
 from slabloader.system.memory import available_memory
 from slabloader.torch_internals import is_spawning
 

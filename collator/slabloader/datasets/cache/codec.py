@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from slabloader.datasets.dtypes import TORCH_DTYPES, as_array, is_plain_tensor
+from slabloader.datasets.arrays.dtypes import TORCH_DTYPES, as_array, is_plain_tensor
 
 ReadInto = Callable[[int, NDArray[Any]], None]
 

@@ -15,9 +15,9 @@ from typing import Any
 
 import torch
 
-from slabloader.datasets.membership import warn
-from slabloader.datasets.read_through import ReadThrough, refusal, report_full
-from slabloader.datasets.store import Store
+from slabloader.datasets.cache.membership import warn
+from slabloader.datasets.cache.read_through import ReadThrough, refusal, report_full
+from slabloader.datasets.cache.store import Store
 from slabloader.errors import is_from_a_handler
 from slabloader.system.cpus import visible_cpus
 from slabwatch.workers import Exited, Stalled, WorkerContext, WorkerGroup, default_start_method

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from slabloader.datasets.arrays.dtypes import as_array, is_plain_tensor
 from slabloader.datasets.backend import MemoryFile, can_pass_descriptors, file_behind
-from slabloader.datasets.dtypes import as_array, is_plain_tensor
 
 _LARGE = 1 << 20  # less is not worth a descriptor
 _CHUNK = 1 << 22

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from multiprocessing import context, reduction
 from typing import Any, NamedTuple
 
-from slabloader.datasets._shared import Descriptor, sealable_memfd
+from slabloader.datasets.cache._shared import Descriptor, sealable_memfd
 
 _F_ADD_SEALS, _F_SEAL_SHRINK = 1033, 2  # conda's Pythons lack these names
 _PR_GET_DUMPABLE = 3

@@ -12,8 +12,8 @@ be taken by another user. The remaining hole: processes that cannot see each oth
 import time
 from collections.abc import Callable, Iterator
 
-from slabloader.datasets._shared import Words
-from slabloader.datasets.linux import MemoryFile, open_memory_files
+from slabloader.datasets.cache._shared import Words
+from slabloader.datasets.cache.linux import MemoryFile, open_memory_files
 
 _BUILDING, _CANDIDATE, _CHOSEN, _WITHDRAWN = range(4)
 _COURTESY_S = 1.0

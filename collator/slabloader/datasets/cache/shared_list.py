@@ -8,8 +8,8 @@ import struct
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar, overload
 
-from slabloader.datasets import codec
 from slabloader.datasets.backend import MemoryFile, can_pass_descriptors
+from slabloader.datasets.cache import codec
 
 T = TypeVar("T")
 

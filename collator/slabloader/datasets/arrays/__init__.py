@@ -1,0 +1,1 @@
+"""`ArrayDataset` and `Convert`: columns of numbers, and the kernels that gather their rows."""

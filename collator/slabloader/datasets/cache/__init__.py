@@ -1,0 +1,1 @@
+"""Memory that the processes of a machine share: `SharedCache`, `SharedList` and decoded pixels."""
