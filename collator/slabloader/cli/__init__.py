@@ -20,7 +20,7 @@ from slabwatch.errors import CannotRun, printable
 _COMMANDS = ("run", "compare", "demo", "doctor")
 _WITH_A_VALUE = (
     *("--on-error", "--sample-timeout", "--on-worker-death", "--pin", "--prefetch-factor"),
-    *("--report", "--batches", "--rounds", "--loader"),
+    *("--fast-samples", "--cache", "--report", "--batches", "--rounds", "--loader"),
 )
 _WITH_NONE = ("--quiet", "-h", "--help")
 

@@ -25,9 +25,10 @@ import argparse
 
 from slabloader.cli.launch import become, check_startable, command_of, environment
 from slabloader.cli.report_file import empty, report_path
-from slabwatch.units import parse_time
+from slabwatch.units import parse_size, parse_time
 
-_OPTIONS = ("on_error", "sample_timeout", "on_worker_death", "pin", "prefetch_factor")
+_OPTIONS = ("on_error", "sample_timeout", "on_worker_death", "pin", "prefetch_factor", "cache")
+_FAST_SAMPLES = {"on": True, "off": False, "verify": "verify"}
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
@@ -68,6 +69,20 @@ def describe(parser: argparse.ArgumentParser) -> None:
         type=_count,
         help="have each worker load N batches ahead, in place of the script's own number",
     )
+    add(
+        "--fast-samples",
+        metavar="MODE",
+        type=_word,
+        choices=_FAST_SAMPLES,
+        help="on (the default) runs known datasets and steps natively, with the same bytes, "
+        "off leaves them to their libraries, and verify loads every sample both ways",
+    )
+    add(
+        "--cache",
+        metavar="SIZE",
+        type=_size,
+        help="keep up to SIZE of decoded image files, such as 8GiB, once for each machine",
+    )
     add("--report", metavar="FILE", help="write a JSON line for each loader of each process")
     add("--quiet", action="store_true", help="print no closing report")
     add("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
@@ -80,8 +95,10 @@ def execute(arguments: argparse.Namespace) -> None:
     if report is not None:
         check_startable(command[0])
         empty(report)
+    options = {name: getattr(arguments, name) for name in _OPTIONS}
+    options["fast_samples"] = _FAST_SAMPLES.get(arguments.fast_samples)
     settings = {
-        "options": {name: getattr(arguments, name) for name in _OPTIONS},
+        "options": {name: value for name, value in options.items() if value is not None},
         "report": report,
         "quiet": arguments.quiet,
     }
@@ -106,3 +123,10 @@ def _seconds(text: str) -> float:
     if not seconds:
         raise argparse.ArgumentTypeError("it must be more than zero. For no limit, leave the option out.")
     return seconds
+
+
+def _size(text: str) -> int:
+    try:
+        return parse_size(text, "it")
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
