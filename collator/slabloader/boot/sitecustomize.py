@@ -14,7 +14,7 @@ _is_start_up = __name__ != "slabloader_boot"
 if _is_start_up:
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _here]
 _settings = os.environ.get("SLABLOADER_RUN")
-_module = "slabloader.integrations.job"
+_module = "slabloader.cli.run_inside"
 if os.environ.get("SLABLOADER_COMPARE"):
     _settings, _module = os.environ["SLABLOADER_COMPARE"], "slabloader.cli.compare_inside"
 

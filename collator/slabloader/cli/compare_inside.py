@@ -21,10 +21,10 @@ from torch.utils.data import DataLoader, get_worker_info
 from slabloader.cli.compare_command import CLAIM, MESSAGES
 from slabloader.cli.comparison import WORTHWHILE, YOURS, Comparison, Loader, generators_of
 from slabloader.cli.errors import BadInput, CheckFailed
+from slabloader.cli.run_inside import check_torch
 from slabloader.integrations import registry
 from slabloader.integrations.closing_report import short_source
 from slabloader.integrations.install import install
-from slabloader.integrations.job import check_torch
 from slabloader.torch_internals import StockLoader
 
 _ON_SLABS = "loader on slabs"
