@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from slabloader.datasets.gather import plan_gather
+from slabloader.known.gather import plan_gather
 
 GUARD = 64
 

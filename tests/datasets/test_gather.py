@@ -9,7 +9,7 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset, default_colla
 import slabloader
 from slabloader.datasets import ArrayDataset, Convert
 from slabloader.datasets.arrays.dtypes import TORCH_DTYPES
-from slabloader.datasets.gather import plan_gather
+from slabloader.known.gather import plan_gather
 from tests.datasets.helpers import Field, assert_gathers_like_torch, assert_same, gathered
 
 INDICES = [3, 0, -1, 3, 7, -10]

@@ -80,7 +80,7 @@ def test_new_processes_share_one_copy_of_large_columns(path):
 PORTABLE = """
 import pickle, sys, numpy as np
 from slabloader.datasets import ArrayDataset, Convert, SharedCache, SharedList
-from slabloader.datasets.gather import plan_gather
+from slabloader.known.gather import plan_gather
 
 rows = np.load(sys.argv[1], mmap_mode="r")[2:]
 dataset = ArrayDataset(Convert(rows, dtype="float32", divide=2), SharedList(map(str, range(998))))

@@ -43,6 +43,8 @@ def install(
     on_worker_death: str | None = None,
     pin: str | None = None,
     prefetch_factor: int | None = None,
+    fast_samples: bool | str | None = None,
+    cache: int | str | None = None,
 ) -> None:
     """Has every `torch.utils.data.DataLoader` iterate on slabs, under the supervisor, from its next `iter()`.
 
@@ -57,6 +59,8 @@ def install(
         "on_worker_death": on_worker_death,
         "pin": pin,
         "prefetch_factor": prefetch_factor,
+        "fast_samples": fast_samples,
+        "cache": cache,
     }
     _options = Options(**DEFAULTS | {name: value for name, value in given.items() if value is not None})
     warn_of_missing_names()

@@ -67,6 +67,9 @@ class Config:
     prefetch_next_epoch: bool
     concurrency: int
 
+    fast_samples: bool | str
+    cache: int | None  # bytes of decoded pixels to keep
+
 
 class AutoWorkers(int):
     """num_workers="auto". Torch and the frameworks see the most that it may start, and pass it on whole."""
@@ -110,6 +113,8 @@ class Options:
     on_worker_death: str = "verify"
     pin: str = "copy"
     prefetch_factor: int | None = None  # in place of the loader's own
+    fast_samples: bool | str = True
+    cache: int | str | None = None
 
     def __post_init__(self) -> None:
         own_options(self)
@@ -139,6 +144,8 @@ def own_options(loader: Any) -> dict[str, Any]:
         raise ValueError(
             f"prefetch_next_epoch must be True or False, but got {loader.prefetch_next_epoch!r}."
         )
+    if loader.fast_samples not in (True, False, "verify"):
+        raise ValueError(f'fast_samples must be True, False or "verify", but got {loader.fast_samples!r}.')
     if isinstance(fraction, bool) or not isinstance(fraction, numbers.Real) or not 0 <= float(fraction) <= 1:
         raise ValueError(f"max_bad_fraction must be from 0 to 1, as in 0.05 for 5%, but got {fraction!r}.")
     if transform is not None and not callable(transform):
@@ -153,6 +160,7 @@ def own_options(loader: Any) -> dict[str, Any]:
         "snapshot_every_n_steps": every and int(every),
         "prefetch_next_epoch": bool(loader.prefetch_next_epoch),
         "concurrency": int(loader.concurrency),
+        "fast_samples": loader.fast_samples,
     }
     parsers = {"sample_timeout": parse_time, "worker_memory_limit": parse_size, "prefetch_memory": parse_size}
     for name, parse in parsers.items():
@@ -263,5 +271,6 @@ def read_config(loader: Any, options: Options | None = None) -> Config:
         seeding=seeding,
         scales_workers=is_auto and seeding == "sample",
         has_default_prefetch=factor is None or type(factor) is DefaultPrefetch,
+        cache=None,
         **own_options(options or loader),
     )

@@ -60,6 +60,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             `"sample"` if `num_workers="auto"` or one of the next two needs that, and else `"torch"`.
         prefetch_next_epoch: Start on the next epoch before `iter()` asks for it. Needs `persistent_workers`.
         concurrency: How many samples each worker, or the trainer if there is none, has in flight.
+        fast_samples: Known datasets and steps run natively, with the same bytes and draws. False leaves them
+            to their libraries. `"verify"` loads every sample both ways, and raises at the first difference.
         device: Every tensor of a batch arrives on this device, copied while an earlier step runs.
 
     `sample_timeout`, `max_retries`, `worker_memory_limit` and `prefetch_memory` need workers.
@@ -81,6 +83,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
     prefetch_next_epoch = False
     concurrency = 1
     on_worker_death = "verify"
+    fast_samples: bool | str = True
     # Only there if it was given: a program or a subclass may have a `device` that means something else.
     device: Any
     _has_device = False
@@ -120,6 +123,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         seeding: Literal["torch", "sample"] | None = None,
         prefetch_next_epoch: bool = False,
         concurrency: int = 1,
+        fast_samples: bool | Literal["verify"] = True,
         device: torch.device | str | int | None = None,
     ) -> None:
         workers = worker_count(num_workers)
@@ -157,6 +161,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         self.seeding = seeding
         self.prefetch_next_epoch = prefetch_next_epoch
         self.concurrency = concurrency
+        self.fast_samples = fast_samples
         if device is not None:
             self.device, self._has_device = device, True
         own_options(self)
@@ -237,6 +242,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         - `pool_bytes`, `pinned`: the memory that the slabs hold now, and whether it is pinned.
         - `bad_samples`: the samples skipped or replaced.
         - `fallbacks`: the fields that torch had to collate, as in `Collator.stats`.
+        - `fast_samples`: for the dataset and each of its steps, its `name`, whether it is `fast`, and the
+          `reason` if not.
         - `slowest_samples`: the ten slowest as `(index, seconds)`, of those loaded one at a time. Among
           samples that take microseconds only some are timed exactly, and the rest show from about 10 ms.
         """

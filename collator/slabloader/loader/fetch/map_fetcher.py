@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 from slabloader.collate.backend import Builder
-from slabloader.datasets.gather import plan_gather
 from slabloader.datasets.images.renderer import BadImageInBatch
 from slabloader.datasets.protocols import is_async, reads_batches
 from slabloader.errors import is_from_a_handler
+from slabloader.known.gather import plan_gather
 from slabloader.loader.fetch.concurrent import ConcurrentSource
 from slabloader.loader.fetch.fetcher import FatalSamples, Fetcher, RetryPlan
 from slabloader.loader.progress import EpochConfig, Outcome, WorkerState

@@ -5,9 +5,9 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from slabloader.datasets.gather import plan_gather
 from slabloader.datasets.protocols import reads_batches
 from slabloader.introspect.walk import AttributeWatch
+from slabloader.known.gather import plan_gather
 from slabloader.loader.config import Config
 from slabloader.loader.fetch.fetcher import FatalSamples, RetryPlan
 from slabloader.loader.fetch.map_fetcher import MapFetcher, spares_in_turn

@@ -102,6 +102,7 @@ class Stats:
         self.iter_s = self.first_batch_s = 0.0  # in iter(), and the part of wait_s before first batches
         self.cpu_s = self.clock_s = 0.0  # of the batches for which both were read
         self.slowest = Slowest()
+        self.steps: list[tuple[str, str | None]] = []  # as last planned, each with why it is not fast
         self._collate_fn: tuple[str | None, int] = None, 0  # and the batches that came before it
         self._fallbacks: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
 
@@ -116,7 +117,7 @@ class Stats:
         for name, value in vars(other).items():
             if isinstance(value, int | float):
                 setattr(self, name, getattr(self, name) + value)
-        self.setup = other.setup
+        self.setup, self.steps = other.setup, other.steps or self.steps
         self.slowest.merge(other.slowest.samples)
         for field, reasons in other._all_fallbacks().items():
             self._fallbacks[field].update(reasons)
@@ -133,6 +134,9 @@ class Stats:
             if not self._fallbacks[field][reason]:
                 report_fallback(field, reason)
             self._fallbacks[field][reason] += 1
+
+    def note_fast_samples(self, steps: list[tuple[str, str | None]]) -> None:
+        self.steps = steps or self.steps
 
     def as_dict(self, pool_bytes: int, pinned: bool, workers: int) -> dict[str, Any]:
         return {
@@ -152,5 +156,6 @@ class Stats:
             "restarts": self.restarts,
             "bad_samples": self.bad_samples,
             "fallbacks": {field: dict(reasons) for field, reasons in self._all_fallbacks().items()},
+            "fast_samples": [{"name": name, "fast": not why, "reason": why} for name, why in self.steps],
             "slowest_samples": list(self.slowest.samples),
         }
