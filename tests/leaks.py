@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import sys
 import threading
 import time
 from pathlib import Path
@@ -47,6 +48,12 @@ def _slabs():
             yield f"mapping {line}"
 
 
+def _threads():
+    """Every thread that runs Python, also those that `threading` does not list, such as our idle thread."""
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    for ident in sys._current_frames():
+        yield f"thread {names.get(ident, ident)}"
+
+
 def resources():
-    threads = (f"thread {thread.name}" for thread in threading.enumerate())
-    return {*_processes(), *_descriptors(), *_slabs(), *threads}
+    return {*_processes(), *_descriptors(), *_slabs(), *_threads()}

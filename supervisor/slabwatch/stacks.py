@@ -14,6 +14,7 @@ from slabwatch.core import send_signal
 _LAUNCHER = "/slabwatch/workers/worker.py"
 _ANSWER_S = 0.5  # a process that takes longer is stuck in the kernel, or starved
 _DUMP_S = 5.0  # for one that has begun to answer
+_POLL_S = 0.002
 _NOTE_MEMFD = "slabwatch-note"
 CRASH_LOG_MEMFD = "slabwatch-last-words"
 
@@ -77,26 +78,29 @@ def without_launch_frames(stack: str) -> str:
 def take(pids: Iterable[int], *, halt: bool = False) -> dict[int, str]:
     """Each process's stacks, or "" where there is no answer. `halt` leaves them stopped on the spot."""
     stacks = dict.fromkeys(pids, "")
-    waiting = list(stacks)
+    waiting, patience = list(stacks), time.monotonic() + _ANSWER_S
     while waiting:
         asked: dict[int, _StackRequest] = {}  # by the memfd's inode
         later = []
         for pid in waiting:
-            # Where the kernel shows no handlers, the memfd vouches for one.
-            may_answer = linux.catches(pid, dump.DUMP_SIGNAL, presumed=True)
-            if not may_answer or (fd := linux.open_memfd_of(pid, dump.MEMFD_NAME)) is None:
+            if (fd := linux.open_memfd_of(pid, dump.MEMFD_NAME)) is None:
                 continue
             inode = os.fstat(fd).st_ino
             try:
-                if inode not in asked and len(asked) < 32:
+                if inode in asked or len(asked) == 32:
+                    later.append(pid)
+                # Where the kernel shows no handlers, the memfd vouches for one.
+                elif linux.catches(pid, dump.DUMP_SIGNAL, presumed=True):
                     asked[inode] = _StackRequest(pid, fd, halt)
                     continue
-                later.append(pid)
+                elif time.monotonic() < patience:
+                    later.append(pid)  # The signal is blocked while the last answer is still being finished.
             except OSError:
                 pass  # it has just ended
             os.close(fd)
+        time.sleep(_POLL_S)
         while not all([question.settled() for question in asked.values()]):  # noqa: C419
-            time.sleep(0.002)
+            time.sleep(_POLL_S)
         for question in asked.values():
             stacks[question.pid] = question.answer()
             os.close(question.fd)

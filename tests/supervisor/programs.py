@@ -132,9 +132,10 @@ class Programs:
         return self.start(*SLABWATCH, *words).finish()
 
     def events(self, log_dir="logs"):
-        return [
-            json.loads(line) for line in (self.folder / log_dir / "events.jsonl").read_text().splitlines()
-        ]
+        """The job can speak before its first event is written."""
+        path = self.folder / log_dir / "events.jsonl"
+        assert wait_until(path.exists)
+        return [json.loads(line) for line in path.read_text().splitlines()]
 
     def end_all(self):
         for each in self._started:

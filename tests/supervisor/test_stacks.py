@@ -62,6 +62,29 @@ def test_a_thread_that_is_stuck_with_the_gil_is_shown(programs):
     assert all("in holds_the_gil" in stacks.take([pid])[pid] for _ in range(3))
 
 
+def test_a_process_is_asked_once_it_no_longer_blocks_the_request(programs, monkeypatch):
+    script = f"""
+        signal.pthread_sigmask(signal.SIG_BLOCK, [{int(dump.DUMP_SIGNAL)}])
+        say(os.getpid())
+        input()
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])
+        say("unblocked")
+        rest()
+    """
+    runner = programs.run("", programs.python(script))
+    pid, catches = int(runner.line()), linux.catches
+
+    def unblock_after_the_first_look(*arguments, **options):
+        if not (caught := catches(*arguments, **options)):
+            runner.tell()
+            assert runner.line() == "unblocked"
+        return caught
+
+    monkeypatch.setattr(linux, "catches", unblock_after_the_first_look)
+    monkeypatch.setattr(stacks, "_ANSWER_S", 20)
+    assert "train.py" in stacks.take([pid])[pid]
+
+
 @pytest.mark.parametrize("ending", ["", "os.execvp('true', ['true'])"], ids=["exit", "exec"])
 def test_a_process_that_is_just_ending_does_not_die_of_a_request(programs, ending):
     script = f"import os; input(f'{{os.getpid()}}\\n'); {ending}"
