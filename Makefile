@@ -30,12 +30,15 @@ export PATH := $(BIN):$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-frameworks test-libraries libraries test-platforms develop lint pytest sanitize check-wheel benchmark wheels clean
-.PHONY: test-all docs reference $(PLATFORM_TESTS)
+.PHONY: demo-packages test-all docs reference $(PLATFORM_TESTS)
 
+# It trains on torchvision's FashionMNIST, so it runs in the environment that has torchvision.
 demo:
-	@$(TOGETHER) $(VENV)/.base build/.in-place
-	$(PY) -m slabloader demo $(DEMO_ARGS)
-	"$(BIN)/slabloader" run examples/train.py
+	@$(TOGETHER) build/.in-place demo-packages
+	"$(LIBRARIES_VENV)/bin/python" -m tools.demo $(DEMO_ARGS)
+
+demo-packages:
+	@$(MAKE) --no-print-directory VENV="$(LIBRARIES_VENV)" "$(LIBRARIES_VENV)/.demo"
 
 # The tests themselves have the machine alone: many of them watch processes against a deadline.
 test:
@@ -148,8 +151,12 @@ $(VENV)/.docs: $(VENV)/.frameworks
 	$(INSTALL) --group docs
 	@touch $@
 
+$(VENV)/.demo: $(VENV)/.build
+	$(INSTALL) --group demo
+	@touch $@
+
 # Mosaic streaming pins older versions of NumPy and transformers, and reads local files without them.
-$(VENV)/.libraries: $(VENV)/.build
+$(VENV)/.libraries: $(VENV)/.demo
 	$(INSTALL) --group libraries
 	$(INSTALL) --no-deps mosaicml-streaming==0.13.0
 	@touch $@
