@@ -4,6 +4,7 @@ import array
 import collections
 import dataclasses
 import enum
+import functools
 import types
 import warnings
 
@@ -155,22 +156,25 @@ def other_cases():
         yield repr(batch), batch
 
 
-with warnings.catch_warnings():
-    warnings.simplefilter("ignore")  # nested and quantized tensors warn that they may change
-    CASES = dict([*tensor_cases(), *array_cases(), *other_cases()])
+@functools.cache
+def cases():
+    """Made late, since a jagged tensor imports 80 MB, which would slow the forks of all earlier tests."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # nested and quantized tensors warn that they may change
+        return dict([*tensor_cases(), *array_cases(), *other_cases()])
 
 
 @pytest.mark.native
 @pytest.mark.usefixtures("either_reader")
 def test_in_the_main_process(collate):
-    for name, samples in CASES.items():
+    for name, samples in cases().items():
         print(name)  # the last one printed is the one that failed
         assert_like_torch(collate, samples)
 
 
 def outcomes_in_a_worker(collate, names):
     def collate_case(name):
-        result = outcome(collate, CASES[name])
+        result = outcome(collate, cases()[name])
         return type(result) if isinstance(result, Exception) else result
 
     with warnings.catch_warnings():
@@ -180,12 +184,12 @@ def outcomes_in_a_worker(collate, names):
 
 def test_a_worker_gives_what_torchs_does_or_where_that_fails_the_main_processs_result():
     refused = "mappingproxy", "requires_grad", "Parameter"  # no pickle, or no way back for a gradient
-    names = [name for name in CASES if not any(word in name for word in refused)]
+    names = [name for name in cases() if not any(word in name for word in refused)]
     results = [outcomes_in_a_worker(collate, names) for collate in (Collator(), default_collate)]
     for name, ours, theirs in zip(names, *results, strict=True):
         print(name)
         if isinstance(theirs, type) or name.startswith("ruined"):
-            theirs = outcome(default_collate, CASES[name])
+            theirs = outcome(default_collate, cases()[name])
         if isinstance(theirs, Exception):
             assert issubclass(ours, type(theirs)), name
         else:

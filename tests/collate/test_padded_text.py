@@ -12,11 +12,6 @@ from slabloader import Collator
 from slabloader.collate import padded_text
 from tests.collate.helpers import assert_same
 
-with warnings.catch_warnings():
-    warnings.simplefilter("ignore")
-    transformers = pytest.importorskip("transformers")
-    from transformers import BertTokenizer, DataCollatorWithPadding
-
 WORDS = {word: number for number, word in enumerate(["[UNK]", "[CLS]", "[SEP]", "[PAD]", "[MASK]"])}
 FORMS = [list, torch.tensor, np.array, lambda row: torch.tensor(row, dtype=torch.int32)]
 ODD_FORMS = [
@@ -28,6 +23,16 @@ ODD_FORMS = [
 ODD_FORMS += [lambda row: torch.tensor(row).bool(), lambda row: np.array(row, np.uint16), lambda row: []]
 EXTRAS = [int, float, bool, str, torch.tensor, np.int64, lambda it: [it, it], lambda it: torch.tensor(it / 3)]
 EXTRAS += [lambda it: torch.tensor([it, it]), lambda it: torch.arange(it), lambda it: it or 0.5]
+
+
+@pytest.fixture(scope="module")
+def hf():
+    """Imported late, since it would slow the forks of all earlier tests."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        transformers = pytest.importorskip("transformers")
+        assert transformers.BertTokenizer and transformers.DataCollatorWithPadding
+    return transformers
 
 
 @pytest.fixture(autouse=True)
@@ -68,13 +73,13 @@ def random_samples(rng):
     return [sample(rng.randint(1, 9)) for _ in range(rng.randint(1, 4))]
 
 
-def test_every_batch_that_is_taken_over_is_the_collators(monkeypatch):
+def test_every_batch_that_is_taken_over_is_the_collators(hf, monkeypatch):
     monkeypatch.setattr(padded_text, "_same", lambda ours, theirs: True)  # which would hide a difference
-    rng, tokenizer, taken = random.Random(0), BertTokenizer(WORDS), 0
+    rng, tokenizer, taken = random.Random(0), hf.BertTokenizer(WORDS), 0
     for _ in range(600):
         tokenizer.padding_side = rng.choice(["left", "right"])
         tokenizer.model_input_names = rng.choice([["input_ids"], *[["input_ids", "attention_mask"]] * 3])
-        theirs = DataCollatorWithPadding(tokenizer, pad_to_multiple_of=rng.choice([None, 4]))
+        theirs = hf.DataCollatorWithPadding(tokenizer, pad_to_multiple_of=rng.choice([None, 4]))
         samples = random_samples(rng)
         expected, _, found = [outcome(each, samples) for each in (theirs, Collator(theirs), Collator(theirs))]
         if isinstance(expected, type):
@@ -86,40 +91,39 @@ def test_every_batch_that_is_taken_over_is_the_collators(monkeypatch):
     assert taken > 150
 
 
-class OwnPadding(BertTokenizer):
-    def _pad(self, *arguments, **keywords):
-        return super()._pad(*arguments, **keywords)
+def with_own_padding(hf):
+    class OwnPadding(hf.BertTokenizer):
+        def _pad(self, *arguments, **keywords):
+            return super()._pad(*arguments, **keywords)
 
-
-class OwnCollator(DataCollatorWithPadding):
-    pass
+    return hf.DataCollatorWithPadding(OwnPadding(WORDS))
 
 
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: OwnCollator(BertTokenizer(WORDS)),
-        lambda: DataCollatorWithPadding(OwnPadding(WORDS)),
-        lambda: DataCollatorWithPadding(BertTokenizer(WORDS), padding="max_length", max_length=5),
-        lambda: DataCollatorWithPadding(BertTokenizer(WORDS), return_tensors="np"),
+        lambda hf: type("OwnCollator", (hf.DataCollatorWithPadding,), {})(hf.BertTokenizer(WORDS)),
+        with_own_padding,
+        lambda hf: hf.DataCollatorWithPadding(hf.BertTokenizer(WORDS), padding="max_length", max_length=5),
+        lambda hf: hf.DataCollatorWithPadding(hf.BertTokenizer(WORDS), return_tensors="np"),
     ],
 )
-def test_other_collators_run_themselves(make):
-    ours = Collator(theirs := make())
+def test_other_collators_run_themselves(hf, make):
+    ours = Collator(theirs := make(hf))
     for _ in range(2):
         assert_same(dict(ours(rows(1, 3))), dict(theirs(rows(1, 3))))
     assert list(ours.stats()["fallbacks"]["batch"].values()) == [2]
 
 
-def test_a_collator_that_has_changed_is_noticed(monkeypatch):
-    stock = DataCollatorWithPadding.__call__
-    monkeypatch.setattr(DataCollatorWithPadding, "__call__", lambda self, some: stock(self, some[::-1]))
-    ours = Collator(DataCollatorWithPadding(BertTokenizer(WORDS)))
+def test_a_collator_that_has_changed_is_noticed(hf, monkeypatch):
+    stock = hf.DataCollatorWithPadding.__call__
+    monkeypatch.setattr(hf.DataCollatorWithPadding, "__call__", lambda self, some: stock(self, some[::-1]))
+    ours = Collator(hf.DataCollatorWithPadding(hf.BertTokenizer(WORDS)))
     assert [ours(rows(1, 3))["labels"].tolist() for _ in range(2)] == [[3, 1]] * 2
 
 
-def test_an_empty_first_label_does_not_drop_the_others():
-    theirs = DataCollatorWithPadding(BertTokenizer(vocab=WORDS))
+def test_an_empty_first_label_does_not_drop_the_others(hf):
+    theirs = hf.DataCollatorWithPadding(hf.BertTokenizer(vocab=WORDS))
     ours = Collator(theirs)
     whole, lacking = (
         [{"input_ids": torch.ones(2, dtype=torch.int64), "labels": torch.tensor(each)} for each in labels]
