@@ -262,6 +262,8 @@ class EpochIterator(BaseIterator):
             return after
         self._epoch.bad_samples.add(task.number, diagnostics.bad)
         self._stats.note_fallbacks(diagnostics.fallbacks)
+        if diagnostics.fast_samples:
+            self._stats.note_fast_samples(diagnostics.fast_samples)
         self._runtime.checks.weigh(diagnostics.evidence, task.value)
         while diagnostics.warnings:
             self._runtime.warn(diagnostics.warnings.pop(0))

@@ -48,6 +48,7 @@ class Diagnostics(NamedTuple):
     fallbacks: list[tuple[str, str]]
     warnings: list[str]
     evidence: list[Any]  # for the checks
+    fast_samples: list[tuple[str, str | None]]
 
 
 class DatasetSnapshot(NamedTuple):
@@ -73,7 +74,6 @@ class Cursor(NamedTuple):
     pinned: Any = None  # see StreamSupport.pin_order
     previous: "Cursor | None" = None  # the last epoch's, until the stream has been started in this one
     since: tuple[tuple[int, Any], ...] | None = None  # of a map-style dataset: the batches since `latest`
-    between: tuple[tuple[int, Any], ...] = ()  # Those from `earlier` to `latest`. They are never stored.
     opening: Snapshot | None = None  # In `previous`, the generators at its iter(), if it may be replayed.
     older: tuple[int, int] | None = (
         None  # A version of the format, and up to where `checksum` is of its kind.

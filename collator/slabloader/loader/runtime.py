@@ -10,7 +10,7 @@ from slabloader.loader.checks.runner import Checks
 from slabloader.loader.config import Config, read_config
 from slabloader.loader.execution.backend import SeededExecutor, WorkersExecutor
 from slabloader.loader.execution.executor import Executor, Learned
-from slabloader.loader.execution.inline import InlineExecutor, SeededInlineExecutor
+from slabloader.loader.execution.inline import InlineExecutor
 from slabloader.loader.progress import Carryover, Epoch, Once
 from slabloader.loader.report.stats import Stats
 from slabloader.loader.sampling.order import Order
@@ -66,7 +66,7 @@ class Runtime:
             pool.pinner = pinner
         kind: type[Executor] = WorkersExecutor if config.workers else InlineExecutor
         if config.seeding == "sample":
-            kind = SeededExecutor if config.workers else SeededInlineExecutor
+            kind = SeededExecutor if config.workers else InlineExecutor
         executor = kind(config, pool, self.pins, self.stats, self._learned)
         self._executors = [weakref.ref(each) for each in (*self._live_executors(), executor)]
         return executor

@@ -8,8 +8,9 @@ from typing import Any
 
 from slabloader.loader.execution.executor import Executor, Task
 from slabloader.loader.fetch import heartbeat
-from slabloader.loader.fetch.fetcher import Fetcher, Place
+from slabloader.loader.fetch.fetcher import Fetcher
 from slabloader.loader.fetch.kinds import fetcher_for
+from slabloader.loader.fetch.seeding import Place
 from slabloader.loader.progress import START, Epoch, Outcome, WorkerState
 from slabloader.loader.report import failures
 from slabloader.loader.sampling.index_sources import IndexSource
@@ -45,8 +46,10 @@ class InlineExecutor(Executor):
         fetcher.pending, epoch.fetcher = saved if epoch.dataset_lacks_state else None, weakref.ref(fetcher)
         self._held, self._opening, self._dataset_draws = saved.random, Snapshot(), False
         self._watches_left, self._next_watch, self._held_then = _ALWAYS_WATCHED, 0.0, Snapshot()
-        if config.is_installed:  # Nothing can be saved, so the generators need no watching.
-            self._watches_left, self._next_watch = 0, math.inf
+        self._is_placed = not fetcher.seeding.carries_generators
+        # The generators need no watching if nothing can be saved, or if each batch is seeded by its place.
+        if config.is_installed or self._is_placed:
+            self._watches_left, self._next_watch, epoch.dataset_lacks_state = 0, math.inf, False
             fetcher.open()
         elif config.is_stream:
             self._open_stream(fetcher)
@@ -77,6 +80,8 @@ class InlineExecutor(Executor):
             return
         if self._replaces:
             fetcher.spares = functools.partial(_spares, self._epoch.source, number)
+        if self._is_placed:
+            fetcher.place = Place(self._epoch.key, self._epoch.source.position(number))
         self._epoch.is_loading = True  # until the batch is delivered
         try:
             if self._dataset_draws or self._watches_left or since > self._next_watch:
@@ -107,9 +112,7 @@ class InlineExecutor(Executor):
     def _fetch_watched(self, fetcher: Fetcher, task: Task) -> Any:
         """A batch that is interrupted, or saved in its middle, is made again from the same random numbers."""
         epoch, generators = self._epoch, fetcher.generators
-        generators.restore(
-            epoch.before_unfinished_batch or {}
-        )  # if this is a handler's next(), inside another
+        generators.restore(epoch.before_unfinished_batch or {})
         before = epoch.before_unfinished_batch = generators.snapshot()
         try:
             if fetcher.pending is not None:
@@ -137,23 +140,3 @@ class InlineExecutor(Executor):
             )
             self._held = self._held | {name: drawn[name] for name in drawn if name not in GLOBALS}
             self._dataset_draws |= bool(drawn or self._held)
-
-
-class SeededInlineExecutor(InlineExecutor):
-    """Its fetcher leaves every generator as it found it, so there is nothing to watch."""
-
-    def begin(self, epoch: Epoch) -> None:
-        super().begin(epoch)
-        self._watches_left, self._next_watch, epoch.dataset_lacks_state = 0, math.inf, False
-
-    def wait(self, task: Task, since: float) -> None:
-        if (fetcher := self._fetcher) is not None:
-            # A signal handler may call next() from inside a batch.
-            outer, fetcher.place = (
-                fetcher.place,
-                Place(self._epoch.key, self._epoch.source.position(task.number)),
-            )
-            try:
-                super().wait(task, since)
-            finally:
-                fetcher.place = outer

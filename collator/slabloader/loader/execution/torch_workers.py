@@ -11,7 +11,7 @@ from torch.utils.data import get_worker_info
 from slabloader.loader.execution.executor import Executor, Task
 from slabloader.loader.execution.worker import OUTCOMES, BeginEpoch, Reply, Worker, WorkerSetup
 from slabloader.loader.fetch import heartbeat
-from slabloader.loader.fetch.fetcher import Place
+from slabloader.loader.fetch.seeding import Place
 from slabloader.loader.progress import Epoch, Outcome
 from slabloader.loader.report import failures
 from slabloader.torch_internals import StockLoader, worker_processes

@@ -15,8 +15,9 @@ from slabloader.collate.recipe import stack_into
 from slabloader.loader.checks.runner import Probes
 from slabloader.loader.config import Config
 from slabloader.loader.fetch import heartbeat
-from slabloader.loader.fetch.fetcher import Place, RetryPlan
+from slabloader.loader.fetch.fetcher import RetryPlan
 from slabloader.loader.fetch.kinds import fetcher_for
+from slabloader.loader.fetch.seeding import Place
 from slabloader.loader.progress import START, Cursor, EpochConfig, Outcome, WorkerState
 from slabloader.loader.report import failures
 from slabloader.loader.report.stats import Slowest, Stats
@@ -97,7 +98,7 @@ class Worker:
         self._random = self._generators.snapshot()
         self._probes = Probes(config, index, self._generators)
         self._cursor: Cursor | None = None  # as the trainer knows it
-        self._is_seeded = config.seeding == "sample"  # then its generators are of no interest
+        self._reports_generators = self._fetcher.seeding.carries_generators
         self._bad_start: failures.Frozen | None = None
         try:
             seed_datapipe(config.dataset, setup.datapipe_seed)
@@ -148,14 +149,14 @@ class Worker:
         if self._bad_start is None:
             outcome, payload = self._load(number, indices, retry)
             cursor = fetcher.cursor and self._changes_in(fetcher.cursor)
-            if not self._is_seeded:
+            if self._reports_generators:
                 self._generators.note_batch()
             if evidence := self._probes.after_batch(fetcher.samples, indices):
                 fetcher.found().evidence.extend(evidence)
         else:
             outcome, payload, cursor = Outcome.BAD_START, self._bad_start, None
         random = None
-        if not self._is_seeded:
+        if self._reports_generators:
             before, self._random = self._random, self._generators.snapshot()
             random = None if self._random == before else differing(self._random, before)
         opening, self._opening = self._opening, {}

@@ -14,11 +14,11 @@ import threading
 import time
 import traceback
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from slabloader.datasets.draws import Sample, current_sample
 from slabloader.loader.fetch import heartbeat
-from slabloader.loader.sampling.seeds import Sample, current_sample
 from slabloader.system.native import NATIVE
 
 if NATIVE:
@@ -158,14 +158,14 @@ async def _finish(flight: Flight, start: Callable[[], Any]) -> None:
 
 
 class ConcurrentSource:
-    """Stands in for the dataset. `source[index]` waits for the flight that is `due`, or else loads alone."""
+    """Stands in for the dataset. `source[index]` waits for the current sample's flight, or starts one."""
 
     def __init__(self, dataset: Any, concurrency: int, is_async: bool, words: memoryview) -> None:
         self._runner, self._concurrency, self._is_async = _Runner(dataset, concurrency), concurrency, is_async
         self._heartbeat, self._in_flight = words, 0
         self._threads: list[threading.Thread] = []
         self._stop_words: list[None] = []
-        self.due: Flight | None = None
+        self._due: dict[int, Flight] = {}  # The key is the sample's position.
         self.on_room: Callable[[], bool] | None = None  # may start more, and says whether it has
         stop = self._runner.due.put
         weakref.finalize(self, _end, os.getpid(), stop, self._stop_words, self._threads).atexit = False
@@ -189,8 +189,19 @@ class ConcurrentSource:
                 self._threads.append(thread)
         return flights
 
+    @contextlib.contextmanager
+    def handing_over(self, flights: list[Flight]) -> Iterator[None]:
+        """Those that have not been read by the end are cancelled."""
+        self._due = {flight.sample.position: flight for flight in flights if flight.sample}
+        try:
+            yield
+        finally:
+            while self._due:
+                self._due.popitem()[1].cancel()
+
     def __getitem__(self, index: Any) -> Any:
-        flight, self.due = self.due or self.start([index], [current_sample.get()])[0], None
+        sample = current_sample.get()
+        flight = (sample and self._due.pop(sample.position, None)) or self.start([index], [sample])[0]
         try:
             self._wait_for(flight)
             if flight.error is not None:
@@ -218,9 +229,8 @@ class ConcurrentSource:
                 self._heartbeat[heartbeat.PROGRESS] += was_queued  # as a spare is, behind a whole batch
             if self._heartbeat[heartbeat.STOP]:
                 raise heartbeat.Stopped
-            if (
-                is_watched and time.monotonic() > shows_at
-            ):  # the supervisor sees threads, and not whose turn it is
+            # The supervisor sees threads, and not whose turn it is.
+            if is_watched and time.monotonic() > shows_at:
                 shows_at, is_shown = time.monotonic() + _TICK_S, True
                 show_instead(flight.stack(next(iter(self._runner.loops), None)))
         if is_shown:

@@ -10,6 +10,7 @@ from slabloader.datasets.epochs import note_epoch
 from slabloader.errors import WorkerError, is_from_a_handler
 from slabloader.loader.config import Config
 from slabloader.loader.fetch.dataset_state import DatasetGenerators, DatasetState
+from slabloader.loader.fetch.seeding import Place, seeding_for
 from slabloader.loader.progress import Cursor, Diagnostics, EpochConfig, Outcome, WorkerState
 from slabloader.loader.report import failures
 from slabloader.loader.report.stats import Slowest
@@ -22,9 +23,9 @@ if TYPE_CHECKING or NATIVE:
 else:
     from slabloader.loader.fetch.plain_reader import PlainReader as Reader
 
-_TRACEBACKS = 5  # formatting one costs more than most samples do, so only the first bad samples get theirs
+_TRACEBACKS = 5  # Formatting one costs more than most samples do, so only the first bad samples get theirs.
 
-# The error and the description of each, by its heartbeat.POSITION.
+# These samples have killed workers. Each has its error and its description, under its heartbeat.POSITION.
 FatalSamples = dict[int, tuple[failures.Frozen, str | None]]
 
 
@@ -32,15 +33,7 @@ class RetryPlan(NamedTuple):
     """What the deaths of workers have shown about a batch."""
 
     fatal: FatalSamples
-    narrow: bool  # load its samples one at a time, so that the next death names one
-
-
-class Place(NamedTuple):
-    """Under sample seeding, what the random numbers of some rows follow from."""
-
-    key: int  # of the epoch and the rank
-    position: int  # of the first row, in this rank's order
-    is_guess: bool = False  # their epoch has not begun
+    narrow: bool  # Its samples are to be loaded one at a time, so that the next death names one.
 
 
 class Fetcher:
@@ -50,13 +43,13 @@ class Fetcher:
     holds no tensor at all.
     """
 
-    cursor: Cursor | None
-    source: Any = None  # a ConcurrentSource, if the dataset is read through one
-    place = Place(0, 0)
-    windows: list[Any] | None = None  # if the next rows are a part of a batch: see Builder.write_into
-    pending: WorkerState | None = None  # another process's, which this one has yet to take over
+    cursor: Cursor | None = None
+    source: Any = None  # It is a ConcurrentSource, if the dataset is read through one.
+    place = Place(0, 0)  # The executor sets it before each fetch() under sample seeding.
+    windows: list[Any] | None = None  # If the next rows are a part of a batch, they are written into these.
+    pending: WorkerState | None = None  # It is another process's state, which this one has yet to take over.
     is_known = False  # Only our own code runs, so a batch follows from its indices and the generators.
-    is_replacement = False  # that process died or was retired, and did not save
+    is_replacement = False  # That other process died or was retired, and did not save.
 
     def __init__(
         self, config: Config, pool: "Pool | None", heartbeat: memoryview, slowest: Slowest, bare: bool
@@ -69,11 +62,12 @@ class Fetcher:
         self._tracebacks_left = _TRACEBACKS
         self.reader = Reader(heartbeat, slowest, self._tolerant)
         self.diagnostics: Diagnostics | None = None
-        self.cursor, self.samples = None, 0
-        self.is_plain = False
+        self.samples, self.is_plain = 0, False
         self.labels: Any = None
         self._doing: str | None = None
         self.generators, self.dataset_state = DatasetGenerators(config), DatasetState(config, messages.warn)
+        self.seeding = seeding_for(config, self.generators)
+        self.reader.before_sample = self.seeding.before_sample
 
     def begin(self, epoch_config: EpochConfig, spares: Callable[[], list[Any]]) -> None:
         note_epoch()
@@ -117,7 +111,7 @@ class Fetcher:
 
     def found(self) -> Diagnostics:
         if self.diagnostics is None:
-            self.diagnostics = Diagnostics([], [], [], [])
+            self.diagnostics = Diagnostics([], [], [], [], [])
         return self.diagnostics
 
     def _require_generators(self, wanted: Snapshot) -> None:
@@ -149,6 +143,7 @@ class Fetcher:
         return self._collate(sink[0], None, 1)
 
     def _collate(self, samples: Any, labels: Any, count: int) -> Any:
+        self.seeding.before("collate")
         return self._built(*self._config.recipe.collate(samples, self._pool, labels, self._bare), count)
 
     def _built(self, batch: Any, builder: Builder | None, count: int) -> Any:
@@ -160,6 +155,7 @@ class Fetcher:
 
     def _transformed(self, batch: Any) -> Any:
         assert self._transform is not None
+        self.seeding.before("transform")
         self.reader.work_on_batch(self.samples)
         try:
             lend_all(batch)
@@ -177,7 +173,7 @@ class Fetcher:
             try:
                 raise error
             finally:
-                del error  # or this frame and the error would keep each other, and the iterator, alive
+                del error  # This frame and the error would keep each other, and the iterator, alive.
         addition = ""
         if error is None:
             error = ValueError("the sample is None")

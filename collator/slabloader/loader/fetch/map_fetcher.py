@@ -1,55 +1,48 @@
-"""Batches of a map-style dataset: gathered whole, from __getitems__, or one sample at a time."""
+"""Batches of a map-style dataset.
+
+A batch comes from the first of these sources that can give it: the fast path, which makes it whole, the
+dataset's `__getitems__`, or the loop over samples. The loop reads from the dataset or from what stands in for
+it, which is the fast path's own form or a ConcurrentSource.
+"""
 
 import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
-import torch
-
-from slabloader.collate.backend import Builder
-from slabloader.datasets.images.renderer import BadImageInBatch
+import slabwatch
 from slabloader.datasets.protocols import is_async, reads_batches
 from slabloader.errors import is_from_a_handler
-from slabloader.known.gather import plan_gather
-from slabloader.loader.fetch.concurrent import ConcurrentSource
+from slabloader.loader.fetch.concurrent import ConcurrentSource, Flight
+from slabloader.loader.fetch.fast import FastPath
 from slabloader.loader.fetch.fetcher import FatalSamples, Fetcher, RetryPlan
-from slabloader.loader.progress import EpochConfig, Outcome, WorkerState
+from slabloader.loader.fetch.seeding import Place, samples_in_flight
+from slabloader.loader.progress import Cursor, DatasetSnapshot, EpochConfig, Once, Outcome
 from slabloader.loader.report import failures
+from slabloader.loader.sampling.index_sources import plain_indices
 from slabloader.loader.sampling.randomness import GLOBALS
-from slabloader.slabs.backend import allocate
-from slabloader.torch_internals import handlers_are_stock
 
-_GOLDEN_RATIO = 0x9E3779B97F4A7C15  # the usual multiplier for mixing 64 bits
 _NO_DEATHS: FatalSamples = {}
-
-
-def _as_int64(indices: Any) -> Any:
-    """None unless they are plain integers."""
-    if type(indices) is memoryview and indices.format == "q" and indices.contiguous and len(indices):
-        return np.frombuffer(indices, np.int64)
-    if type(indices) is list and indices and (type(indices[0]) is int or isinstance(indices[0], np.integer)):
-        indices = np.array(indices)
-    elif type(indices) is memoryview:
-        indices = np.asarray(indices)
-    if type(indices) is np.ndarray and indices.ndim == 1 and indices.dtype.kind == "i" and len(indices):
-        return np.ascontiguousarray(indices, np.int64)
-    return None
+_MOST_REPLAYED = 64  # The indices of the batches since a snapshot travel with each reply.
+_LARGE_STATE = 32 << 20
+_STATE_IS_LARGE = (
+    f"The dataset's state_dict() is over {_LARGE_STATE >> 20} MiB. It is copied again and again, so that a "
+    "new worker or a resume can go on from it, and that is slow. Leave the data out of it. If loading never "
+    "changes the dataset, set state_dict = None in its class."
+)
 
 
 def _next_fatal(fatal: FatalSamples, start: int, stop: int) -> int:
     return min([stop, *(row for row in fatal if row >= start)]) if fatal else stop
 
 
-def spares_in_turn(key: int, count: int) -> Iterator[int]:
-    """Each of `count` once."""
+def _in_turn(key: int, count: int) -> Iterator[int]:
+    """Yields each number below `count` once, in an order that follows from the key."""
     if count:
         step, first = divmod(key % count**2, count)
-        yield first
         while math.gcd(step, count) != 1:
             step += 1
-        for turn in range(1, count):
+        for turn in range(count):
             yield (first + turn * step) % count
 
 
@@ -58,7 +51,7 @@ class _OneAtATime:
 
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
-        self.gives_samples = True  # as opposed to a finished batch
+        self.gives_samples = True  # Otherwise __getitems__ gives a finished batch.
 
     def __getitem__(self, index: Any) -> Any:
         samples = self._dataset.__getitems__([index])
@@ -69,104 +62,91 @@ class _OneAtATime:
 
 
 class MapFetcher(Fetcher):
-    _torch_seed: Callable[[int], int] | None = None  # of a row of the next fetch(), if each has its own
+    """It has a cursor only if the dataset has a state_dict: a snapshot, and the batches loaded since."""
+
+    started: list[Flight] | None = None  # These are the next batch's samples, if start() has begun them.
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._fast = FastPath(self._config, self._pool, self.reader, self._bare)
+        if self.seeding.carries_generators and self.dataset_state.is_kept():
+            self.cursor = Cursor(since=())
 
     def begin(self, epoch_config: EpochConfig, spares: Callable[[], list[Any]]) -> None:
         super().begin(epoch_config, spares)
         config = self._config
-        self._dataset, self._batched, self._pad = config.dataset, config.batched, config.recipe.pad
-        # Torch hands coroutines on, and under its seeding a collate function may await them itself.
-        is_ours = config.seeding == "sample" or (self._writes_rows and not config.is_installed)
-        awaits = is_ours and is_async(config.dataset)
-        if (awaits or config.concurrency > 1) and not reads_batches(config.dataset):
-            self.source = self.source or ConcurrentSource(
-                config.dataset, config.concurrency, awaits, self._heartbeat
-            )
-            self._dataset = self.source
         self._reads_batches = config.batched and reads_batches(config.dataset)
-        gathers = self._writes_rows and config.recipe.pad is None and handlers_are_stock()
-        self._gather = plan_gather(config.dataset) if gathers else None
-        if self._gather is not None and self._gather.reads_files and config.concurrency > 1:
-            self._gather = None  # it would wait for one file at a time
-        self.is_known = self._gather is not None and self._transform is None
-        self._allocate: Any = self._gather and functools.partial(allocate, self._pool)
+        # Torch hands coroutines on, and under its seeding a collate function may await them itself.
+        is_ours = not self.seeding.carries_generators or (self._writes_rows and not config.is_installed)
+        awaits = is_ours and is_async(config.dataset)
+        if (awaits or config.concurrency > 1) and self.source is None and not self._reads_batches:
+            self.source = ConcurrentSource(config.dataset, config.concurrency, awaits, self._heartbeat)
+        self._fast.plan()
+        self.is_known = self._fast.is_known and self._transform is None
 
-    def catch_up(self, number: int, indices: Any, retry: RetryPlan | None) -> None:
-        saved, random, diagnostics = self.pending, self.generators.snapshot(), self.diagnostics
-        assert saved is not None
-        holds_some = any(name not in GLOBALS for name in saved.random)
-        if holds_some and self.labels is None and not isinstance(indices, Iterator):
-            # Many make or seed their generator on first use in a process, which would undo a restore.
-            try:
-                MapFetcher.fetch(self, number, indices, retry)
-            except Exception as error:  # It comes again when the batch is loaded for good.
-                if is_from_a_handler(error):
-                    self.generators.restore(random)
-                    raise
-        if holds_some:
-            self.generators.search()
-        self.diagnostics, self._doing = diagnostics, "restoring the dataset"
-        self._restore_dataset(saved)
-        self.generators.restore(random | saved.random)
-        self.diagnostics, self._doing = diagnostics, "restoring the dataset's random generators"
-        self._require_generators(saved.random)
-        self.pending = self._doing = None
-
-    def _restore_dataset(self, saved: WorkerState) -> None:
-        pass
+    def start(self, indices: Any, place: Place) -> list[Flight]:
+        """Under `concurrency`, puts the samples of a batch in flight."""
+        rows = indices if self._config.batched else [indices]
+        return self.source.start(rows, samples_in_flight(place, len(rows)))  # type: ignore[no-any-return]
 
     def fetch(self, number: int, indices: Any, retry: RetryPlan | None = None) -> Any:
-        if self._gather is not None and retry is None and (batch := self._gathered(indices)) is not None:
+        try:
+            if self.cursor is not None:
+                return self._load_and_record(number, indices, retry)
+            if self.seeding.carries_generators:
+                return self._load(number, indices, retry)
+            if isinstance(indices, Iterator) and self._config.batched:
+                indices = list(indices)
+            load = functools.partial(self._load_afresh, number, indices, retry)
+            return self.seeding.run(load, self.place, indices if self._config.batched else [indices])
+        finally:
+            if self._fast.news or self.seeding.warnings:
+                self.found().fast_samples.extend(self._fast.news or ())
+                self.found().warnings.extend(self.seeding.warnings)
+                self._fast.news, self.seeding.warnings = None, []
+
+    def _load_afresh(self, number: int, indices: Any, retry: RetryPlan | None) -> Any:
+        self.diagnostics = None  # A batch that is made twice reports its bad samples once.
+        return self._load(number, indices, retry)
+
+    def _load(self, number: int, indices: Any, retry: RetryPlan | None) -> Any:
+        fast, config = self._fast, self._config
+        is_whole = fast.has_batches and retry is None and self.windows is None
+        if is_whole and (batch := fast.batch(indices, self.seeding.torch_seeds())) is not None:
+            self.samples, self.is_plain, self.labels = len(indices), self._bare, indices
             return batch if self._transform is None else self._transformed(batch)
-        if self._batched and type(indices) is memoryview:
+        if config.batched and type(indices) is memoryview:
             indices = indices.tolist()
-        if self._reads_batches:
-            return self._fetch_together(number, indices, retry)
-        rows = [indices] if not self._batched else indices if type(indices) is list else list(indices)
-        count, fatal = len(rows), _NO_DEATHS if retry is None else retry.fatal
-        sink: Any = Builder(self._pool, count, self._pad, True) if self._writes_rows else []
+        source = self.source or fast.samples()
+        if self._reads_batches and source is config.dataset:
+            return self._load_together(number, indices, retry)
+        rows = [indices] if not config.batched else indices if type(indices) is list else list(indices)
+        if config.concurrency == 1:
+            return self._load_rows(source, number, rows, retry)
+        self.seeding.before("shared")
+        # After a worker's death the samples go one at a time, so that the next death names one.
+        flights, self.started = self.started or ([] if retry else self.start(indices, self.place)), None
+        with source.handing_over(flights):
+            return self._load_rows(source, number, rows, retry)
+
+    def _load_rows(self, source: Any, number: int, rows: list[Any], retry: RetryPlan | None) -> Any:
+        sink = self._new_sink(len(rows))
         if self.windows is not None:
             sink.write_into(self.windows)
-        at = self.reader.read(self._dataset, rows, 0, _next_fatal(fatal, 0, count) if fatal else count, sink)
-        if at == count and self._writes_rows:  # nearly every batch, so it makes as few calls as it can
-            self.labels = rows
-            return self._built(sink.finish(rows, self._bare), sink, count)
-        labels = self._read_on(self._dataset, number, rows, sink, fatal, at)
-        if labels is not rows and not labels:
-            return self._nothing(Outcome.GAVE_UP if labels is None else Outcome.DROPPED)
-        return self._finish(sink, labels)
+        labels = self._read(source, number, rows, sink, _NO_DEATHS if retry is None else retry.fatal)
+        return self._nothing(labels) if type(labels) is Outcome else self._finish(sink, labels)
 
-    def _gathered(self, indices: Any) -> Any:
-        """None where the loop over samples must decide, and name the index or the image that is bad."""
-        assert self._gather is not None
-        if (chosen := _as_int64(indices)) is None:
-            return None
-        self.reader.work_on_batch(len(chosen))
-        try:
-            fields = self._gather(chosen, self._allocate, torch.get_num_threads(), self._torch_seed)
-        except (IndexError, TypeError, BadImageInBatch) as error:
-            if is_from_a_handler(error):
-                raise
-            return None
-        self.samples, self.is_plain, self.labels = len(chosen), self._bare, indices
-        values = list(fields.values()) if isinstance(fields, dict) else fields
-        if self._pool is not None:
-            self._pool.note_batch(sum([field.nbytes for field in values]))
-        if self._bare:
-            return fields
-        tensors = [field.tensor() for field in values]
-        return dict(zip(fields, tensors, strict=True)) if isinstance(fields, dict) else tensors
-
-    def _read_on(
-        self, source: Any, number: int, rows: list[Any], sink: Any, fatal: FatalSamples, at: int
-    ) -> list[Any] | None:
-        """Goes on from the bad sample at which the reader stopped, if it did.
-
-        Returns the indices of the samples that went into `sink`: `rows` itself if all did. None to give up.
-        """
+    def _read(
+        self, source: Any, number: int, rows: list[Any], sink: Any, fatal: FatalSamples
+    ) -> list[Any] | Outcome:
+        """Returns the indices of the samples that went into `sink`, which is `rows` itself if all did."""
         count = len(rows)
+        at = self.reader.read(source, rows, 0, _next_fatal(fatal, 0, count) if fatal else count, sink)
         if at == count:
             return rows
+        if self.place.is_guess:  # Only its own epoch can say what a bad sample gets.
+            self.reader.take_error()
+            return Outcome.GAVE_UP
         labels, bad_spares = rows[:at], set[int]()
         while at < count:
             if at in fatal:
@@ -174,41 +154,37 @@ class MapFetcher(Fetcher):
             else:
                 self._note_bad(rows[at], self.reader.take_error())
             if self._config.on_error == "replace":
-                spares = self.spares()
-                for spare in self._candidates(number, at, len(spares)):
-                    if bad_spares and len(bad_spares) > self._epoch.limit.allowed(0):
-                        return None
-                    if spare in bad_spares or count + spare in fatal:
-                        continue
-                    if self._read_spare(source, spares, spare, at, sink, count):
-                        labels.append(spares[spare])
-                        break
-                    if self._is_no_samples_fault(error := self.reader.take_error()):
-                        self._note_bad(spares[spare], error)
-                    del error  # see _note_bad
-                    bad_spares.add(spare)
-                else:
-                    return None
+                bad_spares.update(row - count for row in fatal if row >= count)
+                if not (spare := self._read_spare(source, number, at, count, sink, bad_spares)):
+                    return Outcome.GAVE_UP
+                labels += spare
             start = at + 1
             at = self.reader.read(source, rows, start, _next_fatal(fatal, start, count), sink)
             labels += rows[start:at]
         self.reader.work_on_batch(count)
-        return labels
+        return labels or Outcome.DROPPED
 
     def _read_spare(
-        self, source: Any, spares: list[Any], spare: int, row: int, sink: Any, offset: int
-    ) -> bool:
-        return self.reader.read(source, spares, spare, spare + 1, sink, offset) > spare
+        self, source: Any, number: int, row: int, count: int, sink: Any, bad: set[int]
+    ) -> list[Any]:
+        """Reads a sample in place of a bad row. Returns a list of its index, or an empty one to give up."""
+        spares, self.seeding.replaced_row = self.spares(), row
+        try:
+            for spare in _in_turn(self.seeding.spare_key(self._epoch.seed, number, row), len(spares)):
+                if bad and len(bad) > self._epoch.limit.allowed(0):
+                    break
+                if spare in bad:
+                    continue
+                if self.reader.read(source, spares, spare, spare + 1, sink, count) > spare:
+                    return [spares[spare]]
+                if self._is_no_samples_fault(error := self.reader.take_error()):
+                    self._note_bad(spares[spare], error)
+                bad.add(spare)
+            return []
+        finally:
+            self.seeding.replaced_row = error = None  # See _note_bad for the error.
 
-    def _candidates(self, number: int, row: int, count: int) -> Iterator[int]:
-        """In an order that depends on the seed and the row alone."""
-        mixed = self._epoch.seed[0]
-        for part in (self._epoch.seed[1], number, row):
-            mixed = (mixed + part + 1) * _GOLDEN_RATIO % 2**64
-            mixed ^= mixed >> 32
-        return spares_in_turn(mixed, count)
-
-    def _fetch_together(self, number: int, indices: Any, retry: RetryPlan | None) -> Any:
+    def _load_together(self, number: int, indices: Any, retry: RetryPlan | None) -> Any:
         if not hasattr(indices, "__len__"):
             indices = list(indices)
         if retry is not None and retry.narrow:
@@ -217,46 +193,107 @@ class MapFetcher(Fetcher):
             samples = self._get_items(indices)
         except Exception as error:
             if not self._tolerant or self._is_no_samples_fault(error):
-                self._doing = f"loading {failures.name_batch(self._config, indices)}"
                 raise
-            samples = None
-        if self._tolerant and self._lacks_a_sample(samples, indices):
-            return self._narrow_down(number, list(indices), _NO_DEATHS)
+            samples = self._doing = None
+        if self._tolerant:
+            is_one_each = type(samples) is list and len(samples) == len(indices)
+            if samples is None or (is_one_each and any(sample is None for sample in samples)):
+                return self._narrow_down(number, list(indices), _NO_DEATHS)
         return self._collate_items(samples, indices)
 
-    @staticmethod
-    def _lacks_a_sample(samples: Any, indices: Any) -> bool:
-        is_list = type(samples) is list and len(samples) == len(indices)
-        return samples is None or (is_list and any(sample is None for sample in samples))
-
     def _get_items(self, indices: Any) -> Any:
+        self.seeding.before("getitems")
         self.reader.work_on_batch(len(indices))
-        return self.reader.timed(self._dataset.__getitems__, indices)
+        try:
+            return self.reader.timed(self._config.dataset.__getitems__, indices)
+        except Exception:
+            self._doing = f"loading {failures.name_batch(self._config, indices)}"
+            raise
 
     def _collate_items(self, samples: Any, indices: Any) -> Any:
         self.labels = indices
         self.reader.work_on_batch(len(indices))
-        one_each = type(samples) is list and len(samples) == len(indices)
-        return self._collate(samples, indices if one_each else None, len(indices))
+        is_one_each = type(samples) is list and len(samples) == len(indices)
+        return self._collate(samples, indices if is_one_each else None, len(indices))
 
     def _narrow_down(self, number: int, rows: list[Any], fatal: FatalSamples) -> Any:
         """Finds the bad samples of a batch that __getitems__ reads together."""
-        source, samples, generators = _OneAtATime(self._dataset), list[Any](), self.generators
-        before = generators.snapshot()
+        source, samples, before = _OneAtATime(self._config.dataset), list[Any](), self.generators.snapshot()
         try:
-            at = self.reader.read(source, rows, 0, _next_fatal(fatal, 0, len(rows)), samples)
-            labels = self._read_on(source, number, rows, samples, fatal, at)
+            labels = self._read(source, number, rows, samples, fatal)
         except BaseException:
-            generators.restore(before)  # torch would not have made these draws
+            self.generators.restore(before)  # Torch would not have made these draws.
             raise
-        if labels is not rows and not labels:
-            return self._nothing(Outcome.GAVE_UP if labels is None else Outcome.DROPPED)
-        assert labels is not None
-        if labels is not rows and source.gives_samples and self._writes_rows:
-            return self._collate_items(samples, labels)
-        # Only a call for the whole batch is sure to give what its collate function expects.
-        generators.restore(before)
-        self._doing = f"loading {failures.name_batch(self._config, labels)}"
-        samples = self._get_items(labels)
-        self._doing = None
+        if type(labels) is Outcome:
+            return self._nothing(labels)
+        if labels is rows or not (source.gives_samples and self._writes_rows):
+            # Only a call for the whole batch is sure to give what its collate function expects.
+            self.generators.restore(before)
+            samples = self._get_items(labels)
         return self._collate_items(samples, labels)
+
+    def _load_and_record(self, number: int, indices: Any, retry: RetryPlan | None) -> Any:
+        plain = plain_indices(indices) if retry is None else None  # A sample that killed is never replayed.
+        try:
+            batch = self._load(number, indices, retry)
+        except Exception as error:
+            if not is_from_a_handler(error):  # The samples before the bad one have moved the state.
+                self._record(number, plain)
+            raise
+        if self._config.on_error == "replace" and self.diagnostics is not None and self.diagnostics.bad:
+            plain = None  # Another process may choose other spares.
+        self._record(number, plain)
+        return batch
+
+    def _record(self, number: int, indices: Any) -> None:
+        """`indices` is None for a batch that cannot be loaded again, so that a snapshot must follow it."""
+        assert self.cursor is not None
+        latest, since = self.cursor.latest, (*(self.cursor.since or ()), (number, indices))
+        is_full = len(since) > _MOST_REPLAYED and not self._config.snapshot_every_n_steps
+        self.cursor = Cursor(latest=latest, since=since)
+        if (must := indices is None or is_full or latest is None) or self.dataset_state.is_due():
+            self.take_snapshot(must)
+
+    def take_snapshot(self, at_any_cost: bool = True) -> None:
+        if self.cursor is None:
+            return
+        if (state := self.dataset_state.take(at_any_cost)) is not None:
+            if len(state) > _LARGE_STATE:
+                self.found().warnings.append(Once(_STATE_IS_LARGE))
+            self.generators.note_batch()
+            random = self.generators.snapshot() if self._config.workers else {}
+            self.cursor = Cursor(latest=DatasetSnapshot(state, 0, None, random), since=())
+        elif not self.dataset_state.is_kept():
+            self.cursor = Cursor(since=(), failure=self.dataset_state.failure)
+
+    def catch_up(self, number: int, indices: Any, retry: RetryPlan | None) -> None:
+        saved, random, diagnostics = self.pending, self.generators.snapshot(), self.diagnostics
+        assert saved is not None
+        try:
+            if any(name not in GLOBALS for name in saved.random):
+                # Many make or seed their generator on first use in a process, which would undo a restore.
+                if self.labels is None and not isinstance(indices, Iterator):
+                    self._load_and_drop(number, indices, retry)
+                self.generators.search()
+            if self.cursor is not None and (latest := saved.cursor.latest) is not None:
+                self._doing = "restoring the dataset"
+                self.dataset_state.keeping_a_later_epoch(lambda: self.dataset_state.load(latest.state))
+                self.generators.restore(latest.random)
+                for batch in saved.cursor.since or ():
+                    self._load_and_drop(*batch, None)
+                self.cursor = saved.cursor
+        finally:
+            self.generators.restore(random)
+            self.diagnostics = diagnostics
+        self.generators.restore(saved.random)
+        self._doing = "restoring the dataset's random generators"
+        self._require_generators(saved.random)
+        self.pending = self._doing = None
+
+    def _load_and_drop(self, number: int, indices: Any, retry: RetryPlan | None) -> None:
+        try:
+            self._load(number, indices, retry)
+        except Exception as error:  # The program has had this error, or gets it when the batch is due.
+            if is_from_a_handler(error):
+                raise
+        slabwatch.heartbeat()

@@ -114,12 +114,6 @@ def torch_seeds(key: int, first: int) -> Callable[[int], int]:
     return lambda row: _torch_seed(key, first + row)
 
 
-def samples_in_flight(key: int, first: int, count: int) -> list[Sample]:
-    """For samples that share the global generators, which no Seeder can then serve."""
-    seed_of = torch_seeds(key, first)
-    return [Sample(key, first + row, seed_of(row)) for row in range(count)]
-
-
 def rng() -> np.random.Generator:
     """The current sample's own NumPy generator, which is reproducible also under `concurrency`.
 

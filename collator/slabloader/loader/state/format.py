@@ -56,8 +56,6 @@ def decode_worker(encoded: dict[str, Any]) -> WorkerState:
 
 def _encode_cursor(cursor: Cursor) -> dict[str, Any]:
     """Its fields by name, without those that are at their defaults."""
-    if cursor.between:  # Only a new worker's proof needs them.
-        cursor = cursor._replace(between=(), earlier=None)
     fields = {
         name: value for name, value in cursor._asdict().items() if value != Cursor._field_defaults[name]
     }

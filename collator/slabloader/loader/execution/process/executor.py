@@ -397,12 +397,14 @@ class ProcessExecutor(Executor):
 
     def _proof_for(self, worker: WorkerHandle) -> Proof | None:
         config = self._config
-        if config.on_worker_death != "verify" or self._has_cursors:
+        if config.on_worker_death != "verify" or config.is_stream:
             return None
         if worker.trail is not None:
             return Proof(heartbeat.PROVING, worker.trail.begin, worker.trail, None)
         lost = next((task for task in worker.tasks if task.is_untried), None)
-        return None if lost is None else Proof(lost.serial, self._begin, None, lost.load())
+        if lost is None or self._has_cursors:
+            return None
+        return Proof(lost.serial, self._begin, None, lost.load())
 
     def _answer(self, task: WorkerTask, error: failures.Frozen | None) -> None:
         task.outcome, task.packed = Outcome.ERROR if error else Outcome.ENDED, (error, {}, ())

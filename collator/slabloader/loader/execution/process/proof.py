@@ -1,4 +1,4 @@
-"""How a new worker shows that it loads what the old one did, for a map-style dataset that has no state_dict.
+"""How a new worker shows that it loads what the old one did, for a map-style dataset.
 
 A worker sends a checksum with a batch whenever that fits half a percent of its time, which is with every
 batch that takes over some milliseconds. The trainer keeps the latest, and the indices of the batches that
@@ -11,6 +11,8 @@ That cannot show two things, which therefore have their own tests:
   process that is then discarded loads that batch twice, and the two must be equal.
 - A count that the dataset keeps may steer it only later. So no whole number that the program's own objects
   hold may change when the same batch is loaded once more.
+
+A dataset that has a `state_dict` goes on from that state, and is spared those two tests.
 """
 
 import dataclasses
@@ -24,7 +26,8 @@ from slabloader.introspect.walk import held_by_path
 from slabloader.loader.config import Config
 from slabloader.loader.execution.process.protocol import Evidence, Load, Trail, decode_indices, decode_spares
 from slabloader.loader.execution.worker import BeginEpoch
-from slabloader.loader.fetch.fetcher import Fetcher, Place
+from slabloader.loader.fetch.fetcher import Fetcher
+from slabloader.loader.fetch.seeding import Place
 from slabloader.loader.progress import START
 from slabloader.loader.report import failures
 from slabloader.loader.sampling.randomness import Snapshot
@@ -46,7 +49,7 @@ class Witness:
         self.is_on = self.is_before_first = False
 
     def begin_epoch(self) -> None:
-        self.is_on = self._config.on_worker_death == "verify" and _needs_proof(self._fetcher)
+        self.is_on = self._config.on_worker_death == "verify" and _needs_proof(self._config, self._fetcher)
         self._owed, self.is_before_first = _ALWAYS_FIRST, self.is_on and self._is_new
 
     def before_first_batch(self) -> None:
@@ -95,7 +98,7 @@ class Prover:
         """Goes on from "Its replacement cannot go on for it: "."""
         fetcher = self._fetcher
         fetcher.begin(proof.begin.epoch_config, lambda: self._spares)
-        if not _needs_proof(fetcher):
+        if not _needs_proof(self._config, fetcher):
             return None
         fetcher.generators.search()
         random = fetcher.generators.snapshot()
@@ -120,8 +123,9 @@ class Prover:
             return f"it loaded {self._name(trail.loads[0])} again, and {what}"
         for load in trail.loads[1:]:
             self._load(load)
-        # A worker that has loaded all that the old one ever did has the same counts.
-        if is_whole or self._config.seeding == "sample" or (after := self._counts()) == counts:
+        # A worker that has loaded all that the old one did has the same counts, as has one given its state.
+        may_count = is_whole or trail.state.cursor.latest or not fetcher.seeding.carries_generators
+        if may_count or (after := self._counts()) == counts:
             return None
         self._load(trail.loads[-1])  # The first change may be that of opening a file.
         moved = [path for path, count in self._counts().items() if after.get(path, count) != count]
@@ -166,9 +170,9 @@ class Prover:
         }
 
 
-def _needs_proof(fetcher: Fetcher) -> bool:
-    """A fetcher that has a cursor brings its own."""
-    return fetcher.cursor is None and not fetcher.is_known
+def _needs_proof(config: Config, fetcher: Fetcher) -> bool:
+    """A stream brings its own."""
+    return not (config.is_stream or fetcher.is_known)
 
 
 def _checksum(fetcher: Fetcher, batch: Any) -> int | None:

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 from slabloader.loader.execution.executor import Task
 from slabloader.loader.execution.process._channel import Channel
 from slabloader.loader.execution.worker import BeginEpoch
-from slabloader.loader.fetch.fetcher import Place, RetryPlan
+from slabloader.loader.fetch.fetcher import RetryPlan
+from slabloader.loader.fetch.seeding import Place
 from slabloader.loader.progress import WorkerState
 from slabloader.loader.report.failures import Frozen
 from slabloader.loader.sampling.randomness import Snapshot

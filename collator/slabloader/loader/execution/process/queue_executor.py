@@ -31,8 +31,9 @@ from slabloader.loader.execution.process.steering import Unwatchable, shared_con
 from slabloader.loader.execution.scheduler import batches_to_keep_busy, queue_depth
 from slabloader.loader.execution.worker import BUSY_S, WorkerSetup
 from slabloader.loader.fetch import heartbeat
-from slabloader.loader.fetch.fetcher import Place, RetryPlan
-from slabloader.loader.fetch.seeded_fetcher import can_fill_in_parts
+from slabloader.loader.fetch.fetcher import RetryPlan
+from slabloader.loader.fetch.kinds import can_fill_in_parts
+from slabloader.loader.fetch.seeding import Place
 from slabloader.loader.progress import Epoch, Outcome, WorkerState
 from slabloader.loader.report import failures
 from slabloader.loader.sampling.index_sources import IndexSource

@@ -16,7 +16,7 @@ from slabloader.loader.execution.process.protocol import JobRequest, decode_indi
 from slabloader.loader.execution.process.worker import ProcessWorker, WorkerMain
 from slabloader.loader.execution.worker import BeginEpoch, WorkerSetup
 from slabloader.loader.fetch import heartbeat
-from slabloader.loader.fetch.fetcher import Place
+from slabloader.loader.fetch.seeding import Place
 from slabloader.loader.progress import Outcome
 from slabloader.slabs._field import SMALL_BYTES
 from slabloader.slabs._loans import borrow
