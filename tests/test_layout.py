@@ -4,6 +4,7 @@ import collections
 import fcntl
 import graphlib
 import importlib.metadata
+import inspect
 import os
 import re
 import subprocess
@@ -14,6 +15,7 @@ import pytest
 
 import slabloader
 import slabwatch
+from slabloader.loader import hooks
 
 ROOT = Path(__file__).parents[1]
 # A module imports from its own floor and the earlier ones.
@@ -85,6 +87,19 @@ def test_frameworks_reach_the_loader_through_hooks_alone(imports):
         "slabloader.loader.hooks",
         "slabloader.loader.dataloader",
     }
+
+
+def test_hooks_hand_out_no_runtime_and_integrations_reach_for_none():
+    inner = re.compile(r"\b(Runtime|_?runtime_of|_runtime|_own_runtime|Epoch|Executor|_executor)\b")
+    sources = (ROOT / "collator/slabloader/integrations").glob("*.py")
+    assert [path.name for path in sources if inner.search(path.read_text())] == []
+    public = {name: value for name, value in vars(hooks).items() if not name.startswith("_")}
+    assert [name for name, value in public.items() if inner.search(getattr(value, "__name__", name))] == []
+    own = [value for value in public.values() if getattr(value, "__module__", None) == hooks.__name__]
+    parts = [*own, *(part for kind in own if inspect.isclass(kind) for part in vars(kind).values())]
+    signatures = [str(inspect.signature(part)) for part in parts if inspect.isfunction(part)]
+    assert len(signatures) > 10 and [each for each in signatures if inner.search(each)] == []
+    assert [each for each in signatures if each.endswith("-> Any")] == []
 
 
 def test_slabwatch_imports_nothing_heavy():

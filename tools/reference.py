@@ -41,15 +41,12 @@ PAGES = {
     ),
     "frameworks": (
         "Frameworks",
-        ("Lightning", "slabloader.integrations.lightning"),
         *("slabloader.huggingface.prepare", "slabloader.huggingface.TrainerMixin"),
-        ("Streams of other libraries", "slabloader.integrations.streams"),
     ),
     "slabloader": (
         "The slabloader command",
         *(f"slabloader {name}" for name in ("run", "compare", "demo", "doctor")),
         *("slabloader.install", "slabloader.uninstall", "slabloader.report"),
-        ("What stays on torch", "slabloader.integrations.eligibility"),
     ),
     "slabwatch": (
         "The slabwatch command",

@@ -96,6 +96,18 @@ def test_each_batch_of_each_kind_of_loader_is_a_beat():
 
 
 @in_ranks(1)
+def test_uninstall_gives_every_class_its_methods_back():
+    kinds = DataLoader, Generates, Chains, IsItsIterator, StatefulDataLoader
+    before = [dict(vars(kind)) for kind in kinds]
+    for _ in range(2):
+        supervise(new_watchdog())
+        for loader in loaders():
+            assert len(beats_for_each(loader)) == 3
+        slabloader.uninstall()
+        assert [dict(vars(kind)) for kind in kinds] == before
+
+
+@in_ranks(1)
 def test_the_program_gets_the_iterator_that_its_loader_made_and_a_replay_beats():
     class Counts(torch.utils.data.IterableDataset):
         def __iter__(self):

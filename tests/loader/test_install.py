@@ -18,7 +18,8 @@ from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.data.dataloader import _SingleProcessDataLoaderIter
 
 import slabloader
-from slabloader.integrations import job, registry
+from slabloader.cli import run_inside as job
+from slabloader.integrations import registry
 from slabloader.integrations.closing_report import closing_report
 from tests.faults.helpers import Trainer, is_gone
 from tests.leaks import wait_until

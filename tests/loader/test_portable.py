@@ -14,7 +14,7 @@ class Refusal:
             raise ModuleNotFoundError(name)
 
 sys.meta_path.insert(0, Refusal())
-for name in ("cli.run", "cli.compare", "cli.demo", "cli.doctor", "integrations.job"):
+for name in ("cli.run", "cli.compare", "cli.demo", "cli.doctor", "cli.run_inside"):
     importlib.import_module("slabloader." + name)
 importlib.import_module("tests.loader.portable_checks").main()
 """

@@ -13,7 +13,8 @@ from slabloader.cli.errors import BadInput, CheckFailed
 from slabloader.cli.fingerprint import first_difference
 from slabloader.cli.output import Block, counted, milliseconds
 from slabloader.cli.user_code import blamed
-from slabloader.loader.hooks import Machine, Runtime, advise, runtime_of
+from slabloader.loader.hooks import Machine, advise
+from slabloader.loader.runtime import Runtime, runtime_of
 from slabloader.slabs import cuda
 from slabwatch.units import format_size
 

@@ -1,20 +1,7 @@
-"""Under `install()`, a loader that cannot be run exactly keeps torch's iterator, and `report()` says why.
-
-- Its class has its own iterator, or its workers are not processes, as with MONAI's thread workers.
-- The program has replaced torch's iterators, fetchers or workers, or their code.
-- It uses an argument of torch's loader that is newer than slabloader.
-- A default device or another torch mode is active.
-- Its persistent workers were started before `install()`.
-- There is no shared memory for slabs, or the system is not Linux and no option was given.
-- Its class, or a function on the stack at `iter()`, uses private parts of torch's iterator that ours lacks:
-  `_sampler_iter`, `_dataset_fetcher`, the queues, the counters, or with workers `_next_index`. From anywhere
-  else these raise `AttributeError`, and `_next_index` drops the next batch with a warning. `_workers`,
-  `_reset`, `_shutdown_workers`, `_num_yielded` and the settings work as in torch.
-
-If an option was given, a warning says that it does not apply to that loader.
-"""
+"""Under `install()`, gives the reason why a loader cannot be run exactly, and so keeps torch's iterator."""
 
 import functools
+import inspect
 import numbers
 from typing import Any
 
@@ -22,6 +9,7 @@ from torch.utils.data import BatchSampler, DataLoader
 
 from slabloader import torch_internals
 from slabloader.integrations.private_uses import private_use
+from slabloader.introspect.code import names_in
 from slabloader.loader.hooks import Config, Options, read_config
 from slabloader.slabs.backend import new_pool
 from slabloader.system.native import NATIVE
@@ -70,13 +58,8 @@ def _subclasses_in(kind: type) -> list[type]:
 
 def _names_in(method: Any) -> set[str]:
     """The attributes and globals that it mentions, also under a decorator or in an inner function."""
-    if (wrapped := getattr(method, "__wrapped__", None)) is not None:
-        return _names_in(wrapped)
-    names, codes = set[str](), [getattr(method, "__code__", None)]
-    for code in codes:
-        names.update(getattr(code, "co_names", ()))
-        codes.extend(each for each in getattr(code, "co_consts", ()) if hasattr(each, "co_names"))
-    return names
+    code = getattr(inspect.unwrap(method), "__code__", None)
+    return set(names_in(code)) if inspect.iscode(code) else set()
 
 
 @functools.lru_cache(maxsize=64)

@@ -9,16 +9,16 @@ import copy
 import functools
 import inspect
 import itertools
-import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch.utils.data
 from accelerate.data_loader import DataLoaderAdapter, DataLoaderDispatcher, DataLoaderShard, SkipBatchSampler
 
 from slabloader.integrations.accelerate_notice import refuse_repeats
+from slabloader.loader import hooks
 from slabloader.loader.dataloader import DataLoader
-from slabloader.loader.hooks import Checkpoint, Runtime, choose_seeding, runtime_of
+from slabloader.loader.hooks import Checkpoint, choose_seeding
 
 # The arguments that torch's loader lacks, and their defaults.
 _OPTIONS = {
@@ -61,7 +61,7 @@ def prepare(accelerator: Any, loader: torch.utils.data.DataLoader[Any]) -> Any:
 
 def courier_for(loader: DataLoader[Any], is_skipped: bool) -> Any:
     """What accelerate gets as the worker_init_fn of a drop-in that was not prepared."""
-    if runtime_of(loader).saved is not None:
+    if hooks.unapplied(loader) is not None:
         raise ValueError(f"This loader was given a state, which accelerate would lose. {_OWN_STATE_ONLY}")
     if not is_skipped:
         _follow_rebuilds()
@@ -173,15 +173,13 @@ class _CountedSkip(SkipBatchSampler):  # type: ignore[misc]
     Batches may differ in size, and only the epoch's own pass over the sampler can count them.
     """
 
-    runtime: "weakref.ref[Runtime]"
+    count: Callable[[int], None]
     is_batched: bool
 
     def __iter__(self) -> Iterator[Any]:
         batches = iter(self.batch_sampler)
         skipped = itertools.islice(batches, self.skip_batches)
-        count = sum(len(list(each)) if self.is_batched else 1 for each in skipped)
-        if (runtime := self.runtime()) is not None and runtime.epoch is not None:
-            runtime.epoch.source.anchor(0, runtime.epoch.source.position(0) + count)
+        self.count(sum(len(list(each)) if self.is_batched else 1 for each in skipped))
         yield from batches
 
 
@@ -192,7 +190,7 @@ def _count_skips(base: DataLoader[Any]) -> None:
         inner, batches = inner.batch_sampler, batches + inner.skip_batches
     if batches:
         counted = vars(base)[name] = _CountedSkip(inner, batches)
-        counted.runtime, counted.is_batched = weakref.ref(runtime_of(base)), name == "batch_sampler"
+        counted.count, counted.is_batched = hooks.skip_counter(base), name == "batch_sampler"
 
 
 class _Kept:
@@ -210,9 +208,9 @@ class _Kept:
         if self._spent_epoch == self.iteration:
             return self._rest_of_spent_epoch()
         self._spent_epoch = None
-        runtime_of(self.base_dataloader).expect_read_ahead(allows_looks=True)
+        hooks.expect_read_ahead(self.base_dataloader, allows_looks=True)
         if (seed := vars(base := self.base_dataloader).get(_TRAINER_SEED)) is not None:
-            runtime_of(base).set_origin(seed, self.iteration)
+            hooks.set_origin(base, seed, self.iteration)
         self._running_epoch = self.iteration
         return super().__iter__()  # type: ignore[misc, no-any-return]
 
@@ -236,15 +234,15 @@ class _Kept:
     def state_dict(self) -> dict[str, Any]:
         if _batches_held(self) > 1:
             raise RuntimeError(_DISPATCHED)
-        runtime = runtime_of(self.base_dataloader)
-        is_over = self.end_of_dataloader or (runtime.epoch is not None and runtime.epoch.is_over)
+        position = hooks.position(self.base_dataloader)
+        is_over = self.end_of_dataloader or (position is not None and position.is_over)
         iteration, is_spent = self.iteration, self._spent_epoch == self.iteration
         if is_over and self._running_epoch == iteration:  # still inside the loop
             if self.use_stateful_dataloader:
                 iteration += 1  # as accelerate does with the loader that this option gives
             else:
                 is_spent = True
-        loader = runtime.state_dict(self.base_dataloader, Checkpoint(is_over, batches_held=1))
+        loader = hooks.save(self.base_dataloader, Checkpoint(is_over, batches_held=1))
         return {"iteration": iteration, "at_last_batch": is_spent, "loader": loader}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

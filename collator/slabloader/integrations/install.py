@@ -18,7 +18,7 @@ from slabloader.integrations.accelerate_notice import refuse_repeats
 from slabloader.integrations.eligibility import reason_for_no_slabs, reason_to_stay
 from slabloader.integrations.evaluation import why_it_evaluates
 from slabloader.loader.dataloader import new_iterator
-from slabloader.loader.hooks import Options, Stats, runtime_of
+from slabloader.loader.hooks import Options, Stats
 from slabloader.torch_internals import (
     CAN_INSTALL,
     GET_ITERATOR,
@@ -76,6 +76,7 @@ def uninstall() -> None:
     """Undoes `install()`. Iterators that exist go on, and so do persistent workers."""
     global _options
     _options = None
+    own_iterators.undo()
     for (owner, name), (theirs, ours) in list(_replaced.items()):
         if vars(owner)[name] is ours:  # or else another's wrapper calls ours, which now passes calls on
             setattr(owner, name, theirs)
@@ -103,12 +104,12 @@ def _choosing(theirs: Callable[[Any], Any]) -> Callable[[Any], Any]:
         reason = reason_to_stay(loader, options)
         if not is_torchs_own(theirs):
             reason = f"the program has replaced torch's DataLoader.{GET_ITERATOR}"
-        if reason is None and registry.record_of(loader).runtime() is None:
+        if reason is None and registry.record_of(loader).gauge is None:
             reason = reason_for_no_slabs()
         if reason is not None:
             _note_fallback(loader, reason)
             return theirs(loader)
-        record = registry.note_iteration(loader, runtime_of(loader))
+        record = registry.note_iteration(loader)
         if options.on_error != "raise" and (why := why_it_evaluates(loader)):
             record.left_out = f'on_error="{options.on_error}" is for training, and was left out: {why}.'
             options = dataclasses.replace(options, on_error="raise")
@@ -121,7 +122,7 @@ def _choosing(theirs: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 
 def _note_fallback(loader: Any, reason: str) -> registry.Record:
-    record = registry.note_iteration(loader, None, reason)
+    record = registry.note_iteration(loader, reason)
     given = [name for name, default in vars(Options()).items() if getattr(_options, name) != default]
     if given and record.source not in _warned:
         _warned.add(record.source)

@@ -1,25 +1,9 @@
-"""Lightning saves and loads the state of a `slabloader.DataLoader` by itself, and a resume is exact.
+"""Makes a resume under Lightning exact, for every kind of checkpoint that it saves.
 
-That holds for a checkpoint of a step, of an epoch's end, and of an epoch that `max_steps`, `max_time` or
-`should_stop` cut short. Lightning 2.6 miscounts after some of these, so the loader sets the fit loop's
-counters right. An epoch that was cut short goes on, and `on_train_epoch_end` runs again at its real end. If
-Lightning still ends the resumed epoch early, the next `iter()` is a `RuntimeError`.
-
-Another dataset or batch size is a `ValueError`, and in mid-epoch so is another number of ranks. The error
-says how to start afresh. A checkpoint from torch's loader has no state, and draws a new order, as it does
-there. Lightning refuses to resume ours in mid-epoch with torch's loader.
-
-Other limits:
-
-- On several ranks, give the resumed run the same `seed_everything`, or it is told that the order differs.
-- With `reload_dataloaders_every_n_epochs`, a loader that is due to be rebuilt starts afresh.
-- Lightning saves rank 0's checkpoint alone, so rank 0 collects the other ranks' states. If one does not take
-  part within 60 s, it warns. Under a `DistributedSampler` the others then resume with the right order and
-  other augmentations. Where rank 0's state does not tell their places, the resume is refused.
-- The wrapper from `fabric.setup_dataloaders` keeps every argument, but has no `stats()` or `state_dict()`.
+Lightning has no hook for a loader and tells it little, so its fit loop is found on the call stack. It also
+miscounts after an epoch that was cut short, so the loop's counters are set right here. Every private name of
+Lightning is in this file.
 """
-
-# Lightning has no hook for a loader and tells it little, so its fit loop is found on the call stack.
 
 import dataclasses
 import datetime
@@ -31,7 +15,7 @@ from typing import Any, NamedTuple
 from slabloader import messages
 from slabloader.loader import hooks
 from slabloader.loader.dataloader import DataLoader
-from slabloader.loader.hooks import MOST_HELD, Checkpoint, Runtime, is_in_mid_epoch, is_stateful, seal, verify
+from slabloader.loader.hooks import MOST_HELD, Checkpoint, Saved, is_in_mid_epoch, is_stateful, seal, verify
 from slabloader.torch_internals import distributed_store
 
 _FRAMES_SEARCHED = 16  # iter() is ten calls below the fit loop, and a subclass may add some
@@ -50,14 +34,19 @@ _ENDED_EARLY = (
 class _Resume(NamedTuple):
     step: int  # how many batches had been trained on
     refused: int  # how many on_train_batch_start had turned down, each of which ends an epoch
-    saved: Any
+    saved: Saved
 
 
-_resumes: "weakref.WeakKeyDictionary[Any, _Resume]" = weakref.WeakKeyDictionary()  # for each loader
-# For each loader: the state that Lightning has given it, until its iter().
-_passed_on: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
-# For each loader: its batches less the steps, when the epoch began. Any more since then are not trained on.
-_leads: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
+@dataclasses.dataclass
+class _Notes:
+    """What is remembered about one loader."""
+
+    resume: _Resume | None = None
+    passed_on: Any = None  # Lightning has given it this state, which waits for its iter().
+    # Its batches less the steps, when the epoch began. Any more since then have not been trained on.
+    lead: int | None = None
+
+
 # For each fit loop: the step of the latest checkpoint, and how many states were gathered at that step.
 _gathered: "weakref.WeakKeyDictionary[Any, tuple[int, int]]" = weakref.WeakKeyDictionary()
 
@@ -82,52 +71,50 @@ def _calling_loop() -> tuple[Any, str]:
 
 
 class LightningHooks(hooks.Hooks):
-    def before_iter(self, loader: Any, runtime: Runtime) -> None:
+    def before_iter(self, loader: Any) -> None:
         loop, method = _calling_loop()
         if loop is not None:
-            _before_iter(loader, runtime, loop, method)
+            _before_iter(loader, loop, method)
 
-    def checkpoint(self, loader: Any, runtime: Runtime) -> dict[str, Any] | None:
+    def checkpoint(self, loader: Any) -> dict[str, Any] | None:
         loop, method = _calling_loop()
-        return _checkpoint(loader, runtime, loop) if method == "on_save_checkpoint" else None
+        return _checkpoint(loader, loop) if method == "on_save_checkpoint" else None
 
-    def load(self, loader: Any, runtime: Runtime, state: Any) -> bool:
+    def load(self, loader: Any, state: Any) -> bool:
         """Lightning loads only some checkpoints' states, so the iter() that follows loads them all."""
         if _calling_loop()[1] != "_load_combined_loader_states":
             return False
-        _passed_on[runtime] = state
+        hooks.notes(loader, _Notes).passed_on = state
         return True
 
 
-def _before_iter(loader: Any, runtime: Runtime, loop: Any, method: str) -> None:
-    runtime.expect_read_ahead()
+def _before_iter(loader: Any, loop: Any, method: str) -> None:
+    hooks.expect_read_ahead(loader)
+    notes = hooks.notes(loader, _Notes)
     # A fetcher without `batches` lets each step take as many as it likes.
     if method in ("setup_data", "on_run_start") and hasattr(loop._data_fetcher, "batches"):
-        _leads[runtime] = runtime.stats.batches - _step(loop)
+        notes.lead = hooks.stats_of(loader).batches - _step(loop)
     if method == "setup_data":
-        _resumes.pop(runtime, None)
+        notes.resume = None
         if _is_resuming(loop):
             try:
                 _resume(loop)
             except BaseException:
                 loop._data_fetcher = None  # Its teardown would raise an error of its own in place of this.
                 raise
-        if runtime.saved is not None:
-            _resumes[runtime] = _Resume(_step(loop), _refused(loop), runtime.saved)
-    elif method == "on_run_start":  # it may have read ahead from the last iterator, and now drops that batch
-        saved = _unused_state(runtime, loop)
+        if (saved := hooks.unapplied(loader)) is not None:
+            notes.resume = _Resume(_step(loop), _refused(loop), saved)
+    elif method == "on_run_start" and (resume := notes.resume) is not None:
+        # Lightning may have read ahead from the last iterator, and now drops that batch.
+        saved = _unused_state(loader, loop)
         if saved is not None and not is_in_mid_epoch(saved.own):
-            runtime.saved = saved
-        elif (unread := runtime.saved) is not None and unread is saved and loop._data_fetcher.done:
+            hooks.apply_again(loader, saved)
+            return
+        notes.resume = None
+        if saved is not None and hooks.unapplied(loader) is saved and loop._data_fetcher.done:
             # Another of the combined loaders has ended the epoch before this one was asked for a batch.
-            ended = unread.own | {"epoch": unread.own["epoch"] | {"finished": True}}
-            runtime.saved = dataclasses.replace(unread, own=ended)
-            del _resumes[runtime]
-        elif (
-            (resume := _resumes.pop(runtime, None))
-            and resume.refused == _refused(loop)
-            and _was_left_early(runtime, loop, saved)
-        ):
+            hooks.apply_again(loader, saved, as_finished=True)
+        elif resume.refused == _refused(loop) and _was_left_early(loader, loop, saved):
             raise RuntimeError(_ENDED_EARLY)
 
 
@@ -137,19 +124,14 @@ def _is_resuming(loop: Any) -> bool:
     return next(bool(getattr(loop, name)) for name in names if hasattr(loop, name))
 
 
-def _was_left_early(runtime: Runtime, loop: Any, unused: Any) -> bool:
-    if (
-        (epoch := runtime.epoch) is None
-        or runtime.saved is not None
-        or len(loop._combined_loader.flattened) > 1
-    ):
+def _was_left_early(loader: Any, loop: Any, unused: Saved | None) -> bool:
+    position = hooks.position(loader)
+    if position is None or hooks.unapplied(loader) is not None or len(loop._combined_loader.flattened) > 1:
         return False
-    if unused is not None:  # it took no step, which is right only if the rest of that epoch held no batch
-        return bool(
-            epoch.progress.samples > unused.own["epoch"]["samples"]
-            and unused.own["epoch"]["position"] < loop.max_batches
-        )
-    return not epoch.finished and epoch.progress.batches < loop.max_batches
+    if unused is not None:  # It took no step, which is right only if the rest of that epoch held no batch.
+        epoch = unused.own["epoch"]
+        return bool(position.samples > epoch["samples"] and epoch["position"] < loop.max_batches)
+    return not position.is_finished and position.batches < loop.max_batches
 
 
 def _step(loop: Any) -> int:
@@ -161,9 +143,9 @@ def _refused(loop: Any) -> int:
     return int(total.ready - total.started)
 
 
-def _unused_state(runtime: Runtime, loop: Any) -> Any:
+def _unused_state(loader: Any, loop: Any) -> Saved | None:
     """The state that was resumed from, while no batch has been trained on since."""
-    resume = _resumes.get(runtime)
+    resume = hooks.notes(loader, _Notes).resume
     return resume.saved if resume and resume.step == _step(loop) else None
 
 
@@ -178,11 +160,12 @@ def _resume(loop: Any) -> None:
         )
     ours = {}
     for at, loader in enumerate(loaders):
-        if isinstance(loader, DataLoader) and (
-            state := states[at] if states else _passed_on.pop(hooks.runtime_of(loader), None)
-        ):
-            verify(state)
-            ours[loader] = state
+        if isinstance(loader, DataLoader):
+            notes = hooks.notes(loader, _Notes)
+            state, notes.passed_on = states[at] if states else notes.passed_on, None
+            if state:
+                verify(state)
+                ours[loader] = state
     if not ours:
         return
     goes_on = any(map(is_in_mid_epoch, ours.values()))
@@ -194,7 +177,7 @@ def _resume(loop: Any) -> None:
     if goes_on or not reload_every or loop.epoch_progress.total.started % reload_every:
         for loader, state in ours.items():
             # It counts the steps of an epoch itself, and with more ranks would end this one early.
-            hooks.runtime_of(loader).load_state_dict(loader, state, _OR_AFRESH, may_reshard=not goes_on)
+            hooks.load(loader, state, _OR_AFRESH, may_reshard=not goes_on)
     if goes_on:
         _reopen_epoch(loop)
         _mark_cycled(loop, ours)
@@ -277,9 +260,9 @@ def _mark_cycled(loop: Any, states: dict[Any, Any]) -> None:
         loop.epoch_loop._on_before_fetch = mark_and_fetch
 
 
-def _checkpoint(loader: Any, runtime: Runtime, loop: Any) -> dict[str, Any]:
+def _checkpoint(loader: Any, loop: Any) -> dict[str, Any]:
     """The state of every rank."""
-    if saved := runtime.saved or _unused_state(runtime, loop):
+    if saved := hooks.unapplied(loader) or _unused_state(loader, loop):
         return saved.as_given()
     progress = loop.epoch_loop.batch_progress
     begun, fetcher = progress.current.ready, loop._data_fetcher
@@ -288,11 +271,11 @@ def _checkpoint(loader: Any, runtime: Runtime, loop: Any) -> dict[str, Any]:
     in_a_step = progress.current.processed < begun  # a resume repeats that step
     is_over = not in_a_step and (progress.is_last_batch or progress.current.ready >= loop.max_batches)
     if is_over:  # perhaps by limit_train_batches
-        runtime.finish_prefetched()
+        hooks.finish_prefetched(loader)
     held = int(in_a_step)
-    if runtime in _leads:
-        held = min(max(runtime.stats.batches - _step(loop) - _leads[runtime], 0), MOST_HELD)
-    return _with_other_ranks(runtime.state_dict(loader, Checkpoint(bool(is_over), held)), loop)
+    if (lead := hooks.notes(loader, _Notes).lead) is not None:
+        held = min(max(hooks.stats_of(loader).batches - _step(loop) - lead, 0), MOST_HELD)
+    return _with_other_ranks(hooks.save(loader, Checkpoint(bool(is_over), held)), loop)
 
 
 def _with_other_ranks(state: dict[str, Any], loop: Any) -> dict[str, Any]:

@@ -19,7 +19,9 @@ from slabwatch.beats import batch_delivered, begin_pass, end_pass
 from slabwatch.heartbeat_table import ENVIRONMENT
 from slabwatch.tallies import Tally
 
-_replacements: "weakref.WeakSet[Callable[..., Any]]" = weakref.WeakSet()
+_ABSENT = object()
+_REPLACED = "_slabloader_replaced"  # On a method of ours, it is what its class itself had under that name.
+_changed: "weakref.WeakSet[type]" = weakref.WeakSet()
 _tallies: dict[int, tuple["weakref.ref[Any]", Tally | None]] = {}  # by the iterator's id
 
 
@@ -32,11 +34,35 @@ def watch_subclasses(applies: Callable[[Any], bool]) -> None:
         super(DataLoader, kind).__init_subclass__(**keywords)
         _replace_iter(kind, applies)
 
-    DataLoader.__init_subclass__ = classmethod(__init_subclass__)  # type: ignore[assignment]
+    _replace(DataLoader, "__init_subclass__", classmethod(__init_subclass__))
     kinds: list[type] = [DataLoader]
     for kind in kinds:
         _replace_iter(kind, applies)
         kinds += type.__subclasses__(kind)
+
+
+def undo() -> None:
+    """Gives every class its own methods back. One that another has wrapped since must stay."""
+    for kind in list(_changed):
+        for name, method in list(vars(kind).items()):
+            if (theirs := _replaced_by(method)) is _ABSENT:
+                delattr(kind, name)
+            elif theirs is not None:
+                setattr(kind, name, theirs)
+    _changed.clear()
+
+
+def _replace(kind: type, name: str, ours: Any) -> None:
+    _changed.add(kind)
+    setattr(ours, _REPLACED, (ours, vars(kind).get(name, _ABSENT)))
+    setattr(kind, name, ours)
+
+
+def _replaced_by(method: Any) -> Any:
+    """Another's wrapper may have copied the attribute, which therefore also says whose it is."""
+    is_function = isinstance(method, types.FunctionType | classmethod)
+    ours, theirs = getattr(method, _REPLACED, (None, None)) if is_function else (None, None)
+    return theirs if ours is method else None
 
 
 def beating(loader: Any, iterator: Any) -> Any:
@@ -71,7 +97,7 @@ def _replace_iter(kind: type, applies: Callable[[Any], bool]) -> None:
     theirs = vars(owner)["__iter__"]
     if owner is DataLoader or _is_ours(owner):
         return
-    if not isinstance(theirs, types.FunctionType) or theirs in _replacements:
+    if not isinstance(theirs, types.FunctionType) or _replaced_by(theirs):
         return
 
     @not_compiled
@@ -80,12 +106,11 @@ def _replace_iter(kind: type, applies: Callable[[Any], bool]) -> None:
         iterator = theirs(loader, *arguments, **keywords)
         return beating(loader, iterator) if applies(loader) else iterator
 
-    _replacements.add(__iter__)
-    owner.__iter__ = __iter__  # type: ignore[attr-defined]
+    _replace(owner, "__iter__", __iter__)
 
 
 def _replace_next(kind: Any) -> None:
-    if (theirs := kind.__next__) in _replacements:
+    if _replaced_by(theirs := kind.__next__):
         return
 
     @not_compiled
@@ -95,8 +120,7 @@ def _replace_next(kind: Any) -> None:
         # A subclass that calls this one counts the batch itself.
         return _next(fetch, _tally_of(iterator)) if type(iterator).__next__ is __next__ else fetch()
 
-    _replacements.add(__next__)
-    kind.__next__ = __next__
+    _replace(kind, "__next__", __next__)
 
 
 class _NextData:

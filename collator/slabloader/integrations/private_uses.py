@@ -4,13 +4,11 @@ It reads the functions on the stack and the other methods of their objects, sinc
 iterator in one method and uses it in another. Any other code meets the errors of `loader.torch_names`.
 """
 
-import dis
-import functools
-import itertools
 import sys
 from collections.abc import Iterator
 from types import CodeType, FrameType, FunctionType
 
+from slabloader.introspect.code import uses_in
 from slabloader.torch_internals import ITERATOR_STATE, NEXT_INDEX
 
 _PASSED_OVER = ("torch", "slabloader")
@@ -53,17 +51,6 @@ def _methods_of(kind: object) -> list[CodeType]:
     return [each.__code__ for each in functions if type(each) is FunctionType]
 
 
-@functools.lru_cache(maxsize=64)
-def _attributes_of_others(code: CodeType) -> frozenset[str]:
+def _attributes_of_others(code: CodeType) -> set[str]:
     """An object may well have a `_data_queue` of its own."""
-    steps = (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
-    return frozenset(
-        step.argval
-        for before, step in itertools.pairwise(steps)
-        if step.opname.endswith(("_ATTR", "_METHOD")) and _last(before.argval) != "self"
-    )
-
-
-def _last(loaded: object) -> object:
-    """Since Python 3.13, one instruction can load two variables."""
-    return loaded[-1] if isinstance(loaded, tuple) and loaded else loaded
+    return {use.name for use in uses_in(code) if use.kind != "global" and not use.is_of_self}

@@ -5,7 +5,6 @@ import functools
 import os
 import weakref
 from collections.abc import Callable
-from types import NoneType
 from typing import Any
 
 import torch.utils.data
@@ -13,8 +12,8 @@ import torch.utils.data
 from slabloader import messages
 from slabloader.integrations.eligibility import own_iterator
 from slabloader.integrations.source_lines import calling_line
+from slabloader.loader import hooks
 from slabloader.loader.dataloader import DataLoader
-from slabloader.loader.hooks import Hooks, Runtime, Stats
 from slabloader.torch_internals import StockLoader
 
 
@@ -27,13 +26,12 @@ class Record:
     reason: str | None = None
     left_out: str | None = None  # says which option did not apply to it, and why
     rank: int | None = None
-    stats: Stats = dataclasses.field(default_factory=Stats)
-    runtime: Callable[[], Runtime | None] = NoneType
+    stats: hooks.Stats = dataclasses.field(default_factory=hooks.Stats)
+    gauge: Callable[[], dict[str, Any] | None] | None = None  # It is set once the loader has run on slabs.
     pid: int = 0  # of the process that iterated it
 
     def statistics(self) -> dict[str, Any]:
-        runtime = self.runtime()
-        return self.stats.as_dict(0, False, 0) if runtime is None else runtime.statistics()
+        return (self.gauge and self.gauge()) or self.stats.as_dict(0, False, 0)
 
     def as_dict(self) -> dict[str, Any]:
         own = {"loader": self.loader, "source": self.source, "accelerated": self.reason is None}
@@ -91,19 +89,19 @@ def living_loaders() -> list[Any]:
     return [loader for reference, _ in _by_loader.copy().values() if (loader := reference()) is not None]
 
 
-def note_iteration(loader: Any, runtime: Runtime | None, reason: str | None = None) -> Record:
-    """With a runtime it is on slabs, and with a reason it is not."""
-    record = _enter(loader, runtime, reason)
+def note_iteration(loader: Any, reason: str | None = None) -> Record:
+    """A reason says why the loader stays on torch. With none, it is on slabs."""
+    record = _enter(loader, reason)
     for callback in ON_ITER:
         callback(loader, record)
     return record
 
 
-def _enter(loader: Any, runtime: Runtime | None, reason: str | None) -> Record:
+def _enter(loader: Any, reason: str | None) -> Record:
     record = record_of(loader)
     record.reason, record.rank = reason, messages.rank()
-    if runtime is not None:
-        record.runtime, record.stats = weakref.ref(runtime), runtime.stats
+    if reason is None:
+        record.gauge, record.stats = hooks.gauge(loader), hooks.stats_of(loader)
     if not record.pid:
         record.pid = os.getpid()
         _iterated.append(record)
@@ -112,9 +110,9 @@ def _enter(loader: Any, runtime: Runtime | None, reason: str | None) -> Record:
     return record
 
 
-class DropInHooks(Hooks):
-    def before_iter(self, loader: Any, runtime: Runtime) -> None:
-        note_iteration(loader, runtime)
+class DropInHooks(hooks.Hooks):
+    def before_iter(self, loader: Any) -> None:
+        note_iteration(loader)
 
 
 class ConstructionNotice:
@@ -130,5 +128,5 @@ class ConstructionNotice:
         if loader is not None and id(loader) not in _by_loader and not isinstance(loader, StockLoader):
             record_of(loader)
             if reason := own_iterator(type(loader)):  # nothing will tell when that is called
-                _enter(loader, None, reason)
+                _enter(loader, reason)
         return self._method.__get__(loader, owner)

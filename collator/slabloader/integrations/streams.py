@@ -1,16 +1,6 @@
-"""The streams of Hugging Face's `datasets` and of WebDataset resume with no sample lost.
+"""What is known about the streams of Hugging Face's `datasets`, WebDataset, LitData and Mosaic streaming.
 
-A `datasets.IterableDataset` goes on from its own state. That leaves out the buffer of `shuffle()`, so a
-shuffled one is replayed from the epoch's start. A state that the loader loads into a stream inside one of
-your own lasts for one `iter()`. For that, the first load wraps `IterableDataset.load_state_dict`.
-
-A WebDataset pipeline has no state, and is replayed. The loader saves the seed of each `shuffle` and
-`detshuffle` stage, and gives one to a stage that would seed itself from the clock. With `resampled=True` the
-shards never repeat, so pass `stream_resume="restart"`.
-
-LitData and Mosaic streaming give their states only to their own loaders. A LitData stream is replayed, and is
-refused where it has counted an epoch that a new process knows nothing of. Mosaic's workers begin each epoch
-together, so it is neither resumed nor given a new worker. The error names the library's loader.
+They are recognised by the names of their classes, so none of those libraries is imported.
 """
 
 import copy

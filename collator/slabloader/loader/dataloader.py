@@ -182,7 +182,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
     def __iter__(self) -> BaseIterator:
         runtime = self._runtime
         for each in hooks.REGISTERED:
-            each.before_iter(self, runtime)
+            each.before_iter(self)
         runtime.take_back_a_look()
         if self.persistent_workers and self.num_workers:
             if (iterator := self._iterator) is not None:
@@ -256,7 +256,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         inside the loop does not count. If it is unclear which of two open iterators is the training loop,
         this raises. The count of bad samples is saved, and their records are not.
         """
-        states = (each.checkpoint(self, self._runtime) for each in hooks.REGISTERED)
+        states = (each.checkpoint(self) for each in hooks.REGISTERED)
         return next(filter(None, states), None) or self._runtime.state_dict(self)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -265,7 +265,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         The state takes effect at the first `next()`. A look at the data, such as `next(iter(loader))`, does
         not use it up. A resume that cannot be confirmed raises.
         """
-        if not any(each.load(self, self._runtime, state_dict) for each in hooks.REGISTERED):
+        if not any(each.load(self, state_dict) for each in hooks.REGISTERED):
             self._runtime.load_state_dict(self, state_dict)
 
 

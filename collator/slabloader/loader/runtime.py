@@ -14,7 +14,6 @@ from slabloader.loader.execution.inline import InlineExecutor
 from slabloader.loader.progress import Carryover, Epoch, Once
 from slabloader.loader.report.stats import Stats
 from slabloader.loader.sampling.order import Order
-from slabloader.loader.sampling.seeds import derive
 from slabloader.loader.state.load import Saved, load
 from slabloader.loader.state.look import LONGEST_LOOK, Applied, Place, place_of_call
 from slabloader.loader.state.read_ahead import Checkpoint, ReadAhead
@@ -43,9 +42,10 @@ class Runtime:
         self.saved: Saved | None = None  # loaded, and not yet applied
         self._applied: Applied | None = None
         self._place: Place = []  # of the latest iter(), while there is a state to apply
-        self._allows_looks = True
+        self.allows_looks = True
         self.origin: Carryover | None = None  # under sample seeding, from a framework that resumes by itself
         self.read_ahead: ReadAhead | None = None  # under a framework that takes batches early
+        self.notes: dict[type, Any] = {}  # Integrations keep theirs here.
         self.pins, self._learned, self._said_once = False, Learned(), set[str]()
         self._pools: dict[bool, Pool | None] = {}
         # With no callbacks: a Ctrl-C that lands in one is swallowed.
@@ -88,7 +88,7 @@ class Runtime:
                 fetcher.stop_snapshots()
         if (saved := epoch.resumed_from) is not None:
             self._applied = epoch.resumed_from = None
-            if self._allows_looks and saved.own["epoch"] is not None:
+            if self.allows_looks and saved.own["epoch"] is not None:
                 self._applied = Applied(saved, epoch, self._place, read_ahead=self.read_ahead is not None)
         elif self._applied is not None:
             self._applied.epoch = epoch
@@ -180,28 +180,11 @@ class Runtime:
     def load_state_dict(
         self, loader: Any, state: Any, or_else: str = "load {} to start afresh", may_reshard: bool = True
     ) -> None:
-        """`or_else` is the way out that an error offers, besides building the loader as it was."""
         config = read_config(loader)
         self.saved = load(state, config, Order(loader, config), or_else, may_reshard)
         self._applied = None
         if self.saved is None:
             self.epoch = None
-
-    def set_origin(self, seed: int, epoch: int) -> None:
-        """Under sample seeding, iter() draws no seed from now on, and does not count its calls."""
-        self.origin = Carryover(epoch, seeds=(derive(seed),) * 4)
-
-    def expect_read_ahead(self, allows_looks: bool = False) -> None:
-        """From the next iter() on, a Checkpoint can leave out batches that were delivered.
-
-        Without `allows_looks`, the framework itself gives a state back that it has not used.
-        """
-        self.read_ahead, self._allows_looks = self.read_ahead or ReadAhead(), allows_looks
-
-    def finish_prefetched(self) -> None:
-        """Has persistent workers run out an epoch that is cut short, so that a state shows their draws."""
-        if (epoch := self.epoch) is not None and epoch.config.persistent and (executor := epoch.executor()):
-            epoch.progress = epoch.progress._replace(workers=executor.end_epoch() or epoch.progress.workers)
 
 
 def runtime_of(loader: Any) -> Runtime:
