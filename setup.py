@@ -31,7 +31,7 @@ def extensions() -> list[Extension]:
             [str(path)],
             include_dirs=["csrc", numpy.get_include()],
             define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
-            depends=sorted(str(header) for header in Path("csrc").glob("*.h")),
+            depends=sorted(str(header) for header in Path("csrc").rglob("*.h")),
             extra_compile_args=flags,
             extra_link_args=flags,
         )
