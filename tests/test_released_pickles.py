@@ -1,23 +1,68 @@
 """What an earlier release pickled still opens, and works."""
 
+import importlib.machinery
 import pickle
+import pickletools
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 import slabloader
+from slabloader import moved
 from tests import released_objects
 
 FIXTURES = Path(__file__).parent / "fixtures"
 since_the_second_release = pytest.mark.parametrize("load", [2, "current"], indirect=True)
 
 
+@pytest.fixture(scope="module")
+def current():
+    return released_objects.make()
+
+
 @pytest.fixture(params=[1, 2, "current"])
-def load(request):
+def load(request, current):
     stored = FIXTURES / f"pickles-{request.param}.pkl"
-    pickles = released_objects.make() if request.param == "current" else pickle.loads(stored.read_bytes())
+    pickles = current if request.param == "current" else pickle.loads(stored.read_bytes())
     return lambda name: pickle.loads(pickles[name])
+
+
+@pytest.mark.parametrize("name", ["arrays", "cache", "list", "errors", "images", "two views"])
+def test_a_new_pickle_names_no_private_module(name, current):
+    assert private_names(current[name]) == []
+
+
+def test_nor_does_that_of_a_memmap_or_of_an_error_that_was_raised(tmp_path):
+    np.save(tmp_path / "rows.npy", np.arange(4))
+    dataset = slabloader.ArrayDataset(np.load(tmp_path / "rows.npy", mmap_mode="r"))
+    with pytest.raises(slabloader.CollateError) as caught:
+        slabloader.Collator()([torch.ones(1), torch.ones(2)])
+    assert private_names(stored := pickle.dumps((dataset, caught.value))) == []
+    assert str(pickle.loads(stored)[1]) == str(caught.value)
+
+
+def private_names(stored):
+    texts = (text for _, text, _ in pickletools.genops(stored) if isinstance(text, str))
+    return [text for text in texts if text.startswith("slabloader.")]
+
+
+def test_a_memmap_as_both_releases_pickled_it(tmp_path):
+    (tmp_path / "rows").write_bytes(bytes(range(8)))
+    place = {"path": str(tmp_path / "rows"), "start": 2, "mode": "r", "size": 3, "first_item": 2}
+    state = pickle.dumps(place | {"shape": (3,), "strides": (-1,), "dtype": np.dtype("u1")}, 0)[:-1]
+    column = b"cslabloader.datasets.pickling\n_InFile\n)\x81" + state + b"b"
+    stored = b"cslabloader.datasets.arrays\nArrayDataset\n)\x81(Vcolumns\n(" + column + b"lVnames\nNdb."
+    assert list(pickle.loads(stored)) == [(4,), (3,), (2,)]
+
+
+def test_each_moved_name_leads_somewhere_and_hides_no_module():
+    for module, names in moved.MOVED.items():
+        found = importlib.import_module(f"slabloader.{module}")
+        assert all(getattr(found, name) is moved.find(module, name) for name in names)
+        folder = Path(slabloader.__file__).parent.joinpath(*module.split(".")[:-1])
+        assert found.__spec__ or not importlib.machinery.PathFinder.find_spec(found.__name__, [str(folder)])
 
 
 def test_loaders(load):

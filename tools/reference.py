@@ -36,7 +36,6 @@ PAGES = {
     "datasets": (
         "Datasets",
         *(f"slabloader.{name}" for name in ("ArrayDataset", "Images", "Convert", "SharedCache")),
-        ("How a cache notices changes", "slabloader.datasets.cache.read_through"),
         "slabloader.SharedList",
     ),
     "frameworks": (

@@ -14,7 +14,14 @@ HAS_HISTORY = (
 )
 
 
-class CollateError(RuntimeError):
+class _PublicError(RuntimeError):
+    def __reduce__(self) -> tuple[Any, ...]:
+        """With plain text, so that a stored pickle names nothing but the public class."""
+        arguments = tuple(str(each) if isinstance(each, Verbatim) else each for each in self.args)
+        return type(self), arguments, vars(self) or None
+
+
+class CollateError(_PublicError):
     """The samples of a batch do not fit together. It is a RuntimeError that names the field and the sample.
 
     Where torch raises another type, such as KeyError, that type is kept and its message gains the field.
@@ -23,7 +30,7 @@ class CollateError(RuntimeError):
     __module__ = "slabloader"
 
 
-class WorkerError(RuntimeError):
+class WorkerError(_PublicError):
     """A worker died or stuck for good. It names the sample, the signal or exit code, and the Python stack."""
 
     __module__ = "slabloader"
@@ -37,14 +44,11 @@ class NestingError(CollateError, RecursionError):
     """A sample contains itself, or is nested too deeply. Torch raises RecursionError for that."""
 
 
-class _Verbatim(str):
+class Verbatim(str):
     """Stays readable in an exception that shows the repr of its arguments, as KeyError does."""
 
     def __repr__(self) -> str:
         return str(self)
-
-
-Verbatim = _Verbatim  # Stored pickles of errors name the class as it is defined.
 
 
 class _Reworded(Verbatim):

@@ -14,13 +14,15 @@ MOVED = {
     "datasets.arrays": {"ArrayDataset": "public:ArrayDataset"},
     "datasets.cache": {"SharedCache": "public:SharedCache"},
     "datasets.convert": {"Convert": "public:Convert"},
-    "datasets.pickling": {"_InFile": "datasets.arrays.pickling:_InFile"},
-    "datasets.read_through": {"ReadThrough": "datasets.cache.read_through:ReadThrough"},
-    "datasets.shared_list": {
-        "SharedList": "public:SharedList",
-        "_rebuild": "datasets.cache.shared_list:_rebuild",
-    },
-    "datasets.store": {"Store": "datasets.cache.store:Store"},
+    "datasets.images.output": {"Values": "datasets.released:Values"},
+    "datasets.images.pixel_cache": {"PixelCache": "datasets.released:Attributes"},
+    "datasets.images.renderer": {"Renderer": "datasets.released:renderer"},
+    "datasets.images.sources": dict.fromkeys(["ArraySource", "FileSource"], "datasets.released:Attributes"),
+    "datasets.pickling": {"_InFile": "datasets.released:InFile"},
+    "datasets.read_through": {"ReadThrough": "datasets.released:ReadThrough"},
+    "datasets.shared_list": {"SharedList": "public:SharedList", "_rebuild": "datasets.released:shared_list"},
+    "datasets.store": {"Store": "datasets.released:Store"},
+    "errors": {"_Verbatim": "errors:Verbatim"},
     "loader.bad_samples": {"BadSample": "loader.report.bad_samples:BadSample"},
 }
 
@@ -35,6 +37,5 @@ def forward_old_names() -> None:
     """It runs last in the package's import, so a module that is not loaded by then is taken to be gone."""
     for module in MOVED:
         path = f"slabloader.{module}"
-        vars(sys.modules.setdefault(path, types.ModuleType(path)))["__getattr__"] = functools.partial(
-            find, module
-        )
+        names = vars(sys.modules.setdefault(path, types.ModuleType(path)))
+        names["__getattr__"] = functools.partial(find, module)

@@ -6,14 +6,14 @@ import dataclasses
 import pickle
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from PIL import Image
 from torch.utils.data import ChainDataset, DataLoader
 
-from slabloader.datasets import SharedCache, SharedList
+from slabloader import SharedCache, SharedList
 from slabloader.datasets.arrays.dtypes import TORCH_DTYPES
-from slabloader.datasets.cache import store
 from tests.datasets.helpers import Logged, assert_same, memory_files, sample
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -72,6 +72,11 @@ def test_an_array_that_appears_twice_is_stored_once():
     cache = SharedCache([(image, image)])
     assert cache[0][0] is not image
     assert cache.stats()["bytes"] < 1.01 * image.nbytes
+
+
+def test_a_read_only_array_comes_back_writable():
+    samples = [np.frombuffer(bytes(size), np.uint8) for size in (8, 80_000)]
+    assert all(each.flags.writeable for kind in (SharedCache, SharedList) for each in kind(samples))
 
 
 def test_writing_into_a_sample_harms_neither_cache_nor_dataset():
@@ -149,10 +154,11 @@ def test_one_huge_sample_does_not_close_the_cache():
 
 
 def test_the_cache_stops_growing_when_the_machine_runs_short(monkeypatch, caplog):
-    monkeypatch.setattr(store, "available_memory", lambda: 1 << 30)
+    memory = psutil.virtual_memory()
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory._replace(available=1 << 28))
     cache = SharedCache([np.zeros(1 << 20, np.uint8)] * 30)
-    assert cache.stats()["max_bytes"] == 1 << 29
-    monkeypatch.setattr(store, "available_memory", lambda: 1 << 27)
+    assert cache.stats()["max_bytes"] == 1 << 27
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory._replace(available=1 << 25))
     assert len(list(cache)) == 30
     assert cache.stats()["cached"] == 7
     assert len(caplog.records) == 1

@@ -1,10 +1,12 @@
 """A cache belongs to its dataset's contents: it gives that dataset's samples, and loads each only once."""
 
 import copy
+import logging
 import multiprocessing
 import os
 import pickle
 import random
+import time
 
 import numpy as np
 import pytest
@@ -12,7 +14,6 @@ import torch
 from torch.utils.data import ConcatDataset, Subset, get_worker_info
 
 from slabloader import DataLoader, SharedCache
-from slabloader.datasets.cache import membership
 from tests.datasets.helpers import memory_files
 from tests.datasets.test_cache_draws import Computed
 
@@ -50,8 +51,10 @@ def log(tmp_path):
 
 @pytest.fixture
 def costly(monkeypatch):
-    """As for a large dataset, whose digest is taken only where that is promised."""
-    monkeypatch.setattr(membership, "_BURST_S", -1e9)
+    """Each digest seems to take a second, as a large dataset's does. The list gains two items for each."""
+    readings = []
+    monkeypatch.setattr(time, "thread_time", lambda: readings.append(0) or float(len(readings)))
+    return readings
 
 
 def epoch(loader):
@@ -104,12 +107,11 @@ def test_a_look_at_one_sample_sees_a_change(log):
         assert cache[0] == dataset.labels[0]
 
 
-def test_asking_for_the_length_at_each_step_takes_no_more_digests(log, costly, monkeypatch):
+def test_asking_for_the_length_at_each_step_takes_no_more_digests(log, costly):
     loader = DataLoader(SharedCache(Labelled(log)).fill(0, progress=False), shuffle=True)
-    digests, survey = [], membership.survey
-    monkeypatch.setattr(membership, "survey", lambda *given: digests.append(1) or survey(*given))
+    costly.clear()
     assert [len(loader) for _ in range(2) for _ in loader] == [COUNT] * 2 * COUNT
-    assert len(digests) == 2
+    assert len(costly) == 2 * 2
 
 
 def test_one_key_for_other_contents_gives_each_its_own_samples(key, log, caplog):
@@ -155,10 +157,15 @@ class Lazy(Labelled):
             self.file.close()
 
 
-@EACH_LOADER
 @pytest.mark.parametrize("how", ["file", "table", "counting"])
 @pytest.mark.parametrize(
-    "options", [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}], ids=str
+    ("kind", "options"),
+    [
+        (DataLoader, {}),
+        (DataLoader, {"num_workers": 2}),
+        (TorchLoader, {"num_workers": 2, "persistent_workers": True}),
+    ],
+    ids=["no workers", "fresh workers", "torch's persistent workers"],
 )
 def test_what_loads_do_to_their_dataset_does_not_undo_the_cache(kind, how, options, log, caplog):
     loader = kind(SharedCache(dataset := Lazy(log, how)), 3, **options)
@@ -258,7 +265,7 @@ def test_a_shared_setting_counts_and_a_shared_counter_does_not():
 def test_workers_that_change_their_datasets_get_their_own_samples_and_say_so(log):
     def shift(worker):
         get_worker_info().dataset.dataset.labels[0] = -1
-        membership.warn = lambda message, *arguments: log.with_name("said").write_text(message % arguments)
+        logging.getLogger("slabloader").addHandler(logging.FileHandler(log.with_name("said")))
 
     cache = SharedCache(Labelled(log)).fill(0, progress=False)
     loader = TorchLoader(cache, sampler=[0], num_workers=1, worker_init_fn=shift)

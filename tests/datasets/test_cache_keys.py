@@ -6,8 +6,8 @@ import time
 
 import pytest
 
-from slabloader.datasets import SharedCache
-from slabloader.datasets.cache import linux, rendezvous
+from slabloader import SharedCache
+from slabloader.datasets.cache import linux
 from tests.datasets.helpers import Logged, assert_same, memory_files, sample
 
 
@@ -41,17 +41,13 @@ def test_ranks_that_start_together_make_one_cache_and_load_each_sample_once(star
     dataset = Logged(tmp_path / "log", before_load=lambda index: time.sleep(0.001))
 
     def rank(pipe):
-        def build_in_step(name, build, original=rendezvous.find_or_build):
-            def once_all_have_found_nothing():
-                if not built:
-                    built.append(pipe.send("found none"))
-                    pipe.recv()
-                return build()
+        def once_all_have_found_nothing(*arguments, allocate=os.posix_fallocate):
+            os.posix_fallocate = allocate
+            pipe.send("found none")
+            pipe.recv()
+            allocate(*arguments)
 
-            return original(name, once_all_have_found_nothing)
-
-        built = []
-        rendezvous.find_or_build = build_in_step
+        os.posix_fallocate = once_all_have_found_nothing
         holder(dataset, key, range(40))(pipe)
 
     ranks = [start(rank) for _ in range(4)]
@@ -64,18 +60,16 @@ def test_ranks_that_start_together_make_one_cache_and_load_each_sample_once(star
     assert len(dataset.loads()) <= 48  # a rank that is held up for a second is not waited for
 
 
-def test_a_maker_that_stops_before_it_is_chosen_blocks_nobody(start, key, monkeypatch):
-    monkeypatch.setattr(rendezvous, "_COURTESY_S", 0.05)
-
+def test_a_maker_that_stops_before_it_is_chosen_blocks_nobody(start, key):
     def slow_maker(pipe):
-        def pause_as_a_candidate(name, original=rendezvous._contenders):
-            if memory_files() and not paused:
-                paused.append(pipe.send("candidate"))
+        def pause_as_a_candidate(path, listdir=os.listdir):
+            if path == "/proc" and memory_files():  # It has built a store, and now looks for rivals.
+                os.listdir = listdir
+                pipe.send("candidate")
                 pipe.recv()
-            return original(name)
+            return listdir(path)
 
-        paused = []
-        rendezvous._contenders = pause_as_a_candidate
+        os.listdir = pause_as_a_candidate
         pipe.send(SharedCache([5], key=key).stats()["cached"])
 
     _, pipe = start(slow_maker)
@@ -92,12 +86,12 @@ def test_a_writer_halted_halfway_tears_nothing_and_blocks_nobody(how, start, key
     cache = SharedCache(dataset, key=key)
 
     def writer(pipe):
-        def write_half(self, offset, buffer, original=linux.MemoryFile.write):
-            original(self, offset, buffer[: len(buffer) // 2])
+        def write_half(fd, buffer, offset, pwrite=os.pwrite):
+            pwrite(fd, buffer[: len(buffer) // 2], offset)
             pipe.send("halfway")
             pipe.recv()
 
-        linux.MemoryFile.write = write_half
+        os.pwrite = write_half
         cache[7]
 
     process, pipe = start(writer)

@@ -1,4 +1,5 @@
 import functools
+import logging
 import multiprocessing
 import os
 import signal
@@ -10,7 +11,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from slabloader.datasets import SharedCache
+from slabloader import SharedCache
 from slabloader.datasets.cache import fill
 from tests.datasets.helpers import Logged, assert_same, sample
 from tests.leaks import wait_until
@@ -81,16 +82,15 @@ def test_fill_stops_when_the_cache_is_full(max_bytes, tmp_path, caplog):
     assert ["full at" in message for message in caplog.messages] == [True]
 
 
-def test_a_stall_is_reported_with_its_sample_and_stack(tmp_path, caplog, monkeypatch):
+def test_a_stall_is_reported_with_its_sample_and_stack(tmp_path, monkeypatch):
     monkeypatch.setattr(fill, "_STALL_S", 0.01)
-    flag, original = tmp_path / "reported", fill.warn
+    flag = tmp_path / "reported"
 
-    def warn(message, *arguments):
-        original(message, *arguments)
-        if "Being loaded: [0]" in caplog.text and "in wait_until" in caplog.text:
+    def watch(record):
+        if "one of the samples [0]" in record.getMessage() and "in wait_until" in record.getMessage():
             flag.touch()
 
-    monkeypatch.setattr(fill, "warn", warn)
+    monkeypatch.setattr(logging.getLogger("slabloader"), "filters", [watch])
     dataset = Logged(tmp_path / "log", length=1, before_load=lambda index: wait_until(flag.exists))
     SharedCache(dataset).fill(1, progress=False)
     assert flag.exists()

@@ -11,7 +11,7 @@ from PIL import Image
 from torch.utils.data import StackDataset
 
 from slabloader import ArrayDataset, DataLoader, Images
-from slabloader.datasets.images.renderer import Renderer
+from slabloader.datasets.images.rendering import Rendering
 from tests.datasets.helpers import assert_same
 from tests.datasets.image_files import encoded, write
 from tests.datasets.test_images_in_the_loader import OneByOne, epochs
@@ -49,7 +49,7 @@ def test_a_mask_stays_on_its_image(kind, crop, tmp_path, monkeypatch):
         assert torch.equal(first_mask, first + 1) and torch.equal(second_mask, second + 1)
         assert not torch.equal(first, second)
     assert_same(epochs(dataset, seeding="sample", concurrency=3), seeded)
-    monkeypatch.delattr(Renderer, "row")  # so what follows is gathered
+    monkeypatch.delattr(Rendering, "row")  # so what follows is gathered
     assert_same(epochs(dataset), expected)
     assert_same(epochs(dataset, seeding="sample", num_workers=2 * (kind == "cached files")), seeded)
 

@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import default_collate
 
 from slabloader import ArrayDataset, Images
-from slabloader.datasets.images.output import PlainCropper, Values, new_cropper
+from slabloader.datasets.images.values import PlainCropper, Values, new_cropper
 from tests.datasets.helpers import Field, assert_same, gathered
 
 PIXELS = np.random.default_rng(0).integers(256, size=(6, 20, 24, 3), dtype=np.uint8)
@@ -93,7 +93,7 @@ def test_other_platforms_give_the_same(monkeypatch):
     environment, root = os.environ | {"SLABLOADER_KERNELS": "portable"}, Path(__file__).parents[2]
     found = subprocess.check_output([sys.executable, "-c", program], env=environment, cwd=root)
     assert int(found) == checksum()
-    monkeypatch.setattr("slabloader.datasets.images.output.Cropper", None)
+    monkeypatch.setattr("slabloader.datasets.images.values.Cropper", None)
     assert int(found) == checksum()
 
 

@@ -10,7 +10,7 @@ from torch.utils.data import Subset
 
 from slabloader import ArrayDataset, CollateError, DataLoader, Images
 from slabloader.datasets.images import sources
-from slabloader.datasets.images.renderer import Renderer
+from slabloader.datasets.images.rendering import Rendering
 from tests.datasets.helpers import assert_same
 from tests.datasets.image_files import photos
 
@@ -64,7 +64,7 @@ def epochs(dataset, kind=DataLoader, count=2, **options):
 def test_batches_are_torchs_and_no_row_is_made_alone(build, paths, workers, monkeypatch):
     dataset = build(paths)
     expected = epochs(dataset, torch.utils.data.DataLoader, num_workers=workers)
-    monkeypatch.delattr(Renderer, "row")
+    monkeypatch.delattr(Rendering, "row")
     assert_same(epochs(dataset, num_workers=workers), expected)
 
 

@@ -14,16 +14,15 @@ if TYPE_CHECKING or NATIVE:
     from slabloader.datasets.cache.fill import fill
     from slabloader.datasets.cache.linux import MemoryFile, file_behind
     from slabloader.datasets.cache.read_through import ReadThrough
-    from slabloader.datasets.cache.store import Notice, Store
+    from slabloader.datasets.cache.store import Store
 else:
     from slabloader.datasets.cache.portable import MemoryFile
 
-    Cropper = Notice = ReadThrough = Store = file_behind = fill = kernels = None
+    Cropper = ReadThrough = Store = file_behind = fill = kernels = None
 
 __all__ = [
     "Cropper",
     "MemoryFile",
-    "Notice",
     "ReadThrough",
     "Store",
     "can_pass_descriptors",

@@ -1,15 +1,11 @@
 """How a dataset learns that a loader has begun an epoch in this process.
 
-Our loader says so. Torch's says nothing, but makes a new fetcher for each epoch, in persistent workers too,
-and that fetcher is on the stack of every read.
+Our loader says so. Torch's says nothing, but makes a new fetcher for each epoch.
 """
 
-import sys
 import weakref
-from types import FrameType
 
-_FETCHER_MODULE = "torch.utils.data._utils.fetch"
-_DEEPEST = 24  # frames of wrappers between the fetcher and the read
+from slabloader.torch_internals import running_fetcher
 
 _begun = 0
 _fetchers: "weakref.WeakSet[object]" = weakref.WeakSet()
@@ -22,14 +18,7 @@ def note_epoch() -> None:
 
 def epochs_begun() -> int:
     """By any loader. It is meant to be called from inside a read."""
-    frame: FrameType | None = sys._getframe(1)
-    for _ in range(_DEEPEST):
-        if frame is None:
-            break
-        if frame.f_code.co_name == "fetch" and frame.f_globals.get("__name__") == _FETCHER_MODULE:
-            if (fetcher := frame.f_locals["self"]) not in _fetchers:
-                _fetchers.add(fetcher)
-                note_epoch()
-            break
-        frame = frame.f_back
+    if (fetcher := running_fetcher()) is not None and fetcher not in _fetchers:
+        _fetchers.add(fetcher)
+        note_epoch()
     return _begun

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from slabloader.datasets.arrays.convert import Convert
 from slabloader.datasets.arrays.dtypes import TORCH_DTYPES, is_plain_tensor
 from slabloader.datasets.backend import kernels
-from slabloader.datasets.images.column import Images, key_owners, renderer_of
+from slabloader.datasets.images.column import Images, key_owners, rendering_of
 
 Write = Callable[[NDArray[np.int64], int, int], None]  # indices, destination address, threads
 
@@ -35,7 +35,7 @@ def plan_columns(sources: Sequence[Any]) -> list[Column] | None:
         return None
     owners = key_owners(sources)
     drawing = [at for at, column in enumerate(columns) if column.key is not None and owners[at] == at]
-    if any(renderer_of(sources[at]).leader for at in drawing):  # its leader has been taken out
+    if any(rendering_of(sources[at]).leader for at in drawing):  # its leader has been taken out
         return None
     return [
         column if column.key is None else column._replace(key=drawing.index(owner))
@@ -45,7 +45,7 @@ def plan_columns(sources: Sequence[Any]) -> list[Column] | None:
 
 def _plan_column(source: Any) -> Column | None:
     if type(source) is Images:
-        images = renderer_of(source)
+        images = rendering_of(source)
         if images.row_shape is None:
             return None
         key = 0 if images.draws else None

@@ -25,6 +25,8 @@ class Convert:
     rest.
     """
 
+    __module__ = "slabloader"
+
     def __init__(
         self,
         array: NDArray[Any] | torch.Tensor,

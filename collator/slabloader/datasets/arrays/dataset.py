@@ -7,7 +7,7 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from slabloader.datasets.arrays.pickling import pack_column, unpack_column
-from slabloader.datasets.images.column import Images, key_owners, renderer_of
+from slabloader.datasets.images.column import Images, key_owners, rendering_of
 
 
 class ArrayDataset(Dataset[Any]):
@@ -24,6 +24,8 @@ class ArrayDataset(Dataset[Any]):
     changes. An array of 1 MiB or more is copied once into anonymous shared memory, which all workers map. A
     `TensorDataset` uses `/dev/shm` instead.
     """
+
+    __module__ = "slabloader"
 
     def __init__(self, /, *columns: Any, **named_columns: Any) -> None:
         if columns and named_columns:
@@ -68,14 +70,14 @@ class ArrayDataset(Dataset[Any]):
 def _check_draws(labels: Sequence[Any], columns: Sequence[Any]) -> None:
     undeclared = {}
     for at, (label, column, owner) in enumerate(zip(labels, columns, key_owners(columns), strict=True)):
-        if not isinstance(column, Images) or not (renderer := renderer_of(column)).draws or owner != at:
+        if not isinstance(column, Images) or not (rendering := rendering_of(column)).draws or owner != at:
             continue
-        if renderer.leader is not None:
+        if rendering.leader is not None:
             raise ValueError(
                 f"ArrayDataset: column {label!r} follows a column that is not in this dataset. Add that one."
             )
-        if not renderer.is_independent:
-            undeclared[id(renderer)] = label
+        if not rendering.is_independent:
+            undeclared[id(rendering)] = label
     if len(undeclared) > 1:
         raise ValueError(
             f"ArrayDataset: the columns {list(undeclared.values())} would each get their own random crops "

@@ -5,7 +5,7 @@ workers map copy-on-write. (By value, each would hold a copy; torch's way for te
 """
 
 import weakref
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -20,43 +20,17 @@ _CHUNK = 1 << 22
 
 # By the id of a live column. A copy must outlast the pickle, until the process has started; it is kept as
 # long as its column, which lets every worker and epoch share it.
-_copies: dict[int, "_InMemory"] = {}
+_copies: dict[int, MemoryFile] = {}
 
 
-@dataclass
-class _InFile:
-    path: str
-    start: int
-    mode: Any
-    size: int
-    first_item: int  # counted from start; not 0 where strides are negative
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: np.dtype[Any]
+class Call:
+    """Pickles as a call of the function, so a stored pickle names that and not this class."""
 
-    def open(self) -> NDArray[Any]:
-        memory = np.memmap(self.path, np.uint8, self.mode, self.start, (self.size,))
-        return np.ndarray(self.shape, self.dtype, memory, self.first_item, self.strides)
+    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self.function, self.arguments = function, arguments
 
-
-@dataclass
-class _InMemory:
-    file: MemoryFile
-    size: int
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-
-    def open(self) -> NDArray[Any]:
-        return np.ndarray(self.shape, self.dtype, self.file.map(self.size, private=True))
-
-
-@dataclass
-class _Tensor:
-    array: Any
-    dtype: torch.dtype
-
-    def open(self) -> torch.Tensor:
-        return torch.from_numpy(unpack_column(self.array)).view(self.dtype)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.function, self.arguments
 
 
 def pack_column(column: Any) -> Any:
@@ -65,12 +39,29 @@ def pack_column(column: Any) -> Any:
         return _pack_array(column, column, spawning)
     # Torch shares what the user has put in shared memory, and keeps expanded tensors small.
     if spawning and is_plain_tensor(column) and not column.is_shared() and 0 not in column.stride():
-        return _Tensor(_pack_array(as_array(column), column, spawning), column.dtype)
+        return Call(_as_tensor, _pack_array(as_array(column), column, spawning), column.dtype)
     return column
 
 
 def unpack_column(packed: Any) -> Any:
-    return packed.open() if isinstance(packed, _InFile | _InMemory | _Tensor) else packed
+    """A shallow copy takes a state as it is, with no pickle in between to make the calls."""
+    return packed.function(*map(unpack_column, packed.arguments)) if isinstance(packed, Call) else packed
+
+
+def in_file(
+    path: str, start: int, mode: str, size: int, first_item: int, shape: Any, strides: Any, dtype: Any
+) -> Call:
+    """`first_item` is counted from `start`. It is not 0 where strides are negative."""
+    memory = Call(np.memmap, path, np.uint8, mode, start, (size,))
+    return Call(np.ndarray, shape, dtype, memory, first_item, strides)
+
+
+def _in_memory(file: MemoryFile, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    return np.ndarray(shape, dtype, file.map(file.stat().st_size, private=True))
+
+
+def _as_tensor(array: NDArray[Any], dtype: torch.dtype) -> torch.Tensor:
+    return torch.from_numpy(array).view(dtype)
 
 
 def _pack_array(array: NDArray[Any], column: object, spawning: bool) -> Any:
@@ -80,7 +71,7 @@ def _pack_array(array: NDArray[Any], column: object, spawning: bool) -> Any:
     memmap = _memmap_under(array)
     if (worth_sharing or memmap is not None) and (place := _place_in_file(array, memmap)):
         return place
-    return _shared_copy(array, column) if worth_sharing else array
+    return Call(_in_memory, _shared_copy(array, column), array.shape, array.dtype) if worth_sharing else array
 
 
 def _memmap_under(array: Any) -> np.memmap[Any, Any] | None:
@@ -89,7 +80,7 @@ def _memmap_under(array: Any) -> np.memmap[Any, Any] | None:
     return array if isinstance(array, np.memmap) and array.base is not None else None
 
 
-def _place_in_file(array: NDArray[Any], memmap: np.memmap[Any, Any] | None) -> _InFile | None:
+def _place_in_file(array: NDArray[Any], memmap: np.memmap[Any, Any] | None) -> Call | None:
     reaches = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
     first_item = -sum(reach for reach in reaches if reach < 0)
     size = sum(map(abs, reaches)) + array.itemsize
@@ -100,22 +91,22 @@ def _place_in_file(array: NDArray[Any], memmap: np.memmap[Any, Any] | None) -> _
     elif memmap is not None and memmap.filename and memmap.mode != "c":  # "c" may differ from its file
         start = memmap.offset + lowest - memmap.ctypes.data
         place = str(memmap.filename), start, "r" if memmap.mode == "r" else "r+"
-    return _InFile(*place, size, first_item, array.shape, array.strides, array.dtype) if place else None
+    return in_file(*place, size, first_item, array.shape, array.strides, array.dtype) if place else None
 
 
-def _shared_copy(array: NDArray[Any], column: object) -> _InMemory:
+def _shared_copy(array: NDArray[Any], column: object) -> MemoryFile:
     rows = max(1, _CHUNK * len(array) // array.nbytes)
     row_bytes = array.nbytes // len(array)
     chunks = [(start * row_bytes, array[start : start + rows]) for start in range(0, len(array), rows)]
     copy = _copies.get(id(column))
     if copy is None:
         weakref.finalize(column, _copies.pop, id(column), None)
-    elif (copy.shape, copy.dtype) == (array.shape, array.dtype) and all(
-        copy.file.read(offset, chunk.nbytes) == chunk.tobytes() for offset, chunk in chunks
+    elif copy.stat().st_size == array.nbytes and all(
+        copy.read(offset, chunk.nbytes) == chunk.tobytes() for offset, chunk in chunks
     ):
         return copy
     file = MemoryFile.create("slabcolumn")
     for offset, chunk in chunks:
         file.write(offset, chunk.tobytes())
-    copy = _copies[id(column)] = _InMemory(file, array.nbytes, array.shape, array.dtype)
-    return copy
+    _copies[id(column)] = file
+    return file

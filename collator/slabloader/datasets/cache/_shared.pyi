@@ -8,6 +8,12 @@ class Descriptor:
     number: int
     def __init__(self, number: int) -> None: ...
 
+class View:
+    """A range of a file, mapped read-only until it is dropped. Unlike `mmap`, it holds no descriptor."""
+
+    def __init__(self, fd: int, offset: int, size: int) -> None: ...
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+
 class Words:
     """Memory as unsigned 64-bit words. Every access is atomic and sequentially consistent."""
 

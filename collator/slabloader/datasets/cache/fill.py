@@ -9,18 +9,16 @@ import multiprocessing
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from multiprocessing.connection import wait
-from typing import Any
 
 import torch
 
-from slabloader.datasets.cache.membership import warn
 from slabloader.datasets.cache.read_through import ReadThrough, refusal, report_full
-from slabloader.datasets.cache.store import Store
+from slabloader.datasets.cache.store import Store, warn
 from slabloader.errors import is_from_a_handler
 from slabloader.system.cpus import visible_cpus
-from slabwatch.workers import Exited, Stalled, WorkerContext, WorkerGroup, default_start_method
+from slabwatch.workers import Stalled, WorkerContext, WorkerGroup, default_start_method
 
 _REFRESH_S = 0.1
 _STALL_S = 60.0
@@ -38,7 +36,7 @@ def fill(source: ReadThrough, num_workers: int | None, progress: bool) -> None:
         ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
         num_workers = max(1, visible_cpus() // max(1, int(ranks) if ranks.isdecimal() else 1))
     num_workers = min(num_workers, len(store.to_try()))
-    with _watching(store, progress) as tick:
+    with _progress_bar(store) if progress else nullcontext(lambda: None) as tick:
         if num_workers and not multiprocessing.current_process().daemon:  # a daemon may not have children
             _run_workers(source, store, num_workers, tick)
         else:
@@ -49,11 +47,8 @@ def fill(source: ReadThrough, num_workers: int | None, progress: bool) -> None:
     if (failed := store.failed()) and not store.has_refused:
         shown = ", ".join(map(str, failed[:5])) + ", ..." * (len(failed) > 5)
         warn(
-            "%d of %d samples could not be cached (%s): each raised, was None, would not pickle or killed "
-            "its worker. Reading one loads it again.",
-            len(failed),
-            store.length,
-            shown,
+            f"{len(failed)} of {store.length} samples could not be cached ({shown}): each raised, was None, "
+            "would not pickle or killed its worker. Reading one loads it again."
         )
 
 
@@ -123,84 +118,45 @@ def _supervise(group: WorkerGroup, store: Store, workers: int, tick: Callable[[]
         wait([group.fileno()], _REFRESH_S)
         tick()
         for event in group.events():
+            in_hand = f"while loading one of the samples {store.in_hand()[:8].tolist()}"
+            stack = f" Its stack:\n{event.stack}" if event.stack else ""
             if isinstance(event, Stalled):
-                warn("a worker of fill() has made no progress for %.0f s.%s", event.seconds, _stack_of(event))
+                warn(f"a worker of fill() has made no progress for {event.seconds:.0f} s, {in_hand}.{stack}")
             elif event.exit_code != 0 and not event.heartbeat[_DONE]:
-                deaths += 1
-                _report_death(store, event, is_last=deaths > workers + _SPARE_WORKERS)
+                how = f"signal {event.signal}" if event.signal else f"exit code {event.exit_code}"
+                how += " from the kernel's out-of-memory killer" * event.oom_killed
+                if (deaths := deaths + 1) > workers + _SPARE_WORKERS:
+                    raise RuntimeError(
+                        f"SharedCache.fill: its workers keep dying, the last with {how}, {in_hand}. What is "
+                        "cached so far is kept. To see the fault in this process, use fill(num_workers=0)."
+                        + stack
+                    )
+                warn(f"a worker of fill() died with {how} {in_hand}. Replacing it.{stack}")
                 group.note_restart(event.index, event.describe())
                 group.restart(event.index)
 
 
-def _report_death(store: Store, death: Exited, is_last: bool) -> None:
-    how = f"signal {death.signal}" if death.signal else f"exit code {death.exit_code}"
-    if death.oom_killed:
-        how += " from the kernel's out-of-memory killer"
-    suspects = store.in_hand()[:8].tolist()
-    if is_last:
-        raise RuntimeError(
-            f"SharedCache.fill: its workers keep dying, the last with {how}, while loading one of the "
-            f"samples {suspects}. What is cached so far is kept. To see the fault in this process, use "
-            f"fill(num_workers=0).{_stack_of(death)}"
-        )
-    warn(
-        "a worker of fill() died with %s while loading one of the samples %s. Replacing it.%s",
-        how,
-        suspects,
-        _stack_of(death),
-    )
-
-
-def _stack_of(event: Exited | Stalled) -> str:
-    return f" Its stack:\n{event.stack}" if event.stack else ""
-
-
 @contextmanager
-def _watching(store: Store, progress: bool) -> Iterator[Callable[[], None]]:
+def _progress_bar(store: Store) -> Iterator[Callable[[], None]]:
     """Gives a function to call often. It redraws the bar itself, because a thread must not meet a fork."""
-    bar = _progress_bar(store.length, store.count) if progress else None
-    count = store.count
-    drawn = advanced = time.monotonic()
+    from rich import console, progress  # It is slow to import, and only needed here.
 
-    def tick() -> None:
-        nonlocal count, drawn, advanced
-        if (now := time.monotonic()) - drawn < _REFRESH_S:
-            return
-        drawn = now
-        if store.count != count:
-            count, advanced = store.count, now
-        elif now - advanced > _STALL_S:
-            advanced = now
-            warn(
-                "fill() has cached nothing for %g s. Being loaded: %s.",
-                _STALL_S,
-                store.in_hand()[:8].tolist(),
-            )
-        if bar:
-            bar.update(bar.task_ids[0], completed=count, refresh=True)
-
-    try:
-        yield tick
-    finally:
-        if bar:
-            bar.update(bar.task_ids[0], completed=store.count)
-            bar.stop()
-
-
-def _progress_bar(total: int, completed: int) -> Any:
-    from rich import console, progress  # slow to import, and only needed here
-
+    times = progress.TimeElapsedColumn(), progress.TimeRemainingColumn()
     bar = progress.Progress(
-        "Caching",
-        progress.BarColumn(),
-        progress.MofNCompleteColumn(),
-        progress.TimeElapsedColumn(),
-        progress.TimeRemainingColumn(),
+        *("Caching", progress.BarColumn(), progress.MofNCompleteColumn(), *times),
         console=console.Console(stderr=True),
         auto_refresh=False,
         redirect_stdout=False,
         redirect_stderr=False,
     )
-    bar.add_task("", total=total, completed=completed)
-    bar.start()
-    return bar
+    task, drawn = bar.add_task("", total=store.length, completed=store.count), 0.0
+
+    def tick() -> None:
+        nonlocal drawn
+        if (now := time.monotonic()) - drawn >= _REFRESH_S:
+            drawn = now
+            bar.update(task, completed=store.count, refresh=True)
+
+    with bar:
+        yield tick
+        bar.update(task, completed=store.count)

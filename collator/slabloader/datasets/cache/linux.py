@@ -1,8 +1,8 @@
 """This package's Linux calls. Imported on the native path only.
 
 A MemoryFile has no name in any file system. The kernel frees it with its last descriptor or mapping, however
-their processes end. Data goes through read and write calls, not a mapping: a lack of memory is then an
-OSError and never SIGBUS, a new worker pays no page faults, and no page counts as a reader's own.
+their processes end. Data goes through read and write calls, or a brief `view`: a lack of memory is then
+an OSError and never SIGBUS, and neither pages nor page tables pile up in a reader.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from multiprocessing import context, reduction
 from typing import Any, NamedTuple
 
-from slabloader.datasets.cache._shared import Descriptor, sealable_memfd
+from slabloader.datasets.cache._shared import Descriptor, View, sealable_memfd
 
 _F_ADD_SEALS, _F_SEAL_SHRINK = 1033, 2  # conda's Pythons lack these names
 _PR_GET_DUMPABLE = 3
@@ -43,6 +43,10 @@ class MemoryFile:
     def map(self, size: int, *, private: bool = False) -> mmap.mmap:
         """Only for bytes that were allocated or written: touching others could raise SIGBUS."""
         return mmap.mmap(self._fd, size, access=mmap.ACCESS_COPY if private else mmap.ACCESS_WRITE)
+
+    def view(self, offset: int, size: int) -> Any:
+        """A read-only buffer, for bytes that were written."""
+        return View(self._fd, offset, size)
 
     def read(self, offset: int, size: int) -> bytes:
         data = os.pread(self._fd, size, offset)

@@ -5,7 +5,6 @@ other agreement, and one whose dataset has changed leaves the old store to those
 """
 
 import hashlib
-import logging
 import os
 import threading
 import time
@@ -14,13 +13,11 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from slabloader.datasets.cache import codec, inputs, linux
-from slabloader.datasets.cache.store import MISSING, NOTE, Notice, Store, name_of
+from slabloader.datasets.cache import inputs, linux
+from slabloader.datasets.cache.store import MISSING, NOTE, Store, name_of, warn
 from slabloader.datasets.epochs import epochs_begun
 from slabloader.errors import is_from_a_handler
 from slabloader.introspect.digest import Survey, changed_places, survey
-
-_log = logging.getLogger("slabloader.cache")
 
 # Digests between epochs come out of a token bucket: a hundredth of the time, after a first 0.2 s. Half of
 # that is kept for the moments at which a pass seems to begin.
@@ -30,13 +27,6 @@ _WATCHED_LOADS = 3  # one that opens things, and two that show what every load s
 
 _members: "weakref.WeakSet[Membership]" = weakref.WeakSet()
 _is_watching_forks = False
-
-
-def warn(message: str, *arguments: object, level: int = logging.WARNING) -> None:
-    rank = os.environ.get("RANK", "")
-    # A handler may keep the record, and an exception's traceback would keep the cache alive with it.
-    arguments = tuple(repr(given) if isinstance(given, Exception) else given for given in arguments)
-    _log.log(level, f"%sSharedCache: {message}", f"[rank {rank}] " if rank.isdecimal() else "", *arguments)
 
 
 class Membership:
@@ -138,11 +128,11 @@ class Membership:
             spent = time.thread_time() - started
             self._paid_until = max(self._paid_until, time.monotonic()) + spent * _TIME_FACTOR
             self._departures = self.store.departures if self.store else 0
-        if spent > _SLOW_S and self.store and self.store.is_first_to_notice(Notice.SLOW_DIGEST):
-            warn(
-                "reading the dataset's contents takes %.0f s, in each worker and epoch. Keep long lists in a "
-                "SharedList, and large arrays in read-only memmaps.",
-                spent,
+        if spent > _SLOW_S and self.store:
+            self.store.warn_once(
+                "slow",
+                f"reading the dataset's contents takes {spent:.0f} s, in each worker and epoch. Keep long "
+                "lists in a SharedList, and large arrays in read-only memmaps.",
             )
 
     def take_digest(self) -> bool:
@@ -183,31 +173,32 @@ class Membership:
     def _note_files(self, store: Store) -> None:
         """The first process that has any open decides."""
         if not store.holds(NOTE) and (files := inputs.held_files(self.survey)):
-            store.put(NOTE, 0, *codec.encode(files))
+            store.put(NOTE, files)
 
     def _do_without(self, reason: str, error: Exception) -> None:
         if is_from_a_handler(error):
             raise error
         if not self._has_failed:
-            warn("%s (%s). Samples load uncached.", reason, error)
+            warn(f"{reason} ({error!r}). Samples load uncached.")
         self.store, self._has_failed = None, True
 
     def _report_move(self, old: Store, changes: str) -> None:
         if get_worker_info() is not None:
             old.note_departure()
-            if self._was_current_at_fork and old.is_first_to_notice(Notice.WORKERS_DIFFER):
-                warn(
-                    "in a worker the dataset differs from the trainer's, in %s. So the worker's cache ends "
-                    "with it. Make that change before the workers start, or give persistent_workers=True.",
-                    changes,
+            if self._was_current_at_fork:
+                old.warn_once(
+                    "differ",
+                    f"in a worker the dataset differs from the trainer's, in {changes}. So the worker's "
+                    "cache ends with it. Make that change before the workers start, or give "
+                    "persistent_workers=True.",
                 )
         elif old.count:
             self._moves += 1
-            warn(
-                "%s changed, so the cache starts afresh. What changes in every epoch belongs in transform.",
-                changes,
-                level=logging.WARNING if self._moves == 2 else logging.INFO,
-            )
+            if self._moves == 2:  # One change is ordinary, as when labels are corrected.
+                warn(
+                    f"{changes} changed, so the cache starts afresh. What changes in every epoch belongs in "
+                    "transform."
+                )
 
     def after_watched_load(self, before: Survey) -> None:
         """What a load does to its dataset, such as to read an index or to count, is the dataset's affair.

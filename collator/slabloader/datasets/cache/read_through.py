@@ -1,28 +1,7 @@
-"""A SharedCache keeps two rules.
+"""What a SharedCache loads, keeps and says. docs/datasets.md has its two rules as users see them.
 
-**A load that draws random numbers is refused,** with a `ValueError` that no `on_error` hides. That covers the
-global generators of Python, NumPy and torch, `slabloader.rng()`, those that the dataset holds, and one that
-the first load in a process seeds from the system. A load that drew is repeated once, so a draw on first use
-or for a retry does no harm. Other libraries' generators, such as OpenCV's, the time and the worker's seed are
-not seen, and the cache would freeze them.
-
-**A cache belongs to a digest of its dataset's contents.** A dataset that has changed starts a new cache, and
-datasets that differ never share one, whatever their key.
-
-- The digest covers all the attributes at any depth, so labels that are edited in place count. It also covers
-  your own classes' code and the globals that it names. It leaves out generators, open handles, attributes
-  that are None, and what the loads themselves set. A dict, or a list of records, that was filled beforehand
-  counts even if loads write into it, and the cache then starts afresh. So have a load copy its record.
-- Each process takes it on joining, and at its first read in each epoch of slabloader's or torch's loader. So
-  change a dataset between epochs. Outside a loader it is taken before each full pass, and within 1% of the
-  time at other reads.
-- It costs about a second for each GiB of arrays, for a million tuples or dicts, or for 100,000 other objects.
-  A `SharedList` and a read-only memmap cost nothing. To look for draws adds up to half a millisecond to a
-  sample's first load.
-- A sample is loaded again, and from then on uncached, once a file that it was read from or a
-  `multiprocessing.Value` has changed. If a file that the dataset keeps open changes, a new cache starts.
-  Servers are not seen, nor files that compiled code opens, such as `cv2.imread`. For those, keep a version
-  among the dataset's attributes.
+A load that drew random numbers is repeated once, so a draw on first use or for a retry does no harm. If it
+draws again, it is refused. membership.py keeps the other rule: a cache belongs to its dataset's contents.
 """
 
 import contextlib
@@ -30,9 +9,9 @@ import os
 import time
 from typing import Any
 
-from slabloader.datasets.cache import chance, codec, inputs, linux
-from slabloader.datasets.cache.membership import Membership, short_hash, warn
-from slabloader.datasets.cache.store import MISSING, Notice, Store
+from slabloader.datasets.cache import chance, inputs, linux
+from slabloader.datasets.cache.membership import Membership, short_hash
+from slabloader.datasets.cache.store import MISSING, Store, warn
 from slabloader.datasets.indices import in_range
 from slabloader.errors import Refusal, is_from_a_handler
 from slabloader.introspect.digest import digest
@@ -52,26 +31,29 @@ def refusal(index: int) -> Refusal:
 
 
 class ReadThrough:
-    """What to load, what to keep, and what to say."""
+    """One SharedCache's source of samples, in one process."""
 
     def __init__(self, dataset: Any, key: str | None, max_bytes: int | None) -> None:
-        self._start(dataset, os.urandom(16).hex() if key is None else short_hash(key), max_bytes)
-        self.member.refresh()
-        if key is None or self.member.store is None:
+        family = os.urandom(16).hex() if key is None else short_hash(key)
+        self.__setstate__({"dataset": dataset, "family": family, "max_bytes": max_bytes})
+        if key is None or (store := self.member.store) is None:
             return
         if not linux.can_be_found():
-            warn("/proc hides this process (did it change its user?), so others cannot join key %r.", key)
-        elif self.member.has_rivals() and self.member.store.is_first_to_notice(Notice.RIVALS):
-            warn(
-                "the key %r is in use for a dataset with other contents, so this one has a cache of its own. "
-                "For ranks to share one, keep what differs, such as the rank, out of the dataset.",
-                key,
+            warn(f"/proc hides this process (did it change its user?), so others cannot join key {key!r}.")
+        elif self.member.has_rivals():
+            store.warn_once(
+                "rivals",
+                f"the key {key!r} is in use for a dataset with other contents, so this one has a cache of "
+                "its own. For ranks to share one, keep what differs, such as the rank, out of the dataset.",
             )
 
-    def _start(self, dataset: Any, family: str, max_bytes: int | None) -> None:
-        self.member, self._doubts = Membership(dataset, family, max_bytes), 0
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> "ReadThrough":
+        (source := cls.__new__(cls)).__setstate__(state)
+        return source
 
     def __getstate__(self) -> dict[str, Any]:
+        """Plain data and the dataset. Only a process that is being started gets the store itself."""
         member = self.member
         state = {"dataset": member.dataset, "family": member.family, "max_bytes": member.max_bytes}
         if is_spawning():
@@ -80,22 +62,13 @@ class ReadThrough:
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if (stored := state.get("store")) is not None:  # as the first releases pickled it
-            state = state | {"family": stored.identity, "max_bytes": stored.max_bytes}
-        self._start(state["dataset"], state["family"], state["max_bytes"])
-        if (
-            "joined" in state
-        ):  # pickling may have dropped something, such as a table that is read on first use
+        self.member, self._doubts = Membership(state["dataset"], state["family"], state["max_bytes"]), 0
+        if "joined" in state:
+            # Its digest may differ, since pickling can drop something, such as a table read on first use.
             self.member.store, self.member.ignored = state["joined"], state["ignored"]
             self.member.take_digest()
         else:
             self.member.refresh()
-
-    def for_dataset(self, dataset: Any) -> "ReadThrough":
-        """A copy that reads another dataset. Shallow copies of the cache may still be using this one."""
-        other, member = ReadThrough.__new__(ReadThrough), self.member
-        other.__setstate__({"dataset": dataset, "family": member.family, "max_bytes": member.max_bytes})
-        return other
 
     def read(self, index: int) -> Any:
         member = self.member
@@ -138,23 +111,15 @@ class ReadThrough:
         except Exception as error:
             if is_from_a_handler(error):
                 raise
-            notice(
-                store,
-                Notice.UNREADABLE,
-                "sample %d cannot be unpickled (%s). Such samples load uncached.",
-                index,
-                error,
-            )
+            text = f"sample {index} cannot be unpickled ({error!r}). Such samples load uncached."
+            store.warn_once("unreadable", text)
             return MISSING
         sample, its_inputs = entry
         if its_inputs and (changed := inputs.changed_input(its_inputs, self.member.survey)):
-            notice(
-                store,
-                Notice.STALE,
-                "%s has changed since sample %d was cached. Such samples load uncached, until all that use "
-                "this cache have ended.",
-                changed,
-                index,
+            store.warn_once(
+                "stale",
+                f"{changed} has changed since sample {index} was cached. Such samples load uncached, until "
+                "all that use this cache have ended.",
             )
             return MISSING
         return sample
@@ -167,19 +132,12 @@ class ReadThrough:
         if sample is None or not is_repeatable:
             return sample
         try:
-            head, large = codec.encode((sample, its_inputs))
+            store.put(index, (sample, its_inputs))
         except Exception as error:
             if is_from_a_handler(error):
                 raise
-            notice(
-                store,
-                Notice.UNSTORABLE,
-                "sample %d cannot be pickled (%s). Such samples load uncached.",
-                index,
-                error,
-            )
-        else:
-            store.put(index, 0, head, large)
+            text = f"sample {index} cannot be pickled ({error!r}). Such samples load uncached."
+            store.warn_once("unstorable", text)
         return sample
 
     def _load_without_chance(self, store: Store, index: int) -> tuple[Any, Any, bool]:
@@ -202,9 +160,8 @@ class ReadThrough:
             raise refusal(index)
         self._doubts = self._doubts + 1 if moved else 0
         if self._doubts == _MOST_DOUBTS:
-            notice(
-                store,
-                Notice.CROWDED,
+            store.warn_once(
+                "crowded",
                 "other threads draw random numbers while samples load, so it cannot tell whether the loads "
                 "do, and does not keep them. Call fill() first, or have those threads use slabloader.rng().",
             )
@@ -223,23 +180,14 @@ class ReadThrough:
 
     def report_odd_index(self, index: object) -> None:
         if (store := self.member.store) is not None:
-            notice(
-                store, Notice.NOT_A_POSITION, "indices that are not integers, like %r, load uncached.", index
-            )
+            store.warn_once("odd index", f"indices that are not integers, like {index!r}, load uncached.")
 
 
 def report_full(store: Store) -> None:
-    if store.has_refused and store.is_first_to_notice(Notice.FULL):
+    if store.has_refused and store.is_first_to_notice("full"):
+        used, limit, available = map(format_size, (store.used, store.limit, available_memory()))
         warn(
-            "full at %d of %d samples (%s used, max_bytes is %s, %s of memory is available). The rest "
-            "load uncached. To fit more, raise max_bytes, or cache compact samples and expand them in "
-            "transform.",
-            store.count,
-            store.length,
-            *map(format_size, (store.used, store.limit, available_memory())),
+            f"full at {store.count} of {store.length} samples ({used} used, max_bytes is {limit}, "
+            f"{available} of memory is available). The rest load uncached. To fit more, raise max_bytes, or "
+            "cache compact samples and expand them in transform."
         )
-
-
-def notice(store: Store, which: Notice, message: str, *arguments: object) -> None:
-    if store.is_first_to_notice(which):
-        warn(message, *arguments)

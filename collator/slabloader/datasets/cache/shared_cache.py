@@ -1,16 +1,14 @@
 """SharedCache: the face that users see. read_through.py and membership.py hold the policy."""
 
-import logging
 from collections.abc import Callable
 from typing import Any
 
 from torch.utils.data import Dataset, IterableDataset
 
+from slabloader import messages
 from slabloader.datasets.backend import ReadThrough, fill
+from slabloader.datasets.cache.sizes import cache_size
 from slabloader.datasets.indices import in_range, position_of
-from slabwatch.units import parse_size
-
-_log = logging.getLogger("slabloader.cache")
 
 
 class SharedCache(Dataset[Any]):
@@ -38,6 +36,8 @@ class SharedCache(Dataset[Any]):
     cache while their datasets are equal. Outside Linux nothing is cached.
     """
 
+    __module__ = "slabloader"
+
     def __init__(
         self,
         dataset: Any,
@@ -62,9 +62,10 @@ class SharedCache(Dataset[Any]):
         if transform is not None and not callable(transform):
             raise TypeError(f"SharedCache: transform must be callable, not {transform!r}.")
         self.dataset, self.key, self.transform = dataset, key, transform
-        self._source = _connect(
-            dataset, key, None if max_bytes is None else cache_size(max_bytes, "SharedCache", "max_bytes")
-        )
+        size = None if max_bytes is None else cache_size(max_bytes, "SharedCache", "max_bytes")
+        self._source = None if ReadThrough is None else ReadThrough(dataset, key, size)
+        if self._source is None:
+            messages.warn("SharedCache: shared memory needs Linux. Samples load uncached.")
 
     def __len__(self) -> int:
         if self._source:
@@ -110,8 +111,8 @@ class SharedCache(Dataset[Any]):
         """`cached` samples of `samples`, and their `bytes` of `max_bytes`, over all the cache's users."""
         samples = len(self)
         store = self._source.member.store if self._source else None
-        cached, used, limit = (store.count, store.used, store.limit) if store else (0, 0, 0)
-        return {"samples": samples, "cached": cached, "bytes": used, "max_bytes": limit}
+        found = store.stats() if store else {}
+        return {"samples": samples, "cached": 0, "bytes": 0, "max_bytes": 0} | found
 
     def close(self) -> None:
         """Lets go of the memory, as dropping the cache does. Later reads through this object are uncached."""
@@ -126,7 +127,7 @@ class SharedCache(Dataset[Any]):
     def __setattr__(self, name: str, value: Any) -> None:
         source = vars(self).get("_source")
         if name == "dataset" and source and value is not source.member.dataset:
-            self._source = source.for_dataset(value)
+            self._source = source.from_state(source.__getstate__() | {"dataset": value})
         super().__setattr__(name, value)
 
     def __getattr__(self, name: str) -> Any:
@@ -135,27 +136,17 @@ class SharedCache(Dataset[Any]):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         return getattr(self.dataset, name)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_source": self._source and self._source.__getstate__()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _source=None)
+        if state["_source"] and ReadThrough is not None:
+            self._source = ReadThrough.from_state(state["_source"] | {"dataset": self.dataset})
+
     def __digested__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_source"}
 
     def __repr__(self) -> str:
         kind, cached = type(self.dataset).__name__, self.stats()["cached"]
         return f"<SharedCache of {kind}, key={self.key!r}, {cached}/{len(self)} cached>"
-
-
-def cache_size(max_bytes: int | str, owner: str, name: str) -> int:
-    size = parse_size(max_bytes, name)
-    has_unit = isinstance(max_bytes, str) and max_bytes.rstrip()[-1].isalpha()
-    if not has_unit and 0 < float(max_bytes) < 1024:
-        raise ValueError(
-            f"{owner}: {name}={max_bytes!r} would be a number of bytes, too few to be meant. "
-            f'Add the unit, as in "{float(max_bytes):g}GiB".'
-        )
-    return size
-
-
-def _connect(dataset: Any, key: str | None, max_bytes: int | None) -> "ReadThrough | None":
-    if ReadThrough is None:
-        _log.warning("SharedCache: shared memory needs Linux. Samples load uncached.")
-        return None
-    return ReadThrough(dataset, key, max_bytes)

@@ -4,6 +4,7 @@ import array
 import hashlib
 import itertools
 import operator
+import pickle
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar, overload
@@ -13,10 +14,10 @@ from slabloader.datasets.cache import codec
 
 T = TypeVar("T")
 
-# Text is stored bare. Any other item starts with a byte that UTF-8 never uses.
-_NOT_TEXT = 0xFF
+# Text is stored bare. Any other item is a pickle, whose first byte never starts UTF-8.
 _BOUNDS = struct.Struct("=QQ")
 _WRITE_BYTES = 1 << 20
+_LAYOUT = ("_file", "_offsets_at", "_length", "_digest")
 
 
 class SharedList(Sequence[T]):
@@ -29,6 +30,8 @@ class SharedList(Sequence[T]):
     each rank builds its own. An ordinary pickle holds the items. Each list holds a file descriptor, so make
     one long list and not one for each sample.
     """
+
+    __module__ = "slabloader"
 
     def __init__(self, items: Iterable[T] = ()) -> None:
         self._file = MemoryFile.create("slablist")
@@ -70,9 +73,7 @@ class SharedList(Sequence[T]):
             raise IndexError(f"index {index} is out of range for a SharedList of length {self._length}")
         start, end = _BOUNDS.unpack(self._file.read(self._offsets_at + 8 * (index % self._length), 16))
         data = self._file.read(start, end - start)
-        if data and data[0] == _NOT_TEXT:
-            return codec.unpack(data, 1)
-        return data.decode("utf-8", "surrogatepass")
+        return pickle.loads(data) if data.startswith(pickle.PROTO) else data.decode("utf-8", "surrogatepass")
 
     def __iter__(self) -> Iterator[T]:
         return map(self.__getitem__, range(self._length))
@@ -95,26 +96,22 @@ class SharedList(Sequence[T]):
     def __deepcopy__(self, memo: object) -> "SharedList[T]":
         return self
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __getstate__(self) -> dict[str, Any]:
         if can_pass_descriptors():
-            return super().__reduce_ex__(protocol)
+            return vars(self)
         # This pickle may be kept on disk, so it holds the items and not our layout.
         own = {name: value for name, value in vars(self).items() if name not in _LAYOUT}
-        return _rebuild, (type(self), list(self)), own or None
+        return own | {"_items": list(self)}
 
-
-_LAYOUT = ("_file", "_offsets_at", "_length", "_digest")
-
-
-def _rebuild(kind: type[SharedList[T]], items: list[T]) -> SharedList[T]:
-    shared = kind.__new__(kind)
-    SharedList.__init__(shared, items)
-    return shared
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_items" in state:
+            SharedList.__init__(self, vars(self).pop("_items"))
 
 
 def _pack(position: int, item: object) -> bytes:
     try:
-        return codec.pack(item, bytes([_NOT_TEXT]))
+        return codec.dumps(item)
     except Exception as error:
         raise TypeError(
             f"SharedList: item {position} cannot be pickled, so it cannot be shared: {error}"

@@ -5,7 +5,8 @@ never changes or moves after that, so readers take no lock, and a writer's death
 are kernel locks that save others from loading the same sample; nothing is wrong if they are ignored.
 """
 
-import enum
+import contextlib
+import functools
 import os
 import struct
 import time
@@ -14,20 +15,23 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from slabloader import messages
 from slabloader.datasets.cache import codec, rendezvous
 from slabloader.datasets.cache._shared import Words
 from slabloader.datasets.cache.linux import MemoryFile
 from slabloader.system.memory import available_memory
 from slabloader.torch_internals import is_spawning
 
-_VERSION = 4  # of this layout and of the codec. It is in the file's name, so other versions never meet.
+_VERSION = 5  # of this layout and of the codec. It is in the file's name, so other versions never meet.
 
 # The header's words. Word 0 is the rendezvous's.
-_LENGTH, _LIMIT, _SPARE, _USED, _COUNT, _SLOWEST_MS, _REFUSED, _DEPARTURES, _RANDOM, _NOTICES = range(1, 11)
+_LENGTH, _LIMIT, _SPARE, _USED, _COUNT, _SLOWEST_MS, _REFUSED, _DEPARTURES, _RANDOM, _SAID = range(1, 11)
+# What is said only once, by whichever process meets it first. Each has a word, from _SAID on.
+_NOTICES = ("full", "unstorable", "unreadable", "odd index", "stale", "rivals", "differ", "slow", "crowded")
 _SLOTS = 32
 NOTE = -1  # the index of one entry that is no sample. Its slot is the header's last word.
 
-# A published slot holds the entry's offset above the size of its tag and head.
+# A published slot holds the entry's offset above the size of its head.
 # Lower values count fill()'s attempts.
 _SIZE_BITS = 20
 _LONG_HEAD = (1 << _SIZE_BITS) - 1  # the true size then stands before the rest
@@ -43,18 +47,8 @@ _PATIENCE_S = (1.0, 30.0)  # least and most; between them, twice the slowest loa
 MISSING: Any = object()
 
 
-class Notice(enum.IntEnum):
-    """Things that are said once, by whichever process meets them first."""
-
-    FULL = 0
-    UNSTORABLE = 1
-    UNREADABLE = 2
-    NOT_A_POSITION = 3
-    STALE = 4
-    RIVALS = 5
-    WORKERS_DIFFER = 6
-    SLOW_DIGEST = 7
-    CROWDED = 8
+def warn(text: str) -> None:
+    messages.warn(f"SharedCache: {text}")
 
 
 def name_of(identity: str) -> str:
@@ -65,27 +59,26 @@ class Store:
     """One process's handle. The memory lives until the last handle on the machine is dropped."""
 
     def __init__(self, file: MemoryFile, identity: str, max_bytes: int | None) -> None:
-        self._file, self.identity, self.max_bytes = file, identity, max_bytes
+        self.file, self.identity, self.max_bytes = file, identity, max_bytes
         header = Words(file.map(8 * _SLOTS))
         self.length = header[_LENGTH]
-        self._entries_at = 8 * (_SLOTS + self.length)
+        self._entries_at = self.table_bytes(self.length)
         self._table = file.map(self._entries_at)
         self.words = Words(self._table)
         self._short_until = 0.0
         self.limit = header[_LIMIT] if max_bytes is None else min(max_bytes, _MAX_BYTES)
 
-    @classmethod
-    def open(cls, identity: str, length: int, kind: int, max_bytes: int | None) -> "Store":
-        """Stored pickles call this."""
-        return cls.join(identity, length, max_bytes)
+    @staticmethod
+    def table_bytes(length: int) -> int:
+        return 8 * (_SLOTS + length)
 
     @classmethod
     def join(cls, identity: str, length: int, max_bytes: int | None) -> "Store":
-        """Joins the store of that identity, or else makes it. The identity must imply the length."""
+        """Joins the store of that identity, or else makes it. Its maker decides the length."""
         name = name_of(identity)
 
         def build() -> MemoryFile:
-            available, table_bytes = available_memory(), 8 * (_SLOTS + length)
+            available, table_bytes = available_memory(), cls.table_bytes(length)
             if 8 * length > available // 4:
                 raise MemoryError(f"the table for {length} samples would not fit in memory")
             file = MemoryFile.create(name)
@@ -100,7 +93,7 @@ class Store:
 
     def __reduce__(self) -> tuple[Any, ...]:
         if is_spawning():
-            return Store, (self._file, self.identity, self.max_bytes)
+            return Store, (self.file, self.identity, self.max_bytes)
         return Store.join, (self.identity, self.length, self.max_bytes)
 
     @property
@@ -120,48 +113,49 @@ class Store:
         """One huge sample that was refused does not make it so."""
         return self.has_refused and (self.limit - self.used) * self.count < self.used
 
+    def has_room(self, size: int) -> bool:
+        return self.used + size <= self.limit and time.monotonic() >= self._short_until
+
+    def stats(self) -> dict[str, int]:
+        return {"cached": self.count, "bytes": self.used, "max_bytes": self.limit}
+
     def holds(self, index: int) -> bool:
         return self.words[_SLOTS + index] > _GIVEN_UP
 
     def get(self, index: int) -> Any:
-        if (entry := self.entry(index)) is None:
-            return MISSING
-        _, head, tail = entry
-        return codec.decode(head, self._file.read_into, tail)
+        entry = self.entry(index)
+        return MISSING if entry is None else codec.decode(entry[0], self.file.read_into, entry[1])
 
-    def entry(self, index: int) -> tuple[int, bytes, int] | None:
-        """The tag, bytes that begin with the head, and the offset for `read_into` of what follows them."""
+    def entry(self, index: int) -> tuple[bytes, int] | None:
+        """The head, and the offset in `file` of what follows it."""
         slot = self.words[_SLOTS + index]
         if slot <= _GIVEN_UP:
             return None
         offset, size = slot >> _SIZE_BITS, slot & _LONG_HEAD
         if size == _LONG_HEAD:
-            offset, size = self._long_head(offset)
-        data = self._file.read(offset, size)
-        # The tag follows the head, where pickle leaves it unread.
-        return _WORD.unpack_from(data, -8)[0], data, offset + size
+            offset, size = offset + _WORD.size, _WORD.unpack(self.file.read(offset, _WORD.size))[0]
+        return self.file.read(offset, size), offset + size
 
-    def read_into(self, offset: int, buffer: Any) -> None:
-        self._file.read_into(offset, buffer)
+    def put(self, index: int, value: object) -> None:
+        """Keeps it if there is room. It raises what pickling it raises."""
+        if not self.holds(index) and (written := self.append(*codec.encode(value))) is not None:
+            self.publish(index, written)
 
-    def _long_head(self, offset: int) -> tuple[int, int]:
-        return offset + _WORD.size, _WORD.unpack(self._file.read(offset, _WORD.size))[0]
+    def append(self, head: bytes, tail: list[memoryview]) -> int | None:
+        """Writes an entry, and returns it for `publish`. None if there is no room."""
+        parts: list[Any] = [_WORD.pack(len(head))] * (len(head) >= _LONG_HEAD) + [head, *tail]
+        if (start := self._reserve(sum(map(len, parts)))) is not None:
+            with contextlib.suppress(OSError):  # The kernel has no more to give.
+                functools.reduce(self.file.write, parts, start)
+                return start << _SIZE_BITS | min(len(head), _LONG_HEAD)
+        self.words[_REFUSED] = 1
+        return None
 
-    def put(self, index: int, tag: int, head: bytes, large: list[NDArray[Any]]) -> bool:
-        """False if there is no room."""
-        if self.holds(index):
-            return True
-        head += _WORD.pack(tag)
-        parts: list[Any] = [head, *large]
-        if len(head) >= _LONG_HEAD:
-            parts.insert(0, _WORD.pack(len(head)))
-        start = self._reserve(sum(map(len, parts)))
-        if start is None or not self._write(start, parts):
-            self.words[_REFUSED] = 1
-            return False
-        if self._set_unless_published(index, start << _SIZE_BITS | min(len(head), _LONG_HEAD)):
-            self.words.add(_COUNT, index != NOTE)
-        return True
+    def publish(self, index: int, written: int) -> bool:
+        """False if the slot has an entry already."""
+        is_first = self._set_unless_published(index, written)
+        self.words.add(_COUNT, is_first and index != NOTE)
+        return is_first
 
     def _reserve(self, size: int) -> int | None:
         while (used := self.used) + size <= self.limit:
@@ -181,14 +175,6 @@ class Store:
             self._short_until = time.monotonic() + _SHORTAGE_S
         return size <= spare
 
-    def _write(self, offset: int, parts: list[Any]) -> bool:
-        try:
-            for part in parts:
-                offset = self._file.write(offset, part)
-        except OSError:  # the kernel has no more to give
-            return False
-        return True
-
     def _set_unless_published(self, index: int, value: int) -> bool:
         while (slot := self.words[_SLOTS + index]) <= _GIVEN_UP:
             if self.words.replace(_SLOTS + index, slot, value):
@@ -197,25 +183,21 @@ class Store:
 
     def claim(self, index: int, *, wait: bool) -> bool:
         """Whether to load the sample now; if so, `release` it after. Waiting on a stuck loader runs out."""
-        if self._file.try_lock(index):
+        if self.file.try_lock(index):
             return True
         least, most = _PATIENCE_S
         started = time.monotonic()
         while wait and not self.holds(index):
             waited = time.monotonic() - started
-            if waited > min(max(least, 2 * self.slowest_load), most):
+            if waited > min(max(least, 2 * self.words[_SLOWEST_MS] / 1000), most):
                 return True
             time.sleep(min(1e-4 + waited / 8, 0.02))  # a blocking lock call has no timeout
-            if self._file.try_lock(index):
+            if self.file.try_lock(index):
                 return True
         return False
 
     def release(self, index: int) -> None:
-        self._file.unlock(index)
-
-    @property
-    def slowest_load(self) -> float:
-        return self.words[_SLOWEST_MS] / 1000
+        self.file.unlock(index)
 
     def note_load_time(self, seconds: float) -> None:
         self.words[_SLOWEST_MS] = max(self.words[_SLOWEST_MS], int(seconds * 1000))
@@ -236,8 +218,12 @@ class Store:
     def note_random(self, index: int) -> None:
         self.words[_RANDOM] = index + 1
 
-    def is_first_to_notice(self, notice: Notice) -> bool:
-        return self.words.replace(_NOTICES + notice, 0, 1)
+    def is_first_to_notice(self, notice: str) -> bool:
+        return self.words.replace(_SAID + _NOTICES.index(notice), 0, 1)
+
+    def warn_once(self, notice: str, text: str) -> None:
+        if self.is_first_to_notice(notice):
+            warn(text)
 
     # What fill() keeps in the slots of samples that are not cached. Ordinary reads ignore it.
 

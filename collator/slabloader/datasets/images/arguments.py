@@ -13,9 +13,9 @@ import torch
 from slabloader.datasets.cache.shared_list import SharedList
 from slabloader.datasets.images.decode import Reading
 from slabloader.datasets.images.geometry import Geometry, Size
-from slabloader.datasets.images.output import Values
-from slabloader.datasets.images.renderer import Renderer
-from slabloader.datasets.images.sources import ENCODED, ArraySource, FileSource
+from slabloader.datasets.images.rendering import Rendering
+from slabloader.datasets.images.sources import ENCODED, EncodedFiles, PixelArray
+from slabloader.datasets.images.values import Values
 
 SCALE, RATIO = (0.08, 1.0), (3 / 4, 4 / 3)
 _CROPS = ("center", "random", "random_resized")
@@ -27,7 +27,7 @@ _LONGEST = 1 << 20  # no sum or product of such lengths overflows
 _SOURCES = "a uint8 array of shape [N, H, W, C] or [N, H, W], or a sequence of paths or of encoded bytes"
 
 
-def checked_source(source: Any, reading: Reading) -> ArraySource | FileSource:
+def checked_source(source: Any, reading: Reading) -> PixelArray | EncodedFiles:
     if torch.is_tensor(source) or (isinstance(source, np.ndarray) and source.dtype.kind not in "OSTU"):
         return _array_source(source, reading.keeps_labels)
     if isinstance(source, (str, os.PathLike, *ENCODED)):
@@ -46,7 +46,7 @@ def checked_source(source: Any, reading: Reading) -> ArraySource | FileSource:
         # Each forked worker would slowly copy a list.
         if not isinstance(source, SharedList) or isinstance(source[0], bytes):
             source = SharedList(_paths(source))
-    return FileSource(source, reading)
+    return EncodedFiles(source, reading)
 
 
 def _is_encoded(item: Any) -> bool:
@@ -74,7 +74,7 @@ def _path(index: int, item: Any) -> Any:
     )
 
 
-def _array_source(source: Any, keeps_labels: bool) -> ArraySource:
+def _array_source(source: Any, keeps_labels: bool) -> PixelArray:
     is_whole = str(source.dtype).removeprefix("torch.").startswith(("int", "uint", "bool"))
     if source.dtype not in (np.uint8, torch.uint8) and not (keeps_labels and is_whole):
         raise TypeError(
@@ -97,7 +97,7 @@ def _array_source(source: Any, keeps_labels: bool) -> ArraySource:
             f"Images: source has shape {shape}, which looks channel first. Channels must come last: "
             f"give source.{move}(0, 2, 3, 1), which copies nothing."
         )
-    return ArraySource(source)
+    return PixelArray(source)
 
 
 def checked_geometry(
@@ -145,13 +145,13 @@ def check_not_labels(dtype: torch.dtype, interpolation: str) -> None:
         )
 
 
-def followed(leader: Renderer, source: ArraySource | FileSource, arguments: tuple[Any, ...]) -> Geometry:
+def followed(leader: Rendering, source: PixelArray | EncodedFiles, arguments: tuple[Any, ...]) -> Geometry:
     """The leader's geometry. The arguments are those of `checked_geometry`, and may repeat it."""
     if len(source) != len(leader.source):
         raise ValueError(
             f"Images: source has {len(source)} rows, but the column that it follows has {len(leader.source)}."
         )
-    if isinstance(source, ArraySource) and isinstance(leader.source, ArraySource):
+    if isinstance(source, PixelArray) and isinstance(leader.source, PixelArray):
         own, other = source.images().shape[1:3], leader.source.images().shape[1:3]
         if own != other:
             raise ValueError(
@@ -175,10 +175,10 @@ def followed(leader: Renderer, source: ArraySource | FileSource, arguments: tupl
     return geometry
 
 
-def fitted(geometry: Geometry, source: ArraySource | FileSource) -> Geometry:
+def fitted(geometry: Geometry, source: PixelArray | EncodedFiles) -> Geometry:
     """Checks what can be known before any file is read."""
     known = geometry.resize if isinstance(geometry.resize, tuple) else None
-    if isinstance(source, ArraySource):
+    if isinstance(source, PixelArray):
         known = geometry.after_resize(*source.images().shape[1:3])
     if known and (misfit := geometry.misfit(*known)):
         raise ValueError(f"Images: each image {misfit}")
@@ -244,9 +244,9 @@ def checked_dtype(dtype: Any) -> torch.dtype:
     return chosen
 
 
-def channels_of(source: ArraySource | FileSource, geometry: Geometry) -> int:
+def channels_of(source: PixelArray | EncodedFiles, geometry: Geometry) -> int:
     """Files of labels are taken to be like the first. One that is not gives a row of its own kind."""
-    if isinstance(source, ArraySource):
+    if isinstance(source, PixelArray):
         return int(source.images().shape[3])
     if not source.reading.keeps_labels:
         return 3

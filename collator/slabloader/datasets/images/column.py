@@ -7,12 +7,16 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from slabloader.datasets.cache.shared_cache import cache_size
+from slabloader.datasets.arrays.pickling import pack_column, unpack_column
+from slabloader.datasets.backend import can_pass_descriptors
+from slabloader.datasets.cache.sizes import cache_size
 from slabloader.datasets.draws import Keys, draw_keys
 from slabloader.datasets.images import arguments
 from slabloader.datasets.images.decode import Reading
-from slabloader.datasets.images.renderer import Renderer
-from slabloader.datasets.images.sources import FileSource
+from slabloader.datasets.images.geometry import Geometry
+from slabloader.datasets.images.rendering import Rendering
+from slabloader.datasets.images.sources import EncodedFiles, PixelArray
+from slabloader.datasets.images.values import Values
 from slabloader.datasets.indices import in_range, position_of
 from slabloader.errors import Refusal
 
@@ -62,13 +66,15 @@ class Images:
 
     The cache follows SharedCache's rules for memory, and changes no batch. All of a user's processes that
     list the same files, and read and resize them alike, share it. Each read compares the file's size, inode
-    and times, and a file that has changed is decoded at every read from then on, with one warning.
+    and times, so a file that has changed is decoded and cached anew.
 
     One process makes a whole batch, so a stuck read is noticed only after `sample_timeout` times the batch
     size. Under `concurrency`, and where files keep their own sizes, they are read sample by sample.
     """
 
-    __slots__ = ("__weakref__", "_renderer")  # to set an argument later is an error, and not ignored
+    __module__ = "slabloader"
+    # To set an argument later is an error, and is not ignored.
+    __slots__ = ("__weakref__", "_cache", "_follows", "_rendering")
 
     def __init__(
         self,
@@ -95,27 +101,64 @@ class Images:
         if not isinstance(exif, bool | np.bool_):
             raise TypeError(f"Images: exif must be True or False, not {exif!r}.")
         is_switch = cache is None or isinstance(cache, bool | np.bool_)
-        max_bytes = None if is_switch else cache_size(cache, "Images", "cache")
+        cache = bool(cache) if is_switch else cache_size(cache, "Images", "cache")
         row_dtype, resampling = arguments.checked_dtype(dtype), arguments.checked_interpolation(interpolation)
         keeps_labels = resampling == "nearest" and not row_dtype.is_floating_point
         pictures = arguments.checked_source(source, Reading(bool(exif), keeps_labels))
         given = (size, crop, resize, padding, scale, ratio, flip)
         if isinstance(follows, Images):
-            leader = follows._renderer.leader or follows._renderer
-            geometry = arguments.followed(leader, pictures, given)
+            follows = follows._follows if isinstance(follows._follows, Images) else follows
+            geometry = arguments.followed(follows._rendering, pictures, given)
         else:
-            leader, geometry = None, arguments.checked_geometry(*given)
+            geometry = arguments.checked_geometry(*given)
         geometry = arguments.fitted(geometry, pictures)._replace(interpolation=resampling)
-        if leader is not None and not keeps_labels:
+        if isinstance(follows, Images) and not keeps_labels:
             arguments.check_not_labels(row_dtype, resampling)
         channels = arguments.channels_of(pictures, geometry)
         values = arguments.checked_values(channels, row_dtype, mean, std, fill, keeps_labels)
-        if isinstance(pictures, FileSource) and (cache if is_switch else max_bytes):
-            pictures.use_cache(geometry, max_bytes)
-        self._renderer: Renderer = Renderer(pictures, geometry, values, leader, follows is False)
+        self._assemble(pictures, geometry, values, cache, follows)
+
+    def _assemble(
+        self, source: PixelArray | EncodedFiles, geometry: Geometry, values: Values, cache: Any, follows: Any
+    ) -> None:
+        self._cache, self._follows = cache, follows
+        if isinstance(source, EncodedFiles) and cache and source.cache is None:
+            source.use_cache(geometry, None if cache is True else cache)
+        leader = follows._rendering if isinstance(follows, Images) else None
+        self._rendering: Rendering = Rendering(source, geometry, values, leader, follows is False)
+
+    def __getstate__(self) -> tuple[Any, dict[str, Any]]:
+        """A subclass's attributes, and the arguments in their checked form."""
+        source, values = self._rendering.source, self._rendering.values
+        given = self._rendering.geometry._asdict() | {
+            "source": pack_column(source.items),
+            **{name: getattr(values, name) for name in ("dtype", "mean", "std", "fill")},
+            "cache": self._cache,
+            "follows": self._follows,
+        }
+        if isinstance(source, EncodedFiles):
+            given |= {"exif": source.reading.exif, "joined": source.cache if can_pass_descriptors() else None}
+        return getattr(self, "__dict__", None), {"arguments": given}
+
+    def __setstate__(self, state: tuple[Any, dict[str, Any]]) -> None:
+        """Nothing is checked again, so a pickle opens where its files are missing."""
+        if state[0]:
+            vars(self).update(state[0])
+        (given,) = state[1].values()  # A release that pickled its one slot gave this another name.
+        geometry, dtype = Geometry(*map(given.get, Geometry._fields)), given["dtype"]
+        keeps_labels = geometry.interpolation == "nearest" and not dtype.is_floating_point
+        values = Values(len(given["fill"]), dtype, given["mean"], given["std"], given["fill"], keeps_labels)
+        items = unpack_column(given["source"])
+        source: PixelArray | EncodedFiles
+        if "exif" in given:
+            source = EncodedFiles(items, Reading(given["exif"], keeps_labels))
+            source.cache = given.get("joined")
+        else:
+            source = PixelArray(items)
+        self._assemble(source, geometry, values, given["cache"], given["follows"])
 
     def __len__(self) -> int:
-        return len(self._renderer.source)
+        return len(self._rendering.source)
 
     def __getitem__(self, index: Any) -> torch.Tensor:
         """One row, or for a slice or a sequence of indices several. Each read draws a new crop and flip."""
@@ -125,17 +168,17 @@ class Images:
             return self._rows(index)
         position = in_range(position, len(self))
         (keys,) = self._keys([position])
-        return self._renderer.row(position, keys)
+        return self._rendering.row(position, keys)
 
     def _keys(self, positions: list[int]) -> Sequence[Keys | None]:
-        renderer = self._renderer
-        if not renderer.draws:
+        rendering = self._rendering
+        if not rendering.draws:
             return [None] * len(positions)
-        if renderer.leader is None:
+        if rendering.leader is None:
             keys = [draw_keys(1) for _ in positions]
-            renderer.last_read.keys = positions, keys
+            rendering.last_read.keys = positions, keys
             return keys
-        read, taken = getattr(renderer.leader.last_read, "keys", (None, ()))
+        read, taken = getattr(rendering.leader.last_read, "keys", (None, ()))
         if read != positions:
             raise Refusal(
                 "Images: a column that follows another takes the crop of that one's last read, which was not "
@@ -153,30 +196,29 @@ class Images:
         if positions.ndim != 1 or (positions.size and positions.dtype.kind not in "iu"):
             raise TypeError(f"Images is indexed by an integer, a slice or a list of integers, not {index!r}.")
         if not positions.size:
-            shape = self._renderer.row_shape or (3, 0, 0)
-            return torch.empty((0, *shape), dtype=self._renderer.dtype, device="cpu")
+            shape = self._rendering.row_shape or (3, 0, 0)
+            return torch.empty((0, *shape), dtype=self._rendering.dtype, device="cpu")
         chosen = [in_range(position, len(self)) for position in positions.tolist()]
-        return torch.stack(list(map(self._renderer.row, chosen, self._keys(chosen))))
+        return torch.stack(list(map(self._rendering.row, chosen, self._keys(chosen))))
 
     def describe(self, index: int) -> str | None:
         """The path of that row's file, if it has one."""
-        return self._renderer.source.path(index)
+        return self._rendering.source.path(index)
 
     def stats(self) -> dict[str, int]:
         """As SharedCache's: `cached` images of `samples`, and their `bytes` of `max_bytes`."""
-        source = self._renderer.source
-        store = source.cache.store if isinstance(source, FileSource) and source.cache else None
-        cached, used, limit = (store.count, store.used, store.limit) if store else (0, 0, 0)
-        return {"samples": len(self), "cached": cached, "bytes": used, "max_bytes": limit}
+        source = self._rendering.source
+        found = source.cache.stats() if isinstance(source, EncodedFiles) and source.cache else {}
+        return {"samples": len(self), "cached": 0, "bytes": 0, "max_bytes": 0} | found
 
     def __repr__(self) -> str:
-        renderer = self._renderer
-        shape = renderer.row_shape or "any size"
-        return f"<Images: {len(self)} of {shape}, {renderer.dtype}, crop={renderer.geometry.crop!r}>"
+        rendering = self._rendering
+        shape = rendering.row_shape or "any size"
+        return f"<Images: {len(self)} of {shape}, {rendering.dtype}, crop={rendering.geometry.crop!r}>"
 
 
-def renderer_of(images: Images) -> Renderer:
-    return images._renderer
+def rendering_of(images: Images) -> Rendering:
+    return images._rendering
 
 
 def key_owners(columns: Sequence[Any]) -> list[int]:
@@ -186,12 +228,12 @@ def key_owners(columns: Sequence[Any]) -> list[int]:
     """
     owners = list(range(len(columns)))
     for at, column in enumerate(columns):
-        if isinstance(column, Images) and column._renderer.leader and column._renderer.draws:
-            leader = column._renderer.leader
+        if isinstance(column, Images) and column._rendering.leader and column._rendering.draws:
+            leader = column._rendering.leader
             views = [view for view, each in enumerate(columns) if _is_drawn_by(each, leader)]
             owners[at] = max((view for view in views if view < at), default=views[0] if views else at)
     return owners
 
 
-def _is_drawn_by(column: Any, renderer: Renderer) -> bool:
-    return isinstance(column, Images) and column._renderer is renderer
+def _is_drawn_by(column: Any, rendering: Rendering) -> bool:
+    return isinstance(column, Images) and column._rendering is rendering

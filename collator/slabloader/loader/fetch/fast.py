@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from slabloader.datasets.images.renderer import BadImageInBatch
+from slabloader.datasets.images.rendering import BadImageInBatch
 from slabloader.errors import is_from_a_handler
 from slabloader.known.gather import Gather, plan_gather
 from slabloader.loader.config import Config

@@ -1,8 +1,10 @@
-"""What the cache needs and Python may lack: a memfd, atomic words, and a finalizer in C."""
+"""What the cache needs and Python may lack: a memfd, a mapping, atomic words, and a finalizer in C."""
 
+from cpython.buffer cimport PyBuffer_FillInfo
 from cpython.exc cimport PyErr_SetFromErrno
 from libc.stdint cimport uint64_t
-from posix.unistd cimport close
+from posix.mman cimport MAP_FAILED, MAP_SHARED, PROT_READ, mmap, munmap
+from posix.unistd cimport _SC_PAGESIZE, close, sysconf
 
 cdef extern from *:
     enum: SEQUENTIAL "__ATOMIC_SEQ_CST"
@@ -33,6 +35,25 @@ cdef class Descriptor:
 
     def __dealloc__(self):
         close(self.number)
+
+
+cdef class View:
+    cdef char *pages
+    cdef size_t skipped, size
+
+    def __cinit__(self, int fd, size_t offset, size_t size):
+        self.skipped, self.size = offset % sysconf(_SC_PAGESIZE), size
+        cdef void *pages = mmap(NULL, self.skipped + size, PROT_READ, MAP_SHARED, fd, offset - self.skipped)
+        if pages == MAP_FAILED:
+            PyErr_SetFromErrno(OSError)
+        self.pages = <char *>pages
+
+    def __getbuffer__(self, Py_buffer *buffer, int flags):
+        PyBuffer_FillInfo(buffer, self, self.pages + self.skipped, self.size, True, flags)
+
+    def __dealloc__(self):
+        if self.pages != NULL:
+            munmap(self.pages, self.skipped + self.size)
 
 
 cdef class Words:

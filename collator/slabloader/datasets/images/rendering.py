@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from slabloader.datasets.draws import Keys, uniforms
 from slabloader.datasets.images.geometry import FLIP, Geometry, Size
-from slabloader.datasets.images.output import PlainCropper, Values, new_cropper
 from slabloader.datasets.images.picture import Picture, Pixels, resized
-from slabloader.datasets.images.sources import ArraySource, FileSource
+from slabloader.datasets.images.sources import EncodedFiles, PixelArray
+from slabloader.datasets.images.values import PlainCropper, Values, new_cropper
 from slabloader.errors import is_from_a_handler
 
 
@@ -21,34 +21,31 @@ class BadImageInBatch(Exception):
     """The loop over samples must read this batch, since it knows what a bad sample gets."""
 
 
-class Renderer:
+class Rendering:
     """`row_shape` is None where each file keeps its own size. With a `leader`, the keys are the leader's."""
 
     def __init__(
         self,
-        source: ArraySource | FileSource,
+        source: PixelArray | EncodedFiles,
         geometry: Geometry,
         values: Values,
-        leader: "Renderer | None" = None,
+        leader: "Rendering | None" = None,
         is_independent: bool = False,
     ) -> None:
-        self.source, self.geometry, self._values = source, geometry, values
+        self.source, self.geometry, self.values = source, geometry, values
         self.leader, self.is_independent = leader, is_independent
         self.dtype, self.draws = values.dtype, geometry.is_random
-        self.reads_files: bool = isinstance(source, FileSource) or bool(leader and leader.reads_files)
+        self.reads_files: bool = isinstance(source, EncodedFiles) or bool(leader and leader.reads_files)
         self.last_read = threading.local()  # its positions and keys, for the columns that follow this one
         size = geometry.size or (geometry.resize if isinstance(geometry.resize, tuple) else None)
         self._only_cuts = False  # then no Python runs for single images
-        if isinstance(source, ArraySource):
+        if isinstance(source, PixelArray):
             stored = source.images().shape[1:3]
             size = size or geometry.after_resize(*stored)
             is_resized = geometry.crop == "random_resized" or geometry.after_resize(*stored) != stored
             self._only_cuts = source.images().dtype == np.uint8 and not (is_resized or self.reads_files)
         self.row_shape = None if size is None else (values.channels, *size)
         self._cropper = None if size is None else new_cropper(values, *size)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Renderer, (self.source, self.geometry, self._values, self.leader, self.is_independent)
 
     def row(self, index: int, keys: Keys | None) -> torch.Tensor:
         numbers = self._numbers(keys, 1)[0].tolist()
@@ -65,7 +62,7 @@ class Renderer:
         assert self.row_shape is not None and self._cropper is not None
         count, row_bytes = len(indices), math.prod(self.row_shape) * self.dtype.itemsize
         indices, numbers = indices % max(len(self.source), 1), self._numbers(keys, count)
-        if self._only_cuts and isinstance(self.source, ArraySource):
+        if self._only_cuts and isinstance(self.source, PixelArray):
             images, windows = self.source.images(), np.empty((count, 4), np.int64)
             windows[:, 0], windows[:, 3] = indices, numbers[:, FLIP] < self.geometry.flip
             windows[:, 1], windows[:, 2] = self.geometry.corner(images.shape[1], images.shape[2], numbers.T)
@@ -124,11 +121,11 @@ class Renderer:
         self._cropper_for(index, pixels, size).write(pixels[None], window, address, batch_bytes, 1)
 
     def _cropper_for(self, index: int, pixels: Pixels, size: Size) -> Any:
-        values = self._values
+        values = self.values
         if (channels := pixels.shape[2]) != values.channels:  # a grey file among colour ones, or the reverse
             values = values._replace(channels=channels, fill=values.fill and values.fill[:1] * channels)
         if pixels.dtype == np.uint8:
-            return self._cropper if self._cropper and values is self._values else new_cropper(values, *size)
+            return self._cropper if self._cropper and values is self.values else new_cropper(values, *size)
         if values.keeps_labels and pixels.size:
             limits = torch.iinfo(self.dtype)
             for label in (int(pixels.min()), int(pixels.max())):

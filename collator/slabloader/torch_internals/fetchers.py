@@ -1,0 +1,22 @@
+"""How code that torch's loader calls can tell one epoch from the next."""
+
+import sys
+from types import FrameType
+
+from slabloader.torch_internals.lookup import UTILS, private
+
+_DEEPEST = 24  # frames of wrappers between the fetcher and the read
+_module = private(f"{UTILS}.fetch", "a SharedCache may notice a changed dataset late under torch's loader")
+
+
+def running_fetcher() -> object | None:
+    """The fetcher of torch's that is calling, if any. Each epoch has a new one, in persistent workers too."""
+    names = vars(_module) if _module else None
+    frame: FrameType | None = sys._getframe(1)
+    for _ in range(_DEEPEST):
+        if frame is None:
+            break
+        if frame.f_globals is names and frame.f_code.co_name == "fetch":
+            return frame.f_locals.get("self")
+        frame = frame.f_back
+    return None
