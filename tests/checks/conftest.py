@@ -1,7 +1,7 @@
 import pytest
 
 import slabloader
-from slabloader.loader.checks import base
+from slabloader.loader.checks import runner
 from slabloader.loader.checks.base import TO_TURN_OFF
 from tests.loader.helpers import logged
 
@@ -10,7 +10,7 @@ from tests.loader.helpers import logged
 def said(caplog, monkeypatch):
     """Gives the checks' warnings so far."""
     monkeypatch.delenv("SLABLOADER_CHECKS", raising=False)
-    monkeypatch.setattr(base, "_DONE", set())
+    monkeypatch.setattr(runner, "_SAID", set())
     return lambda: [text for text in logged(caplog) if TO_TURN_OFF in text]
 
 

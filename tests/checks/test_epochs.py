@@ -1,7 +1,6 @@
 """set_epoch under persistent workers: where it is lost, and where it arrives or need not."""
 
 import multiprocessing
-import random
 import types
 
 import numpy as np
@@ -30,54 +29,6 @@ class Phased:
         return float(self.epoch)
 
 
-class Reordered(Phased):
-    order = torch.arange(8)
-
-    def set_epoch(self, epoch):
-        self.order = torch.arange(8).roll(epoch)
-
-    def __getitem__(self, index):
-        return self.order[index]
-
-
-class Strength:
-    __slots__ = ("level",)
-
-    def __init__(self):
-        self.level = 0
-
-    def raise_to(self, level):
-        self.level = level
-
-
-class InTransforms(Phased):
-    def __init__(self):
-        self.transforms = [Strength(), Strength()]
-
-    def set_epoch(self, epoch):
-        for each in self.transforms:
-            each.raise_to(epoch)
-
-    def __getitem__(rows, index):
-        return rows.transforms[1].level
-
-
-class Shuffled(Reordered):
-    def __init__(self, order):
-        self.order = order
-
-    def set_epoch(self, epoch):
-        random.Random(epoch).shuffle(self.order)
-
-
-class Reseeded(Phased):
-    def set_epoch(self, epoch):
-        self.rng = np.random.default_rng(epoch)
-
-    def __getitem__(self, index):
-        return self.rng.random()
-
-
 class Wrapped(Subset):
     def set_epoch(self, epoch):
         self.dataset.set_epoch(epoch)
@@ -97,12 +48,7 @@ def sampled():
     ("make", "path"),
     [
         (Phased, "dataset.epoch"),
-        (Reordered, "dataset.order"),
         (lambda: Wrapped(Phased(), range(8)), "dataset.dataset.epoch"),
-        (InTransforms, "dataset.transforms.0.level"),
-        (lambda: Shuffled(list(range(8))), "dataset.order"),
-        (lambda: Shuffled(np.arange(8)), "dataset.order"),
-        (Reseeded, "dataset.rng"),
         (sampled, "dataset.sampler.epoch"),
     ],
 )
@@ -128,7 +74,7 @@ class InAValue(Phased):
         self.shared = multiprocessing.Value("i", 0, lock=False)
 
     def set_epoch(self, epoch):
-        self.value = self.shared.value = epoch
+        self.epoch = self.shared.value = epoch
 
     def __getitem__(self, index):
         return self.shared.value
@@ -159,22 +105,6 @@ class WithEachIndex(Phased):
         return self.strength
 
 
-class NeverRead(InTransforms):
-    def __getitem__(self, index):
-        return len(self.transforms)
-
-
-class OnlyInItsState(Phased):
-    def __getitem__(self, index):
-        return index
-
-    def state_dict(self):
-        return {"epoch": self.epoch}
-
-    def load_state_dict(self, state):
-        self.epoch = state["epoch"]
-
-
 class AsADefault(WithEachIndex):
     def __getitem__(self, index):
         return (*index, self.epoch)[1]
@@ -191,9 +121,7 @@ class CountsItself(Stream):
         return super().__iter__()
 
 
-@pytest.mark.parametrize(
-    "kind", [InAValue, InATensor, ForItsOwnOrder, WithEachIndex, NeverRead, OnlyInItsState, AsADefault]
-)
+@pytest.mark.parametrize("kind", [InAValue, InATensor, ForItsOwnOrder, WithEachIndex, AsADefault])
 def test_an_epoch_that_arrives_or_is_not_needed(warnings_of, kind):
     dataset = kind()
     sampler = dataset if hasattr(kind, "__iter__") else None

@@ -87,6 +87,16 @@ def test_workers_that_only_read_on_in_an_unbuffered_file_get_each_record_once_as
         assert sorted(load(Rows(lambda rows, index: int(rows.file.read(WIDTH)), file=file))) == EXPECTED
 
 
+def test_a_managers_lock_keeps_a_file_shared_across_a_seek(path):
+    def next_record(rows, index):
+        with rows.lock:
+            rows.file.seek(0, os.SEEK_CUR)
+            return int(rows.file.read(WIDTH))
+
+    with open(path, "rb", 0) as file, multiprocessing.get_context("fork").Manager() as manager:
+        assert sorted(load(Rows(next_record, file=file, lock=manager.Lock()))) == EXPECTED
+
+
 def test_a_lone_worker_reads_an_unbuffered_file_on_from_epoch_to_epoch(path):
     with open(path, "rb", 0) as file:
         rows = Rows(lambda rows, index: int(rows.file.read(WIDTH)), file=file)

@@ -15,7 +15,8 @@ STORED = [(name, version) for name, (*_, first) in LOADERS.items() for version i
 
 
 @pytest.mark.parametrize(("name", "version"), STORED)
-def test_a_stored_state(name, version, caplog):
+def test_a_stored_state(name, version, caplog, monkeypatch):
+    monkeypatch.setenv("SLABLOADER_CHECKS", "0")  # These loops never call set_epoch.
     make, done, _ = LOADERS[name]
     seed_all()
     expected = list(itertools.islice(batches_of(make()), done, done + 12))

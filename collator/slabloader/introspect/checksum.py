@@ -24,6 +24,7 @@ import numpy as np
 import torch
 
 from slabloader.errors import is_from_a_handler
+from slabloader.introspect.stored import attributes_of
 
 _MOST_VALUES, _MOST_ITEMS, _MOST_FIELDS, _DEEPEST = 1024, 16, 64, 8
 _MOST_CHARACTERS = 256
@@ -154,42 +155,16 @@ def _pixels(core: Any, found: Found, budget: int, depth: int) -> None:
 
 def _image(image: Any, found: Found, budget: int, depth: int) -> None:
     """One that has not been decoded yet is known by its file."""
-    stored = _stored(image)
+    stored = attributes_of(image, _MOST_FIELDS)
     core = stored.get("_im", stored.get("im"))
     _read(core if core is not None else stored.get("filename") or stored.get("fp"), found, budget, depth)
-
-
-def _stored(value: Any) -> dict[str, Any]:
-    stored: dict[str, Any] = {}
-    kind: type = type(value)
-    for name, descriptor in _storage_of(kind):
-        try:
-            content = descriptor.__get__(value)
-        except AttributeError:  # an empty slot
-            continue
-        stored.update(
-            itertools.islice(dict.items(content), _MOST_FIELDS) if name == "__dict__" else {name: content}
-        )
-    return stored
-
-
-@functools.lru_cache(256)
-def _storage_of(kind: Any) -> list[tuple[str, Any]]:
-    """The interpreter's own descriptors of a class's slots and __dict__, which no property can replace."""
-    return [
-        (name, descriptor)
-        for base in kind.__mro__
-        for name, descriptor in vars(base).items()
-        if (name == "__dict__" and type(descriptor) is types.GetSetDescriptorType)
-        or ("__slots__" in vars(base) and type(descriptor) is types.MemberDescriptorType)
-    ]
 
 
 def _nothing(value: Any, found: Found, budget: int, depth: int) -> None:
     pass
 
 
-_attributes = _first(lambda value: _stored(value).values())
+_attributes = _first(lambda value: attributes_of(value, _MOST_FIELDS).values())
 _BY_BASE: dict[type, Reader] = {
     int: _leaf(int.__int__),
     float: _leaf(float.__float__),

@@ -15,10 +15,8 @@ against forgery. They are not for storing, since they differ between versions of
 
 import array
 import collections
-import contextlib
 import copyreg
 import ctypes
-import functools
 import gc
 import hashlib
 import io
@@ -42,6 +40,7 @@ import torch
 
 from slabloader.errors import is_from_a_handler
 from slabloader.introspect.code import is_library, names_in, uses_in, with_inner
+from slabloader.introspect.stored import attributes_of, closure_of
 
 _NUMBERS = frozenset({type(None), bool, int, float, complex})
 _ATOMS = _NUMBERS | {str, bytes}
@@ -214,9 +213,7 @@ class _Walk:
     def function(self, value: Any, place: str) -> bytes:
         code, space = value.__code__, value.__globals__
         named = [("__defaults__", value.__defaults__), ("__kwdefaults__", value.__kwdefaults__)]
-        for name, cell in zip(code.co_freevars, value.__closure__ or (), strict=True):
-            with contextlib.suppress(ValueError):  # an empty cell
-                named.append((name, cell.cell_contents))
+        named += closure_of(value)
         if is_library(module := space.get("__name__")):
             return _hash(module, value.__qualname__, code.co_firstlineno, self.fields(named, place))
         # Only real globals count, since `self.labels` must not lead to a script's `labels`.
@@ -253,7 +250,7 @@ class _Walk:
         kind = type(value)
         if kind in _PLAIN:
             return _hash(kind.__name__, data)
-        return _hash(self.of(kind, place), data, self.fields(_attributes(value), place))
+        return _hash(self.of(kind, place), data, self.fields(attributes_of(value).items(), place))
 
     def pickled(self, value: Any, place: str) -> bytes | None:
         kind: Any = type(value)
@@ -268,7 +265,7 @@ class _Walk:
             self.handle(value, place)
             return None
         if isinstance(reduced, str):
-            return _hash(reduced, self.of(dict(_attributes(value)).get("__wrapped__"), place))
+            return _hash(reduced, self.of(attributes_of(value).get("__wrapped__"), place))
         maker, arguments, state, items, pairs = [*reduced, None, None, None][:5]
         made = self.items((kind, maker, arguments), place)
         held = self.fields(list(state.items()), place) if type(state) is dict else self.of(state, place)
@@ -340,23 +337,6 @@ def _is_pure_python(kind: type) -> bool:
         for base in kind.__mro__[:-1]
         if base.__basicsize__ > object.__basicsize__
     )
-
-
-def _attributes(value: Any) -> list[tuple[Any, Any]]:
-    kind: Any = type(value)
-    found: list[tuple[Any, Any]] = []
-    if kind.__dictoffset__:
-        found += object.__getattribute__(value, "__dict__").items()
-    for slot in _slots(kind):
-        with contextlib.suppress(AttributeError):  # an empty slot
-            found.append((slot.__name__, slot.__get__(value)))
-    return found
-
-
-@functools.lru_cache(256)
-def _slots(kind: type) -> list[Any]:
-    members = (member for base in kind.__mro__ if "__slots__" in vars(base) for member in vars(base).values())
-    return [member for member in members if type(member) is types.MemberDescriptorType]
 
 
 def _is_plain(level: list[Any]) -> bool:

@@ -129,7 +129,7 @@ class EpochIterator(BaseIterator):
         runtime.note_start(epoch)
         self._state, self._epoch, runtime.saved = State.BROKEN, epoch, None
         runtime.reclaim()
-        runtime.checks.begin(config, epoch.dataset_lacks_state, follows_a_whole_one)
+        runtime.checks.begin(config, self._order.sampler, follows_a_whole_one)
         executor.begin(epoch)
         if self._destination is not None:
             self._destination.begin()

@@ -1,4 +1,7 @@
-"""OpenMP and MPI can bind the trainer to one core, and a worker inherits that."""
+"""OpenMP and MPI can bind the trainer to one core, and a worker inherits that.
+
+The rule: every worker may run only on the one core to which the trainer is bound, and more are on offer.
+"""
 
 import concurrent.futures
 import os
@@ -13,7 +16,7 @@ _BINDERS = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY", 
 
 
 def _cores_on_offer() -> int:
-    """For a thread that ends afterwards. The kernel grants it what the container and the machine allow."""
+    """Unbinds the calling thread. The kernel then grants it what the container and the machine allow."""
     os.sched_setaffinity(0, range(os.cpu_count() or 1))
     return usable_cpus()
 
@@ -27,12 +30,11 @@ def _was_given_one_core() -> bool:
 
 class _Core(Probe):
     def __init__(self, config: Config, generators: Generators) -> None:
-        super().__init__(config, generators)
-        self._inherited = os.sched_getaffinity(0)
+        self.batches = int(config.workers > 1)
 
     def look(self, loaded: Loaded) -> int | None:
-        is_bound = loaded.batches == 1 and len(self._inherited) == 1 < self._config.workers
-        return min(self._inherited) if is_bound and os.sched_getaffinity(0) == self._inherited else None
+        cores = os.sched_getaffinity(0)
+        return min(cores) if len(cores) == 1 else None
 
 
 class OneCore(Check):
@@ -43,7 +45,8 @@ class OneCore(Check):
         self._config, self._workers = config, set[int]()
 
     def weigh(self, worker: int, evidence: int, batch: Any) -> str | None:
-        self._workers.add(worker)
+        if os.sched_getaffinity(0) == {evidence}:
+            self._workers.add(worker)
         if len(self._workers) < self._config.workers or self._is_unavoidable:
             return None
         self._is_unavoidable = _was_given_one_core()

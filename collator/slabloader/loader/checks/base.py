@@ -1,9 +1,4 @@
-"""The two halves of a check: a Probe gathers evidence in each worker, and a Check weighs it in the trainer.
-
-Neither may change a batch or a random draw, call a method of a dataset or a sample, or do work that grows
-with the dataset. So they go by `type(value)`, since isinstance() can ask the value for its __class__.
-What either raises ends that check, and goes no further.
-"""
+"""The two halves of a rule: a Probe gathers evidence in each worker, and a Check weighs it in the trainer."""
 
 import os
 from typing import Any, NamedTuple
@@ -13,7 +8,6 @@ from slabloader.loader.sampling.randomness import Generators
 
 TO_TURN_OFF = "(SLABLOADER_CHECKS=0 turns this check off.)"
 _OFF = ("0", "false", "off", "no", "n", "f", "none", "disable", "disabled")
-_DONE: set[tuple[str, str, str]] = set()
 
 
 def are_on() -> bool:
@@ -25,62 +19,50 @@ def roots_of(config: Config) -> dict[str, Any]:
     return {"dataset": config.dataset, "collate": config.recipe.fn, "transform": config.batch_transform}
 
 
-def is_first_time(config: Config, what: str) -> bool:
-    """In this process, for this class of dataset. Many programs make a new loader for each epoch."""
-    kind = type(config.dataset)
-    key = kind.__module__, kind.__qualname__, what
-    is_new = key not in _DONE
-    _DONE.add(key)
-    return is_new
-
-
-def is_of_multiprocessing(value: Any) -> bool:
-    return any(str(base.__module__).startswith("multiprocessing") for base in type(value).__mro__)
-
-
-def is_ours(frame: Any) -> bool:
-    return bool(frame.f_globals.get("__name__", "").startswith("slabloader.loader."))
+def with_place(name: str, function: Any) -> str:
+    """Adds the file and the line at which the function is defined, if it is written in Python."""
+    code = getattr(function, "__code__", None)
+    return f"{name} ({code.co_filename}:{code.co_firstlineno})" if code else name
 
 
 class Loaded(NamedTuple):
     """A batch that a worker has just loaded."""
 
-    batches: int  # of this epoch in this process, with this one
-    samples: int  # 0 if it failed, or its stream has ended
-    indices: Any  # from a process's pipe, they are still bytes of int64, or a tuple that begins with a pickle
+    epoch: int  # This counts the worker's own epochs, from 0.
+    position: int  # This counts the worker's own batches of that epoch, from 0.
+    samples: int
+    indices: Any  # They may still be encoded, as they came through the pipe.
 
 
 class Beginning(NamedTuple):
-    """How an epoch begins."""
+    """What the trainer knows at iter()."""
 
-    is_resumed: bool
-    follows_a_whole_one: bool  # and not a mere look at the data
+    sampler: Any  # It gives the indices of whole batches, if the loader batches.
+    follows_a_whole_epoch: bool
 
 
 class Probe:
-    """It is made before worker_init_fn runs. `generators` go on following what the user's objects hold."""
+    """One worker's half of a rule. It is shown the first `batches` of each epoch."""
+
+    batches = 0
 
     def __init__(self, config: Config, generators: Generators) -> None:
         self._config, self._generators = config, generators
 
-    def begin(self, epoch: int, is_taken_over: bool) -> None:
-        """`epoch` counts this process's own. One that `is_taken_over` was begun by another process."""
-        self._epoch, self._is_taken_over = epoch, is_taken_over
-
     def look(self, loaded: Loaded) -> Any:
-        """Evidence in plain values, or None. It is asked after the first batches, a few more and the end."""
+        """Returns evidence in plain values, which travels with this batch, or else None."""
 
 
 class Check:
-    """One loader's. Its methods return the warning, if there is one, and are not called after that."""
+    """One loader's half of a rule. A method returns the warning, if any, and none is called after that."""
 
     probe: type[Probe] = Probe
 
     def begin(self, config: Config, beginning: Beginning) -> str | None:
-        """At each iter(), before any worker is started."""
+        """This is called at each iter(), before any worker starts."""
         self._config = config
         return None
 
     def weigh(self, worker: int, evidence: Any, batch: Any) -> str | None:
-        """For evidence of this epoch, as the `batch` that it came with is delivered."""
+        """This is called for evidence of the current epoch, as the batch that it came with is delivered."""
         raise NotImplementedError

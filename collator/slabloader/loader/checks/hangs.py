@@ -33,7 +33,7 @@ def _pools(config: Config) -> str:
 
 
 def explain_deadlock(config: Config, stack: str) -> str:
-    """What to do about one that is proven."""
+    """Says what to do about a deadlock that is proven."""
     if _waits_in_vain(stack):
         return f"It waited for {_pools(config) or 'a pool'}, which is from before the fork. {_ADVICE}"
     return (
@@ -43,7 +43,7 @@ def explain_deadlock(config: Config, stack: str) -> str:
 
 
 def explain_stall(config: Config, event: "Stalled", who: str, activity: str) -> str | None:
-    """The warning, for a stall that looks like one. It is no proof, since other threads still run."""
+    """Warns of a stall that looks like such a wait. That is no proof, since other threads still run."""
     if not (are_on() and _waits_in_vain(event.stack) and (pools := _pools(config))):
         return None
     return (

@@ -1,94 +1,86 @@
-"""Runs the checks: Probes in a worker, and Checks in the trainer. Evidence travels with a batch."""
+"""Runs the rules: Probes in a worker, and Checks in the trainer. A rule that raises is dropped in silence."""
 
-import contextlib
 from collections.abc import Callable
 from typing import Any
 
 from slabloader import messages
 from slabloader.errors import is_from_a_handler
 from slabloader.loader.checks.affinity import OneCore
-from slabloader.loader.checks.base import TO_TURN_OFF, Beginning, Check, Loaded, Probe, are_on, is_first_time
+from slabloader.loader.checks.base import TO_TURN_OFF, Beginning, Check, Loaded, are_on
 from slabloader.loader.checks.epochs import StaleEpoch
-from slabloader.loader.checks.files import SharedOffset
 from slabloader.loader.checks.generators import RepeatedGenerator
+from slabloader.loader.checks.samplers import UnchangedOrder
 from slabloader.loader.checks.streams import UnshardedStream
-from slabloader.loader.checks.wrappers import BypassedWrapper
+from slabloader.loader.checks.wrappers import BypassedWrapper, is_bypassed
 from slabloader.loader.config import Config
 from slabloader.loader.sampling.randomness import Generators
 
-Evidence = tuple[int, int, Any]  # the check's position in _CHECKS, the worker, and what its probe saw
+Evidence = tuple[int, int, Any]  # These are the rule's position in _RULES, the worker, and what it saw.
 
-_CHECKS: tuple[type[Check], ...] = (
-    BypassedWrapper,
-    SharedOffset,
-    RepeatedGenerator,
-    UnshardedStream,
-    StaleEpoch,
-    OneCore,
-)
-_FIRST_BATCHES = 4  # after these come batches 8 and 9, 16 and 17, and so on
+_RULES = (BypassedWrapper, RepeatedGenerator, UnshardedStream, StaleEpoch, UnchangedOrder, OneCore)
+# Many programs make a new loader for each epoch, so a process warns once for each class of dataset.
+_SAID: set[tuple[str, str, str]] = set()
+
+
+def evidence_of_getitems(dataset: Any) -> list[Evidence]:
+    """A fetcher calls this once it has found a __getitems__, since only the lookup shows a bypass."""
+    return [(_RULES.index(BypassedWrapper), 0, None)] if is_bypassed(dataset) else []
 
 
 class Probes:
-    """One worker's."""
+    """The probes of one worker."""
 
     def __init__(self, config: Config, worker: int, generators: Generators) -> None:
-        self._worker, self._epochs, self._batches = worker, 0, 0
-        self._has_run_dry = False
-        self._probes: dict[int, Probe] = {}
-        for at, check in enumerate(_CHECKS if are_on() else ()):
-            with contextlib.suppress(Exception):
-                self._probes[at] = check.probe(config, generators)
+        self._worker, self._epoch, self._batches = worker, -1, 0
+        self._probes = [rule.probe(config, generators) for rule in _RULES] if are_on() else []
+        self._wanted = max((probe.batches for probe in self._probes), default=0)
 
     def begin(self, is_taken_over: bool) -> None:
-        self._ask(lambda probe: probe.begin(self._epochs, is_taken_over))
-        self._epochs, self._batches, self._has_run_dry = self._epochs + 1, 0, False
+        """An epoch that another process began is not looked at, since its first batches are gone."""
+        self._epoch, self._batches = self._epoch + 1, self._wanted if is_taken_over else 0
 
     def after_batch(self, samples: int, indices: Any) -> list[Evidence] | None:
-        batches = self._batches = self._batches + 1
-        if not samples and not self._has_run_dry:
-            self._has_run_dry = True
-        elif batches > _FIRST_BATCHES and (batches < 2 * _FIRST_BATCHES or (batches >> 1).bit_count() > 1):
+        if self._batches >= self._wanted or not samples:
             return None
-        loaded = Loaded(batches, samples, indices)
-        return self._ask(lambda probe: probe.look(loaded))
+        self._batches += 1
+        return self._ask(Loaded(self._epoch, self._batches - 1, samples, indices))
 
-    def _ask(self, question: Callable[[Probe], Any]) -> list[Evidence]:
-        answers = []
-        for at, probe in list(self._probes.items()):
+    def _ask(self, loaded: Loaded) -> list[Evidence]:
+        evidence = []
+        for at, probe in enumerate(self._probes):
             try:
-                if (answer := question(probe)) is not None:
-                    answers.append((at, self._worker, answer))
+                if loaded.position < probe.batches and (seen := probe.look(loaded)) is not None:
+                    evidence.append((at, self._worker, seen))
             except Exception:
-                del self._probes[at]
-        return answers
+                probe.batches = 0
+        return evidence
 
 
 class Checks:
-    """One loader's. Each warns once, and not of what another loader's has said about such a dataset."""
+    """The checks of one loader."""
 
     def __init__(self) -> None:
-        self._checks = {at: check() for at, check in enumerate(_CHECKS)}
+        self._checks: dict[int, Check] = {at: rule() for at, rule in enumerate(_RULES)}
         self._are_on = False
 
-    def begin(self, config: Config, is_resumed: bool, follows_a_whole_one: bool) -> None:
-        self._are_on, self._config = are_on(), config
-        for at in list(self._checks):
-            self._run(at, Check.begin.__name__, config, Beginning(is_resumed, follows_a_whole_one))
+    def begin(self, config: Config, sampler: Any, follows_a_whole_epoch: bool) -> None:
+        self._are_on, self._kind = are_on(), type(config.dataset)
+        for at, check in list(self._checks.items()):
+            self._run(at, check.begin, config, Beginning(sampler, follows_a_whole_epoch))
 
     def weigh(self, evidence: list[Evidence], batch: Any) -> None:
         """Empties the list, so that a call that was interrupted can be repeated."""
         while evidence:
             at, worker, seen = evidence.pop()
-            self._run(at, Check.weigh.__name__, worker, seen, batch)
+            if at in self._checks:
+                self._run(at, self._checks[at].weigh, worker, seen, batch)
 
-    def _run(self, at: int, method: str, *arguments: Any) -> None:
-        if not self._are_on or at not in self._checks:
-            return
+    def _run(self, at: int, method: Callable[..., str | None], *arguments: Any) -> None:
         try:
-            if (warning := getattr(self._checks[at], method)(*arguments)) is not None:
+            if self._are_on and (warning := method(*arguments)) is not None:
                 del self._checks[at]
-                if is_first_time(self._config, warning):
+                if (key := (self._kind.__module__, self._kind.__qualname__, warning)) not in _SAID:
+                    _SAID.add(key)
                     messages.warn(f"{warning} {TO_TURN_OFF}")
         except Exception as error:
             if is_from_a_handler(error):

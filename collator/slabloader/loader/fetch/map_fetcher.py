@@ -13,6 +13,7 @@ from typing import Any
 import slabwatch
 from slabloader.datasets.protocols import is_async, reads_batches
 from slabloader.errors import is_from_a_handler
+from slabloader.loader.checks.runner import evidence_of_getitems
 from slabloader.loader.fetch.concurrent import ConcurrentSource, Flight
 from slabloader.loader.fetch.fast import FastPath
 from slabloader.loader.fetch.fetcher import FatalSamples, Fetcher, RetryPlan
@@ -76,6 +77,8 @@ class MapFetcher(Fetcher):
         super().begin(epoch_config, spares)
         config = self._config
         self._reads_batches = config.batched and reads_batches(config.dataset)
+        if self._reads_batches and (bypass := evidence_of_getitems(config.dataset)):
+            self.found().evidence.extend(bypass)
         # Torch hands coroutines on, and under its seeding a collate function may await them itself.
         is_ours = not self.seeding.carries_generators or (self._writes_rows and not config.is_installed)
         awaits = is_ours and is_async(config.dataset)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from slabloader.loader.checks.files import read_in_turn, unbuffered
+from slabloader.loader.execution.process.files import shared_files, unbuffered
 from slabloader.loader.execution.process.worker import WorkerMain
 from slabwatch.workers import WorkerGroup, default_start_method
 
@@ -56,7 +56,7 @@ def start_workers(target: WorkerMain, started: int, decided: dict[str, str]) -> 
             report_after=REPORT_AFTER_S,
             is_patient_at_exit=config.persistent and config.pin_memory,
             is_like_torchs=config.is_installed,
-            shared_files=functools.partial(read_in_turn, config),
+            shared_files=functools.partial(shared_files, config),
             continued_files=functools.partial(unbuffered, config),
             started=started,
         )

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from slabloader.loader.execution.process._channel import Channel
+from slabloader.loader.execution.process.files import take_own_offsets_on_seek
 from slabloader.loader.execution.process.memory_limits import MemoryLimit, RoomWaiter
 from slabloader.loader.execution.process.proof import Proof, Prover, Witness
 from slabloader.loader.execution.process.protocol import (
@@ -45,6 +46,7 @@ class WorkerMain:
         self.setup, self._pool = setup, pool
 
     def __call__(self, context: WorkerContext) -> None:
+        take_own_offsets_on_seek()
         try:
             retires = self._worker(context).serve()
         except heartbeat.Stopped:

@@ -8,20 +8,8 @@ import torch
 from torch.utils.data import IterableDataset, Subset, get_worker_info
 
 import slabloader
-from slabloader.loader.checks.watch import IdWatch
 
 CALLS = collections.Counter()
-
-
-def test_a_watched_id_reads_as_ever_and_the_watch_then_leaves():
-    class Info:
-        def __init__(self):
-            self.id = 3
-
-    info, before = Info(), dict(vars(Info))
-    watch = IdWatch(info)
-    assert not watch.was_read
-    assert info.id == 3 and watch.was_read and vars(Info) == before
 
 
 class Spy(list):
