@@ -219,15 +219,6 @@ static void convert_run(const convert_job *job, char *dst, const char *src, cons
     }
 }
 
-void convert_bytes(char *dst, const char *src, size_t count, const conversion *how, size_t channel, bool stream) {
-    stream = stream && copy_should_stream(count * how->item_bytes, SIZE_MAX); /* not a short run */
-    convert_job job = {.how = how, .run_items = count, .run_step = 1, .stream = stream};
-    convert_steps steps = skip_channels(how->steps, channel, how->item_bytes);
-    if (how->kernel) convert_run(&job, dst, src, &steps);
-    else if (stream) copy_streaming(dst, src, count, NULL);
-    else memcpy(dst, src, count);
-}
-
 static char *convert_axis(const convert_job *job, char *dst, const char *src, int axis,
                           const convert_steps *steps) {
     const gather_source *source = job->source;

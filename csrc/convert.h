@@ -30,10 +30,6 @@ convert_kernel convert_by_arithmetic(const char *source_type, const char *target
 /* For one-byte sources and any target of 1, 2, 4 or 8 bytes; NULL for other sizes. */
 convert_kernel convert_by_table(size_t item_bytes);
 
-/* Converts adjacent bytes of one channel, or copies them if there is no kernel. After streaming, call
- * copy_fence(). */
-void convert_bytes(char *dst, const char *src, size_t count, const conversion *how, size_t channel, bool stream);
-
 /* The indices must have passed gather_first_bad_index, and dst must be aligned for the target type. */
 void convert_rows(char *dst, const gather_source *source, const conversion *how, const int64_t *indices,
                   size_t count, int max_threads);

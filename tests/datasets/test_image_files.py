@@ -4,6 +4,7 @@ import copy
 import os
 import pickle
 import struct
+import subprocess
 import sys
 import time
 import zlib
@@ -11,23 +12,26 @@ import zlib
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageFile
 
 from slabloader import ArrayDataset, DataLoader, Images, SharedList
-from slabloader.datasets.images import decode, sources
 from tests.datasets.helpers import assert_same
 from tests.datasets.image_files import by_pillow, encoded, odd_files, photo, photos, write
 
 ODD = odd_files()
 JPEG = ODD["420.jpg"]
-AS_STORED = decode.Reading(exif=False)
 
 
 @pytest.fixture
 def decodes(monkeypatch):
-    """The names of the images that this process has opened for decoding."""
+    """The JPEG files that this process has opened, which it does only to decode them."""
     names = []
-    monkeypatch.setattr(sources, "open_encoded", lambda *x: names.append(x[1]) or decode.open_encoded(*x))
+
+    def noting(name, *arguments, stock=open, **options):
+        names.extend([name] * str(name).endswith(".jpg"))
+        return stock(name, *arguments, **options)
+
+    monkeypatch.setattr("builtins.open", noting)
     return names
 
 
@@ -40,24 +44,34 @@ def paths(tmp_path):
 
 def let_settle():
     """Files that were written just now are not cached."""
-    time.sleep(2 * sources._TICK_NS / 1e9)
+    time.sleep(0.04)
 
 
 @pytest.mark.parametrize("name", ODD)
-def test_any_lines_of_any_file_are_pillows(name):
+def test_any_part_of_any_file_is_pillows(name):
     expected = by_pillow(ODD[name])
     assert np.array_equal(Images([ODD[name]], dtype="uint8", exif=False)[0], expected)
-    for bottom in range(1, expected.shape[1]):
-        lines = decode.open_encoded(ODD[name], name, AS_STORED).lines(bottom // 2, bottom)
-        assert np.array_equal(lines.transpose(2, 0, 1), expected[:, bottom // 2 : bottom]), bottom
+    image = Image.fromarray(expected.transpose(1, 2, 0))
+    same = (np.asarray(image)[None], [ODD[name]])
+    for options in (
+        {"crop": "random", "padding": 3},
+        {"crop": "random_resized"},
+        {"crop": "random", "resize": 31},
+    ):
+        rows = []
+        for source in same:
+            torch.manual_seed(0)
+            rows.append(Images(source, size=(9, 20), flip=0.5, exif=False, **options)[[0] * 12])
+        assert_same(*rows)
 
 
-def test_ordinary_jpegs_do_not_need_pillow_and_stop_early(monkeypatch):
-    pytest.importorskip("simplejpeg")
-    monkeypatch.delattr(decode, "_open_in_pillow")
-    for name in ("420.jpg", "grey.jpg", "restarts.jpg", "turned.jpg"):
-        assert len(decode.open_encoded(ODD[name], name, AS_STORED).lines(0, 10).base) == 12
-    decode.open_encoded(ODD["progressive.jpg"], "", decode.Reading()).whole()
+@pytest.mark.native
+def test_ordinary_jpegs_are_not_decoded_by_pillow(monkeypatch):
+    images = Images(
+        [ODD[name] for name in ("420.jpg", "grey.jpg", "restarts.jpg", "turned.jpg")], resize=(8, 8)
+    )
+    monkeypatch.delattr(ImageFile.ImageFile, "load")
+    assert images[:].shape == (4, 3, 8, 8)
 
 
 def test_damaged_jpegs_give_pillows_pixels_or_an_error():
@@ -142,17 +156,16 @@ def test_sources_as_people_give_them(paths):
     assert len(Images([], cache=True)) == 0
 
 
-def test_missing_libraries(monkeypatch, caplog, request):
-    request.addfinalizer(decode.libraries.cache_clear)
-    decode.libraries.cache_clear()
-    monkeypatch.setitem(sys.modules, "simplejpeg", None)
-    assert np.array_equal(Images([JPEG], dtype="uint8")[0], by_pillow(JPEG))
-    assert "more slowly" in caplog.text
-    decode.libraries.cache_clear()
-    monkeypatch.setitem(sys.modules, "PIL", None)
-    with pytest.raises(ImportError, match="`images` extra"):
-        Images([JPEG])
-    assert Images(np.zeros((1, 4, 4), np.uint8), resize=2)[0].shape == (1, 2, 2)
+def test_without_pillow_files_are_refused_and_arrays_are_resized():
+    program = """
+import sys, numpy, pytest
+sys.modules["PIL"] = None
+from slabloader import Images
+with pytest.raises(ImportError, match="`images` extra"):
+    Images([b""])
+assert Images(numpy.full((1, 4, 4), 255, "uint8"), resize=2)[0].tolist() == [[[1, 1], [1, 1]]]
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 @pytest.mark.parametrize(
@@ -169,7 +182,7 @@ def test_the_cache_changes_no_pixel_and_decodes_once(paths, decodes, options, as
         decodes.clear()
         epochs.append([images[:] for _ in range(3)])
     assert_same(*epochs)
-    assert len(decodes) == images.stats()["cached"] == 8
+    assert images.stats()["cached"] == 8 and len(decodes) == (0 if as_bytes else 8)
 
 
 def test_other_processes_and_copies_share_the_cache(paths, decodes, start):
@@ -211,7 +224,7 @@ def test_a_changed_file_gives_no_stale_pixels(tmp_path):
 
 
 def test_a_file_that_could_still_change_unseen_is_not_cached(paths, monkeypatch):
-    monkeypatch.setattr(sources, "_TICK_NS", 10**12)
+    monkeypatch.setattr(time, "time_ns", lambda: paths[0].stat().st_ctime_ns + 1000)
     images = Images(paths, cache=True)
     images[0]
     assert images.stats()["cached"] == 0

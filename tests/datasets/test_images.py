@@ -1,99 +1,75 @@
-"""Images on arrays: the kernel against NumPy, and the arguments."""
+"""Images on arrays: the rows against NumPy and Pillow, and the arguments."""
 
-import ctypes
-import mmap
 import os
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch.utils.data import default_collate
 
-from slabloader import ArrayDataset, Images
-from slabloader.datasets.images.values import PlainCropper, Values, new_cropper
-from tests.datasets.helpers import Field, assert_same, gathered
+from slabloader import ArrayDataset, DataLoader, Images
+from tests.datasets.helpers import assert_same, gathered
+from tests.datasets.image_files import odd_files
 
 PIXELS = np.random.default_rng(0).integers(256, size=(6, 20, 24, 3), dtype=np.uint8)
 DTYPES = [torch.uint8, torch.int64, torch.float16, torch.bfloat16, torch.float32, torch.float64]
 
 
-def assert_crops_like_numpy(images, windows, size, dtype, batch_bytes=0, threads=1):
-    channels, windows = images.shape[3], np.array(windows, np.int64)
-    numbers = tuple(np.linspace(0.2, 0.6, channels)) if dtype.is_floating_point else None
-    values, results = Values(channels, dtype, numbers, numbers, tuple(range(251, 256))[:channels]), []
-    for cropper in (new_cropper(values, *size), PlainCropper(values, *size)):
-        field = Field((len(windows), channels, *size), dtype)
-        cropper.write(images, windows, field.address, batch_bytes, threads)
-        results.append(field.result())
-    assert_same(*results)
-
-
-@pytest.mark.native
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_the_kernel_equals_numpy(dtype):
+def test_any_layout_is_cut_padded_and_flipped_as_numpy_does_it(dtype):
     random = np.random.default_rng(1)
-    for turn in range(60):
-        height, width, tall, wide = random.integers(1, 90, 4).tolist()
+    for turn in range(12):
+        height, width, (down, across) = (
+            *random.integers(5, 70, 2).tolist(),
+            random.integers(-2, 3, 2).tolist(),
+        )
         images = random.integers(256, size=(2, height, width, turn % 5 + 1), dtype=np.uint8)
         planar = np.ascontiguousarray(images.transpose(0, 3, 1, 2)).transpose(0, 2, 3, 1)
         constant = np.broadcast_to(images[:, :, :1], images.shape)
         images = [images, images[::-1, ::-1, ::-1, ::-1], planar, constant][turn % 4]
-        windows = random.integers([0, -tall - 2, -wide - 2, 0], [2, height + 2, width + 2, 2], (6, 4))
-        windows = [*windows, (1, 0, 0, 0), (1, 0, 0, 1)]
-        assert_crops_like_numpy(images, windows, (tall, wide), dtype, batch_bytes=(turn % 3 == 0) << 30)
+        padded = np.pad(images, [(0, 0), (2, 2), (2, 2), (0, 0)], constant_values=251)
+        rows = padded[:, 2 - down : height + 2 + down, 2 - across : width + 2 + across].transpose(0, 3, 1, 2)
+        expected = torch.from_numpy(rows[..., :: -1 if turn % 2 else 1].copy())
+        if dtype.is_floating_point:
+            expected = expected.to(torch.promote_types(dtype, torch.float32)) / 255
+        options = {"size": rows.shape[2:], "crop": "center", "flip": turn % 2, "fill": 251, "dtype": dtype}
+        assert_same(next(iter(DataLoader(ArrayDataset(Images(images, **options)), 2))), [expected.to(dtype)])
 
 
-@pytest.mark.native
-def test_lines_longer_than_a_tile_on_several_threads():
-    images = np.random.default_rng(2).integers(256, size=(3, 9, 5001, 3), dtype=np.uint8)
-    windows = [(at % 3, at - 4, 3 - at, at % 2) for at in range(9)]
-    assert_crops_like_numpy(images, windows, (9, 4999), torch.float32, 1 << 30, threads=2)
-
-
-@pytest.mark.native
-@pytest.mark.parametrize("channels", [1, 2, 3, 4])
-def test_nothing_is_read_outside_the_image(channels):
-    page = mmap.PAGESIZE
-    memory = np.frombuffer(mmap.mmap(-1, 3 * page), np.uint8)
-    for start in (0, 2 * page):
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + start), page, 0) == 0
-    for width in (15, 16, 17, 32):
-        for start in (page, 2 * page - width * channels):
-            image = memory[start : start + width * channels].reshape(1, 1, width, channels)
-            windows = [(0, top, left, flip) for top in (-1, 0) for left in (-1, 0, 1) for flip in (0, 1)]
-            assert_crops_like_numpy(image, windows, (2, width), torch.uint8)
-
-
-@pytest.mark.native
-def test_the_bridge_checks_what_it_reads():
-    cropper, field = new_cropper(Values(3, torch.uint8, None, None), 2, 2), Field((1, 3, 2, 2), torch.uint8)
-    for images, window in [
-        (PIXELS, [6, 0, 0, 0]),
-        (PIXELS, [-1, 0, 0, 0]),
-        (PIXELS, [0, 2**63 - 1, 0, 0]),
-        (PIXELS, [0, 0, 0]),
-        (PIXELS[..., :2], [0, 0, 0, 0]),
-        (PIXELS[0], [0, 0, 0, 0]),
-    ]:
-        with pytest.raises((IndexError, ValueError)):
-            cropper.write(images, np.array([window], np.int64), field.address, 0, 1)
+@pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
+def test_a_resize_is_pillows(interpolation):
+    random, method = np.random.default_rng(0), Image.Resampling[interpolation.upper()]
+    for height, width, *size in random.integers(5, 120, (40, 4)).tolist():
+        pixels = random.choice(np.uint8([0, 255]), (1, height, width, 3))
+        expected = np.asarray(Image.fromarray(pixels[0]).resize(size[::-1], method)).transpose(2, 0, 1)
+        assert np.array_equal(
+            Images(pixels, resize=size, interpolation=interpolation, dtype="uint8")[0], expected
+        )
 
 
 def checksum():
     torch.manual_seed(0)
-    images = Images(PIXELS, size=(19, 23), crop="random", padding=3, flip=0.5, mean=0.4, std=0.3)
-    return images[:].numpy().view(np.uint32).cumsum(dtype=np.uint64).sum()
+    rows = [
+        Images(source, size=(19, 23), flip=0.5, mean=0.4, std=0.3, **options)[:].flatten()
+        for source in (PIXELS, PIXELS[..., :2], list(odd_files().values()))
+        for options in (
+            {"crop": "random", "padding": 3},
+            {"crop": "center", "resize": 15},
+            {"crop": "random_resized", "resize": 30, "interpolation": "bicubic"},
+        )
+    ]
+    return zlib.crc32(torch.cat(rows).numpy())
 
 
-def test_other_platforms_give_the_same(monkeypatch):
+def test_other_platforms_give_the_same():
     program = "from tests.datasets.test_images import checksum; print(checksum())"
-    environment, root = os.environ | {"SLABLOADER_KERNELS": "portable"}, Path(__file__).parents[2]
+    environment, root = os.environ | {"SLABLOADER_PORTABLE": "1"}, Path(__file__).parents[2]
     found = subprocess.check_output([sys.executable, "-c", program], env=environment, cwd=root)
-    assert int(found) == checksum()
-    monkeypatch.setattr("slabloader.datasets.images.values.Cropper", None)
     assert int(found) == checksum()
 
 
@@ -152,7 +128,7 @@ def test_a_read_only_memmap_and_many_channels_resize(tmp_path):
     np.save(tmp_path / "pixels.npy", np.tile(PIXELS, 2))
     wide = Images(np.load(tmp_path / "pixels.npy", mmap_mode="r"), resize=10, dtype="uint8")[1]
     assert wide.shape == (6, 10, 12)
-    assert (wide[3:].int() - Images(PIXELS, resize=10, dtype="uint8")[1]).abs().max() <= 2
+    assert_same(wide[3:], Images(PIXELS, resize=10, dtype="uint8")[1])
 
 
 def test_indexing():

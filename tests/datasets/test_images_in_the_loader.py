@@ -9,7 +9,6 @@ import torch
 from torch.utils.data import Subset
 
 from slabloader import ArrayDataset, CollateError, DataLoader, Images
-from slabloader.datasets.images import sources
 from slabloader.datasets.images.rendering import Rendering
 from tests.datasets.helpers import assert_same
 from tests.datasets.image_files import photos
@@ -128,10 +127,12 @@ def test_a_missing_file_is_raised_as_it_is(paths, workers):
 
 
 def test_a_file_that_kills_its_decoder_is_found(paths, monkeypatch):
-    def read(path, stock=sources._read):
-        return os.kill(os.getpid(), signal.SIGKILL) if path == str(paths[BAD]) else stock(path)
+    def deadly(path, *arguments, stock=open, **options):
+        if path == str(paths[BAD]):
+            os.kill(os.getpid(), signal.SIGKILL)
+        return stock(path, *arguments, **options)
 
-    monkeypatch.setattr(sources, "_read", read)
+    monkeypatch.setattr("builtins.open", deadly)
     loader = DataLoader(of_files(paths), 5, num_workers=1, on_error="skip")
     assert sum(len(labels) for _, labels in loader) == COUNT - 1
     assert [bad.description for bad in loader.bad_samples] == [str(paths[BAD])]

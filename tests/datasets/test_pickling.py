@@ -88,7 +88,7 @@ saved = pickle.dumps(SharedCache(dataset, key="k", transform=list).fill())
 row, name = pickle.loads(saved)[-1]
 assert len(saved) < 10_000 and (row == rows[-1] / 2).all() and name == "997"
 assert plan_gather(ArrayDataset(rows)) is None
-assert not [name for name in sys.modules if name.endswith(("._rows", "._shared", "._crop"))]
+assert not [name for name in sys.modules if name.endswith(("._rows", "._shared", "._engine"))]
 """
 
 

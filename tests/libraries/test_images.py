@@ -16,7 +16,6 @@ from slabloader.datasets.images.arguments import checked_geometry
 from tests.datasets.image_files import odd_files, photo, write
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-MOST_LEVELS, MEAN_LEVELS = 2, 0.3  # of 255: the tolerance that the docstring of Images states for each resize
 
 
 @pytest.fixture(autouse=True)
@@ -32,9 +31,8 @@ def batch_of(images):
     return next(iter(DataLoader(ArrayDataset(images), len(images))))[0]
 
 
-def assert_close(ours, image, most=MOST_LEVELS):
-    difference = (ours.float() - transforms.PILToTensor()(image)).abs()
-    assert difference.max() <= most and difference.mean() <= MEAN_LEVELS
+def assert_equal(ours, image):
+    assert torch.equal(ours, transforms.PILToTensor()(image))
 
 
 @pytest.mark.parametrize("size", [(53, 67), (20, 33), (22, 32), (56, 70), (58, 30)], ids=str)
@@ -99,7 +97,7 @@ def test_resized_crops_have_the_same_distribution(height, width, scale, ratio):
 
 
 @pytest.mark.parametrize(("height", "width"), [(375, 500), (64, 48), (900, 700)])
-def test_resized_crops_are_within_the_tolerance(tmp_path, height, width):
+def test_resized_crops_are_torchvisions(tmp_path, height, width):
     files = {
         name: data for name, data in odd_files(height, width).items() if name.startswith(("4", "one", "cm"))
     }
@@ -109,33 +107,22 @@ def test_resized_crops_are_within_the_tolerance(tmp_path, height, width):
     torch.manual_seed(1)
     for row, path, box in zip(rows, paths, boxes(len(paths), height, width), strict=True):
         image = datasets.folder.pil_loader(path)
-        assert_close(row, transforms.functional.resized_crop(image, *box, (224, 200)))
+        assert_equal(row, transforms.functional.resized_crop(image, *box, (224, 200)))
 
 
 @pytest.mark.parametrize("mode", ["RGB", "L"])
-def test_resize_is_within_the_tolerance(mode):
+@pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
+def test_a_resize_is_torchvisions(mode, interpolation):
+    options = {"interpolation": interpolation, "dtype": "uint8"}
     for size, resize in itertools.product([(375, 500), (333, 100), (28, 28)], [256, 37, (40, 90)]):
         image = photo(0, *size).convert(mode)
-        pixels, expected = np.asarray(image)[None], transforms.Resize(resize)(image)
-        assert_close(Images(pixels, resize=resize, dtype="uint8")[0], expected)
-        cropped = Images(pixels, resize=resize, size=32, crop="center", dtype="uint8")
-        assert_close(batch_of(cropped)[0], transforms.CenterCrop(32)(expected))
-
-
-def test_noise_is_within_the_tolerance_too():
-    random = np.random.default_rng(0)
-    for height, width, *size in random.integers(1, 120, (100, 4)).tolist():
-        pixels = random.choice(np.uint8([0, 255]), (1, height, width, 3))
-        expected = transforms.Resize(size)(Image.fromarray(pixels[0]))
-        assert_close(Images(pixels, resize=size, dtype="uint8")[0], expected)
-
-
-def test_bicubic_is_within_its_tolerance():
-    bicubic = transforms.InterpolationMode.BICUBIC
-    for size, resize in itertools.product([(375, 500), (333, 100), (28, 28)], [256, 37, (40, 90)]):
-        image = photo(0, *size)
-        ours = Images(np.asarray(image)[None], resize=resize, interpolation="bicubic", dtype="uint8")[0]
-        assert_close(ours, transforms.Resize(resize, bicubic)(image), most=3)
+        pixels, expected = (
+            np.asarray(image)[None],
+            transforms.Resize(resize, transforms.InterpolationMode(interpolation))(image),
+        )
+        assert_equal(Images(pixels, resize=resize, **options)[0], expected)
+        cropped = Images(pixels, resize=resize, size=32, crop="center", **options)
+        assert_equal(batch_of(cropped)[0], transforms.CenterCrop(32)(expected))
 
 
 @pytest.mark.parametrize("fill", [255, (124, 116, 104)], ids=str)

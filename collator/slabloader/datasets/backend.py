@@ -9,7 +9,6 @@ from slabloader.system.native import NATIVE
 from slabloader.torch_internals import is_spawning
 
 if TYPE_CHECKING or NATIVE:
-    from slabloader.datasets._crop import Cropper
     from slabloader.datasets.arrays import _rows as kernels
     from slabloader.datasets.cache.fill import fill
     from slabloader.datasets.cache.linux import MemoryFile, file_behind
@@ -18,18 +17,9 @@ if TYPE_CHECKING or NATIVE:
 else:
     from slabloader.datasets.cache.portable import MemoryFile
 
-    Cropper = ReadThrough = Store = file_behind = fill = kernels = None
+    ReadThrough = Store = file_behind = fill = kernels = None
 
-__all__ = [
-    "Cropper",
-    "MemoryFile",
-    "ReadThrough",
-    "Store",
-    "can_pass_descriptors",
-    "file_behind",
-    "fill",
-    "kernels",
-]
+__all__ = ["MemoryFile", "ReadThrough", "Store", "can_pass_descriptors", "file_behind", "fill", "kernels"]
 
 
 def can_pass_descriptors() -> bool:

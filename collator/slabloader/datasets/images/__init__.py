@@ -1,1 +1,1 @@
-"""The `Images` column: a source gives pictures, the geometry chooses windows, and the output writes them."""
+"""The `Images` column: a source gives pictures, the geometry chooses regions, and the engine renders them."""

@@ -49,10 +49,9 @@ class Images:
 
     `images[i]` is a tensor, channel first, with a new crop at each read. Crops follow torch's global
     generator, so under one seed torch's loader gives the same batches. They have torchvision's distribution,
-    but are not its very crops. Where nothing is resized or turned, the pixels of files of up to 8 bits equal
-    `ImageFolder`'s bit for bit, so transparency is dropped. A nearest resize equals Pillow's. A bilinear one
-    is within 2 levels of 255, and within 0.3 on average. A bicubic one is within 3 on photographs, and can
-    differ by more at hard edges, as Pillow's own versions do.
+    but are not its very crops. The pixels of a crop or a resize equal Pillow's bit for bit, as in
+    `ImageFolder`, so transparency is dropped. Where Pillow is not installed, torch resizes arrays, which can
+    differ by a few levels of 255.
 
     A 16-bit grey file is scaled by its range, and floats keep its full depth. Of 16-bit colour, Pillow reads
     the upper 8 bits. A file of floats, or of signed or 32-bit shades, has no range and is a bad sample.

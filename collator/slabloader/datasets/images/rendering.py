@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 
 from slabloader.datasets.draws import Keys, uniforms
 from slabloader.datasets.images.geometry import FLIP, Geometry, Size
-from slabloader.datasets.images.picture import Picture, Pixels, resized
+from slabloader.datasets.images.picture import Picture, Pixels, engines_resizer, resized
 from slabloader.datasets.images.sources import EncodedFiles, PixelArray
-from slabloader.datasets.images.values import PlainCropper, Values, new_cropper
+from slabloader.datasets.images.values import Values, table_of, write_in_numpy
 from slabloader.errors import is_from_a_handler
+from slabloader.pixels import Renderer, plan
 
 
 class BadImageInBatch(Exception):
@@ -38,19 +39,27 @@ class Rendering:
         self.reads_files: bool = isinstance(source, EncodedFiles) or bool(leader and leader.reads_files)
         self.last_read = threading.local()  # its positions and keys, for the columns that follow this one
         size = geometry.size or (geometry.resize if isinstance(geometry.resize, tuple) else None)
-        self._only_cuts = False  # then no Python runs for single images
+        resizes = geometry.resize is not None or geometry.crop == "random_resized"
+        # It checks itself now, so that forked workers need not.
+        self._resizer = engines_resizer(geometry.interpolation) if resizes else None
+        self._has_engine = Renderer is not None and all(0 <= number <= 255 for number in values.fill)
+        self._is_one_call = False  # Then no Python runs for single images.
         if isinstance(source, PixelArray):
-            stored = source.images().shape[1:3]
-            size = size or geometry.after_resize(*stored)
-            is_resized = geometry.crop == "random_resized" or geometry.after_resize(*stored) != stored
-            self._only_cuts = source.images().dtype == np.uint8 and not (is_resized or self.reads_files)
+            size = size or geometry.after_resize(*source.images().shape[1:3])
+            self._is_one_call = (
+                source.images().dtype == np.uint8
+                and (self._resizer is not None or not resizes)
+                and not (geometry.crop == "random_resized" or self.reads_files)
+            )
         self.row_shape = None if size is None else (values.channels, *size)
-        self._cropper = None if size is None else new_cropper(values, *size)
+        self._renderer = self._new_renderer(values, size) if size and self._has_engine else None
 
     def row(self, index: int, keys: Keys | None) -> torch.Tensor:
         numbers = self._numbers(keys, 1)[0].tolist()
         picture = self._open(index)
-        size = self.row_shape[1:] if self.row_shape else picture[:2]
+        size = (
+            self.row_shape[1:] if self.row_shape else self.geometry.after_resize(*picture.size_before_resize)
+        )
         row = torch.empty((picture.channels, *size), dtype=self.dtype, device="cpu")
         self._draw(index, picture, size, numbers, row.data_ptr(), 0)
         return row
@@ -59,15 +68,21 @@ class Rendering:
         self, indices: NDArray[np.int64], address: int, threads: int, keys: Keys | None = None
     ) -> None:
         """The indices are in range, or count from the end."""
-        assert self.row_shape is not None and self._cropper is not None
+        assert self.row_shape is not None
         count, row_bytes = len(indices), math.prod(self.row_shape) * self.dtype.itemsize
         indices, numbers = indices % max(len(self.source), 1), self._numbers(keys, count)
-        if self._only_cuts and isinstance(self.source, PixelArray):
-            images, windows = self.source.images(), np.empty((count, 4), np.int64)
-            windows[:, 0], windows[:, 3] = indices, numbers[:, FLIP] < self.geometry.flip
-            windows[:, 1], windows[:, 2] = self.geometry.corner(images.shape[1], images.shape[2], numbers.T)
-            return self._cropper.write(images, windows, address, count * row_bytes, threads)
         size = self.row_shape[1:]
+        if self._is_one_call and self._renderer and isinstance(self.source, PixelArray):
+            images = self.source.images()
+            steps, scaled = (
+                plan.whole(indices, *images.shape[1:3]),
+                self.geometry.after_resize(*images.shape[1:3]),
+            )
+            steps[:, plan.RESIZED_HEIGHT], steps[:, plan.RESIZED_WIDTH] = scaled
+            steps[:, plan.WINDOW_TOP], steps[:, plan.WINDOW_LEFT] = self.geometry.corner(*scaled, numbers.T)
+            steps[:, plan.FLIPS] = numbers[:, FLIP] < self.geometry.flip
+            self._renderer.write(images, steps, address, threads=threads)
+            return
         try:
             for row, (index, own) in enumerate(zip(indices.tolist(), numbers.tolist(), strict=True)):
                 if (picture := self._open(index)).channels != self.row_shape[0]:
@@ -80,6 +95,8 @@ class Rendering:
 
     def _open(self, index: int) -> Picture:
         picture = self.source.open(index, self.geometry)
+        if misfit := self.geometry.misfit(*self.geometry.after_resize(*picture.size_before_resize)):
+            raise ValueError(f"{self._name(index)} {misfit}")
         if (leader := self.leader) is not None:
             own, other = picture.size_before_resize, leader._open(index).size_before_resize
             if own != other:
@@ -106,32 +123,50 @@ class Rendering:
         address: int,
         batch_bytes: int,
     ) -> None:
-        geometry = self.geometry
+        geometry, values = self.geometry, self.values
+        if picture.channels != values.channels:  # It is a grey file among colour ones, or the reverse.
+            values = values._replace(channels=picture.channels, fill=values.fill[:1] * picture.channels)
+        scaled = geometry.after_resize(*picture.size_before_resize)
         if geometry.crop == "random_resized":
-            top, left, tall, wide = geometry.box(picture.height, picture.width, numbers)
-            pixels = resized(
-                picture.lines(top, top + tall)[:, left : left + wide], size, geometry.interpolation
-            )
-            top = left = 0
+            picture = picture.resized(scaled, geometry.interpolation)
+            (top, left, tall, wide), scaled, corner = geometry.box(*scaled, numbers), size, (0, 0)
         else:
-            top, left = map(int, geometry.corner(picture.height, picture.width, numbers))
-            first, last = (min(max(line, 0), picture.height) for line in (top, top + size[0]))
-            pixels, top = picture.lines(first, last), top - first
-        window = np.array([(0, top, left, numbers[FLIP] < geometry.flip)], np.int64)
-        self._cropper_for(index, pixels, size).write(pixels[None], window, address, batch_bytes, 1)
+            (top, left, tall, wide), corner = (0, 0, *picture.size), geometry.corner(*scaled, numbers)
+        step = [0, top, left, tall, wide, *scaled, *map(int, corner), numbers[FLIP] < geometry.flip]
+        renderer = self._renderer
+        if self._has_engine and (renderer is None or values is not self.values):
+            renderer = self._new_renderer(values, size)
+        engine_resizes = self._resizer is not None or (tall, wide) == scaled
 
-    def _cropper_for(self, index: int, pixels: Pixels, size: Size) -> Any:
-        values = self.values
-        if (channels := pixels.shape[2]) != values.channels:  # a grey file among colour ones, or the reverse
-            values = values._replace(channels=channels, fill=values.fill and values.fill[:1] * channels)
-        if pixels.dtype == np.uint8:
-            return self._cropper if self._cropper and values is self.values else new_cropper(values, *size)
-        if values.keeps_labels and pixels.size:
-            limits = torch.iinfo(self.dtype)
-            for label in (int(pixels.min()), int(pixels.max())):
-                if not limits.min <= label <= limits.max:
-                    raise ValueError(
-                        f"{self._name(index)} holds the label {label}, which {self.dtype} cannot. "
-                        'Give dtype="int64".'
-                    )
-        return PlainCropper(values, *size)
+        def is_rendered(source: Any) -> bool:
+            steps = np.array([step], np.int32)
+            return renderer is not None and not renderer.write(
+                [source], steps, address, batch_bytes=batch_bytes
+            )
+
+        if engine_resizes and picture.jpeg is not None and is_rendered(picture.jpeg):
+            return
+        pixels = picture.pixels()
+        if not (renderer and engine_resizes and pixels.dtype == np.uint8):
+            pixels = pixels[top : top + tall, left : left + wide]
+            pixels = pixels if (tall, wide) == scaled else resized(pixels, scaled, geometry.interpolation)
+            step[plan.TOP : plan.WIDTH + 1] = 0, 0, *scaled
+        if not (pixels.dtype == np.uint8 and is_rendered(pixels)):
+            self._check_labels(index, pixels)
+            write_in_numpy(values, size, pixels, step, address)
+
+    def _new_renderer(self, values: Values, size: Size) -> "Renderer":
+        return Renderer(
+            (values.channels, *size), table=table_of(values), resizer=self._resizer, fill=values.fill
+        )
+
+    def _check_labels(self, index: int, pixels: Pixels) -> None:
+        if not self.values.keeps_labels:
+            return
+        limits = torch.iinfo(self.dtype)
+        for label in (int(pixels.min()), int(pixels.max())):
+            if not limits.min <= label <= limits.max:
+                raise ValueError(
+                    f"{self._name(index)} holds the label {label}, which {self.dtype} cannot. "
+                    'Give dtype="int64".'
+                )

@@ -1,4 +1,4 @@
-"""Where pictures come from: an array of pixels, or encoded files. Both give them after `resize`."""
+"""Where pictures come from: an array of pixels, or encoded files."""
 
 import os
 import time
@@ -10,26 +10,16 @@ import numpy as np
 import torch
 
 from slabloader.datasets.cache.pixels import PixelCache, key_of_bytes
-from slabloader.datasets.images.decode import Reading, check_pixel_limit, libraries, open_encoded
+from slabloader.datasets.images.decode import Reading, check_pixel_limit, open_encoded, pillow
 from slabloader.datasets.images.geometry import Geometry
-from slabloader.datasets.images.picture import Picture, Pixels, resized
+from slabloader.datasets.images.picture import Picture, Pixels
+from slabloader.pixels import why_no_decoder
 
 ENCODED = (bytes, bytearray, memoryview)
 _IDENTIFYING_ITEMS = 64
 # A file that is written twice within one tick of its file system's clock keeps its times. So it is cached
 # only once it is older than that: a tick of the kernel's, or two seconds where times have no fractions.
 _TICK_NS, _COARSE_TICK_NS = 20_000_000, 2_000_000_000
-
-
-def _after_resize(picture: Picture, geometry: Geometry) -> Picture:
-    size = geometry.after_resize(picture.height, picture.width)
-    if size == picture[:2]:
-        return picture
-
-    def lines(top: int, bottom: int) -> Pixels:
-        return resized(picture.whole(), size, geometry.interpolation)[top:bottom]
-
-    return picture._replace(height=size[0], width=size[1], lines=lines)
 
 
 class PixelArray:
@@ -48,14 +38,16 @@ class PixelArray:
         return None
 
     def open(self, index: int, geometry: Geometry) -> Picture:
-        return _after_resize(Picture.of(self.images()[index]), geometry)
+        pixels = self.images()[index]
+        return Picture(pixels.shape[:2], pixels.shape[2], lambda: pixels, pixels.shape[:2])
 
 
 class EncodedFiles:
     """Each item is a path or encoded bytes."""
 
     def __init__(self, items: Sequence[Any], reading: Reading) -> None:
-        libraries()  # a missing one is reported now, and forked workers need not import them
+        pillow()  # If it is missing, that is reported now.
+        why_no_decoder()  # Forked workers then need not repeat the decoder's self-check.
         self.items, self._length, self.reading = items, len(items), reading
         self.cache: PixelCache | None = None
 
@@ -75,6 +67,7 @@ class EncodedFiles:
         return os.fsdecode(item) if isinstance(item, str | os.PathLike) else None
 
     def open(self, index: int, geometry: Geometry) -> Picture:
+        """With a cache, the picture comes as it is after `resize`."""
         item = self.items[index]
         is_encoded = isinstance(item, ENCODED)
         if not is_encoded and not isinstance(item, str | os.PathLike):
@@ -83,22 +76,18 @@ class EncodedFiles:
         # The key is taken first, so that a change during the read voids it.
         cache, key = self.cache, self.cache and _key(index, item)
         if cache and key and (cached := cache.get_with_origin(key)):
-            return _croppable(Picture.of(cached[0])._replace(size_before_resize=cached[1]), geometry, name)
+            pixels, origin = cached
+            channels = pixels.shape[2] if self.reading.keeps_labels else 3
+            return Picture(pixels.shape[:2], channels, lambda: pixels, origin)
         picture = open_encoded(bytes(item) if is_encoded else _read(item), name, self.reading)
-        if geometry.resize is not None:
-            size = geometry.after_resize(picture.height, picture.width)
+        size = geometry.after_resize(*picture.size)
+        if size != picture.size:
             check_pixel_limit(*size, f"{name}, after resize,")
-            picture = _after_resize(picture, geometry)
-        if cache and key and cache.has_room(picture.height * picture.width * picture.channels):
-            cache.put(key, pixels := picture.whole(), picture.size_before_resize)
-            picture = picture._replace(lines=Picture.of(pixels).lines)
-        return _croppable(picture, geometry, name)
-
-
-def _croppable(picture: Picture, geometry: Geometry, name: str) -> Picture:
-    if misfit := geometry.misfit(picture.height, picture.width):
-        raise ValueError(f"{name} {misfit}")
-    return picture
+        if cache and key and cache.has_room(size[0] * size[1] * picture.channels):
+            pixels = picture.resized(size, geometry.interpolation).pixels()
+            cache.put(key, pixels, picture.size)
+            return Picture(size, picture.channels, lambda: pixels, picture.size)
+        return picture
 
 
 def _read(path: Any) -> bytes:

@@ -5,11 +5,22 @@ cimport numpy as cnp
 from cpython.number cimport PyNumber_AsSsize_t
 from libc.stdint cimport int64_t, uintptr_t
 
-from conversions cimport *
-
 cnp.import_array()
 
 cdef extern from "convert.h" nogil:
+    ctypedef struct convert_steps:
+        const char *divide
+        const char *mean
+        const char *std
+        const char *table
+    ctypedef void (*convert_kernel)()
+    ctypedef struct conversion:
+        convert_kernel kernel
+        convert_steps steps
+        size_t item_bytes
+        bint per_channel
+    convert_kernel convert_by_arithmetic(const char *, const char *)
+    convert_kernel convert_by_table(size_t)
     enum: COPY_MAX_DIMS
     ctypedef struct gather_source:
         const char *base
