@@ -7,7 +7,6 @@
 typedef struct {
     bool is_bicubic;
     bool is_short; /* Torch gives the largest weight 15 bits. Pillow gives every weight 22 bits after the point. */
-    bool is_fused; /* The library's compiler has made fused multiply-adds of the cubic. That decides ties. */
 } filter;
 
 typedef struct {

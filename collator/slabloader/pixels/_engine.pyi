@@ -23,7 +23,7 @@ class Jpeg:
 class Resizer:
     """A filter, in the arithmetic of one library. `resizer` makes it."""
 
-    def __init__(self, *, is_bicubic: bool, is_short: bool, is_fused: bool, vertical_first: str) -> None: ...
+    def __init__(self, *, is_bicubic: bool, is_short: bool, vertical_first: str) -> None: ...
     def resize(self, pixels: _Pixels, size: tuple[int, int], window: _Box | None = None) -> _Pixels:
         """The image at this height and width. With a window inside that size, only it is computed."""
 

@@ -1,10 +1,9 @@
 """Finds the variant of our resize that equals the installed Pillow's, or torch's kernel for uint8.
 
-The libraries differ among their releases and builds in the order of the passes, and in whether the compiler
-has fused the multiplications of the cubic. Each variant is tried on inputs that tell them all apart.
+The libraries differ among their releases in the order of the two passes. Each order is tried on inputs that
+tell them all apart.
 """
 
-import itertools
 from collections.abc import Callable
 from typing import Literal
 
@@ -35,7 +34,10 @@ _SHAPES = [
 
 
 def resizer(filter: Filter, like: Library) -> "Resizer":
-    """Equals `Image.resize` on L and RGB, or `interpolate` with antialiasing on uint8. Or raises Unproven."""
+    """Equals `Image.resize` on L and RGB, or `interpolate` with antialiasing on uint8. Or raises Unproven.
+
+    Torch's kernel fails for a new width of 1, in a way that depends on the processor. Ours does not follow it.
+    """
     if filter not in ("bilinear", "bicubic") or like not in ("pillow", "torch"):
         raise ValueError(f"the engine has no {filter!r} filter like that of {like!r}")
     if isinstance(found := _prove_resizer(filter, like), str):
@@ -48,10 +50,8 @@ def _prove_resizer(filter: Filter, like: Library) -> "Resizer":
     stock = _pillows(filter) if like == "pillow" else _torchs(filter)
     probes = [(noise(*shape[:3]), shape[3:]) for shape in _SHAPES]
     cases = [(pixels, size, stock(pixels, size)) for pixels, size in probes]
-    for order, is_fused in itertools.product(("never", "if shrinking more", "if tall"), (False, True)):
-        variant = Resizer(
-            is_bicubic=filter == "bicubic", is_short=like == "torch", is_fused=is_fused, vertical_first=order
-        )
+    for order in ("never", "if shrinking more", "if tall"):
+        variant = Resizer(is_bicubic=filter == "bicubic", is_short=like == "torch", vertical_first=order)
         if all(np.array_equal(variant.resize(pixels, size), result) for pixels, size, result in cases):
             return variant
     raise Unproven(f"the {filter} resize of the installed {like} differs from all that we know")

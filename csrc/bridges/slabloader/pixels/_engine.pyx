@@ -25,7 +25,7 @@ cdef extern from "pixels/jpeg_decode.h" nogil:
 cdef extern from "pixels/render.h" nogil:
     enum: ROW_NOT_DECODED, ROW_WITHOUT_MEMORY
     ctypedef struct filter_kind "filter":
-        bint is_bicubic, is_short, is_fused
+        bint is_bicubic, is_short
     ctypedef struct resize_method:
         filter_kind filter
         int order
@@ -109,8 +109,8 @@ cdef class Jpeg:
 cdef class Resizer:
     cdef resize_method method
 
-    def __init__(self, *, bint is_bicubic, bint is_short, bint is_fused, vertical_first):
-        self.method.filter = filter_kind(is_bicubic, is_short, is_fused)
+    def __init__(self, *, bint is_bicubic, bint is_short, vertical_first):
+        self.method.filter = filter_kind(is_bicubic, is_short)
         self.method.order = VERTICAL_FIRST.index(vertical_first)
 
     def resize(self, pixels, size, window=None):
