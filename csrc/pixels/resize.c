@@ -36,6 +36,13 @@ static bool vertical_pass(resize_job *job, image *pixels) {
     return true;
 }
 
+/* A transposition reads more lines at once than the hardware can follow, and cached pixels are far away. */
+static void prefetch_lines(const image *pixels, int64_t first, int64_t count) {
+    for (int64_t y = first; y < least(first + count, pixels->height); y++)
+        for (int64_t at = 0; at < pixels->width * pixels->channels; at += 64)
+            __builtin_prefetch(pixels->base + y * pixels->line_step + at, 0, 2);
+}
+
 static bool horizontal_pass(resize_job *job, image *pixels, bool in_planes) {
     if (!job->across.outputs) return true;
     const kernel_set *kernels = chosen_kernels();
@@ -49,6 +56,7 @@ static bool horizontal_pass(resize_job *job, image *pixels, bool in_planes) {
     FOR_EACH_PIECE(y, pixels->height, lines) {
         kernels->transpose(before, lines, pixels->base + y * pixels->line_step, pixels->line_step, lines,
                            pixels->width * channels);
+        prefetch_lines(pixels, y + lines, lines);
         kernels->convolve(after, column, before, column, column, &job->across);
         if (!in_planes) kernels->transpose(result + y * bytes, bytes, after, lines, bytes, lines);
         for (int64_t channel = 0; in_planes && channel < channels; channel++)
