@@ -36,7 +36,7 @@ _SHAPES = [
 def resizer(filter: Filter, like: Library) -> "Resizer":
     """Equals `Image.resize` on L and RGB, or `interpolate` with antialiasing on uint8. Or raises Unproven.
 
-    Torch's kernel fails for a new width of 1, in a way that depends on the processor. Ours does not follow it.
+    Torch's kernel fails for a new width of 1, in a way that depends on the processor. Ours does not.
     """
     if filter not in ("bilinear", "bicubic") or like not in ("pillow", "torch"):
         raise ValueError(f"the engine has no {filter!r} filter like that of {like!r}")
