@@ -27,10 +27,8 @@ PAGES = {
         ("Bad samples", _LOADER + "report.bad_samples"),
         ("Recovery", _LOADER + "execution.process.recovery"),
         ("A new worker's proof", _LOADER + "execution.process.proof"),
-        ("Held generators", "slabloader.introspect.walk"),
         ("Resuming", _LOADER + "state"),
         ("The format of a state", _LOADER + "state.format"),
-        ("Dataset checks", _LOADER + "checks"),
     ),
     "collator": ("The collator", "slabloader.Collator", "slabloader.Pad", "slabloader.CollateError"),
     "datasets": (
