@@ -27,7 +27,7 @@ FLOORS = [
     *["loader.fetch", "loader.state", "loader.execution", "loader.runtime", "loader.hooks"],
     *["loader.batch_tensors", "loader.pin_thread", "loader.destination", "loader.device"],
     *["loader.iterator", "loader.torch_names"],
-    *["loader.dataloader", "integrations", "huggingface", "public", "", "boot", "cli", "__main__"],
+    *["loader.dataloader", "integrations", "huggingface", "public", "", "cli", "__main__"],
 ]
 # At any indentation, so also in type hints and functions.
 IMPORT = re.compile(r"^\s*(?:from ([\w.]+) c?import (\([^)]*\)|.*)|c?import ([\w.]+))", re.MULTILINE)

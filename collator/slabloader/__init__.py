@@ -29,7 +29,7 @@ _words = [*sys.orig_argv[-len(sys.argv) :], "", ""]
 _is_launcher = os.path.basename(_words[0]) == "slabloader" and _words[1] in ("run", "compare")
 
 if TYPE_CHECKING or not _is_launcher:
-    # First, since torch may call boot/slabloader_boot.py, which must find none of our modules half imported.
+    # First, since torch may have us join `slabloader run`, which must find none of our modules half imported.
     importlib.import_module("torch")
 
     from slabloader.public import *  # noqa: F403

@@ -34,10 +34,10 @@ def memory_limits() -> Iterator[MemoryLimit]:
     for version, folder in _folders("memory"):
         limit_file, usage_file, prefix = _MEMORY_FILES[version]
         with contextlib.suppress(ValueError):  # no such file, or the limit is "max"
-            if (limit := int(_read(f"{folder}/{limit_file}"))) < _UNLIMITED:
+            if (limit := int(read(f"{folder}/{limit_file}"))) < _UNLIMITED:
                 stat = _counters(f"{folder}/memory.stat")
                 cache = stat.get(f"{prefix}inactive_file", 0) + stat.get(f"{prefix}active_file", 0)
-                yield MemoryLimit(limit, max(0, limit - int(_read(f"{folder}/{usage_file}")) + cache))
+                yield MemoryLimit(limit, max(0, limit - int(read(f"{folder}/{usage_file}")) + cache))
 
 
 def cpu_quota() -> float | None:
@@ -45,7 +45,7 @@ def cpu_quota() -> float | None:
     quotas = []
     for version, folder in _folders("cpu"):
         with contextlib.suppress(ValueError):  # no such file, or the quota is "max"
-            quota, period = map(int, " ".join(_read(f"{folder}/{n}") for n in _CPU_FILES[version]).split())
+            quota, period = map(int, " ".join(read(f"{folder}/{n}") for n in _CPU_FILES[version]).split())
             if quota > 0:
                 quotas.append(quota / period)
     return min(quotas, default=None)
@@ -59,7 +59,7 @@ def oom_counter_file() -> str | None:
 
 def _folders(controller: str) -> Iterator[tuple[int, str]]:
     """(version, folder) of each cgroup that may have this controller, from the process's own upwards."""
-    for line in _read(MEMBERSHIP).splitlines():
+    for line in read(MEMBERSHIP).splitlines():
         _, _, rest = line.partition(":")
         controllers, _, path = rest.partition(":")
         if controllers and controller not in controllers.split(","):
@@ -71,11 +71,12 @@ def _folders(controller: str) -> Iterator[tuple[int, str]]:
 
 
 def _counters(path: str) -> dict[str, int]:
-    pairs = (line.partition(" ") for line in _read(path).splitlines())
+    pairs = (line.partition(" ") for line in read(path).splitlines())
     return {name: int(value) for name, _, value in pairs if value.isdecimal()}
 
 
-def _read(path: str) -> str:
+def read(path: str) -> str:
+    """A small kernel file, or "" if it is not there."""
     try:
         with open(path, "rb", buffering=0) as file:
             return file.read().decode(errors="surrogateescape")

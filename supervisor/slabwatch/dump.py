@@ -83,3 +83,37 @@ def arm() -> int:
         os.close(first)
         _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
     return fd
+
+
+def arm_for_job(warning: int) -> None:
+    """Has a Python that is starting answer for its stacks, and outlive the scheduler's `warning`.
+
+    Some schedulers warn every process. Python still reports the default action, which Lightning needs.
+    """
+
+    def shield(action: int) -> None:
+        if warning and _signal.getsignal(warning) == _signal.SIG_DFL:
+            set_unseen(warning, action)
+
+    def guarded(execute):  # type: ignore[no-untyped-def]
+        """An exec drops handlers, so a request for stacks during it would kill the new program."""
+
+        def execute_safely(*arguments: object, **options: object) -> None:
+            ignore_requests()
+            shield(_signal.SIG_DFL)  # A shell cannot trap what it finds ignored.
+            try:
+                execute(*arguments, **options)
+            finally:
+                shield(_signal.SIG_IGN)
+                arm()
+
+        return execute_safely
+
+    if warning and _signal.getsignal(warning) == _signal.SIG_IGN:  # That is a parent's shield.
+        _signal.signal(warning, _signal.SIG_DFL)
+    # Lightning's teardown sets every signal to what Python has reported for it, which must not be death.
+    for signum in (DUMP_SIGNAL, DUMP_AND_STOP_SIGNAL):
+        _signal.signal(signum, _signal.SIG_IGN)
+    shield(_signal.SIG_IGN)
+    arm()
+    os.execv, os.execve = guarded(os.execv), guarded(os.execve)

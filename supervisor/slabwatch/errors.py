@@ -1,4 +1,4 @@
-"""What the `slabwatch` command reports in one line, with no traceback."""
+"""What both commands report in one line, with no traceback."""
 
 import errno
 import os
@@ -6,12 +6,14 @@ import re
 
 
 class CommandError(Exception):
-    """The message says what is wrong and what to do."""
+    """The message says what is wrong and what to do. A `__cause__` is shown with its traceback."""
+
+    exit_code = 0  # stands for the command's usual code of failure
 
 
-class CannotRun(Exception):
+class CannotRun(CommandError):
     def __init__(self, program: str, code: int) -> None:
-        self.exit_code = 127 if code == errno.ENOENT else 126
+        self.errno, self.exit_code = code, 127 if code == errno.ENOENT else 126
         text = os.strerror(code)
         if os.path.isfile(program) and not os.access(program, os.X_OK):
             text = "it is not executable. Put its interpreter in front, such as `python`"

@@ -16,7 +16,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from slabwatch import cgroups
-from slabwatch._process import (
+from slabwatch._process import (  # noqa: F401
     KILL_TIMEOUT_S,
     MAX_PACKET,
     Mapping,
@@ -38,30 +38,8 @@ from slabwatch._process import (
     survive_signal,
     tag_of,
 )
-from slabwatch.dump import new_memfd
-
-__all__ = [
-    "KILL_TIMEOUT_S",
-    "MAX_PACKET",
-    "Mapping",
-    "SupervisorHandle",
-    "become_subreaper",
-    "descendants",
-    "die_with_parent",
-    "end_all_groups",
-    "handled_signals",
-    "memory_fence",
-    "new_memfd",
-    "open_pidfd",
-    "open_signalfd",
-    "receive",
-    "send",
-    "set_tag",
-    "signal_main_thread",
-    "signal_on_parent_death",
-    "survive_signal",
-    "tag_of",
-]
+from slabwatch.cgroups import read
+from slabwatch.dump import new_memfd  # noqa: F401
 
 _FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, pid
 _CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
@@ -79,15 +57,6 @@ def unblock_signals(keep: Iterable[int] = ()) -> None:
 
 def reset_signal(signum: int, handler: object = _signal.SIG_DFL) -> None:
     _signal.signal(signum, handler)
-
-
-def read(path: str) -> str:
-    """A small kernel file, or "" if it is not there."""
-    try:
-        with open(path, "rb", buffering=0) as file:
-            return file.read().decode(errors="replace")
-    except OSError:
-        return ""
 
 
 def field(text: str, name: str) -> str:

@@ -99,7 +99,11 @@ class _Ballot:
 
 
 def _timeout(distributed: Any) -> Any:
-    """A job may have raised its own for a long evaluation on one rank, and the others wait in the vote."""
+    """A job may have raised its own for a long evaluation on one rank, and the others wait in the vote.
+
+    Torch has no public way to read a group's timeout. Its store's is another one if the job brings the store.
+    Without these private names, the vote has torch's default.
+    """
     world, timeouts = distributed.group.WORLD, [distributed.default_pg_timeout]
     for device in getattr(world, "_device_types", ()):
         with contextlib.suppress(AttributeError, RuntimeError):  # not every backend tells

@@ -1,8 +1,6 @@
 import dataclasses
 import gzip
-import os
 import struct
-import sys
 
 import numpy as np
 import pytest
@@ -20,20 +18,14 @@ class Result:
 
 @pytest.fixture
 def command(capsys, monkeypatch, tmp_path):
-    """Runs `slabloader ...` in this process, and forgets what it imported from the test's folder."""
+    """Runs `slabloader ...` in this process."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr(sys, "argv", list(sys.argv))
-    before = set(sys.modules)
 
     def run(*words):
         try:
             code = main([str(word) for word in words])
         except SystemExit as error:
             code = error.code
-        for name in set(sys.modules) - before:
-            if str(vars(sys.modules[name]).get("__file__")).startswith(os.fspath(tmp_path)):
-                del sys.modules[name]
         return Result(code, *capsys.readouterr())
 
     return run

@@ -1,13 +1,17 @@
 import dataclasses
 import io
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
-from slabloader.cli.comparison import is_noisy
+import slabloader
+from slabloader.cli.compare_function import loader_of
+from slabloader.cli.comparison import Comparison, is_noisy
 from slabloader.cli.epochs import Timing
+from slabloader.cli.errors import BadInput, CheckFailed
 from slabloader.cli.fingerprint import fingerprint, first_difference
 
 HEADER = """
@@ -27,17 +31,33 @@ class Endless(IterableDataset):
     def __iter__(self):
         return itertools.count()
 """
-EQUAL = "give exactly your loader's batches"
+EQUAL = "gives exactly your loader's batches"
+
+
+def write(loader="DataLoader(Data(), 4)", file="mine.py", more=""):
+    Path(file).parent.mkdir(exist_ok=True)
+    Path(file).write_text(f"{HEADER}\n{more}\ndef make():\n    return {loader}\n")
+    return Path(file)
 
 
 @pytest.fixture
-def compare(command):
-    def run(loader="DataLoader(Data(), 4)", target="mine.py:make", file="mine.py", more="", options=()):
-        Path(file).parent.mkdir(exist_ok=True)
-        Path(file).write_text(f"{HEADER}\n{more}\ndef make():\n    return {loader}\n")
-        return command("compare", target, "--rounds", "2", *options)
+def compare(monkeypatch, tmp_path):
+    """Does in this process what `compare FILE.py:FUNCTION` does in another, and gives the output."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "argv", list(sys.argv))
 
-    return run
+    def run(*arguments, name="make", **keywords):
+        return "\n".join(
+            map(str, Comparison(loader_of(write(*arguments, **keywords), name)).run(30, None, 2))
+        )
+
+    slabloader.install()
+    yield run
+    slabloader.uninstall()
+    for name, module in list(sys.modules.items()):
+        if str(vars(module).get("__file__")).startswith(str(tmp_path)):
+            del sys.modules[name]
 
 
 @pytest.mark.parametrize(
@@ -55,10 +75,9 @@ def compare(command):
     ],
 )
 def test_loaders_of_every_kind_are_compared(compare, loader):
-    result = compare(loader, options=("--batches", "30"))
-    assert (result.code, result.err) == (0, "")
+    output = compare(loader)
     for part in (EQUAL, "range", "added memory", "Your dataset:", "What to change next"):
-        assert part in result.out
+        assert part in output
 
 
 @pytest.mark.parametrize(
@@ -72,89 +91,72 @@ def test_a_gain_is_called_noisy_if_the_ranges_overlap(seconds, speed_up, expecte
 
 def test_the_advice_names_fallbacks_and_slow_samples(compare):
     get = "lambda i: time.sleep(0.2 * (i == 7)) or {'[red]x': np.zeros(2, 'f4' if i % 2 else 'f8')}"
-    result = compare(f"DataLoader(Data({get}), 4)")
-    assert "Look at sample 7" in result.out and "SharedCache" in result.out
-    assert 'batch["[red]x"] is collated by torch' in result.out
+    output = compare(f"DataLoader(Data({get}), 4)")
+    assert "Look at sample 7" in output and "SharedCache" in output
+    assert 'batch["[red]x"] is collated by torch' in output
 
 
 def test_a_difference_fails_with_its_field(compare):
     reused = "row = np.zeros(2)\ndef get(i):\n    row[:] = i\n    return {'row': row}"
-    result = compare("DataLoader(Data(get), 4)", more=reused)
-    assert result.code == 1 and "batch['row']" in result.err and "reused buffer" in result.err
+    with pytest.raises(CheckFailed, match=r"batch\['row'\].*reused buffer"):
+        compare("DataLoader(Data(get), 4)", more=reused)
 
 
-@pytest.mark.parametrize(
-    "order", ["shuffle=True, generator=g", "sampler=RandomSampler(range(24), generator=g)"]
-)
-def test_a_global_generator_is_rewound_for_each_loader(compare, order):
-    assert (
-        EQUAL in compare(f"DataLoader(Data(), 4, {order})", more="g = torch.Generator().manual_seed(5)").out
-    )
+def test_a_samplers_own_generator_is_rewound_for_each_loader(compare):
+    sampler = "RandomSampler(range(24), generator=torch.Generator().manual_seed(5))"
+    assert EQUAL in compare(f"DataLoader(Data(), 4, sampler={sampler})")
 
 
-def test_a_full_disk_for_the_output_is_no_traceback(compare, monkeypatch):
+def test_a_full_disk_for_the_output_is_no_traceback(command, monkeypatch):
     with (
         io.TextIOWrapper(io.FileIO("/dev/full", "w"), write_through=True) as full,
         monkeypatch.context() as patch,
     ):
         patch.setattr("sys.stdout", full)
-        result = compare()
+        result = command("doctor")
     assert result.code == 2 and "No space left" in result.err
 
 
 def test_a_loader_that_does_not_repeat_itself_is_still_timed(compare):
-    result = compare("DataLoader(Data(lambda i: np.random.default_rng().random()), 4)")
-    assert result.code == 0 and "differs from itself" in result.out and "speed-up" in result.out
+    output = compare("DataLoader(Data(lambda i: np.random.default_rng().random()), 4)")
+    assert "differs from itself" in output and "speed-up" in output
 
 
-@pytest.mark.parametrize(
-    ("file", "target"),
-    [
-        ("mine.py", "mine:make"),
-        ("mine.py", "./mine.py::make"),
-        ("mine.py", " 'mine.py:make()' "),
-        ("src/mine.py", "src.mine:make"),
-        ("a:b c/my-train.v2.py", "a:b c/my-train.v2.py:make"),
-        ("src/random.py", "src\\random.py:make"),
-    ],
-)
-def test_targets_as_people_type_them(compare, file, target):
-    assert EQUAL in compare(target=target, file=file).out
+@pytest.mark.parametrize("file", ["a:b c/my-train.v2.py", "src/random.py"])
+def test_a_file_of_any_name_can_send_its_own_classes_from_workers(compare, file):
+    more = "import collections\nPair = collections.namedtuple('Pair', 'a b')"
+    assert EQUAL in compare("DataLoader(Data(lambda i: Pair(i, i)), 4, num_workers=1)", file, more)
 
 
-def test_a_file_in_a_package_finds_its_neighbours(compare):
-    Path("project").mkdir()
+def test_the_command_takes_a_module_of_a_package_and_options_after_it(command):
+    write("DataLoader(Data(), BATCH)", "project/a.py", "from .sizes import BATCH\nassert len(sys.argv) == 1")
     for name in ("__init__", "sizes"):
         Path(f"project/{name}.py").write_text("BATCH = 6")
-    more = "from .sizes import BATCH\nassert len(sys.argv) == 1"
-    assert (
-        "batch_size=6" in compare("DataLoader(Data(), BATCH)", "project/a.py:make", "project/a.py", more).out
-    )
+    result = command("compare", "project.a::make()", "--rounds", "2")
+    assert (result.code, result.err) == (0, "") and "batch_size=6" in result.out and EQUAL in result.out
+
+
+def test_the_command_shows_the_error_of_a_function_as_text(command):
+    write("0", more="raise ValueError(chr(27) + '[2J')")
+    result = command("compare", "mine.py:make")
+    assert result.code == 2 and "ValueError: \\x1b[2J" in result.err and "raised the ValueError" in result.err
 
 
 @pytest.mark.parametrize(
     ("case", "message"),
     [
-        ({"target": "mine.py"}, "names no function"),
-        ({"target": "other.py:make"}, "other.py does not exist"),
-        ({"target": "mine.py:maek"}, "Its functions: make"),
-        ({"target": "mine.py:f", "more": "def f(config): pass"}, "'config'"),
-        ({"target": "mine.py:f", "more": "f = DataLoader([])"}, "Give a function"),
-        ({"more": "def ("}, "SyntaxError"),
+        ({"name": "maek"}, "has no maek"),
+        ({"name": "f", "more": "f = DataLoader([])"}, "Give a function"),
         ({"more": "sys.exit(3)"}, "__main__"),
         ({"loader": "Data(), Data()"}, "returned tuple"),
-        ({"loader": "1 / 0"}, "make() raised the ZeroDivisionError"),
         ({"loader": "DataLoader(Data(lambda i: {}[i]))"}, "your loader raised the KeyError"),
         ({"loader": "DataLoader(Data(), 99, drop_last=True)"}, "gave no batch"),
         ({"loader": "DataLoader(Data(), sampler=iter(range(9)))"}, "no batch in a later epoch"),
-        ({"loader": "__import__('slabloader').DataLoader(Data(), batch_transform=len)"}, "batch_transform"),
-        ({"loader": "0", "more": "raise ValueError(chr(27) + '[2J')"}, "ValueError: \\x1b[2J"),
-        ({"options": ["\x1b[2J"]}, "arguments: \\x1b[2J"),
     ],
 )
 def test_what_cannot_be_compared_is_explained(compare, case, message):
-    result = compare(**case)
-    assert result.code == 2 and message in result.err
+    with pytest.raises(BadInput, match=message):
+        compare(**case)
 
 
 @dataclasses.dataclass

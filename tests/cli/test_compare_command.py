@@ -1,6 +1,5 @@
 """`slabloader compare -- COMMAND`, on real scripts."""
 
-import json
 import signal
 import sys
 
@@ -9,6 +8,7 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
 from slabloader.cli import compare_inside
+from slabloader.cli.errors import BadInput
 from slabloader.integrations import registry
 
 COMPARE = (sys.executable, "-m", "slabloader", "compare")
@@ -52,7 +52,7 @@ def test_a_signal_ends_the_command_too(programs, signum):
     program = programs.start(*COMPARE, "--", *programs.python("in_fork(rest); say('ready'); rest()"))
     assert program.line() == "ready"
     program.signal(signum)
-    assert program.finish().code == 128 + signum
+    assert program.finish().code == (-signum if signum == signal.SIGINT else 128 + signum)
 
 
 @pytest.mark.parametrize(
@@ -60,17 +60,14 @@ def test_a_signal_ends_the_command_too(programs, signum):
     [
         (["--", "sh", "-c", "exit 3"], 2, "ended with code 3 before it iterated"),
         (["--", "no-such-program"], 127, "command not found"),
-        (["--", "missing.py"], 2, "missing.py does not exist"),
+        (["--", "missing.py"], 2, "'missing.py' does not exist"),
         (["--"], 2, "nothing to run"),
         ([], 2, "nothing to run"),
-        (["python", "--", "train.py"], 2, "must come after --"),
-        (["python", "a.py"], 2, "slabloader compare -- python a.py"),
-        (["--rounds", "2", "a.py", "--epochs", "3"], 2, "slabloader compare --rounds 2 -- a.py --epochs 3"),
-        (["a.py"], 2, "slabloader compare -- a.py"),
-        (["a.py:make", "--epochs", "3"], 2, "takes no arguments"),
+        (["--rounds", "2", "a.py", "--epochs", "3"], 2, "-- COMMAND"),
+        (["a.py:make", "more"], 2, "takes no arguments"),
         (["-m", "no_such_module"], 2, "ended with code 1 before it iterated"),
         (["--loader", "train", "--", "true"], 2, "expected a line"),
-        (["--", "missing.py:make"], 2, "missing.py does not exist"),
+        (["--", "missing.py:make"], 2, "'missing.py' does not exist"),
     ],
 )
 def test_what_cannot_be_run_is_explained(command, words, code, message):
@@ -86,7 +83,7 @@ def test_loaders_that_were_passed_over_are_listed(programs):
 
 def is_taken(loader, line, tmp_path):
     (path := tmp_path / f"{id(loader)}.py").write_text(line)
-    return compare_inside._is_for_training(loader, registry.Record("DataLoader", f"{path}:1", "range", True))
+    return compare_inside.is_for_training(loader, registry.Record("DataLoader", f"{path}:1", "range", True))
 
 
 @pytest.mark.parametrize(
@@ -131,7 +128,7 @@ def test_one_that_shuffles_is_waited_for(line, shuffled_line, expected, tmp_path
     assert is_taken(DataLoader(range(4)), line, tmp_path) == expected
 
 
-def test_a_loader_that_stays_on_torch_is_not_compared_with_itself(tmp_path):
+def test_a_loader_that_stays_on_torch_is_not_compared_with_itself():
     record = registry.Record("Own", "a.py:1", "range", False, reason="Own has its own iterator")
-    compare_inside._compare(tmp_path, {}, DataLoader(range(4)), record)
-    assert "Own has its own iterator" in json.loads((tmp_path / "messages").read_text())["end"]
+    with pytest.raises(BadInput, match="Own has its own iterator"):
+        compare_inside._compare({}, DataLoader(range(4)), record)

@@ -60,7 +60,7 @@ def test_the_demo_fails_if_a_batch_differs(command, monkeypatch, tmp_path):
 
 def test_a_folder_without_data_is_refused_and_not_replaced(command):
     result = command("demo", "--data", ".")
-    assert (result.code, result.out) == (2, "") and "found no IDX files" in result.err
+    assert (result.code, result.out) == (2, "") and "no pair of IDX files" in result.err
 
 
 @pytest.mark.parametrize("words", [(), ("dmeo",), ("compare", "a.py:f", "--rounds", "0")])

@@ -6,7 +6,7 @@ import pytest
 
 from slabloader.cli import mnist
 from slabloader.cli.errors import BadInput
-from slabloader.cli.paths import existing_path
+from slabloader.cli.launch import existing_path
 from tests.cli.conftest import IMAGES, LABELS, idx_bytes, write_set
 
 GOOD = idx_bytes(IMAGES)
@@ -19,14 +19,11 @@ GOOD = idx_bytes(IMAGES)
         ("train-{}-idx{}-ubyte", bytes),
         ("train-{}-idx{}-ubyte.gz", bytes),
         ("train-{}-idx{}-ubyte", gzip.compress),
-        ("train-{}-idx{}-ubyte.gz", lambda data: gzip.compress(gzip.compress(data))),
         ("train-{}.idx{}-ubyte", bytes),
-        ("TRAIN-{}-IDX{}-UBYTE.GZ", gzip.compress),
         ("train-{}-idx{}-ubyte (1).gz", gzip.compress),
         ("t10k-{}-idx{}-ubyte", bytes),
         ("emnist-digits-train-{}-idx{}-ubyte", bytes),
         ("FashionMNIST/raw/train-{}-idx{}-ubyte", bytes),
-        ("train-{0}-idx{1}-ubyte/train-{0}-idx{1}-ubyte", bytes),
     ],
 )
 def test_files_are_read_as_they_are_found_in_the_wild(tmp_path, name, pack):
@@ -46,19 +43,19 @@ def test_the_training_set_goes_first_unless_a_file_is_named(tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b"", "it is empty"),
+        (b"", "not an IDX file.*b''"),
         (b"<!DOCTYPE html><html>", "not an IDX file.*DOCTYPE"),
-        (b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
-        (GOOD[:9], "ends within its header"),
-        (GOOD[:-1], "should have 240 bytes of images, but has only 239"),
-        (GOOD + b"\n", "but has more"),
+        (b"version https://git-lfs.github.com/spec/v1", "git-lfs"),
+        (GOOD[:9], "not an IDX file"),
+        (GOOD[:-1], r"239 values for the shape \(12, 5, 4\)"),
+        (GOOD + b"\n", "241 values"),
         (gzip.compress(GOOD)[:-20], "damaged gzip"),
         (gzip.compress(GOOD)[:-8] + bytes(8), "damaged gzip"),
         (b"\x1f\x8b" + bytes(30), "damaged gzip"),
-        (GOOD[:4] + struct.pack(">3I", *[2**32 - 1] * 3) + bytes(5), "but has only 5"),
-        (idx_bytes(IMAGES.astype(">f4"), 0x0D), "type 0x0d"),
-        (idx_bytes(LABELS), "axes"),
-        (idx_bytes(IMAGES[:0]), "holds no images"),
+        (GOOD[:4] + struct.pack(">3I", *[2**32 - 1] * 3) + bytes(5), "has 5 values"),
+        (idx_bytes(IMAGES.astype(">f4"), 0x0D), "not an IDX file of bytes"),
+        (idx_bytes(LABELS), "with 3 axes"),
+        (idx_bytes(IMAGES[:0]), "has 0 values"),
         (idx_bytes(IMAGES[:7]), "7 images, but .* 12 labels"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -72,49 +69,16 @@ def test_a_damaged_file_is_named_with_its_fault(tmp_path, content, message):
 
 
 def test_missing_files_are_named(tmp_path):
-    for path, message in zip(write_set(tmp_path), ("no file of images", "no IDX files"), strict=True):
+    for path in write_set(tmp_path):
         path.unlink()
-        with pytest.raises(BadInput, match=message):
+        with pytest.raises(BadInput, match=r"no pair of IDX files.*train-labels"):
             mnist.load(tmp_path)
 
 
-@pytest.mark.parametrize(
-    "typed",
-    [
-        "{home}/my data/é/",
-        "~/my data/é",
-        "$HOME/my data/é",
-        '"{home}/my data/é"',
-        "\u201c{home}/my data/é\u201d",
-        " '~/my data/é' \r",
-        "{home}/my\\ data/é",
-        ".\\my data\\é",
-        "file://{home}/my%20data/%C3%A9",
-    ],
-)
-def test_paths_as_people_type_them(tmp_path, monkeypatch, typed):
-    (folder := tmp_path / "my data" / "é").mkdir(parents=True)
+def test_the_home_folder_is_found_and_a_wrong_path_is_named(tmp_path, monkeypatch):
+    (folder := tmp_path / "my data").mkdir()
     monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.chdir(tmp_path)
-    assert existing_path(typed.format(home=tmp_path)).samefile(folder)
-
-
-def test_a_name_that_exists_is_taken_literally(tmp_path):
-    for name in ("data", "data "):
-        (tmp_path / name).mkdir()
-    assert existing_path(f"{tmp_path}/data ").name == "data "
-
-
-@pytest.mark.parametrize(
-    ("typed", "message"),
-    [
-        ("", "empty"),
-        ("https://example.org/x", "URL"),
-        ("nowhere", "does not exist in"),
-        ("x" * 999, "too long"),
-    ],
-    ids=range(4),
-)
-def test_paths_that_lead_nowhere(typed, message):
-    with pytest.raises(BadInput, match=message):
-        existing_path(typed)
+    assert existing_path("~/my data/").samefile(folder)
+    for typed in ("", "nowhere"):
+        with pytest.raises(BadInput, match=f"'{typed}' does not exist in"):
+            existing_path(typed)

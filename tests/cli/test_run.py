@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from slabloader.cli import run
+from slabloader.cli import no_loader, run
 from tests.supervisor.programs import SLABWATCH, await_job
 
 RUN = (sys.executable, "-m", "slabloader", "run")
@@ -20,6 +20,7 @@ import json
 status = [line for line in open("/proc/self/status") if line.startswith(("SigIgn", "SigBlk", "Cpus_"))]
 environment = {**os.environ, "PYTHONPATH": "", "SLABLOADER_RUN": ""}
 own = sys.argv, sys.path, __name__, sys.stdin.read(), os.listdir("/proc/self/fd"), "torch" in sys.modules
+status.append(open(f"/proc/self/task/{os.getpid()}/children").read())
 print(json.dumps([*own, status, environment]))
 print("to stderr", file=sys.stderr)
 sys.exit(7)
@@ -35,7 +36,8 @@ def test_the_script_sees_and_leaves_what_it_would_without_it(programs, form, mon
     plain, ours = (
         programs.start(*each, *arguments).finish(stdin=b"in") for each in ((python, script), start)
     )
-    assert (ours.code, ours.err, json.loads(ours.out)) == (7, "to stderr\n", json.loads(plain.out))
+    assert (ours.code, json.loads(ours.out)) == (7, json.loads(plain.out))
+    assert ours.err.startswith("to stderr\nslabloader: The command has ended") and ours.err.count("\n") == 2
 
 
 def test_the_command_takes_over_the_process_and_its_signals(programs):
@@ -43,6 +45,14 @@ def test_the_command_takes_over_the_process_and_its_signals(programs):
     assert program.line() == str(program.pid)
     program.signal(signal.SIGPIPE)  # which the Python before it ignored
     assert program.finish().code == -signal.SIGPIPE
+
+
+@pytest.mark.parametrize("is_quiet", [False, True])
+def test_a_run_that_met_no_loader_says_so_even_behind_a_replaced_path(programs, is_quiet):
+    script = programs.python("pass")
+    launcher = ("env", f"PYTHONPATH={os.environ.get('PYTHONPATH', '')}")
+    ended = programs.start(*RUN, *["--quiet"] * is_quiet, "--", *launcher, *script).finish()
+    assert ended.code == 0 and ("no torch DataLoader was seen" in ended.err) != is_quiet
 
 
 def test_a_python_that_needs_no_torch_imports_nothing_more(programs):
@@ -55,19 +65,20 @@ def test_a_python_that_needs_no_torch_imports_nothing_more(programs):
     ("words", "code", "message"),
     [
         ([], 2, "nothing to run"),
-        (["missing.py"], 2, "missing.py does not exist"),
+        (["missing.py"], 2, "'missing.py' does not exist"),
         (["--", "no-such-program"], 127, "command not found"),
         (["--", "python", "-I", "a.py"], 2, "skips the start-up file"),
         (["a.ipynb"], 2, "slabloader.install()"),
         (["--on-error", "ignore", "true"], 2, "invalid choice"),
+        (["--cache", "lots", "true"], 2, 'such as "2GiB"'),
         (["--sample-timeout", "0", "true"], 2, "more than zero"),
         (["--report", "train.py", "true"], 2, "needs a file to write"),
         (["--report", "no/folder/a.jsonl", "true"], 2, "cannot be written"),
     ],
 )
-def test_what_cannot_be_run_is_explained(programs, words, code, message):
-    ended = programs.start(*RUN, *words).finish()
-    assert ended.code == code and message in ended.err and "Traceback" not in ended.err
+def test_what_cannot_be_run_is_explained(command, started, words, code, message):
+    result = command("run", *words)
+    assert (result.code, started) == (code, []) and message in result.err
 
 
 @pytest.fixture
@@ -75,7 +86,24 @@ def started(monkeypatch):
     """The commands that `run` would have become."""
     commands = []
     monkeypatch.setattr(run, "become", lambda command, _: commands.append(command))
+    monkeypatch.setattr(no_loader, "watch", lambda: None)
     return commands
+
+
+@pytest.mark.parametrize(
+    ("words", "options"),
+    [
+        ("", {}),
+        ("--fast-samples OFF --cache 2G", {"fast_samples": False, "cache": 2 << 30}),
+        ("--fast-samples=on --cache 500MB", {"fast_samples": True, "cache": 500_000_000}),
+        ("--fast-samples verify --prefetch-factor 8", {"fast_samples": "verify", "prefetch_factor": 8}),
+    ],
+)
+def test_flags_become_the_keywords_of_install(command, monkeypatch, words, options):
+    variables = {}
+    monkeypatch.setattr(run, "become", lambda _, given: variables.update(given))
+    assert command("run", "--quiet", *words.split(), "true").code == 0
+    assert json.loads(variables["SLABLOADER_RUN"])["options"] == options
 
 
 @pytest.mark.parametrize(
@@ -133,7 +161,7 @@ def test_one_that_is_not_pythons_passes(command, started, words):
 
 
 def test_pythons_options_are_shown_their_place(command, started):
-    assert "slabloader run -- python -u train.py" in command("run", "-u", "a.py").err
+    assert "-- python -u train.py" in command("run", "-u", "a.py").err
 
 
 FAMILY = """
@@ -184,6 +212,6 @@ def test_options_reach_every_process_beside_other_start_up_files(programs, monke
     assert [(row["rank"], row["version"], row["accelerated"], row["bad_samples"]) for row in rows] == [
         (rank, 1, True, 1) for rank in range(3)
     ]
-    assert rows[0]["restarts"] >= 1
+    assert rows[0]["restarts"] >= 1 and "no torch DataLoader" not in ended.err
     for rank in range(3):
         assert ended.err.count(f"slabloader: [rank {rank}] train.py:") == 1

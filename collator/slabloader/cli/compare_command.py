@@ -1,13 +1,11 @@
-"""`compare -- COMMAND`: starts the command, prints what compare_inside.py finds in it, and ends it.
+"""Starts the command of `compare`, prints what compare_inside.py finds in it, and ends it.
 
 The two meet in a temporary folder. CLAIM is made by the one process that compares. MESSAGES gets a JSON
-object a line: {"show": a block}, {"passed": a loader that was not taken}, and at last {"end": ...}.
+object a line: {"show": a line or a table}, {"passed": a loader that was not taken}, and at last {"end": ...}.
 """
 
 import contextlib
-import errno
 import json
-import os
 import signal
 import subprocess
 import sys
@@ -19,9 +17,9 @@ from typing import Any
 import psutil
 
 from slabloader.cli.errors import BadInput, CheckFailed
-from slabloader.cli.launch import command_of, environment, through_the_shell
-from slabloader.cli.output import printable, show
-from slabwatch.errors import CannotRun
+from slabloader.cli.output import say, show_table
+from slabwatch import programs
+from slabwatch.command import print_traceback
 
 CLAIM, MESSAGES = "claim", "messages"
 _POLL_S = 0.05
@@ -29,66 +27,43 @@ _POLL_S = 0.05
 _CLEANERS = ("multiprocessing.resource_tracker", "torch_shm_manager")
 
 
-def compare_command(
-    words: list[str], limits: tuple[int, float | None], rounds: int, line: tuple[str, int] | None
-) -> None:
-    command = command_of(["--", *words], "compare")
-    with _ending_on_signals(), tempfile.TemporaryDirectory(prefix="slabloader-compare-") as folder:
-        settings = {"folder": folder, "pid": os.getpid(), "limits": limits, "rounds": rounds, "line": line}
-        (path := Path(folder, MESSAGES)).touch()
-        process = _start(command, environment("SLABLOADER_COMPARE", settings))
-        try:
-            _follow(process, path, line)
-        finally:
-            _kill(process)
-
-
 @contextlib.contextmanager
-def _ending_on_signals() -> Iterator[None]:
+def comparing() -> Iterator[str]:
+    """Gives the folder. Meanwhile a fatal signal is an exit, so that the folder and the command go too."""
     fatal = [each for each in signal.Signals if each.name in ("SIGTERM", "SIGHUP")]
-    fatal = [each for each in fatal if signal.getsignal(each) is signal.SIG_DFL]
-    for each in fatal:
-        signal.signal(each, lambda number, _: sys.exit(128 + number))
-    try:
-        yield
-    finally:
+    with contextlib.ExitStack() as stack:
         for each in fatal:
-            signal.signal(each, signal.SIG_DFL)
+            if signal.getsignal(each) is signal.SIG_DFL:
+                stack.callback(signal.signal, each, signal.signal(each, lambda at, _: sys.exit(128 + at)))
+        yield stack.enter_context(tempfile.TemporaryDirectory(prefix="slabloader-compare-"))
 
 
-def _start(command: list[str], variables: dict[str, str]) -> "subprocess.Popen[bytes]":
-    try:
-        try:
-            return subprocess.Popen(command, env=variables)
-        except OSError as error:
-            if error.errno != errno.ENOEXEC:
-                raise
-            return subprocess.Popen(through_the_shell(command), env=variables)
-    except OSError as error:
-        raise CannotRun(command[0], error.errno or errno.EINVAL) from None
-
-
-def _follow(process: "subprocess.Popen[bytes]", path: Path, line: tuple[str, int] | None) -> None:
+def follow(command: list[str], variables: dict[str, str] | None, folder: str) -> None:
+    (path := Path(folder, MESSAGES)).touch()
+    process = programs.start(command, lambda words: subprocess.Popen(words, env=variables))
     passed: dict[str, None] = {}
-    for message in _messages(process, path):
-        if "show" in message:
-            show(message["show"])
-        elif "passed" in message:
-            passed[message["passed"]] = None
-        elif message["end"] is None:
-            return
-        else:
-            for text in message["traceback"].splitlines():
-                print(printable(text.expandtabs()), file=sys.stderr)
-            raise (CheckFailed if message["is_check"] else BadInput)(message["end"])
+    try:
+        for message in _messages(process, path):
+            if isinstance(shown := message.get("show"), list):
+                show_table(shown[0], shown[1:])
+            elif shown is not None:
+                say(shown)
+            elif "passed" in message:
+                passed[message["passed"]] = None
+            elif message["end"] is None:
+                return
+            else:
+                print_traceback(message["traceback"])
+                raise (CheckFailed if message["is_check"] else BadInput)(message["end"])
+    finally:
+        _kill(process)
     code = process.returncode
     ended = f"the command ended {f'with code {code}' if code >= 0 else f'by signal {-code}'}"
     if path.with_name(CLAIM).exists():
         raise BadInput(f"{ended} while its loader was being compared.")
     if not passed:
         raise BadInput(f"{ended} before it iterated a torch DataLoader.")
-    wanted = "looked like the training loader" if line is None else "was made at the line of --loader"
-    raise BadInput(f"{ended}, and no loader {wanted}. Choose one with --loader: {', '.join(passed)}.")
+    raise BadInput(f"{ended}, and no loader was taken. Choose one with --loader: {', '.join(passed)}.")
 
 
 def _messages(process: "subprocess.Popen[bytes]", path: Path) -> Iterator[dict[str, Any]]:

@@ -1,76 +1,56 @@
-"""`compare FILE.py:FUNCTION`: the loader that a function returns, beside the plug-in and the drop-in."""
+"""The command that `compare FILE.py:FUNCTION` runs. Its arguments are the file, the name and the settings."""
 
-import functools
-from collections.abc import Callable
+import json
+import operator
+import os
+import runpy
+import sys
+import types
+from pathlib import Path
 from typing import Any
 
-import torch.utils.data
+from torch.utils.data import DataLoader
 
-from slabloader import Collator, DataLoader, uninstall
-from slabloader.cli.comparison import WORTHWHILE, YOURS, Comparison, Loader, generators_of
-from slabloader.cli.epochs import seed_everything
-from slabloader.cli.errors import BadInput, CheckFailed
-from slabloader.cli.output import show
-from slabloader.cli.user_code import loader_function
-
-_PLUG_IN, _DROP_IN = "loader with a Collator", "slabloader.DataLoader"
-_CARRIED_OVER = (
-    "num_workers",
-    "pin_memory",
-    "timeout",
-    "worker_init_fn",
-    "multiprocessing_context",
-    "generator",
-    "prefetch_factor",
-    "persistent_workers",
-    "in_order",
-)
+from slabloader.cli import compare_inside
+from slabloader.cli.errors import BadInput
+from slabloader.integrations.install import install
 
 
-def compare_function(target: str, limits: tuple[int, float | None], rounds: int) -> None:
-    make = loader_function(target)
-    makers = {name: functools.partial(_contender, name, make) for name in (YOURS, _PLUG_IN, _DROP_IN)}
-    for block in Comparison(makers, _which_loader).run(*limits, rounds):
-        show(block)
-
-
-def _contender(name: str, make: Callable[[], Loader]) -> Loader:
-    """Each is built on a new loader of the user's, since samplers and generators hold state."""
-    seed_everything()
-    loader = make()
-    uninstall()  # or a file that calls install() would have slabs compared with slabs
-    if isinstance(loader, DataLoader) and (loader.on_error != "raise" or loader.batch_transform):
-        raise BadInput(
-            "your loader uses on_error or batch_transform, which torch's loader lacks, so there is "
-            "nothing equal to compare it with. Leave them out, or read loader.stats() in your own run."
-        )
-    for generator in generators_of(loader):
-        generator.manual_seed(generator.initial_seed())  # a global one has moved on since the last call
-    if name == YOURS:
-        return loader
-    collate = loader.collate_fn
-    if name == _PLUG_IN and not isinstance(collate, Collator):
-        collate = Collator(collate)
-    kind = torch.utils.data.DataLoader if name == _PLUG_IN else DataLoader
+def loader_of(path: Path, name: str) -> DataLoader[Any]:
     try:
-        return kind(loader.dataset, collate_fn=collate, **_arguments_of(loader))
-    except Exception as error:
-        raise CheckFailed(f"the {name} raised the error above, which your loader did not.") from error
+        module = _import(path)
+    except SystemExit as error:
+        raise BadInput(
+            f"importing {path} called exit({error.code!r}). Put what a script does, such as parsing its "
+            'arguments, under `if __name__ == "__main__":`.'
+        ) from None
+    if not hasattr(module, name.partition(".")[0]):
+        raise BadInput(f"{path} has no {name}.")
+    if not callable(function := operator.attrgetter(name)(module)):
+        raise BadInput(f"{name} is a {type(function).__name__}. Give a function that returns a loader.")
+    if not isinstance(loader := function(), DataLoader):
+        raise BadInput(f"{name}() must return one DataLoader, but returned {type(loader).__name__}.")
+    return loader
 
 
-def _arguments_of(loader: Loader) -> dict[str, Any]:
-    arguments = {name: getattr(loader, name) for name in _CARRIED_OVER}
-    if loader.batch_size is None and loader.batch_sampler is not None:
-        return {**arguments, "batch_sampler": loader.batch_sampler}
-    if not isinstance(loader.dataset, torch.utils.data.IterableDataset):
-        arguments["sampler"] = loader.sampler
-    return {**arguments, "batch_size": loader.batch_size, "drop_last": loader.drop_last}
+def _import(path: Path) -> types.ModuleType:
+    """The module keeps the name that an import would give it, by which pickle finds its classes."""
+    root, name = path.absolute().parent, path.stem.replace(".", "_")
+    sys.path[:0], sys.argv = [str(root), os.getcwd()], [str(path)]
+    while (root / "__init__.py").is_file() and root != root.parent:
+        root, name = root.parent, f"{root.name}.{name}"
+    sys.path.insert(0, str(root))
+    module = types.ModuleType(name + "_" * (name in sys.modules))
+    vars(module).update(runpy.run_path(str(path.absolute()), run_name=module.__name__))
+    sys.modules[module.__name__] = module
+    return module
 
 
-def _which_loader(speed_ups: dict[str, float]) -> str:
-    drop_in, plug_in = speed_ups[_DROP_IN], speed_ups[_PLUG_IN]
-    if max(drop_in, plug_in) < WORTHWHILE:
-        return "Changing the loader alone gains no speed here."
-    if plug_in > drop_in * WORTHWHILE:
-        return f"Give your loader collate_fn=slabloader.Collator(...): {plug_in:.1f}x as fast."
-    return f"Use slabloader.DataLoader, with the same arguments: {drop_in:.1f}x as fast."
+if __name__ == "__main__":
+    file, function_name, text = sys.argv[1:]
+    settings = json.loads(text)
+    install()
+    with compare_inside.reporting_errors(settings, f"{file}:{function_name}"):
+        chosen = loader_of(Path(file), function_name)
+        compare_inside.compare_at_iter(settings, lambda loader, record: True)
+        iter(chosen)

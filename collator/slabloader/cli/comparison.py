@@ -1,9 +1,9 @@
-"""Checks and times several ways to iterate one loader. Both forms of `compare` come here."""
+"""Checks and times one loader on torch's iterator and on slabs. It needs install()."""
 
 import contextlib
 import math
 import statistics
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import torch.utils.data
@@ -11,96 +11,86 @@ import torch.utils.data
 from slabloader.cli.epochs import Inspection, Timing, inspect_epoch, time_epoch
 from slabloader.cli.errors import BadInput, CheckFailed
 from slabloader.cli.fingerprint import first_difference
-from slabloader.cli.output import Block, counted, milliseconds
-from slabloader.cli.user_code import blamed
+from slabloader.cli.output import counted, milliseconds
 from slabloader.loader.hooks import Machine, advise
 from slabloader.loader.runtime import Runtime, runtime_of
 from slabloader.slabs import cuda
+from slabloader.torch_internals import StockLoader
 from slabwatch.units import format_size
 
 Loader = torch.utils.data.DataLoader[Any]
-YOURS = "your loader"
-WORTHWHILE = 1.1  # a smaller gain is within the noise of most machines
+_YOURS, _OURS = "your loader", "loader on slabs"
+_WORTHWHILE = 1.1  # a smaller gain is within the noise of most machines
 _BEYOND_NOISE = 2  # such a gain in the median stands, even with one slow round
 _HEADER = ["", "median ms", "range", "speed-up", "first batch ms", "added memory"]
 
 
 class Comparison:
-    """`makers` give a new loader at each call. The first is YOURS, and the last runs on our iterator.
+    def __init__(self, loader: Loader, takes_options: bool = True) -> None:
+        self._loader, self._takes_options = loader, takes_options
+        owners = (loader, loader.sampler, getattr(loader.batch_sampler, "sampler", None))
+        found = (getattr(owner, "generator", None) for owner in owners)
+        self._states = [(each, each.get_state()) for each in found if isinstance(each, torch.Generator)]
 
-    `recommend` turns the speed-ups of the others into a sentence.
-    """
-
-    def __init__(
-        self,
-        makers: Mapping[str, Callable[[], Loader]],
-        recommend: Callable[[dict[str, float]], str],
-        takes_options: bool = True,
-    ) -> None:
-        self._makers, self._recommend, self._takes_options = makers, recommend, takes_options
-        _, *self._others = makers
-
-    def run(self, batches: int, seconds: float | None, rounds: int) -> Iterator[Block]:
-        with self._contender(YOURS) as yours, _blame(YOURS):
-            seen = {YOURS: inspect_epoch(yours, batches, seconds or math.inf)}
-            size = yours.batch_size or getattr(yours.batch_sampler, "batch_size", None)
-            settings, in_order = f"batch_size={size}, num_workers={yours.num_workers}", yours.in_order
-        del yours  # its persistent workers would count towards the others' memory
-        count = len(seen[YOURS].batches)
-        if not count:
+    def run(self, batches: int, seconds: float | None, rounds: int) -> Iterator[str | list[list[str]]]:
+        """Gives lines of text, and a table with its header."""
+        loader, seen = self._loader, {_YOURS: self._inspect(_YOURS, batches, seconds or math.inf)}
+        if not (count := len(seen[_YOURS].batches)):
             raise BadInput("your loader gave no batch. Check the dataset's length, and drop_last.")
+        size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
+        settings = f"batch_size={size}, num_workers={loader.num_workers}"
         yield f"{counted(count, 'batch', 'batches')} a round, {settings}."
-        for name in self._others:
-            seen[name] = self._inspect(name, count)
-        yield self._verdict(seen, in_order, count)
+        seen[_OURS] = self._inspect(_OURS, count)
+        yield self._verdict(seen[_YOURS], seen[_OURS])
 
-        with contextlib.ExitStack() as stack:
-            loaders = {name: stack.enter_context(self._contender(name)) for name in self._makers}
-            timings = _time(loaders, count, rounds)
-            ours = loaders[self._others[-1]]
+        with self._copy(_YOURS) as yours, self._copy(_OURS) as ours:
+            timings = _time({_YOURS: yours, _OURS: ours}, count, rounds)
             times, steps = list(_where_time_goes(runtime_of(ours), rounds)), self._next_steps(ours, count)
         medians = {name: statistics.median(each.total_s for each in timings[name]) for name in timings}
-        speed_ups = {name: medians[YOURS] / medians[name] for name in timings}
-        yield [_HEADER, *(_row(name, timings[name], speed_ups[name], seen[name]) for name in timings)]
-        if any(is_noisy(timings[YOURS], timings[name], speed_ups[name]) for name in self._others):
+        speed_up = medians[_YOURS] / medians[_OURS]
+        yield ""
+        yield [_HEADER, *(_row(name, timings[name], medians[_YOURS], seen[name]) for name in timings)]
+        if is_noisy(timings[_YOURS], timings[_OURS], speed_up):
             yield "The ranges overlap, so part of the speed-up may be noise. More --rounds would tell."
-        yield {f"Where the time goes in the {self._others[-1]}": times}
-        yield {"What to change next": [self._recommend(speed_ups), *steps]}
+        first = f"Put `slabloader run` before your command: it loads {speed_up:.1f}x as fast."
+        if speed_up < _WORTHWHILE:
+            first = "Changing the loader alone gains no speed here."
+        yield from ("", f"Where the time goes in the {_OURS}", *(f"- {line}" for line in times))
+        yield from ("", "What to change next", *(f"- {line}" for line in (first, *steps)))
 
     @contextlib.contextmanager
-    def _contender(self, name: str) -> Iterator[Loader]:
-        loader = self._makers[name]()
+    def _copy(self, name: str) -> Iterator[Loader]:
+        """What lies under a subclass's own __iter__, which is the part that `run` replaces."""
+        for generator, state in self._states:
+            generator.set_state(state)
+        copy = object.__new__(StockLoader if name == _YOURS else torch.utils.data.DataLoader)
+        vars(copy).update(vars(self._loader), _iterator=None, _own_runtime=None)
         try:
-            yield loader
+            yield copy
         finally:
-            runtime_of(loader).close()
-            vars(loader)["_iterator"] = None
+            runtime_of(copy).close()
+            vars(copy)["_iterator"] = None
 
-    def _inspect(self, name: str, count: int) -> Inspection:
-        with self._contender(name) as loader, _blame(name):
-            return inspect_epoch(loader, count)
+    def _inspect(self, name: str, count: int, seconds: float = math.inf) -> Inspection:
+        with self._copy(name) as loader, _blame(name):
+            return inspect_epoch(loader, count, seconds)
 
-    def _verdict(self, seen: dict[str, Inspection], in_order: bool, count: int) -> str:
-        def difference_from_yours(other: Inspection, source: str = "torch") -> str | None:
-            arrange = list if in_order else sorted
-            return first_difference(arrange(seen[YOURS].batches), arrange(other.batches), source)
-
-        for name in self._others:
-            if difference := difference_from_yours(seen[name]):
-                if not in_order:
-                    return "The batches could not be checked: with in_order=False, timing decides which come."
-                if own := difference_from_yours(self._inspect(YOURS, count), "the first run"):
-                    return (
-                        f"The batches could not be checked, because your loader differs from itself: {own}. "
-                        "Seed its own generators, or draw from the global ones of random, NumPy or torch."
-                    )
-                raise CheckFailed(
-                    f"the {name} differs from your loader: {difference}. Known causes: samples whose values "
-                    "torch's workers wrap to fit the first one's dtype, a dataset that returns one reused "
-                    "buffer, and a DataLoader subclass that changes batches."
-                )
-        verb = "give" if len(self._others) > 1 else "gives"
-        return f"The {' and the '.join(self._others)} {verb} exactly your loader's batches."
+    def _verdict(self, yours: Inspection, ours: Inspection) -> str:
+        arrange = list if self._loader.in_order else sorted
+        if not (difference := first_difference(arrange(yours.batches), arrange(ours.batches))):
+            return f"The {_OURS} gives exactly your loader's batches."
+        if not self._loader.in_order:
+            return "The batches could not be checked: with in_order=False, timing decides which come."
+        again = self._inspect(_YOURS, len(yours.batches))
+        if own := first_difference(yours.batches, again.batches, "the first run"):
+            return (
+                f"The batches could not be checked, because your loader differs from itself: {own}. "
+                "Seed its own generators, or draw from the global ones of random, NumPy or torch."
+            )
+        raise CheckFailed(
+            f"the {_OURS} differs from your loader: {difference}. Known causes: samples whose values "
+            "torch's workers wrap to fit the first one's dtype, and a dataset that returns one reused buffer."
+        )
 
     def _next_steps(self, loader: Loader, count: int) -> list[str]:
         try:
@@ -113,20 +103,13 @@ class Comparison:
         return steps
 
 
-def generators_of(loader: Loader) -> list[torch.Generator]:
-    owners = (loader, loader.sampler, getattr(loader.batch_sampler, "sampler", None))
-    return [each for owner in owners if isinstance(each := getattr(owner, "generator", 0), torch.Generator)]
-
-
 @contextlib.contextmanager
 def _blame(name: str) -> Iterator[None]:
-    if name == YOURS:
-        with blamed(name):
-            yield
-        return
     try:
         yield
     except Exception as error:
+        if name == _YOURS:
+            raise BadInput(f"{name} raised the {type(error).__name__} above.") from error
         raise CheckFailed(f"the {name} raised the error above, which your loader did not.") from error
 
 
@@ -136,7 +119,7 @@ def _time(loaders: dict[str, Loader], count: int, rounds: int) -> dict[str, list
         for name, loader in loaders.items():
             with _blame(name):
                 timings[name].append(time_epoch(loader, count))
-            if name == YOURS and not timings[name][-1].first_batch_s:
+            if name == _YOURS and not timings[name][-1].first_batch_s:
                 raise BadInput(
                     "your loader gave no batch in a later epoch, so it cannot be timed. Have the stream "
                     "or sampler make a new iterator in its __iter__, instead of keeping one."
@@ -147,17 +130,17 @@ def _time(loaders: dict[str, Loader], count: int, rounds: int) -> dict[str, list
 def is_noisy(yours: list[Timing], other: list[Timing], speed_up: float) -> bool:
     """Whether a modest gain that would be recommended has a round that was slower than one of the user's."""
     slowest, fastest = max(each.total_s for each in other), min(each.total_s for each in yours)
-    return WORTHWHILE <= speed_up < _BEYOND_NOISE and slowest > fastest
+    return _WORTHWHILE <= speed_up < _BEYOND_NOISE and slowest > fastest
 
 
-def _row(name: str, rounds: list[Timing], speed_up: float, seen: Inspection) -> list[str]:
+def _row(name: str, rounds: list[Timing], stock_s: float, seen: Inspection) -> list[str]:
     totals, first = (
         [each.total_s for each in rounds],
         statistics.median(each.first_batch_s for each in rounds),
     )
     spread = f"{milliseconds(min(totals))}-{milliseconds(max(totals))}"
     median, memory = milliseconds(statistics.median(totals)), format_size(seen.added_bytes)
-    return [name, median, spread, f"{speed_up:.1f}x", milliseconds(first), memory]
+    return [name, median, spread, f"{stock_s / statistics.median(totals):.1f}x", milliseconds(first), memory]
 
 
 def _where_time_goes(runtime: Runtime, rounds: int) -> Iterator[str]:

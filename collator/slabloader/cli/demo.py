@@ -1,13 +1,17 @@
 """Time an epoch with and without `slabloader run`, and check that the batches are equal.
 
 The IDX files may lie two folders below `--data`, as under torchvision's `root`. The training set is
-preferred, and naming a file chooses another. At most 60,000 images are used.
+preferred, and naming a file chooses another. At most 60,000 images are used. Where torchvision is
+installed, its own `FashionMNIST` goes first.
 """
 
 import argparse
 import contextlib
+import importlib.util
 import statistics
+import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch.utils.data
@@ -17,13 +21,13 @@ from slabloader.cli import mnist
 from slabloader.cli.epochs import inspect_epoch, time_epoch
 from slabloader.cli.errors import CheckFailed
 from slabloader.cli.fingerprint import first_difference
+from slabloader.cli.launch import existing_path
 from slabloader.cli.output import counted, milliseconds, say, show_table
-from slabloader.cli.paths import existing_path
 from slabloader.system.cpus import usable_cpus
 
 _BATCH = 512
 _MOST_SAMPLES = 60_000  # of a larger set, such as EMNIST
-_COSTLY_SAMPLES = 20_000
+_COSTLY_SAMPLES = 10_000
 _ROUNDS = 3
 
 
@@ -37,8 +41,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> None:
-    data = mnist.load(None if arguments.data is None else existing_path(arguments.data))
-    data = mnist.Mnist(data.images[:_MOST_SAMPLES], data.labels[:_MOST_SAMPLES], data.source)
+    data = mnist.load(None if arguments.data is None else existing_path(arguments.data)).first(_MOST_SAMPLES)
     count, height, width, _ = data.images.shape
     images = f"{counted(count, 'image')} of {height}x{width}"
     if data.source is None:
@@ -60,6 +63,13 @@ def execute(arguments: argparse.Namespace) -> None:
 
 def _workloads(data: mnist.Mnist) -> Iterator[tuple[str, Any, Any]]:
     """A title, the dataset for stock torch, and that for slabloader."""
+    if importlib.util.find_spec("torchvision"):
+        from torchvision import datasets, transforms  # type: ignore[import-not-found]
+
+        with tempfile.TemporaryDirectory() as root:
+            data.first(_COSTLY_SAMPLES).save_for_torchvision(Path(root))
+            stock = datasets.FashionMNIST(root, transform=transforms.ToTensor())
+        yield f"No code change: torchvision's FashionMNIST with ToTensor, {len(stock):,} images", stock, stock
     per_sample = mnist.Transformed(data.images, data.labels)
     yield "No code change: each sample made channel first, float32, / 255", per_sample, per_sample
     costly = mnist.Spectra(data.images, data.labels[:_COSTLY_SAMPLES])

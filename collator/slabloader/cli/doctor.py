@@ -19,11 +19,12 @@ import torch
 
 from slabloader import ArrayDataset, Collator, Convert, DataLoader
 from slabloader.cli.errors import CheckFailed
-from slabloader.cli.output import counted, say, show_table, version_of
+from slabloader.cli.output import counted, say, show_table
 from slabloader.slabs import cuda
 from slabloader.system import cpus
 from slabloader.system.memory import available_memory, cgroup_limits
 from slabloader.system.native import NATIVE
+from slabwatch.command import version
 from slabwatch.units import format_size
 
 if TYPE_CHECKING or NATIVE:
@@ -97,7 +98,7 @@ def _attempt(check: Callable[[], Finding], fix: str) -> Finding:
 
 def _versions() -> Finding:
     found = {"torch": str(torch.__version__), "numpy": np.__version__}
-    detail = f"slabloader {version_of('slabloader')}, Python {platform.python_version()}, " + ", ".join(
+    detail = f"slabloader {version()}, Python {platform.python_version()}, " + ", ".join(
         f"{name} {version}" for name, version in found.items()
     )
     for name, (major, minor) in _OLDEST.items():

@@ -1,9 +1,15 @@
-"""The two ways in which a command fails. A `__cause__` is shown with its traceback."""
+"""The two ways in which a command fails."""
+
+from slabwatch.errors import CommandError
 
 
-class BadInput(Exception):
+class BadInput(CommandError):
     """The user's arguments, files or code cannot be used."""
 
+    exit_code = 2
 
-class CheckFailed(Exception):
+
+class CheckFailed(CommandError):
     """The command ran, and found something wrong."""
+
+    exit_code = 1

@@ -1,14 +1,14 @@
-"""Compares batches by type, shape and a checksum of every byte, so that none has to be kept."""
+"""Compares batches by type, shape and a digest of every byte, so that none has to be kept."""
 
 import itertools
 import numbers
-import pickle
-import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+
+from slabloader.introspect.digest import digest
 
 Fingerprint = list[tuple[str, str]]  # (a field's path, what is there)
 
@@ -37,49 +37,30 @@ def _fields(value: Any, path: str, parents: tuple[int, ...]) -> Iterator[tuple[s
     kind = type(value).__name__
     if id(value) in parents:
         yield path, f"the enclosing {kind}"
-    elif isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested:
-        yield path, f"{kind} {value.dtype} {tuple(value.shape)} with checksum {_checksum(_bytes_of(value))}"
-    elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        yield path, f"{kind} {value.dtype} {value.shape} with checksum {_checksum(value.tobytes())}"
+    elif isinstance(value, torch.Tensor | np.ndarray):
+        shape = "nested" if getattr(value, "is_nested", False) else tuple(value.shape)
+        yield path, f"{kind} {value.dtype} {shape} with digest {_short(value)}"
     elif isinstance(value, str | bytes | numbers.Number | np.generic | None):
         text = repr(value)
-        yield path, text if len(text) <= 60 else f"{kind} with checksum {_checksum(text.encode())}"
+        yield path, text if len(text) <= 60 else f"{kind} with digest {_short(text)}"
     elif (parts := _parts(value)) is not None:
         yield path, f"{kind} of {len(parts)}"
         for step, part in parts:
             yield from _fields(part, path + step, (*parents, id(value)))
     else:
-        try:
-            yield path, f"{kind} with checksum {_checksum(pickle.dumps(value))}"
-        except Exception:  # such as an open file, which has no value to compare
-            yield path, kind
+        yield path, f"{kind} with digest {_short(value)}"
 
 
 def _parts(value: Any) -> list[tuple[str, Any]] | None:
-    if isinstance(value, torch.Tensor):
-        value = value.unbind() if value.is_nested else [value.to_dense()]
-    elif isinstance(value, np.ndarray):
-        value = list(value.flat)
-    elif isinstance(value, set | frozenset):
-        value = sorted(value, key=repr)
-    if isinstance(value, Mapping):
-        return [(f"[{key!r}]", part) for key, part in value.items()]
-    if isinstance(value, Sequence):
-        return [(f"[{position}]", part) for position, part in enumerate(value)]
+    if isinstance(value, Mapping | Sequence):
+        pairs = value.items() if isinstance(value, Mapping) else enumerate(value)
+        return [(f"[{key!r}]", part) for key, part in pairs]
     try:
-        state = value.__reduce_ex__(2)[2]  # what would cross to another process: attributes, slots or pixels
+        state = value.__reduce_ex__(2)[2]  # This is what would cross to another process.
     except Exception:
         return None
-    if isinstance(state, dict):
-        return [(f".{name}", part) for name, part in state.items()]
-    return None if state is None else [(".state", state)]
+    return [(f".{name}", part) for name, part in state.items()] if isinstance(state, dict) else None
 
 
-def _bytes_of(tensor: torch.Tensor) -> Any:
-    dense = tensor.dequantize() if tensor.is_quantized else tensor.detach()
-    flat = dense.cpu().resolve_conj().resolve_neg().contiguous()
-    return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8).numpy()
-
-
-def _checksum(data: Any) -> str:
-    return f"{zlib.crc32(data):08x}"
+def _short(value: object) -> str:
+    return digest(value).hex()[:12]

@@ -1,4 +1,4 @@
-"""A process's part in `slabloader run`. boot/sitecustomize.py calls join() once torch is imported."""
+"""A process's part in `slabloader run`. slabwatch/boot/sitecustomize.py calls join() after torch's import."""
 
 import contextlib
 import json
@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import get_worker_info
 
 from slabloader import messages
+from slabloader.cli import no_loader
 from slabloader.integrations import registry
 from slabloader.integrations.closing_report import closing_report
 from slabloader.integrations.install import DEFAULTS, install
@@ -26,11 +27,13 @@ def check_torch() -> None:
 
 
 def join(text: str) -> None:
-    """`text` is the JSON that cli/launch.py puts in the environment."""
+    """`text` is the JSON that run.py puts in the environment."""
     check_torch()
     settings = json.loads(text)
     DEFAULTS.update(settings["options"])
     registry.ON_RECORD[:] = [_ReportAtExit(settings["report"], settings["quiet"]).arrange]
+    if settings["watcher"]:
+        registry.ON_RECORD.append(lambda: no_loader.cancel(settings["watcher"]))
     install()
 
 

@@ -37,15 +37,15 @@ Limits:
 from __future__ import annotations
 
 import argparse
-import errno
 import os
 import re
 import shlex
 import signal
 import sys
 
-from slabwatch.cli import seconds
-from slabwatch.errors import CannotRun, CommandError
+from slabwatch import programs
+from slabwatch.command import count, option, seconds
+from slabwatch.errors import CommandError
 from slabwatch.job import records
 from slabwatch.job.heartbeat_timeout import AUTO_FLOOR_S
 from slabwatch.job.options import Options
@@ -65,7 +65,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
     )
     add = parser.add_argument
     add("--name", metavar="N", help="for status, stacks and stop (default: the script's or program's name)")
-    add("--restarts", metavar="K", type=_count, default=0, help="restart at most K times (default: 0)")
+    add("--restarts", metavar="K", type=count(0), default=0, help="restart at most K times (default: 0)")
     add(
         "--heartbeat-timeout",
         metavar="T|auto|auto:T",
@@ -88,7 +88,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
         default="USR1",
         help="the scheduler's early warning that the time is nearly up (default: USR1; submitit uses USR2)",
     )
-    add("--log-dir", metavar="D", help="keep the output, the events and a hang's stacks in this folder")
+    add("--log-dir", metavar="D", type=_folder, help="keep the output, events and stacks in this folder")
     add(
         "--on-event",
         metavar="COMMAND",
@@ -106,14 +106,12 @@ def execute(arguments: argparse.Namespace) -> int:
         raise CommandError(
             f"{command[0]!r} stands by itself. Write a time with no space in it, such as 10{command[0]}."
         )
-    if "--" in command[1:] and command[0] != "--" and arguments.heartbeat_timeout[1] and _is_time(command[0]):
+    if "--" in command[1:] and arguments.heartbeat_timeout[1] and command[0][:1].isdecimal():
         raise CommandError(f"{command[0]!r} stands by itself. Write --heartbeat-timeout auto:{command[0]}.")
     if command[:1] == ["--"]:
         command = command[1:]
     if not command or not command[0]:
         raise CommandError("there is no command to run. For example: slabwatch run -- python train.py")
-    if arguments.log_dir == "":
-        raise CommandError("--log-dir is empty. Give a folder, or leave the option out.")
     if len(arguments.on_event or ()) > 1:
         raise CommandError("--on-event is given twice. Give one script that does both things.")
     heartbeat_timeout, auto = arguments.heartbeat_timeout
@@ -126,96 +124,61 @@ def execute(arguments: argparse.Namespace) -> int:
         startup_timeout=arguments.startup_timeout or None,
         grace=arguments.grace,
         warning_signal=arguments.warning_signal,
-        log_dir=arguments.log_dir and _absolute(arguments.log_dir),
+        log_dir=arguments.log_dir,
         detach=arguments.detach,
         on_event=arguments.on_event and arguments.on_event[0],
     )
     return Runner(options).run()
 
 
-def _absolute(path: str) -> str:
+@option
+def _folder(path: str) -> str:
+    if not path:
+        raise ValueError("it is empty. Give a folder, or leave the option out.")
     try:
         return os.path.abspath(os.path.expanduser(path))
     except FileNotFoundError:
-        raise CommandError(
-            f"the working folder has been deleted, so --log-dir {path!r} leads nowhere"
-        ) from None
+        raise ValueError(f"the working folder has been deleted, so {path!r} leads nowhere") from None
 
 
+@option
 def _heartbeat_timeout(text: str) -> tuple[float, bool]:
     """The seconds, and whether they are only where `auto` starts."""
     word, colon, floor = text.partition(":")
-    auto = word.strip().lower() == "auto"
-    if auto and not colon:
-        return AUTO_FLOOR_S, True
-    try:
-        found = parse_time(floor, "the T of auto:T") if auto else parse_time(text, "it")
-    except ValueError as error:
-        others = "" if auto else ". It can also be auto, or auto:T"
-        raise argparse.ArgumentTypeError(f"{error}{others}") from None
-    if auto and not found:
-        raise argparse.ArgumentTypeError(
-            "the T of auto:T is the timeout until a pause is seen, so it cannot be 0"
-        )
-    return found, auto
+    if word.strip().lower() != "auto":
+        try:
+            return parse_time(text, "it"), False
+        except ValueError as error:
+            raise ValueError(f"{error}. It can also be auto, or auto:T") from None
+    if not (found := parse_time(floor, "the T of auto:T") if colon else AUTO_FLOOR_S):
+        raise ValueError("the T of auto:T is the timeout until a pause is seen, so it cannot be 0")
+    return found, True
 
 
+@option
 def _warning_signal(text: str) -> int:
-    """Also as SLURM's --signal has it, such as USR1@300."""
+    """It may also be written as for SLURM's --signal, such as USR1@300."""
     word = text.partition("@")[0].strip().upper().removeprefix("SIG")
     for signum in _WARNINGS:
         if word in (signum.name[3:], str(signum.value)):
             return signum.value
     names = ", ".join(signum.name[3:] for signum in _WARNINGS)
-    note = (
-        ". SIGTERM needs no option: it always stops the job, with the grace" if word in ("TERM", "15") else ""
-    )
-    raise argparse.ArgumentTypeError(f"it must be one of {names}, not {text!r}{note}")
+    note = ". SIGTERM needs no option: it always stops the job, with the grace"
+    raise ValueError(f"it must be one of {names}, not {text!r}{note if word in ('TERM', '15') else ''}")
 
 
-def _is_time(text: str) -> bool:
-    try:
-        parse_time(text)
-    except ValueError:
-        return False
-    return True
-
-
+@option
 def _hook(text: str) -> list[str]:
     """A mistake shows now, and not at the first hang some days from now."""
-    import shutil
-
     try:
         words = shlex.split(text.replace("\\\n", ""))
     except ValueError as error:
-        raise argparse.ArgumentTypeError(
-            f"{text!r} cannot be split into words: {str(error).lower()}"
-        ) from None
+        raise ValueError(f"{text!r} cannot be split into words: {str(error).lower()}") from None
     if not words:
-        raise argparse.ArgumentTypeError("it is empty. Give a command, or leave the option out.")
+        raise ValueError("it is empty. Give a command, or leave the option out.")
     words[0] = os.path.expanduser(words[0])
-    if (program := shutil.which(words[0])) is None:
-        code = errno.EACCES if "/" in words[0] and os.path.exists(words[0]) else errno.ENOENT
-        raise argparse.ArgumentTypeError(str(CannotRun(words[0], code)))
-    if _lacks_interpreter(program):
-        raise argparse.ArgumentTypeError(str(CannotRun(os.path.abspath(program), errno.ENOENT)))
+    programs.check_startable(words[0])
     if found := re.search(r"[|&;<>$`]|(?<=\s)~", re.sub(_QUOTED, "_", text.strip())):
         note = f"no shell runs --on-event, so its {found[0]!r} is plain text. For a shell, write: sh -c '...'"
         print(f"slabwatch: {note}", file=sys.stderr)
     return words
-
-
-def _lacks_interpreter(program: str) -> bool:
-    """Also true of a script with Windows line ends, whose carriage return the kernel takes for a letter."""
-    try:
-        with open(program, "rb") as file:
-            found = re.match(rb"#![ \t]*([^ \t\n\0]+)", file.read(256))
-    except OSError:
-        return False
-    return found is not None and not os.path.exists(found[1])
-
-
-def _count(text: str) -> int:
-    if not text.strip().isdecimal():
-        raise argparse.ArgumentTypeError(f"it must be a whole number, 0 or more, not {text!r}")
-    return int(text)

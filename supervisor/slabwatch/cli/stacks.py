@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import argparse
 
-from slabwatch.core import printable
 from slabwatch.errors import CommandError
 from slabwatch.job import records, report
 
@@ -23,6 +22,6 @@ def execute(arguments: argparse.Namespace) -> int:
     record = records.load(arguments.name)
     if record["state"] in records.ENDED or (supervisor := records.supervisor_of(record)) is None:
         saved = f" The stacks of its last hang are in {record['stacks']}" if record["stacks"] else ""
-        raise CommandError(printable(f"job {record['name']!r} is not running: {record['outcome']}.{saved}"))
+        raise CommandError(f"job {record['name']!r} is not running: {record['outcome']}.{saved}")
     print(report.stacks_below(supervisor, with_arguments=True))
     return 0

@@ -32,9 +32,9 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from slabwatch import command
 from slabwatch.cli.prometheus import exposition
-from slabwatch.core import printable
-from slabwatch.errors import CommandError
+from slabwatch.errors import CommandError, printable
 from slabwatch.job import records
 from slabwatch.job.snapshot import snapshot
 from slabwatch.units import format_size, format_time
@@ -96,14 +96,9 @@ def _display(arguments: argparse.Namespace) -> Iterator[Callable[[list[_Entry]],
             sys.stdout.reconfigure(encoding="utf-8")  # the format's, whatever the locale
         yield lambda jobs: print(exposition(jobs), end="")
         return
-    from rich.console import Console
     from rich.live import Live
 
-    class Output(Console):
-        def on_broken_pipe(self) -> None:
-            raise BrokenPipeError  # rich would exit with 1, which means an unknown name
-
-    console = Output(width=None if sys.stdout and sys.stdout.isatty() else 10_000)  # a pipe gets whole lines
+    console = command.console()
     if arguments.watch and console.is_terminal:
         with Live(console=console, auto_refresh=False) as live:
             yield lambda jobs: live.update(_page(jobs), refresh=True)
@@ -165,8 +160,8 @@ def _cells(entry: _Entry) -> list[str]:
 
 def _notes(job: _Entry) -> Iterator[str]:
     """The reasons, which are too long for a column."""
-    command = shlex.join(job["command"])
-    yield f"{job['name']}: {command if len(command) <= 200 else command[:197] + '...'}"
+    words = shlex.join(job["command"])
+    yield f"{job['name']}: {words if len(words) <= 200 else words[:197] + '...'}"
     if job["ended"] is not None:
         ago, lasted = (
             format_time(max(s, 0)) for s in (time.time() - job["ended"], job["ended"] - job["started"])

@@ -9,9 +9,8 @@ from __future__ import annotations
 import argparse
 import time
 
-from slabwatch.cli import seconds
-from slabwatch.core import printable
-from slabwatch.errors import CommandError
+from slabwatch.command import seconds
+from slabwatch.errors import CommandError, printable
 from slabwatch.job import notify, records
 
 _CLEANUP_S = 15.0  # beyond the grace, for taking stacks and for processes that SIGKILL is slow to end
@@ -36,9 +35,7 @@ def execute(arguments: argparse.Namespace) -> int:
         notify.ask_to_stop(record["socket"], grace)
     except OSError as error:
         if records.load(arguments.name)["state"] not in records.ENDED:
-            raise CommandError(
-                f"job {name!r} cannot be reached at {printable(record['socket'])}: {error}"
-            ) from None
+            raise CommandError(f"job {name!r} cannot be reached at {record['socket']}: {error}") from None
     deadline = time.monotonic() + grace + _CLEANUP_S
     while records.supervisor_of(record) is not None:
         if time.monotonic() > deadline:

@@ -19,7 +19,7 @@ def trouble(record: records.Record) -> str | None:
     """None if all is well. The text follows the job's name."""
     if record["state"] in records.ENDED or (supervisor := records.supervisor_of(record)) is None:
         return f"is not running: {record['outcome'] or 'it has just ended'}"
-    summary = journal.read_live(supervisor, journal.SUMMARY_MEMFD) or {}
+    summary = journal.read_live(supervisor)
     if summary.get("hang"):
         return f"hangs: {summary['hang']}"
     if record["state"] != "running":

@@ -11,15 +11,15 @@ reported, and one that takes over 30 s is killed. `run` exits when the last has 
 from __future__ import annotations
 
 import contextlib
-import errno
 import json
+import os
 import signal
 import subprocess
 import threading
 from collections.abc import Callable, Iterable
 
-from slabwatch import core
-from slabwatch.job.launch import AS_SCRIPT
+from slabwatch import core, programs
+from slabwatch.errors import CannotRun
 from slabwatch.units import format_time
 
 TIMEOUT_S = 30.0
@@ -44,26 +44,17 @@ def serve(command: list[str], events: Iterable[bytes], log: Callable[[str], None
         each.join()
 
 
-def _start(command: list[str]) -> subprocess.Popen[bytes]:
+def _start(words: list[str]) -> subprocess.Popen[bytes]:
     """Its stdout goes to stderr, because stdout is the job's."""
-
-    def start(words: list[str]) -> subprocess.Popen[bytes]:
-        return subprocess.Popen(words, stdin=subprocess.PIPE, stdout=2, start_new_session=True)
-
-    try:
-        return start(command)
-    except OSError as error:
-        if error.errno != errno.ENOEXEC:
-            raise
-    return start([*AS_SCRIPT, *command])
+    return subprocess.Popen(words, stdin=subprocess.PIPE, stdout=2, start_new_session=True)
 
 
 def _run(command: list[str], line: bytes) -> str | None:
     """What went wrong, if anything."""
     try:
-        hook = _start(command)
-    except OSError as error:
-        return f"cannot be run: {error.strerror}"
+        hook = programs.start(command, _start)
+    except CannotRun as error:
+        return f"cannot be run: {os.strerror(error.errno)}"
     try:
         hook.communicate(line, TIMEOUT_S)
     except subprocess.TimeoutExpired:

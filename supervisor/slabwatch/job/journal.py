@@ -38,10 +38,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from slabwatch import linux
-from slabwatch.core import printable
+from slabwatch.errors import printable
 from slabwatch.job import records
 
-SOURCES_MEMFD, SUMMARY_MEMFD = "slabwatch-live", "slabwatch-summary"
+_LIVE_MEMFD = "slabwatch-summary"
 _HOOKED = ("hang", "restart", "end")
 
 
@@ -56,7 +56,7 @@ class Journal:
         self._stderr = linux.reopen_without_blocking(2)
         self._pending = b""
         self._failed: set[str] = set()
-        self._live = {name: linux.new_memfd(name) for name in (SOURCES_MEMFD, SUMMARY_MEMFD)}
+        self._live = linux.new_memfd(_LIVE_MEMFD)
 
     def log(self, text: str) -> None:
         self._pending += f"slabwatch: {text}\n".encode(errors="backslashreplace")
@@ -125,11 +125,10 @@ class Journal:
                 return path
         return None
 
-    def publish(self, memfd: str, view: object) -> None:
+    def publish(self, **view: object) -> None:
         """For `slabwatch status` and `check`. It changes too often for a disk."""
-        fd = self._live[memfd]
         with contextlib.suppress(OSError):
-            os.pwrite(fd, json.dumps(view).encode().ljust(os.fstat(fd).st_size), 0)
+            os.pwrite(self._live, json.dumps(view).encode().ljust(os.fstat(self._live).st_size), 0)
 
     @contextlib.contextmanager
     def _writing(self, what: str) -> Iterator[None]:
@@ -154,16 +153,13 @@ def cannot_write(what: str, error: Exception) -> str:
     return printable(f"cannot write {what} ({getattr(error, 'strerror', None) or error}). The job goes on.")
 
 
-def read_live(supervisor: int, memfd: str) -> Any:
-    """What the supervisor last published, or None."""
-    if (fd := linux.open_memfd_of(supervisor, memfd)) is None:
-        return None
-    try:
-        for _ in range(5):
-            data = os.pread(fd, 1 << 20, 0)
-            if data == os.pread(fd, 1 << 20, 0):  # else the supervisor was just writing
-                with contextlib.suppress(ValueError):
-                    return json.loads(data)
-        return None
-    finally:
-        os.close(fd)
+def read_live(supervisor: int) -> dict[str, Any]:
+    """What the supervisor last published, which is empty if it has not yet."""
+    if (fd := linux.open_memfd_of(supervisor, _LIVE_MEMFD)) is not None:
+        with open(fd, "rb"):
+            for _ in range(5):
+                data = os.pread(fd, 1 << 20, 0)
+                if data == os.pread(fd, 1 << 20, 0):  # Otherwise the supervisor was just writing.
+                    with contextlib.suppress(ValueError):
+                        return dict(json.loads(data))
+    return {}

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import errno
 import os
 import signal
 from typing import NamedTuple, NoReturn
 
-from slabwatch import heartbeat_table, linux
+from slabwatch import heartbeat_table, linux, programs
 from slabwatch.errors import CannotRun
 from slabwatch.job.options import Options
 from slabwatch.preemption import WARNING_VARIABLE
-
-_BOOT = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "boot")
-AS_SCRIPT = ("/bin/sh", "-c", 'exec "$0" "$@"')  # a script with no #! line is the shell's to run
 
 
 class RunnerInfo(NamedTuple):
@@ -35,7 +31,7 @@ def environment(options: Options, name: str, restarts: int, table: str, notify_s
         "SLABWATCH_GRACE": repr(options.grace),
         heartbeat_table.ENVIRONMENT: table,
         "NOTIFY_SOCKET": notify_socket,
-        "PYTHONPATH": os.pathsep.join(filter(None, (_BOOT, variables.get("PYTHONPATH")))),
+        "PYTHONPATH": programs.python_path(),
     }
     if options.heartbeat_timeout is not None:
         variables["WATCHDOG_USEC"] = str(int(options.heartbeat_timeout * 1e6))
@@ -65,13 +61,8 @@ def _become(command: list[str], variables: dict[str, str], runner: RunnerInfo, f
         # A Ctrl-Z just now would stop us short of the exec, for which the supervisor waits.
         linux.reset_signal(signal.SIGTSTP, signal.getsignal(signal.SIGTSTP) or (lambda *_: None))
         linux.unblock_signals(runner.blocked)
-        try:
-            os.execvpe(command[0], command, variables)
-        except OSError as error:
-            if error.errno != errno.ENOEXEC:
-                raise
-            os.execve(AS_SCRIPT[0], [*AS_SCRIPT, *command], variables)
-    except OSError as error:
-        os.write(failure, b"%d" % (error.errno or errno.EINVAL))
+        programs.start(command, lambda words: os.execvpe(words[0], words, variables))
+    except (CannotRun, OSError) as error:
+        os.write(failure, str(error.errno).encode())
     finally:
         os._exit(126)

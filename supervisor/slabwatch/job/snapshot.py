@@ -24,9 +24,9 @@ def snapshot(record: records.Record) -> dict[str, Any]:
     job |= {**dict.fromkeys(_SUMMARY), "healthy": health.trouble(record) is None}
     if record["state"] in records.ENDED or (supervisor := records.supervisor_of(record)) is None:
         return job
-    summary = journal.read_live(supervisor, journal.SUMMARY_MEMFD) or {}
+    summary = journal.read_live(supervisor)
     job |= {key: summary.get(key) for key in _SUMMARY}
-    sources = {each["pid"]: each for each in journal.read_live(supervisor, journal.SOURCES_MEMFD) or []}
+    sources = {each["pid"]: each for each in summary.get("sources", ())}
     memory = {pid: linux.proportional_memory(pid) for pid in linux.descendants(supervisor)}
     ranks = []
     for pid in memory:

@@ -19,7 +19,7 @@ from slabwatch.errors import CannotRun
 from slabwatch.job import launch, leftovers, notify
 from slabwatch.job.attempt import OWN_FAILURE, Attempt, Result
 from slabwatch.job.heartbeat_timeout import HeartbeatTimeout
-from slabwatch.job.journal import SOURCES_MEMFD, SUMMARY_MEMFD, Journal
+from slabwatch.job.journal import Journal
 from slabwatch.job.options import Options
 from slabwatch.job.policy import RestartPolicy
 from slabwatch.job.warning import WarningRelay
@@ -308,12 +308,12 @@ class JobSupervisor:
 
     def _publish(self) -> None:
         journal, watchdog, timeout = self._journal, self._watchdog, self._timeout
-        journal.publish(SOURCES_MEMFD, watchdog.view() if watchdog else [])
-        summary = {"time": time.monotonic(), "hang": self._attempt.hang, "step": watchdog and watchdog.step}
-        summary["unequal_batches"] = watchdog and watchdog.unequal_batches()
         journal.publish(
-            SUMMARY_MEMFD,
-            {**summary, "heartbeat_timeout_s": timeout.seconds, "heartbeat_timeout_auto": timeout.auto},
+            time=time.monotonic(),
+            hang=self._attempt.hang,
+            heartbeat_timeout_s=timeout.seconds,
+            heartbeat_timeout_auto=timeout.auto,
+            **(watchdog.view() if watchdog else {}),
         )
         if timeout.seconds != self._logged_timeout:
             self._logged_timeout = timeout.seconds

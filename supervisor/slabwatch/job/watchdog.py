@@ -262,9 +262,10 @@ class Watchdog:
     def _sources(self) -> tuple[_Source, ...]:
         return (*self._rows.values(), *self._notifiers.values())
 
-    def view(self) -> list[dict[str, object]]:
+    def view(self) -> dict[str, object]:
         by_pid = {each.pid: each for each in (*self._notifiers.values(), *self._rows.values())}
-        return [{**each.view(), "beat_ns": self._last_beat(each)} for each in by_pid.values()]
+        sources = [{**each.view(), "beat_ns": self._last_beat(each)} for each in by_pid.values()]
+        return {"sources": sources, "step": self.step, "unequal_batches": self.unequal_batches()}
 
     def _last_beat(self, source: _Source) -> int:
         """A process may beat in both ways, and a nameless beat may be anyone's."""
