@@ -16,4 +16,5 @@ nav:
       - reference/frameworks.md
       - reference/slabloader.md
       - reference/slabwatch.md
+      - reference/jobs.md
   - Background: [benchmarks.md, compatibility.md, how-it-works.md, development.md]

@@ -12,7 +12,7 @@ import textwrap
 from pathlib import Path
 
 FOLDER = Path(__file__).parents[1] / "docs" / "reference"
-_LOADER, _JOB = "slabloader.loader.", "slabwatch.job."
+_LOADER = "slabloader.loader."
 _WIDTH = 100
 
 # Each entry is a public name, a command, or a heading and the module whose docstring is its text.
@@ -50,15 +50,6 @@ PAGES = {
         *(f"slabwatch {name}" for name in ("run", "status", "check", "stacks", "stop")),
         *(f"slabwatch.{name}" for name in ("heartbeat", "progress", "no_heartbeat", "restart_count")),
         *("slabwatch.should_stop", "slabwatch.exit_for_restart"),
-        ("The scheduler's warning", _JOB + "warning"),
-        ("Leftovers", _JOB + "leftovers"),
-        ("Heartbeats", _JOB + "watchdog"),
-        ("The automatic timeout", _JOB + "heartbeat_timeout"),
-        ("Restarts", _JOB + "policy"),
-        ("Under torchrun", "slabwatch.torchrun"),
-        ("Hooks", _JOB + "hooks"),
-        ("Logs and events", _JOB + "journal"),
-        ("Job records", _JOB + "records"),
     ),
 }
 

@@ -1,19 +1,9 @@
-"""slabwatch adapts torchrun as Python imports it, so that the ranks get their time to save.
+"""Adapts torchrun as Python imports it, so that the ranks get their time to save.
 
-- The scheduler's warning, SIGUSR1 and SIGUSR2 go on to each rank, where torchrun would die of them. Within
-  the grace after a warning it neither stops a rank because another has exited, nor starts new ones.
-- After SIGTERM the ranks have slabwatch's grace and not 30 s, also if a second signal comes. When a rank
-  fails with no signal involved, the others get torchrun's own 30 s.
-- A rendezvous that is closed after a restart means that the other nodes have yet to notice the failure.
-  slabwatch tries again for an hour, or twice the heartbeat timeout, and uses up no restart.
-
-Under `python -I`, `-E` or `-S`, or a replaced `PYTHONPATH`, torchrun is not adapted, and SIGTERM leaves only
-30 s.
+Torchrun's own settings cannot do this: a signal that it is told to handle ends the ranks, even if they would
+save and go on. Nor can signals from outside, since some schedulers signal torchrun too. This file runs in
+Pythons that may have no slabwatch, so it imports nothing else of it.
 """
-
-# Torchrun's own settings cannot do this: a signal that it is told to handle ends the ranks, even if they
-# would save and go on. Nor can signals from outside, since some schedulers signal torchrun too. This file
-# runs in Pythons that may have no slabwatch, so it imports nothing else of it.
 
 from __future__ import annotations
 

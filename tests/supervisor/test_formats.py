@@ -10,7 +10,7 @@ import shutil
 import signal
 from pathlib import Path
 
-from slabwatch.job import journal, records
+from slabwatch.job import records
 from slabwatch.job.snapshot import snapshot
 from tests.leaks import wait_until
 from tests.supervisor.programs import await_job
@@ -106,6 +106,8 @@ def test_the_optional_events_are_read_and_written_as_in_their_fixture(programs):
 
 
 def test_the_released_events_are_exactly_the_documented_ones():
-    rows = [re.findall(r"`(\w+)`", line) for line in journal.__doc__.splitlines() if line.startswith("- ")]
+    page = (Path(__file__).parents[2] / "docs/reference/jobs.md").read_text()
+    section = page.partition("## Logs and events")[2].partition("\n## ")[0]
+    rows = [re.findall(r"`(\w+)`", line) for line in section.splitlines() if line.startswith("- ")]
     documented = {(kind, frozenset({*fields, *COMMON})) for kind, *fields in rows}
     assert {(event["event"], frozenset(event)) for event in released_events()} == documented

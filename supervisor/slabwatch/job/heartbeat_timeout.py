@@ -1,15 +1,4 @@
-"""`--heartbeat-timeout auto` is five times the longest pause between two beats, and at least 10 minutes.
-
-`auto:T` makes it at least T. Pauses in `no_heartbeat()` count, and Ctrl-Z does not.
-
-- It never falls, so a pause that the job has got through once is never a hang.
-- It doubles after each strike, in case that pause was honest. A pause that ends after the job was told to
-  stop counts twice and not five times, since the signal may have woken it from a hang.
-- So a first evaluation of an hour costs three restarts, and one of over 80 minutes has a job that calls
-  `progress()` given up. Use `auto:2h` or `no_heartbeat()` for those.
-- It is kept across restarts, and with `--log-dir` for a later run of that name and folder. To forget it,
-  remove `events.jsonl`.
-"""
+"""The heartbeat timeout. Under `auto` it never falls, so a pause that the job got through is no hang."""
 
 from __future__ import annotations
 

@@ -1,12 +1,4 @@
-"""The command of `--on-event` runs for each hang, restart and end, with the event's JSON on its stdin.
-
-It is split into words as a shell would, but no shell runs it. For pipes, variables or `~`, write
-`sh -c '...'`. A command that cannot be found is refused at the start.
-
-Hooks run in a process of their own, so they hold nothing up, and the last one runs even after `kill -9` of
-`slabwatch run`. They run in order, but none waits more than 5 s for the one before. One that fails is
-reported, and one that takes over 30 s is killed. `run` exits when the last has ended.
-"""
+"""Runs the command of `--on-event`, in a process of its own, so that it holds nothing up."""
 
 from __future__ import annotations
 

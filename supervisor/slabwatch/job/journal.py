@@ -1,29 +1,7 @@
-"""`--log-dir` keeps `output.log`, the stacks of each hang, and `events.jsonl`. No write holds up the job.
+"""All that a job's supervisor writes: its messages, events, record, stacks and live view.
 
-Output is both passed on and kept. A file or stream that cannot be written is reported once. If stdout lost
-output, an exit code of 0 becomes 125. Without `--log-dir`, stacks and a detached job's output lie beside the
-job's record.
-
-Only its owner can read `events.jsonl`, which holds the command. What slabwatch writes anywhere else names
-programs and scripts, but no arguments.
-
-Each event is a JSON object on one line, with `version` (1), `time` (Unix), `job`, `attempt` (from 0) and
-`event`. These are the events, with their further fields:
-
-- `start`: `pid`, `command`
-- `signal`: `signal`
-- `stop`: `by`, `grace_s`
-- `hang`: `reason`, `stacks`
-- `kill`: none. The grace ran out, or Ctrl-C came twice.
-- `survivor`: `pid` of a process that SIGKILL did not end
-- `exit`: `exit_code`, `outcome` of one attempt
-- `restart`: `reason`, `delay_s`
-- `end`: `state`, `exit_code`, `outcome` of the job
-
-An `end` event has `"after_warning": true` if the job ended within the grace after the scheduler's warning.
-Under `auto`, a `timeout` event gives each new `heartbeat_timeout_s`. A `leftover` event gives the `pid` and
-`program` of a process that had to be ended. A `hang` event has `unequal_batches`, in words, if the ranks had
-those. Readers should skip what they do not know.
+No write may hold up or end the job, so each failure is reported once and then passed over. The events are a
+stored format, which docs/reference/jobs.md defines.
 """
 
 from __future__ import annotations

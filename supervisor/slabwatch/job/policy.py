@@ -1,15 +1,4 @@
-"""A job that failed or hung is started again, after a wait that doubles from 0.25 s up to a minute.
-
-The wait starts over after an attempt of ten minutes. Every process of one attempt is gone before the next
-begins. There is no restart after:
-
-- Ctrl-C, `slabwatch stop`, or SIGTERM, SIGHUP, SIGINT or SIGQUIT to `slabwatch run` or to torchrun.
-- The command's own death by SIGTERM, SIGHUP, SIGINT or SIGPIPE, which someone else meant.
-- An end within the grace after the scheduler's warning, or a warning between two attempts.
-- Six failures in a row, each within 10 s of its start, or within 60 s if nothing had beaten yet.
-- Three restarts in a row that fail without passing the furthest step given to `progress()`, or six if they
-  fail before their first beat. A job that never calls `progress()` is not judged this way.
-"""
+"""Decides whether a job that has failed is started again, and after how long."""
 
 from __future__ import annotations
 

@@ -1,24 +1,7 @@
-"""Each job has a folder with a `record.json`, in `/tmp/slabwatch-UID` or in `$SLABWATCH_DIR`.
+"""Each job's folder and its `record.json`, a stored format that docs/reference/jobs.md defines.
 
-Only its user can enter that, and one that is a link or is open to others is refused. A running job holds a
-lock on its folder, which keeps the name its own. A record stays until its name is used again or you delete
-it. A job that cannot have one runs without, unless it is detached. A damaged record is reported, and hides no
-other job.
-
-- `version`: 1.
-- `name`, `command`, `cwd`, `max_restarts`, `grace`: what was asked for.
-- `state`: as in `status`, but never `paused` or `lost`.
-- `started`, `ended`: Unix times.
-- `exit_code`, `outcome`: how the job ended, as a number and in words.
-- `restarts`: a list of `time` and `reason`.
-- `runner_pid`, `job_pid`: `slabwatch run` itself, and the command.
-- `keeper_pid`, `keeper_started`, `boot_id`: the job's supervisor, its start in clock ticks, and that boot. No
-  record is trusted to be current: the job is running only while all three match.
-- `socket`: where beats and `stop` go. `stop` signals no process, so a stale record cannot hit a stranger.
-- `output`, `stacks`: the log, and the stacks of the last hang.
+A running job holds a lock on its folder, which keeps the name its own. No record is trusted to be current.
 """
-
-from __future__ import annotations
 
 import contextlib
 import json
@@ -27,7 +10,7 @@ import stat
 import time
 import unicodedata
 from collections.abc import Callable
-from typing import Any, TypedDict, cast
+from typing import Any, TypedDict, cast, get_origin, get_type_hints
 
 from slabwatch import linux
 from slabwatch.errors import CommandError
@@ -67,16 +50,6 @@ class Record(TypedDict):
 
 
 _PIDS = ("runner_pid", "keeper_pid", "job_pid")
-_NUMBER, _NONE = (int, float), type(None)
-_TYPES: dict[str, Any] = {
-    **dict.fromkeys(("name", "cwd", "state", "boot_id", "socket"), str),
-    **dict.fromkeys(("max_restarts", "runner_pid", "keeper_pid", "keeper_started"), int),
-    **dict.fromkeys(("outcome", "output", "stacks"), (str, _NONE)),
-    **dict.fromkeys(("exit_code", "job_pid"), (int, _NONE)),
-    **dict.fromkeys(("command", "restarts"), list),
-    **dict.fromkeys(("started", "grace"), _NUMBER),
-    "ended": (*_NUMBER, _NONE),
-}
 
 
 def root() -> str:
@@ -238,8 +211,14 @@ def _bounded(kind: Callable[[str], float]) -> Callable[[str], float]:
 def _is_whole(found: Any) -> bool:
     return (
         isinstance(found, dict)
-        and all(isinstance(found.get(key, ...), types) for key, types in _TYPES.items())
+        and all(_is_a(found.get(key, ...), kind) for key, kind in get_type_hints(Record).items())
         and all(0 <= (found[key] or 0) < 1 << 31 for key in _PIDS)
         and all(isinstance(word, str) for word in found["command"])
         and all(isinstance(each, dict) and isinstance(each.get("reason"), str) for each in found["restarts"])
     )
+
+
+def _is_a(value: object, kind: Any) -> bool:
+    """A float may be written as a whole number."""
+    kind = list if get_origin(kind) is list else kind
+    return isinstance(value, kind) or (isinstance(value, int) and isinstance(0.0, kind))

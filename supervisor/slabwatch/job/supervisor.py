@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable
 
 from slabwatch import core, linux
 from slabwatch.errors import CannotRun
-from slabwatch.job import launch, leftovers, notify
+from slabwatch.job import launch, notify
 from slabwatch.job.attempt import OWN_FAILURE, Attempt, Result
 from slabwatch.job.heartbeat_timeout import HeartbeatTimeout
 from slabwatch.job.journal import Journal
@@ -33,6 +33,8 @@ MARKER = signal.SIGRTMIN
 _SECOND_INTERRUPT_S = 10.0  # a Ctrl-C later than this is a first one again, as at a debugger's prompt
 _ECHO_S = 0.02  # timeout(1) sends one signal twice: to its child, and to its group
 _MARKER_WAIT_S = 1.0  # the runner may be stopped
+_LEFTOVERS_KILL_S = 0.5  # between SIGTERM and SIGKILL, for what the command has left running
+_LEFTOVERS_QUIET_S = 1.0  # workers and resource trackers end by themselves sooner, and are not worth a word
 _SLOWEST_CLOCK_S = 2.0  # ticks four times a second, which keeps `status` fresh
 
 
@@ -206,7 +208,7 @@ class JobSupervisor:
         if attempt.hang or attempt.killed_by or not (was_told or attempt.code in (0, SAVED)):
             return
         deadline = warned_until if now <= warned_until else now + grace
-        say_at, stop, interrupted_at = now + leftovers.QUIET_S, self._stop, self._interrupted_at
+        say_at, stop, interrupted_at = now + _LEFTOVERS_QUIET_S, self._stop, self._interrupted_at
         while orphans := self._reaper.children():
             until = min(deadline, attempt.kill_at)
             if time.monotonic() >= until or (self._stop, self._interrupted_at) != (stop, interrupted_at):
@@ -225,10 +227,10 @@ class JobSupervisor:
         death, warning = self._attempt.killed_by, self._options.warning_signal
         wrapper = death in (signal.SIGTERM, signal.SIGHUP, warning)
         self._attempt.kill_at = min(self._attempt.kill_at, time.monotonic() + self._options.grace)
-        soon = time.monotonic() + leftovers.KILL_AFTER_S
+        soon = time.monotonic() + _LEFTOVERS_KILL_S
         told: set[tuple[int, bool]] = set()
         while orphans := set(self._reaper.children()):
-            owed = {pid for pid in orphans if wrapper and leftovers.is_program_of_wrapper(pid, group)}
+            owed = {pid for pid in orphans if wrapper and _is_program_of_wrapper(pid, group)}
             deadline = self._attempt.kill_at if owed else min(self._attempt.kill_at, soon)
             if time.monotonic() >= deadline:
                 break
@@ -390,3 +392,13 @@ class JobSupervisor:
                 if linux.is_stopped(pid):
                     core.send_signal(pid, signal.SIGCONT)
             self._journal.update(state="stopping")
+
+
+def _is_program_of_wrapper(pid: int, group: int) -> bool:
+    """A daemon is not, and has left the job's process group."""
+    try:
+        if os.getpgid(pid) == group:
+            return True
+    except ProcessLookupError:  # without subreapers, init may have reaped it
+        return False
+    return "LOCAL_RANK" in linux.environment_of(pid) and "LOCAL_RANK" not in os.environ

@@ -1,23 +1,7 @@
-"""A scheduler warns that the job's time is nearly up, with the signal that `--warning-signal` names.
+"""Takes the scheduler's warning to the processes that can take it, or else sends SIGTERM in its place.
 
-slabwatch looks at what the command can take, and goes on looking for half the grace:
-
-- If it has a handler for the warning, it gets the warning. A wrapper or a launcher that has none is passed
-  over for the programs below it that have one. A shell script then goes on to its next line, so join its
-  steps with `&&`. Bash with an `EXIT` trap seems to have a handler, but dies, and runs that trap before
-  its program has saved. So clean up on the script's last line, or outside slabwatch.
-- Otherwise, if it has a handler for SIGTERM, it gets SIGTERM in place of the warning. So does a program below
-  a shell script.
-- If it has neither, it goes on undisturbed, since it may still be starting. It gets SIGTERM after half the
-  grace.
-
-torchrun's ranks are each treated in the same way. No SIGKILL follows a warning, and for the length of the
-grace no timeout strikes. A job that ends within the grace is not restarted. Unless the command took the
-warning itself, the job counts as `stopped` even if it exits with 0, as Lightning and the Hugging Face Trainer
-do when they have saved.
-
-Some schedulers warn every process of a job. Pythons that have no handler ignore that, and so do the programs
-that they start. Any other program dies of it. If that is a wrapper, those below it still get the grace.
+docs/reference/jobs.md has the rules. Handlers are read from /proc, again at each tick, since a process that
+has none may still be starting.
 """
 
 from __future__ import annotations

@@ -1,19 +1,7 @@
-"""Each process has its own deadline, from its first beat until it exits, so one rank cannot hide another.
+"""Keeps the deadlines of one attempt, for beats through the table and through systemd's notify protocol.
 
-On a hang, slabwatch prints and saves the Python stacks of the whole job. Then it sends SIGTERM, and SIGKILL
-after the grace.
-
-- Once all that have beaten are gone, the job has to end or beat again within five heartbeat timeouts, or
-  within the startup timeout if that is longer. One of several torchrun nodes gets five minutes more, which is
-  how long torchrun waits for the others.
-- Beats in a loader's workers are ignored, because a worker rests when it is not needed.
-- No heartbeat timeout strikes while a debugger is attached, or while pdb shows its prompt on a terminal.
-- Up to 1,023 processes of slabwatch's own user can beat at a time. One that closes all its descriptors after
-  its first beat is no longer watched.
-
-Any other program can beat with systemd's notify protocol, as with `systemd-notify WATCHDOG=1`. `READY=1` only
-ends the startup timeout, and `WATCHDOG=trigger` reports a hang. A process that sends one message and exits
-has beaten for its parent, or for the whole job if that can no longer be looked up.
+Each process has its own deadline, from its first beat until it exits, so one rank cannot hide another. Time
+counts only as check() is given it, so a pause of the whole job strikes nobody.
 """
 
 from __future__ import annotations
