@@ -37,6 +37,7 @@ def _entry(group: list[Record], machine: Machine) -> list[str]:
     where = "ran on slabs" if first.reason is None else f"stayed on torch, because {first.reason}"
     lines = [f"{short_source(first.source)}: {first.loader} of {first.dataset}{times} {where}."]
     lines += sorted({f"  {record.left_out}" for record in group if record.left_out})
+    lines += _fast_samples(stats.steps)
     if not stats.batches:
         return [*lines, "  It gave no batch." if first.reason is None else "  Its waiting was not measured."]
     counts = {"batches": stats.batches, "workers replaced": stats.restarts, "bad samples": stats.bad_samples}
@@ -50,6 +51,17 @@ def _entry(group: list[Record], machine: Machine) -> list[str]:
     else:
         change = next(iter(advise(stats, first.takes_options, machine)), "None stands out.")
     return [*lines, f"  Best change: {change}"]
+
+
+def _fast_samples(steps: list[tuple[str, str | None]]) -> list[str]:
+    """Steps that share a reason share a line."""
+    by_reason = collections.defaultdict[str | None, dict[str, None]](dict)
+    for name, reason in steps:
+        by_reason[reason][name] = None
+    return [
+        f"  Not fast: {', '.join(names)}, because {reason}." if reason else f"  Fast: {', '.join(names)}."
+        for reason, names in by_reason.items()
+    ]
 
 
 def short_source(source: str) -> str:

@@ -1,1 +1,11 @@
-"""What we know of datasets and their steps, and may therefore replace by code that gives the same."""
+"""What we know of datasets and their steps, and may therefore replace by code that gives the same.
+
+    planning      asks each kind of plan in turn, and is all that the loader calls
+    gather        datasets that index arrays
+    pictures      datasets that decode or index pictures, and give them to a chain of steps
+    torchvision   what we know of that library: one small entry of the registry for each class
+    timm          the same
+
+A plan is made from facts that a Guard has confirmed, and holds only while they do. Whatever is not sure to
+equal the library's own result raises Declined, whose text the user reads in the report.
+"""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import datetime
+import functools
 import inspect
 import numbers
 from collections.abc import Callable
@@ -12,6 +13,8 @@ from torch.utils.data import IterableDataset
 from slabloader import messages
 from slabloader.collate.collator import Collator
 from slabloader.collate.recipe import Recipe
+from slabloader.datasets.cache.pixels import PixelCache
+from slabloader.datasets.cache.sizes import cache_size
 from slabloader.datasets.protocols import class_keeps_state, reads_batches
 from slabloader.system.cpus import cpus_of_this_rank
 from slabwatch.units import parse_size, parse_time
@@ -68,7 +71,7 @@ class Config:
     concurrency: int
 
     fast_samples: bool | str
-    cache: int | None  # bytes of decoded pixels to keep
+    cache: PixelCache | None
 
 
 class AutoWorkers(int):
@@ -122,6 +125,14 @@ class Options:
             raise ValueError(f"prefetch_factor must be an integer, 1 or more, but got {factor!r}.")
         if self.pin not in ("copy", "in-place"):
             raise ValueError(f'pin must be "copy" or "in-place", but got {self.pin!r}.')
+        self.cache_bytes()
+
+    def cache_bytes(self) -> int | None:
+        return None if self.cache is None else cache_size(self.cache, "install", "cache")
+
+
+# The cache lives while any process holds it, and must outlast each epoch's workers and loaders.
+_pixel_cache = functools.lru_cache(1)(PixelCache.of_machine)
 
 
 def own_options(loader: Any) -> dict[str, Any]:
@@ -271,6 +282,6 @@ def read_config(loader: Any, options: Options | None = None) -> Config:
         seeding=seeding,
         scales_workers=is_auto and seeding == "sample",
         has_default_prefetch=factor is None or type(factor) is DefaultPrefetch,
-        cache=None,
+        cache=_pixel_cache(size) if options and (size := options.cache_bytes()) else None,
         **own_options(options or loader),
     )

@@ -18,6 +18,7 @@ from slabloader.loader.config import (
     timeout_in_seconds,
     worker_count,
 )
+from slabloader.loader.fetch.fast import check_before_forking
 from slabloader.loader.report.bad_samples import BadSample
 from slabloader.loader.runtime import Runtime, runtime_of
 from slabloader.loader.torch_names import iterator_class
@@ -289,4 +290,5 @@ def new_iterator(loader: torch.utils.data.DataLoader[Any], options: Options | No
     loader.check_worker_number_rationality()
     if not NATIVE:
         warn_portable()
+    check_before_forking(config)
     return iterator_class(config)(loader, config, runtime)

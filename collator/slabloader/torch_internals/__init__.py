@@ -9,5 +9,6 @@ from slabloader.torch_internals.dispatch import *
 from slabloader.torch_internals.fetchers import *
 from slabloader.torch_internals.iterators import *
 from slabloader.torch_internals.lookup import *
+from slabloader.torch_internals.modes import *
 from slabloader.torch_internals.transport import *
 from slabloader.torch_internals.workers import *

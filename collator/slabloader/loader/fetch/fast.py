@@ -1,55 +1,89 @@
 """The seam between a map fetcher and what `known` can load in the dataset's place."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
-from slabloader.datasets.images.rendering import BadImageInBatch
 from slabloader.errors import is_from_a_handler
-from slabloader.known.gather import Gather, plan_gather
+from slabloader.known.plan import Needs, Plan, SeedOf, Step
+from slabloader.known.planning import left_alone, plan_for
+from slabloader.known.verify import Verifier
 from slabloader.loader.config import Config
+from slabloader.loader.sampling.randomness import Generators
 from slabloader.slabs.backend import Pool, allocate
 from slabloader.torch_internals import handlers_are_stock
 
 
 def gives_whole_batches(config: Config) -> bool:
     """Whether a batch is so quick that several workers would gain nothing by sharing it."""
-    return bool(config.fast_samples) and plan_gather(config.dataset) is not None
+    return _plan(config).is_quick
+
+
+def check_before_forking(config: Config) -> None:
+    """Workers then inherit the verdicts of the self-checks, which each would pay for in every epoch."""
+    if config.workers and not config.is_stream:
+        _plan(config)
+
+
+def _plan(config: Config, **more: Any) -> Plan:
+    if not config.fast_samples:
+        return left_alone(config.dataset, "fast samples are switched off")
+    if not config.batched:
+        reason = "the loader makes no batches"
+    elif config.recipe.fn is not None or not handlers_are_stock():
+        reason = "the program collates its samples itself"
+    else:
+        reason = None
+    padding = None if config.recipe.pad is None else "its batches are padded"
+    needs = Needs(reason or padding, reason is not None, config.concurrency > 1, config.cache, **more)
+    return plan_for(config.dataset, needs)
 
 
 class FastPath:
+    """`news` holds the steps for the report when they have changed. Whoever passes them on clears it."""
+
     def __init__(self, config: Config, pool: "Pool | None", reader: Any, bare: bool) -> None:
         self._config, self._pool, self._reader, self._bare = config, pool, reader, bare
         self._allocate: Any = allocate and functools.partial(allocate, pool)
-        self._gather: Gather | None = None
+        self._plan = Plan()
+        self._verifier: Verifier | None = None
         self.has_batches = self.is_known = False
-        self.news: list[tuple[str, str | None]] | None = None
+        self._steps: list[Step] = []
+        self.news: list[Step] | None = None
 
     def plan(self) -> None:
+        """To be called after worker_init_fn, which may change the dataset."""
         config = self._config
-        is_ours = config.batched and config.recipe.fn is None and config.recipe.pad is None
-        gathers = config.fast_samples and is_ours and handlers_are_stock()
-        self._gather = plan_gather(config.dataset) if gathers else None
-        if self._gather is not None and self._gather.reads_files and config.concurrency > 1:
-            self._gather = None  # it would wait for one file at a time
-        self.has_batches = self.is_known = self._gather is not None
+        plan = self._plan = _plan(config, read=functools.partial(_read, self._reader))
+        self.has_batches, self.is_known = plan.has_batches, plan.is_known
+        if config.fast_samples == "verify":
+            self._verifier = Verifier(plan, config.dataset, Generators())
+        steps = plan.steps
+        if config.cache is not None:
+            steps = [*steps, ("cache", None if plan.uses_cache else "no known dataset reads image files")]
+        if steps != self._steps:
+            self.news = self._steps = steps
 
     def samples(self) -> Any:
-        return self._config.dataset
+        """What the samples of the next batch are read from."""
+        if not self._plan.holds():
+            self.plan()
+        return (self._verifier or self._plan) if self._plan.has_samples else self._config.dataset
 
-    def batch(self, indices: Any, seed_of: Callable[[int], int] | None) -> Any:
-        assert self._gather is not None
-        if (chosen := _as_int64(indices)) is None:
+    def batch(self, indices: Any, seed_of: SeedOf) -> Any:
+        """None, with nothing drawn, where the loop over samples must decide and name the one that is bad."""
+        if not self._plan.holds():
+            self.plan()
+        if not self.has_batches or (chosen := _as_int64(indices)) is None:
             return None
         self._reader.work_on_batch(len(chosen))
-        try:
-            fields = self._gather(chosen, self._allocate, torch.get_num_threads(), seed_of)
-        except (IndexError, TypeError, BadImageInBatch) as error:
-            if is_from_a_handler(error):
-                raise
+        if self._verifier is None:
+            fields = self._fields(chosen, seed_of)
+        else:
+            fields = self._verifier.batch(lambda: self._fields(chosen, seed_of), chosen.tolist(), seed_of)
+        if fields is None:
             return None
         values = list(fields.values()) if isinstance(fields, dict) else fields
         if self._pool is not None:
@@ -58,6 +92,26 @@ class FastPath:
             return fields
         tensors = [field.tensor() for field in values]
         return dict(zip(fields, tensors, strict=True)) if isinstance(fields, dict) else tensors
+
+    def _fields(self, indices: Any, seed_of: SeedOf) -> Any:
+        try:
+            return self._plan(indices, self._allocate, torch.get_num_threads(), seed_of)
+        except Exception as error:
+            if is_from_a_handler(error):
+                raise
+            return None
+
+
+def _read(reader: Any, source: Any, rows: list[int]) -> list[Any]:
+    """Each row shows in the heartbeat, so a file that stalls a worker is named. Plans seed themselves."""
+    results: list[Any] = []
+    seed, reader.before_sample = reader.before_sample, None
+    try:
+        if reader.read(source, rows, 0, len(rows), results) < len(rows):
+            raise reader.take_error()
+    finally:
+        reader.before_sample = seed
+    return results
 
 
 def _as_int64(indices: Any) -> Any:

@@ -19,6 +19,7 @@ from slabloader.errors import (
     is_from_a_handler,
     message_of,
 )
+from slabloader.known.pictures import path_of
 from slabloader.loader.config import Config
 
 Frozen = tuple[bytes, str, str, str]  # a pickle, its type and message, and what to add to that
@@ -36,12 +37,13 @@ _brief.maxstring = _brief.maxother = 200
 
 
 def describe(config: Config, index: Any) -> str | None:
-    """What the dataset's own describe(index) says. In an unchanged script, that name may mean anything."""
-    if config.is_installed and config.on_error == "raise":
+    """What the dataset's own describe(index) says, or else the path of a known dataset's file."""
+    if config.is_stream:
         return None
+    is_unchanged = config.is_installed and config.on_error == "raise"  # There the name may mean anything.
     try:
-        method = None if config.is_stream else getattr(config.dataset, "describe", None)
-        description = None if method is None else method(index)
+        method = None if is_unchanged else getattr(config.dataset, "describe", None)
+        description = path_of(config.dataset, index) if method is None else method(index)
         return None if description is None else str(description)
     except Exception as error:  # it may fail as the sample did
         if get_worker_info() is None and is_from_a_handler(error):

@@ -1,0 +1,34 @@
+"""Finds the plan for a dataset. To teach the loader a new kind of dataset, add its planner here."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch.utils.data import Subset
+
+from slabloader.known import timm, torchvision  # noqa: F401  They fill the registry.
+from slabloader.known.gather import plan_gather
+from slabloader.known.pictures import NOT_KNOWN, plan_pictures
+from slabloader.known.plan import Declined, Needs, Plan
+from slabloader.system.native import NATIVE
+
+# Each returns None for a dataset that is not of its kind.
+_PLANNERS: list[Callable[[Any, Needs], Plan | None]] = [plan_gather, plan_pictures]
+
+
+def plan_for(dataset: Any, needs: Needs) -> Plan:
+    """It runs none of the program's own code, and draws no random number."""
+    try:
+        if not NATIVE:
+            raise Declined("the compiled kernels are for Linux")
+        for planner in _PLANNERS:
+            if (plan := planner(dataset, needs)) is not None:
+                return plan
+        raise Declined(NOT_KNOWN)
+    except Declined as reason:
+        return left_alone(dataset, str(reason))
+
+
+def left_alone(dataset: Any, reason: str) -> Plan:
+    while type(dataset) is Subset:
+        dataset = vars(dataset).get("dataset")
+    return Plan([(type(dataset).__name__, reason)])

@@ -1,0 +1,53 @@
+"""The classes of other libraries that we know, by their names, so that none of those has to be imported."""
+
+import re
+import sys
+from collections.abc import Callable
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from slabloader.known.plan import Declined
+
+_Entry = TypeVar("_Entry", bound=Callable[..., Any])
+
+
+class Library(NamedTuple):
+    """A self-check cannot reach every rare branch, so only versions whose source has been read are known."""
+
+    name: str
+    oldest: tuple[int, int]
+    newest: tuple[int, int]
+
+    def require_known_version(self) -> None:
+        version = str(getattr(sys.modules[self.name], "__version__", None))
+        if not self.oldest <= tuple(map(int, re.findall(r"\d+", version)[:2])) <= self.newest:
+            known = " to ".join(dict.fromkeys(f"{major}.{minor}" for major, minor in self[1:]))
+            raise Declined(f"{self.name} is {version}, and this slabloader knows {known}")
+
+
+class Registry(Generic[_Entry]):
+    def __init__(self) -> None:
+        self._entries: dict[str, list[tuple[Library, str, _Entry]]] = {}
+
+    def add(self, library: Library, module: str, *names: str) -> Callable[[_Entry], _Entry]:
+        """A decorator. `module` is the public one, below the library's own name."""
+
+        def add(entry: _Entry) -> _Entry:
+            for name in names:
+                self._entries.setdefault(name, []).append((library, f"{library.name}.{module}", entry))
+            return entry
+
+        return add
+
+    def find(self, kind: type) -> tuple[Library, _Entry] | None:
+        """For this very class, and not for a subclass or a namesake."""
+        for library, module, entry in self._entries.get(kind.__name__, ()):
+            names = getattr(sys.modules.get(module), "__dict__", {})
+            if names.get(kind.__name__) is kind and kind.__module__.partition(".")[0] == library.name:
+                return library, entry
+        return None
+
+
+# Each takes a dataset and a Guard, and returns its Source.
+DATASETS: Registry[Callable[[Any, Any], Any]] = Registry()
+# Each takes a step and a Draft, and adds to that what the step does.
+STEPS: Registry[Callable[[Any, Any], None]] = Registry()
