@@ -10,6 +10,8 @@ import slabloader
 from slabloader.datasets import ArrayDataset, Convert
 from slabloader.datasets.arrays.dtypes import TORCH_DTYPES
 from slabloader.known.gather import plan_gather
+from slabloader.known.plan import Needs
+from slabloader.known.planning import plan_for
 from tests.datasets.helpers import Field, assert_gathers_like_torch, assert_same, gathered
 
 INDICES = [3, 0, -1, 3, 7, -10]
@@ -53,12 +55,16 @@ def test_any_strides(column):
     assert_gathers_like_torch(ArrayDataset(column), INDICES)
 
 
+def is_gathered(dataset):
+    return plan_for(dataset, Needs()).has_batches
+
+
 def test_whatever_is_gathered_has_torchs_layout():
     planned = 0
     for shape in [(3, 2, 3, 4, 5), (3, 1, 3, 1, 5), (3, 2, 1, 4, 5), (3, 2, 3, 1, 1), (3, 1, 2, 3, 1, 2)]:
         for axes in itertools.permutations(range(1, len(shape))):
             dataset = TensorDataset(torch.rand(shape).permute(0, *axes))
-            if plan_gather(dataset):
+            if is_gathered(dataset):
                 assert_gathers_like_torch(dataset, [2, 0, 1])
                 planned += 1
     assert planned > 5
@@ -114,8 +120,7 @@ def test_a_plan_follows_a_tensor_that_moves():
     tensor.share_memory_().add_(5)
     assert [field.result().tolist() for field in gather(np.array([1, 2]), Field, 1)] == [[6, 7], [6, 7]]
     tensor.set_(torch.arange(3))
-    with pytest.raises((IndexError, TypeError)):  # which leaves the batch to the loop over samples
-        gather(np.array([9]), Field, 1)
+    assert not gather.holds()
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
@@ -184,7 +189,8 @@ class Shifted(Convert):
     ],
 )
 def test_columns_that_are_left_to_the_per_sample_path(column):
-    assert plan_gather(ArrayDataset(np.arange(4), column)) is None
+    ((_, reason),) = plan_for(ArrayDataset(np.arange(4), column), Needs()).steps
+    assert "one of its columns" in reason
 
 
 @pytest.mark.parametrize("base", [ArrayDataset, TensorDataset, Subset])
@@ -196,22 +202,22 @@ def test_changing_how_items_are_read_turns_the_gather_off(base, monkeypatch):
         dataset.__class__ = type("Mine", (base,), methods)
         return dataset
 
-    assert plan_gather(subclass(describe=str))
-    assert not plan_gather(subclass(__getitem__=lambda self, index: 0))
-    assert not plan_gather(Subset(subclass(__getitems__=lambda self, indices: []), [0]))
-    assert not plan_gather(subclass(**dict.fromkeys(["columns", "tensors", "indices"], property(list))))
+    assert is_gathered(subclass(describe=str))
+    assert not is_gathered(subclass(__getitem__=lambda self, index: 0))
+    assert not is_gathered(Subset(subclass(__getitems__=lambda self, indices: []), [0]))
+    assert not is_gathered(subclass(**dict.fromkeys(["columns", "tensors", "indices"], property(list))))
     patched = base(*arguments)
     patched.__getitems__ = list
-    assert not plan_gather(patched)
+    assert not is_gathered(patched)
     monkeypatch.setattr(base, "__getitem__", lambda self, index: 0)
-    assert not plan_gather(base(*arguments))
+    assert not is_gathered(base(*arguments))
 
 
 def test_other_datasets_are_not_gathered():
     tensors = TensorDataset(torch.arange(2))
     masks = [[True, False], np.ones(2, bool), torch.ones(2, dtype=torch.uint8)]
     for dataset in [[1, 2], ConcatDataset([tensors]), Subset([1], [0]), *(Subset(tensors, m) for m in masks)]:
-        assert plan_gather(dataset) is None
+        assert not is_gathered(dataset)
 
 
 def test_samples():

@@ -82,21 +82,22 @@ class Chain:
         return False
 
     def new_tensor(self, drawn: Drawn, channels_last: bool) -> torch.Tensor:
-        shape = self.channels, *drawn.sizes[-1]
-        return torch.empty_strided(shape, _strides(*shape, channels_last), dtype=self.dtype)
+        shape = [self.channels, *drawn.sizes[-1]]
+        return torch.empty_strided(shape, _strides(shape, channels_last), dtype=self.dtype)
 
     def learn_layout(self, drawn: Drawn, theirs: torch.Tensor) -> None:
         """Which strides the library's result has depends on its version and on what was drawn.
 
         So it is asked once for each history. A result that is a part of a larger tensor is always its own.
         """
-        matches = [last for last in (False, True) if theirs.stride() == _strides(*theirs.shape, last)]
+        matches = [last for last in (False, True) if theirs.stride() == _strides(theirs.shape, last)]
         is_whole = theirs.untyped_storage().nbytes() == theirs.numel() * theirs.element_size()
         if len(matches) == 1 and is_whole:
             self.layouts[drawn.history] = matches[0]
 
 
-def _strides(channels: int, height: int, width: int, channels_last: bool) -> tuple[int, ...]:
+def _strides(shape: Sequence[int], channels_last: bool) -> tuple[int, ...]:
+    channels, height, width = shape
     return (1, width * channels, channels) if channels_last else (height * width, width, 1)
 
 

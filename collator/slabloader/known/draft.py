@@ -99,7 +99,7 @@ class Draft:
                 self.guard.contents(hooks)
                 if hooks:
                     raise Declined("a hook is registered for all modules")
-        return vars(step)
+        return self.guard.state(step)
 
     def convert(self, step: Callable[[Any], Any]) -> None:
         """For a step that gives each value a new one, which follows from that value and its channel alone."""
@@ -141,7 +141,7 @@ class Draft:
         self.draw_box = draw_box
         self._crop(Move("given_box"), None)
 
-    def resize(self, size: Sequence[int], most: int | None, filters: Sequence[str]) -> None:
+    def resize(self, size: Sequence[int], most: int | None, filters: Sequence[Any]) -> None:
         """One number is the shorter side. A tensor is resized by torch, and a picture by Pillow."""
         if not self.has_bytes:
             raise Declined("it resizes a tensor whose values are no longer the picture's bytes")

@@ -79,8 +79,9 @@ class Guard:
         kind = type(thing)
         if self.member(kind, "__getattribute__") is not object.__getattribute__:
             raise Declined(f"{kind.__name__} has its own __getattribute__")
-        self._objects[id(thing)] = thing, kind, vars(thing)
-        return vars(thing)
+        state: dict[str, Any] = vars(thing)
+        self._objects[id(thing)] = thing, kind, state
+        return state
 
     def attribute(self, thing: Any, name: str) -> Any:
         value = self.item(self.state(thing), name)

@@ -113,7 +113,7 @@ class Pictures(Plan):
         assert isinstance(source, Arrays)
         pictures, indices = source.pictures(), through(self._tree.subsets or [], indices)
         kernels.check_indices(indices, len(pictures))
-        drawn = chain.draw(draws, *source.size, indices % len(pictures), seeds)
+        drawn = chain.draw(draws, source.size[0], source.size[1], indices % len(pictures), seeds)
         if drawn is None or (labels := source.labels(indices)) is None:
             return None, None
         field = allocate((len(indices), chain.channels, *drawn.sizes[-1]), chain.dtype)
@@ -226,8 +226,7 @@ def _draft(transform: Any, channels: int) -> Draft:
 def source_of(dataset: Any, guard: Guard) -> Any:
     """Raises Declined, also for a dataset that is no library's."""
     base = known_base(type(dataset))
-    found = base and DATASETS.find(base)
-    if base is None or found is None:
+    if base is None or (found := DATASETS.find(base)) is None:
         raise Declined(NOT_KNOWN)
     library, entry = found
     library.require_known_version()

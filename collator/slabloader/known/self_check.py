@@ -70,8 +70,12 @@ def is_same_tensor(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
     """In every bit, whatever the strides."""
     if (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape):
         return False
-    flat = (each.as_subclass(torch.Tensor).flatten().clone() for each in (ours, theirs))
-    return np.array_equal(*(each.view(torch.uint8).numpy() for each in flat))
+    return _bytes_of(ours) == _bytes_of(theirs)
+
+
+def _bytes_of(tensor: torch.Tensor) -> bytes:
+    dense = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor.as_subclass(torch.Tensor))
+    return dense.view(-1).view(torch.uint8).numpy().tobytes()
 
 
 class _DrawingFrom(TorchFunctionMode):

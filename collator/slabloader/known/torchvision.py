@@ -127,7 +127,7 @@ def _normalize(step: Any, draft: Draft) -> None:
     arguments = read(step, draft)
     for name in ("mean", "std"):
         values = arguments[name]
-        for each in values if isinstance(values, list | tuple) or getattr(values, "ndim", 0) else [values]:
+        for each in values if isinstance(values, list | tuple) or getattr(values, "ndim", None) else [values]:
             if isinstance(each, list | tuple) or set(getattr(each, "shape", ())) - {1}:
                 raise Declined(f"its `{name}` is not one number for each channel")
     draft.convert(step)

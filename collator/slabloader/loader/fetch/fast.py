@@ -46,7 +46,7 @@ class FastPath:
 
     def __init__(self, config: Config, pool: "Pool | None", reader: Any, bare: bool) -> None:
         self._config, self._pool, self._reader, self._bare = config, pool, reader, bare
-        self._allocate: Any = allocate and functools.partial(allocate, pool)
+        self._allocate: Any = None if allocate is None else functools.partial(allocate, pool)
         self._plan = Plan()
         self._verifier: Verifier | None = None
         self.has_batches = self.is_known = False
