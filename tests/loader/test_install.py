@@ -237,6 +237,7 @@ def test_the_closing_report_has_each_loaders_line_waiting_and_one_change(monkeyp
     lines = [each.removeprefix("slabloader: ") for each in closing_report(registry.records()).splitlines()]
     assert lines[0] == f"test_install.py:{line + 2}: DataLoader of Remote, made 3 times, ran on slabs."
     assert "waiting for data (batches: 9)" in lines[1] and "concurrency=" in lines[2]
+    assert lines.pop(3) == "  Not fast: Remote, because it is not a dataset that slabloader knows."
     assert lines[3].endswith("stayed on torch, because OwnIterator has its own iterator.")
     assert "(batches: 3)" in lines[4] and "Remove what keeps it on torch" in lines[5]
     assert lines[7:] == ["  Its waiting was not measured."]

@@ -37,7 +37,6 @@ def _entry(group: list[Record], machine: Machine) -> list[str]:
     where = "ran on slabs" if first.reason is None else f"stayed on torch, because {first.reason}"
     lines = [f"{short_source(first.source)}: {first.loader} of {first.dataset}{times} {where}."]
     lines += sorted({f"  {record.left_out}" for record in group if record.left_out})
-    lines += _fast_samples(stats.steps)
     if not stats.batches:
         return [*lines, "  It gave no batch." if first.reason is None else "  Its waiting was not measured."]
     counts = {"batches": stats.batches, "workers replaced": stats.restarts, "bad samples": stats.bad_samples}
@@ -50,7 +49,7 @@ def _entry(group: list[Record], machine: Machine) -> list[str]:
         change = "Remove what keeps it on torch. Then its work can be measured too."
     else:
         change = next(iter(advise(stats, first.takes_options, machine)), "None stands out.")
-    return [*lines, f"  Best change: {change}"]
+    return [*lines, f"  Best change: {change}", *_fast_samples(stats.steps)]
 
 
 def _fast_samples(steps: list[tuple[str, str | None]]) -> list[str]:
