@@ -6,6 +6,7 @@
 enum {
     BLOCK = 64 << 10,        /* a multiple of every page size in use */
     LEAST_RESERVE = 8 << 20, /* spare memory below this is not worth giving back */
+    RECURRING_BATCHES = 10,  /* a program that holds so many at once, to accumulate gradients, will do so again */
 };
 
 static unsigned flags_of(uint64_t state) { return state & 0xff; }
@@ -18,6 +19,8 @@ static uint64_t start_of(uint64_t extent) { return extent >> 32; }
 static uint64_t end_of(uint64_t extent) { return start_of(extent) + ((uint32_t)extent >> 1); }
 
 static uint64_t round_up(uint64_t value, uint64_t step) { return (value + step - 1) / step * step; }
+
+static uint64_t larger(uint64_t a, uint64_t b) { return a > b ? a : b; }
 
 static void raise_to(_Atomic uint64_t *peak, uint64_t value) {
     uint64_t seen = *peak;
@@ -47,6 +50,15 @@ slab_usage slab_table_usage(slab_table *table) {
 void slab_note_batch(slab_table *table, uint64_t bytes) { raise_to(&table->largest_batch, bytes); }
 
 void slab_note_in_flight(slab_table *table, uint64_t bytes) { raise_to(&table->peak_in_flight, bytes); }
+
+static uint64_t taken_of(slab_usage usage) { return usage.total - usage.spare + usage.growing; }
+
+slab_usage slab_note_usage(slab_table *table) {
+    slab_usage usage = slab_table_usage(table);
+    raise_to(&table->peak_in_flight, usage.in_flight);
+    raise_to(&table->peak_taken, taken_of(usage));
+    return usage;
+}
 
 int slab_take_free(slab_table *table, uint64_t bytes, unsigned hold, int pid, const uint64_t *mapped) {
     for (;;) {
@@ -138,17 +150,15 @@ uint64_t slab_claim_tail(slab_table *table, int index) {
     return start == MAX_BLOCKS || overlaps_another(table, index, tail) ? 0 : slab_table_bytes() + start * BLOCK;
 }
 
-uint64_t slab_reserve(slab_table *table) {
-    uint64_t two = 2 * table->largest_batch;
-    two += two / 16; /* a slab is that much larger than its field at most */
-    return two > LEAST_RESERVE ? two : LEAST_RESERVE;
-}
-
 uint64_t slab_useful_spare(slab_table *table) {
-    slab_usage usage = slab_table_usage(table);
-    uint64_t reserve = slab_reserve(table), most = table->peak_in_flight + reserve;
-    uint64_t taken = usage.total - usage.spare + usage.growing;
-    return most > taken + reserve ? most - taken : reserve;
+    uint64_t taken = taken_of(slab_table_usage(table)), peak = larger(table->peak_taken, taken);
+    /* A slab is a sixteenth larger than its field at most. */
+    uint64_t batch = larger(table->largest_batch / 16 * 17, LEAST_RESERVE / 2);
+    uint64_t recurring = larger(table->peak_in_flight + 2 * batch, RECURRING_BATCHES * batch);
+    if (table->is_pinned) return peak - taken + 2 * batch;
+    if (peak <= recurring) return peak - taken + LEAST_RESERVE;
+    /* The program has kept many batches, perhaps a whole epoch. Those go back as it drops them. */
+    return larger(recurring, taken + 2 * batch) - taken;
 }
 
 int slab_take_spare(slab_table *table, uint64_t keep, int pid) {

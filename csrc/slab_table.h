@@ -36,8 +36,9 @@ typedef struct {
 } slab_entry;
 
 typedef struct {
-    _Atomic uint64_t used, clock, peak_in_flight, largest_batch;
+    _Atomic uint64_t used, clock, peak_in_flight, peak_taken, largest_batch;
     _Atomic uint64_t has_no_holes; /* the kernel has refused to punch one, so free ranges keep their pages */
+    _Atomic uint64_t is_pinned;    /* the owner pins its slabs, and must be the one to give them back */
     counter_table counts;
     slab_entry slabs[SLAB_COUNT];
 } slab_table;
@@ -54,6 +55,8 @@ uint64_t slab_table_bytes(void);
 slab_usage slab_table_usage(slab_table *table);
 void slab_note_batch(slab_table *table, uint64_t bytes);
 void slab_note_in_flight(slab_table *table, uint64_t bytes);
+/* Whoever takes a slab calls this, in any process, so that no peak is missed. */
+slab_usage slab_note_usage(slab_table *table);
 
 /* Each returns the index of a slab that the caller now holds, or -1.
  * free:  the best fit. `mapped` has the generations that the caller has mapped, which win a tie.
@@ -62,9 +65,8 @@ void slab_note_in_flight(slab_table *table, uint64_t bytes);
 int slab_take_free(slab_table *table, uint64_t bytes, unsigned hold, int pid, const uint64_t *mapped);
 int slab_take_empty(slab_table *table, uint64_t bytes, unsigned hold, int pid);
 int slab_take_spare(slab_table *table, uint64_t keep, int pid);
-/* The spare bytes that a pool always has use for: two batches. */
-uint64_t slab_reserve(slab_table *table);
-/* And those of a pool at work: also what fills it up to the most that torch's loader would hold. */
+/* The spare bytes that a pool at work has use for: those that fill it up to the most that was ever taken at
+ * once, which is what torch's loader would have held. Pinning is slow, so a pinned pool keeps more. */
 uint64_t slab_useful_spare(slab_table *table);
 
 /* Gives a new slab the lowest range of the file that is free. False if there is none just now. */

@@ -30,7 +30,7 @@ cdef extern from "slab_table.h" nogil:
     ctypedef struct slab_entry:
         uint64_t generation, capacity
     ctypedef struct slab_table:
-        uint64_t used, clock, has_no_holes
+        uint64_t used, clock, has_no_holes, is_pinned
         counter_table counts
         slab_entry *slabs
     ctypedef struct slab_usage:
@@ -39,11 +39,11 @@ cdef extern from "slab_table.h" nogil:
         uint64_t offset, size
     uint64_t slab_table_bytes()
     slab_usage slab_table_usage(slab_table *table)
+    slab_usage slab_note_usage(slab_table *table)
     void slab_note_batch(slab_table *table, uint64_t size)
     int slab_take_free(slab_table *table, uint64_t size, unsigned hold, int pid, const uint64_t *mapped)
     int slab_take_empty(slab_table *table, uint64_t size, unsigned hold, int pid)
     int slab_take_spare(slab_table *table, uint64_t keep, int pid)
-    uint64_t slab_reserve(slab_table *table)
     uint64_t slab_useful_spare(slab_table *table)
     bint slab_place(slab_table *table, int index)
     slab_range slab_range_of(slab_table *table, int index)

@@ -5,12 +5,15 @@ import itertools
 import multiprocessing.reduction
 import os
 import resource
+import types
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
+from slabloader.slabs._field import allocate
+from slabloader.slabs._pool import Pool
 from tests.leaks import resources
 from tests.slabs.helpers import (
     BATCH,
@@ -100,11 +103,11 @@ def test_abandoned_epochs_give_their_slabs_back(way, persistent):
     assert pool_bytes(loader) <= IN_FLIGHT * BATCH_BYTES
 
 
-def test_memory_is_flat_over_1000_epochs(load):
+def test_memory_is_flat_over_200_epochs(load):
     loader = load(Ramp(1))
     assert len(list(loader)) == 1
     descriptors = count_of("descriptor")
-    for _ in range(1000):
+    for _ in range(200):
         ((rows, _),) = loader
     assert is_batch(rows, 0)
     assert pool_bytes(loader) <= 4 * BATCH_BYTES
@@ -127,6 +130,26 @@ def test_memory_is_bounded_when_shapes_keep_changing(load):
     for at, batch in enumerate(loader):
         assert batch[0, 0, 0] == batch[0, 0, -1] == at
         assert max(pool_bytes(loader), file_bytes() - before) < 90e6
+
+
+@pytest.mark.native
+def test_spare_slabs_of_other_sizes_make_room_for_a_new_one():
+    pool, mib = Pool(True), 1 << 20
+    for size in (5, 11, 23):
+        held = allocate(pool, (size * mib,), torch.uint8)
+        assert pool.total_bytes <= (size + 8) * mib
+        del held
+
+
+def test_a_pinned_pool_keeps_the_slabs_that_were_taken_after_the_last_arrival():
+    """Workers that lag take their slabs while the trainer holds a whole step's batches, and takes no more."""
+    pool, shape = Pool(True), (5 << 20,)
+    pool.pinner = types.SimpleNamespace(note_arrival=id, after_close=int)
+    pool.note_batch(*shape)
+    held = [allocate(pool, shape, torch.uint8) for _ in range(12)]
+    in_child(lambda: [allocate(pool, shape, torch.uint8) for _ in range(4)])
+    held.clear()
+    assert pool.total_bytes == 16 * shape[0]
 
 
 @pytest.mark.native

@@ -131,29 +131,30 @@ def run(loader):
 
 @pytest.mark.native
 @pytest.mark.parametrize("workers", [0, 1])
-def test_finished_loaders_keep_two_batches_between_them(workers):
+def test_finished_loaders_keep_8_mib_between_them(workers):
     loaders = [DataLoader(LARGE, num_workers=workers) for _ in range(4)]
     for loader in loaders:
         run(loader)
-    assert held(loaders[:-1]) == [0, 0, 2]
+    assert held(loaders[:-1]) == [0, 0, 1]
 
 
-def test_training_and_validation_take_turns_on_the_same_slabs():
-    loaders = [DataLoader(LARGE), DataLoader(LARGE)]
-    for loader in loaders:
-        run(loader)
-    for loader in loaders * 2:
-        run(loader)
-        assert held(loaders) == [2, 2]
+def test_a_loader_in_mid_epoch_keeps_its_spare_slabs_when_another_starts(monkeypatch):
+    monkeypatch.setattr(spare, "LOOK_S", 1000.0)
+    training = DataLoader(LARGE * 4, num_workers=1)
+    batches = iter(training)
+    step = list(itertools.islice(batches, 5))
+    assert wait_until(lambda: held([training]) == [7])
+    step.clear()
+    run(DataLoader(LARGE))
+    assert held([training]) == [7]
 
 
-def test_a_pool_at_rest_keeps_two_batches_for_a_minute_and_a_pinned_one_all():
+def test_a_pool_at_rest_keeps_8_mib_for_a_minute_and_a_pinned_one_all():
     class Holder:
         def __init__(self, pinner):
             self.pool = Pool(False)
             self.pool.pinner = pinner
             self.pool.note_batch(LARGE[0].nbytes)
-            self.pool.note_in_flight(4 * LARGE[0].nbytes)
             [allocate(self.pool, LARGE[0].shape, torch.uint8) for _ in range(5)]
 
         def pools(self):
@@ -162,14 +163,14 @@ def test_a_pool_at_rest_keeps_two_batches_for_a_minute_and_a_pinned_one_all():
     pinner = types.SimpleNamespace(note_arrival=id, after_close=int)
     holders = [Holder(None), *map(Holder, [pinner] * 3)]
     watched = [spare.Watched(weakref.ref(holder), 0) for holder in holders]
-    for now, expected in ((1, [5, 5, 5, 5]), (2, [2, 5, 5, 0]), (61, [0, 0, 0, 0])):
+    for now, expected in ((1, [5, 5, 5, 5]), (2, [1, 5, 5, 0]), (61, [0, 0, 0, 0])):
         spare.sweep(watched, now)
         assert [holder.pool.total_bytes // LARGE[0].nbytes for holder in holders] == expected
 
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_only_the_latest_loaders_keep_a_pool(workers, monkeypatch):
-    monkeypatch.setattr(spare, "_SMALLEST_SHARE", 1)
+    monkeypatch.setattr(spare, "_MOST_POOLS", 2)
     running, *loaders = [DataLoader(ROWS[:4], 2, num_workers=workers) for _ in range(5)]
     iterator = iter(running)
     kept = [list(loader) for loader in loaders]

@@ -21,7 +21,6 @@ class Pool:
     shared: bool
     usable_here: bool
     total_bytes: int
-    reserve: int
     uses: int
     def __init__(self, shared: bool, attach: tuple[int, int, int] | None = None) -> None: ...
     def close(self) -> None: ...

@@ -1,8 +1,7 @@
 """Bounds the spare slabs of all the process's pools together, since torch's loader has no close().
 
-A pool at work trims itself. Those at rest share the bytes of two batches, the last used first, so that
-training and validation can take turns on warm memory. After a minute of rest a pool keeps nothing. Pinning a
-slab is slow, so the last two pinned pools keep theirs for that minute, as torch's pinned allocator would.
+A pool at work trims itself. Those at rest share 8 MiB, the last used first, and keep nothing after a minute.
+Pinning a slab is slow, so the last two pinned pools keep theirs for that minute, as torch's allocator would.
 
 The bound is enforced when a loader begins an epoch, and by one thread while there is a pool to watch. That
 frees only slabs that nobody holds, in C and under the GIL, so neither a fork nor the trainer can find it half
@@ -24,7 +23,8 @@ from slabloader.slabs.backend import Pool
 
 LOOK_S, IDLE_S = 1.0, 60.0
 _PINNED_POOLS = 2
-_SMALLEST_SHARE = 16  # even an empty pool has a descriptor, and a program may have a loader for each client
+_BYTES_AT_REST = 8 << 20
+_MOST_POOLS = 16  # Even an empty pool has a descriptor, and a program may have a loader for each client.
 
 
 class Holder(Protocol):
@@ -43,23 +43,27 @@ class Watched:
 
 
 def sweep(watched: list[Watched], now: float, starting: Watched | None = None) -> None:
-    """At work is the holder that is `starting`, or else each that has taken a slab since the last sweep."""
+    """A holder is at work if it has taken a slab since the last sweep.
+
+    When one is `starting`, the last to do so may just have finished. The others are then at work only if
+    their workers have loaded ahead.
+    """
     found = [(each, holder, holder.pools()) for each in watched if (holder := each.holder()) is not None]
     for each, _, pools in found:
         each.look(pools, now)
     found.sort(key=lambda entry: (entry[0] is starting, entry[0].active_at), reverse=True)
-    left = allowance = max([pool.reserve for _, _, pools in found for pool in pools], default=0)
-    pinned = 0
-    for each, holder, pools in found:
+    left, pinned = _BYTES_AT_REST, 0
+    for place, (each, holder, pools) in enumerate(found):
         is_pinned = any(pool.pinner for pool in pools)
         pinned += is_pinned
-        is_at_work = each is starting if starting else each.active_at == now
-        is_idle = now - each.active_at >= IDLE_S
+        is_at_work, is_idle = each.active_at == now, now - each.active_at >= IDLE_S
+        if starting:
+            is_at_work = each is starting or any(pool.bytes_in_flight for pool in pools)
         if is_at_work or (is_pinned and pinned <= _PINNED_POOLS and not is_idle):
             continue
         for pool in pools:
-            left -= max(pool.trim(0 if is_idle else max(left, 0)), allowance // _SMALLEST_SHARE)
-        if left < 0 and starting:  # never from the thread, which could take a pool from under an iter()
+            left -= pool.trim(0 if is_idle else max(left, 0))
+        if starting and place >= _MOST_POOLS:  # The thread could take a pool from under an iter().
             holder.let_go_of_pools()
 
 

@@ -1,10 +1,12 @@
 # distutils: sources = csrc/slab_table.c csrc/slab_memory.c csrc/slab_counters.c
 """The slab pool.
 
-Ownership: a Pool belongs to the process that made it, which alone reads batches and gives memory
-back. Workers inherit it or attach to it, and write. Dropping the Pool closes it; the Slabs under it
-last until the last Lease has gone. Every finalizer here is C, because a Ctrl-C that lands in a
-Python one is swallowed, and each checks its pid, because a forked child owns none of this.
+Ownership: a Pool belongs to the process that made it, which alone reads batches. Workers inherit it
+or attach to it, and write. Any of them may give back a slab that nobody holds.
+
+Dropping the Pool closes it; the Slabs under it last until the last Lease has gone. Every finalizer here
+is C, because a Ctrl-C that lands in a Python one is swallowed, and each checks its pid, because a forked
+child owns none of this.
 """
 
 import os
@@ -34,7 +36,6 @@ cdef extern from "Python.h":
 cdef enum:
     MAX_LEASES = 1024  # each is a mapping, and a process may have 65,530; further batches are copied out
     CHECKED_SIZE = 1 << 20  # reading the memory limits costs more than allocating less than this
-    RECURRING_RESERVES = 5  # ten batches. What the program holds beyond that goes back once it is dropped.
     HEADROOM = 32 << 20  # what a new slab must leave for the interpreter
 
 cdef dict open_pools = {}  # token -> weak reference
@@ -296,11 +297,6 @@ cdef class Pool:
         return slab_table_usage(self.slabs.table).spare
 
     @property
-    def reserve(self):
-        """The spare bytes that it keeps even beside batches that the program holds."""
-        return slab_reserve(self.slabs.table)
-
-    @property
     def uses(self):
         """Rises whenever any process takes a slab."""
         return self.slabs.table.clock
@@ -330,17 +326,16 @@ cdef class Pool:
         return slab_table_usage(self.slabs.table).in_flight
 
     cpdef note_batch(self, uint64_t size):
-        """The pool keeps spare memory in proportion to the largest batch."""
+        """The largest batch is the measure of how much a program may hold before its slabs go back."""
         slab_note_batch(self.slabs.table, size)
 
     def note_in_flight(self, uint64_t size):
-        """And to the most that was loaded ahead, which it cannot tell from what the program holds."""
+        """Says how much is loaded ahead, which the pool cannot tell from what the program holds."""
         slab_note_in_flight(self.slabs.table, size)
 
     cdef Lease lease(self, int index, unsigned hold):
         global live_leases
         cdef Lease lease = Lease.__new__(Lease)
-        cdef slab_usage usage
         try:
             lease.mapping = self.slabs.mapping(index)
         except BaseException:
@@ -349,11 +344,9 @@ cdef class Pool:
         lease.slabs, lease.hold = self.slabs, hold
         lease.mapping.held = hold == SLAB_READER
         live_leases += 1
-        usage = slab_table_usage(self.slabs.table)
-        slab_note_in_flight(self.slabs.table, usage.in_flight)
+        slab_note_usage(self.slabs.table)
         if self.pinner is not None and hold == SLAB_READER:
-            # Pinning is slow, so keep all that was ever in use at once, behind fences or in the program.
-            slab_note_in_flight(self.slabs.table, usage.total - usage.spare)
+            self.slabs.table.is_pinned = True
             if lease.mapping.release_into is None:
                 self.pinner.note_arrival(lease.mapping)
         return lease
@@ -391,14 +384,12 @@ cdef class Pool:
     cdef int grow(self, uint64_t size, unsigned hold) except -2:
         cdef Slabs slabs = self.slabs
         cdef int index = slab_take_empty(slabs.table, size, hold, slabs.pid)
-        cdef slab_usage usage = slab_table_usage(slabs.table)
-        cdef uint64_t taken = usage.total - usage.spare + usage.growing, reserve = slab_reserve(slabs.table)
+        cdef slab_usage usage = slab_note_usage(slabs.table)
         cdef int error = ENOMEM
         if index < 0:
             return -1
-        # A program that holds a few batches at once, to accumulate gradients, will do so again.
-        if reserve < taken <= RECURRING_RESERVES * reserve:
-            slab_note_in_flight(slabs.table, taken - reserve)
+        if not slabs.table.is_pinned:  # Spare slabs of other sizes make room for this one.
+            slabs.trim(slab_useful_spare(slabs.table))
         try:
             if size < CHECKED_SIZE or usage.growing + HEADROOM <= available_memory():
                 with nogil:
