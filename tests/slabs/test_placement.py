@@ -204,7 +204,7 @@ def test_an_out_grows(loader_of):
     )
 
 
-def test_appending_in_a_loop_takes_few_slabs():
+def test_appending_in_a_loop_takes_few_slabs_and_later_none():
     def collate(rows):
         batch, placed = torch.stack(rows), 0
         for row in SAMPLES:
@@ -212,8 +212,8 @@ def test_appending_in_a_loop_takes_few_slabs():
             placed += in_shared_slab(batch)
         return batch, placed
 
-    ((batch, placed),) = drop_in(SAMPLES[:4], collate_fn=collate, num_workers=1)
-    assert torch.equal(batch, torch.stack(SAMPLES[:4] + SAMPLES)) and 0 < placed <= 4
+    (batch, placed), (_, later) = drop_in(SAMPLES[:8], collate_fn=collate, num_workers=1)
+    assert torch.equal(batch, torch.stack(SAMPLES[:4] + SAMPLES)) and 0 < placed <= 4 and not later
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
@@ -240,6 +240,16 @@ def test_a_child_of_the_function_has_its_own_copy():
 
     (batch,) = drop_in(SAMPLES[:4], collate_fn=collate, num_workers=1)
     assert torch.equal(batch, torch.stack(SAMPLES[:4]) + 1)
+
+
+@both
+def test_an_array_among_tensors_fails_as_in_torchs_workers(loader_of):
+    samples = [SAMPLES[0], SAMPLES[1].numpy()]
+    for loader in (torch.utils.data.DataLoader(samples, 2, num_workers=1), loader_of(samples, num_workers=1)):
+        batches = iter(loader)
+        with pytest.raises(AttributeError, match="has no attribute 'numel'"):
+            next(batches)
+        assert not list(batches)
 
 
 def test_torchs_errors_stay():

@@ -10,6 +10,7 @@ import functools
 import math
 import operator
 import os
+import sys
 import threading
 from collections import UserList, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -83,7 +84,9 @@ def _empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor | None:
     if nbytes <= SMALL_BYTES or _this.pool is None or dtype not in DTYPES or not CAN_GROW or active_mode():
         return None
     # Code that drops result after result, as `cat` in a loop does, would leave a spare slab of each size.
+    # It is not intercepted again, since our small allocations between its large ones fragment the heap.
     if _this.placed - len(LENT) > len(LENT) + _MOST_DROPPED:
+        _this.pause = sys.maxsize
         return None
     _this.nbytes += nbytes
     _this.placed += 1
@@ -159,7 +162,7 @@ def call_collate(fn: Callable[[Any], Any], samples: Any, pool: "Pool | None") ->
         this.calls = this.nbytes = 0
         with _interception().active():
             batch = fn(samples)
-        if this.nbytes < max(this.calls, 1) * _BYTES_PER_CALL:
+        if not this.pause and this.nbytes < max(this.calls, 1) * _BYTES_PER_CALL:
             this.pause = _PAUSE
         return batch
     finally:

@@ -37,6 +37,9 @@ cdef class Objects(Text):
     cdef dict watched
     cdef list noted
     cdef str reason
+    cdef int first_kind
+    cdef bint has_other_kinds
+    cdef str why(self)
     cdef object snapshot(self, object item)
     cdef int restore(self) except -1
 

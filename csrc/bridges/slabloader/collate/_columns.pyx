@@ -129,14 +129,20 @@ cdef class Objects(Text):
 
     cdef int add(self, object item) except -1:
         cdef View view
-        if not self.plan.streaming or type(item) is int or type(item) is float or type(item) is str:
+        if not self.plan.streaming:
+            pass
+        elif type(item) is list:
+            item = self.snapshot(item)
+        elif type(item) in number_dtypes or type(item) is str:
             pass
         elif not read_raw_view(item, &view):
             item = self.snapshot(item)
-        elif self.plan.row + 1 < self.plan.capacity:
+        else:
             if self.noted is None:
-                self.noted = []
-            self.noted.append((len(self.items), bytes_of(&view)))
+                self.noted, self.first_kind = [None] * self.plan.capacity, view.kind
+            self.has_other_kinds |= view.kind != self.first_kind
+            if self.plan.row + 1 < self.plan.capacity:
+                self.noted[len(self.items)] = bytes_of(&view)
         self.items.append(item)
         return 0
 
@@ -148,19 +154,30 @@ cdef class Objects(Text):
         return snapshots.snapshot(item, self.plan.row, self.watched)
 
     cdef int restore(self) except -1:
+        cdef Py_ssize_t row
         if self.watched:
             snapshots.refuse_overwritten(self.watched, self.path, self.plan.labels)
-        for row, noted in self.noted or ():
-            if not still_holds(self.items[row], noted):
+        for row in range(len(self.items) if self.noted else 0):
+            if (noted := self.noted[row]) is not None and not still_holds(self.items[row], noted):
                 self.items[row] = snapshots.restored(self.items[row], noted, self.path, self.plan.labels, row)
         self.noted = None
         return 0
+
+    cdef str why(self):
+        """It is asked for every batch, so the usual reasons are found without a call to Python."""
+        if self.reason is None and self.plan.stock_handlers:
+            for item in self.items:
+                if type(item) is not type(self.items[0]):
+                    return "mixed types"
+            if self.has_other_kinds:
+                return "mixed dtypes"
+        return self.reason or fallback.reason(self.items)
 
     cdef object finish(self, bint bare):
         self.restore()
         self.plan.holds_tensors = True
         result = fallback.collate_in_torch(Text.finish(self, bare), self.path, self.plan.labels)
-        self.plan.fallbacks.append((fallback.field_name(self.path), self.reason or fallback.reason(self.items)))
+        self.plan.fallbacks.append((fallback.field_name(self.path), self.why()))
         if type(result) is Tensor and result.layout is strided:
             self.plan.nbytes += result.nbytes
         return result
