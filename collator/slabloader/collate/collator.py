@@ -83,6 +83,8 @@ class Collator:
     follows a Collator's settings and never calls it, so read `loader.stats()` there.
     """
 
+    __module__ = "slabloader"  # Pickles name it so, wherever it moves.
+
     def __init__(
         self,
         fn: Callable[[Any], Any] | None = None,
@@ -91,10 +93,10 @@ class Collator:
         pin_memory: bool = False,
     ) -> None:
         self.fn, self.pad, self.pin_memory = fn, pad, pin_memory
-        self.recipe = Recipe(fn, pad)
         self._open()
 
     def _open(self) -> None:
+        self.recipe = Recipe(self.fn, self.pad)
         self._worker_pid = 0
         self._portable_batches = 0
         self._can_pin: bool | None = None  # asked at the first batch: a fork after that cannot use CUDA
@@ -183,7 +185,7 @@ class Collator:
 
     def __getstate__(self) -> dict[str, Any]:
         """The settings alone, and the pool only for a process that is being started."""
-        local = ("_memory", "_shared_pools", "_worker_pid", "_portable_batches", "_can_pin")
+        local = ("recipe", "_memory", "_shared_pools", "_worker_pid", "_portable_batches", "_can_pin")
         state = {name: value for name, value in vars(self).items() if name not in local}
         if self._shared_pools and is_spawning():
             fd, owner, token = self._shared_pools.current().handle

@@ -30,6 +30,8 @@ class Pad:
     takes `num_workers=0`.
     """
 
+    __module__ = "slabloader"  # Pickles name it so, wherever it moves.
+
     value: Any = 0
     _: dataclasses.KW_ONLY
     side: Literal["left", "right"] = "right"
