@@ -22,8 +22,6 @@ PAGES = {
         *("slabloader.DataLoader", "slabloader.rng", "slabloader.WorkerError"),
         ("Sample seeding", _LOADER + "sampling.seeds"),
         ("Automatic workers", _LOADER + "execution.autoscale"),
-        ("Devices", _LOADER + "device"),
-        ("Pinning", "slabloader.slabs.pinning"),
         ("Bad samples", _LOADER + "report.bad_samples"),
         ("Recovery", _LOADER + "execution.process.recovery"),
         ("A new worker's proof", _LOADER + "execution.process.proof"),

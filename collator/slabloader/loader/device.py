@@ -1,24 +1,6 @@
-"""With `device=`, each `next()` starts copying the next two batches on a side stream, if they are ready.
+"""Moves batches to the device of `device=`, two ahead on a side stream where the device has streams.
 
-A batch counts as delivered only when it is handed over, so checkpoints stay exact. Without workers, and
-outside Linux, nothing is copied ahead.
-
-- `"cuda"`, `"cuda:1"`, an index or a `torch.device` implies `pin_memory`. `"cuda"` is the current device at
-  the first batch. `"mps"` and `"meta"` have no streams, so each batch is moved as it is delivered. An unknown
-  device is a `ValueError` at `iter()`, and an absent one a `RuntimeError`.
-- Fields that shared memory each get their own, as they do from torch's `pin_memory` and `to`.
-- Where slabs cannot be [pinned in place](#pinning), a background thread first copies them to pinned memory.
-- Only the constructor's argument counts. A `device` attribute that a subclass sets is left alone.
-- Tensors are found in containers and objects of any type, which keep their types. NumPy arrays, modules and
-  datasets stay as they are.
-- An object other than a dict that has its own `to`, such as a PyG graph, is moved by that method as it is
-  delivered. So are sparse, nested and quantized tensors, and those that require a gradient.
-- `next()` waits until the GPU has at most two steps still to run, since each keeps its batch. With the blocks
-  that torch has yet to reuse, the device holds at most six batches.
-- A batch is ready on the stream that is current at `next()`. For another, call `wait_stream` and
-  `record_stream`, as for any tensor.
-- If a copy fails, that `next()` raises, and the following one tries again. During a CUDA graph capture
-  `next()` raises, and loses no batch.
+A batch counts as delivered only when it is handed over, so a copy that is made ahead changes no checkpoint.
 """
 
 import collections

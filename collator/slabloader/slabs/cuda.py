@@ -3,7 +3,7 @@
 import contextlib
 import importlib.metadata
 from collections.abc import Iterator
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch.torch_version import TorchVersion
@@ -24,44 +24,14 @@ TO_PIN_IN_PLACE = (
 
 
 class DriverError(RuntimeError):
-    pass
-
-
-class Driver(Protocol):
-    """During a graph capture, only `capturing` may be called, and `pin_copy` if PINS_IN_A_CAPTURE."""
-
-    def available(self) -> bool:
-        """Whether there is an accelerator that pinned memory helps."""
-
-    def current_device(self) -> int:
-        """This thread's."""
-
-    def use_device(self, index: int) -> None:
-        """For a new thread, which would otherwise make a context on the first device."""
-
-    def why_no_fence(self) -> str | None:
-        """None if slabs can be registered and fenced, else what is missing."""
-
-    def capturing(self) -> bool: ...
-
-    def register(self, address: int, size: int) -> None:
-        """Raises DriverError if the driver refuses, as does `fence`."""
-
-    def unregister(self, address: int) -> None:
-        """Also takes an address whose registration a Ctrl-C cut short."""
-
-    def fence(self) -> Any:
-        """Marks all work queued so far, on every stream of every device in use."""
-
-    def has_passed(self, fence: Any, wait: bool) -> bool:
-        """Once true, the fence is used up."""
-
-    def pin_copy(self, batch: Any) -> Any:
-        """The batch with every tensor that is not pinned yet copied into torch's pinned memory."""
+    """The driver has refused a call."""
 
 
 class CudaDriver:
-    """Uses the driver API, whose errors are not sticky: torch's next call never sees one of ours."""
+    """Uses the driver API, whose errors are not sticky: torch's next call never sees one of ours.
+
+    During a graph capture, only `capturing` may be called, and `pin_copy` if PINS_IN_A_CAPTURE.
+    """
 
     _api: Any
 
@@ -69,6 +39,7 @@ class CudaDriver:
         self._registered_on: dict[int, int] = {}  # address -> the device whose context registered it
 
     def available(self) -> bool:
+        """Whether there is an accelerator that pinned memory helps."""
         accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
         return accelerator is not None and accelerator.type != "mps"
 
@@ -76,9 +47,11 @@ class CudaDriver:
         return torch.accelerator.current_device_index()
 
     def use_device(self, index: int) -> None:
+        """A new thread calls this, or it would make a context on the first device."""
         torch.accelerator.set_device_index(index)
 
     def why_no_fence(self) -> str | None:
+        """None if slabs can be registered and fenced, else what is missing."""
         if not torch.cuda.is_available() or torch.version.hip:
             return "the accelerator is not a CUDA device"
         try:
@@ -119,12 +92,14 @@ class CudaDriver:
             self._call("cuMemHostRegister", address, size, self._api.CU_MEMHOSTREGISTER_PORTABLE)
 
     def unregister(self, address: int) -> None:
+        """Also takes an address whose registration a Ctrl-C cut short."""
         if (ordinal := self._registered_on.get(address)) is not None:
             with self._context(ordinal):
                 self._call("cuMemHostUnregister", address, harmless="CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED")
             del self._registered_on[address]
 
     def fence(self) -> list[tuple[int, Any]]:
+        """Marks all work queued so far, on every stream of every device in use."""
         events, flags = [], int(self._api.CUevent_flags.CU_EVENT_DISABLE_TIMING)
         try:
             for ordinal in self._devices_in_use():
@@ -137,6 +112,7 @@ class CudaDriver:
         return events
 
     def has_passed(self, fence: list[tuple[int, Any]], wait: bool) -> bool:
+        """Once this is true, the fence is used up."""
         for ordinal, event in fence:
             with self._context(ordinal):
                 if not wait and self._api.cuEventQuery(event)[0] == self._api.CUresult.CUDA_ERROR_NOT_READY:
@@ -183,4 +159,4 @@ class CudaDriver:
         return results[-1] if results else None
 
 
-driver: Driver = CudaDriver()
+driver = CudaDriver()

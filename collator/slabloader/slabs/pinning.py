@@ -1,40 +1,9 @@
-"""With `pin_memory=True`, a batch is either copied into torch's pinned memory or pinned in its slabs.
-
-Under `slabloader run` and `install()` it is copied, by torch's own function: on a background thread, or
-without workers as it is delivered. `slabloader.DataLoader`, `Collator(pin_memory=True)` and `--pin in-place`
-pin in place. Either way, fields that shared memory each get their own, as in torch. With no accelerator, or
-MPS, nothing is pinned, as in torch.
-
-Each `next()` gives the thread the batches that have arrived by then. One that arrives later is copied while
-its own `next()` waits, as with `prefetch_factor=1` or in a loop that takes many batches at once.
+"""Pins slabs where they lie, and keeps each out of use until the GPU has finished with it.
 
 Torch guards a `non_blocking` copy only if the memory is from its own allocator. So a pinned slab that is
-dropped is merely noted, from any thread. The next batch puts a fence behind all the GPU's work, with
-`cuCtxRecordEvent`, and the slab is free once that has passed. With more than eight fences outstanding the
-trainer waits for the oldest, which bounds the pinned memory. The driver is called only on the main thread, as
-a batch is delivered or a pool closes: never while signals are held back, and never during a graph capture.
-
-Pinning a slab is slow, so a pinned pool keeps as many as were ever in use at once. Closing or dropping their
-owner never waits: they are unpinned then if the GPU is idle, or else at the next batch that any loader pins
-in place. Making a loader or a Collator does not start CUDA.
-
-A loader copies as `slabloader run` does in these cases. A Collator has no thread, and copies on its caller's.
-
-- Another thread than the main one takes the batches, since a fence would break a capture in the main one.
-- Fields of a batch share a slab, or the batch has a `pin_memory` method of its own.
-- The driver is older, the accelerator is another, `cuda-bindings` is missing or too old, or the driver
-  refuses the fence or a slab. There is one warning.
-
-Fields of up to 64 KiB are always copied.
-
-Limits of pinning in place:
-
-- A graph capture in another thread cannot be seen, so the main thread must not fetch batches during one.
-  Before torch 2.11, a batch that is fetched during a capture may be partly unpinned, with a warning.
-- A graph that captured a copy from a batch reads that address at each replay. Keep that batch, or copy into a
-  static tensor outside the graph.
-- A kernel that cannot end until the trainer has fetched more batches, such as a receive that was posted far
-  ahead, stalls the fence. Use torch's loader under `slabloader run` there.
+dropped is merely noted, from any thread. The next batch puts a fence behind all the GPU's work, and the slab
+is free once that has passed. The driver is called only on the main thread, as a batch is delivered or a pool
+closes: never while signals are held back, and never during a graph capture.
 """
 
 import collections
