@@ -7,7 +7,6 @@ every process, and a change needs a new version of the format.
 """
 
 import collections
-import ctypes
 import datetime
 import decimal
 import functools
@@ -24,28 +23,27 @@ import numpy as np
 import torch
 
 from slabloader.errors import is_from_a_handler
-from slabloader.introspect.stored import attributes_of
+from slabloader.introspect.stored import Memory, attributes_of
 
 _MOST_VALUES, _MOST_ITEMS, _MOST_FIELDS, _DEEPEST = 1024, 16, 64, 8
 _MOST_CHARACTERS = 256
 # Larger memory is read in short runs. Each costs a cache miss, so there is one for each 32 KiB.
 _READ_WHOLE, _RUN, _FEWEST_RUNS, _MOST_RUNS, _BYTES_PER_RUN = 2048, np.dtype("V16"), 64, 1024, 32 << 10
-_Anywhere = ctypes.c_char * (1 << 44)  # one type for all sizes. Tensor.numpy() would forbid resize_().
 _NUMBERS = frozenset({int, float, bool, complex})
 
-Found = list[Any]  # numbers, text and bytes, which marshal writes the same way in every release
+Found = list[Any]  # It holds numbers, text and bytes, which marshal writes alike in every release.
 Reader = Callable[[Any, Found, int, int], None]
 
 
 def evidence(value: Any, crc: int = 0, depth: int = _DEEPEST) -> int | None:
-    """The checksum of `value`, going on from `crc`. None if nothing in it could be read."""
+    """Returns the checksum of `value`, going on from `crc`, or None if nothing in it could be read."""
     found: Found = []
     _read(value, found, _MOST_VALUES, depth)
     return crc32(marshal.dumps(found, 2), crc) if found else None
 
 
 def checksum(value: Any, crc: int = 0, depth: int = _DEEPEST) -> int:
-    """For those who need not tell an unreadable value from another."""
+    """This is for callers that need not tell an unreadable value from another."""
     return crc if (known := evidence(value, crc, depth)) is None else known
 
 
@@ -111,7 +109,7 @@ def _runs(buffer: Any, size: int) -> bytes:
 
 def _memory(address: int, size: int, found: Found) -> None:
     if address and size:
-        memory = _Anywhere.from_address(address)
+        memory = Memory.from_address(address)
         found.append(memory[:size] if size <= _READ_WHOLE else _runs(memory, size))
 
 
@@ -121,7 +119,7 @@ def _field(field: Any, found: Found, budget: int, depth: int) -> None:
 
 def _tensor(tensor: torch.Tensor, found: Found, budget: int, depth: int) -> None:
     if type(tensor) is not torch.Tensor:
-        tensor = torch.Tensor.as_subclass(tensor, torch.Tensor)  # which asks no __torch_function__
+        tensor = torch.Tensor.as_subclass(tensor, torch.Tensor)  # This asks no __torch_function__.
     if tensor.is_nested:
         _read_all(_spread(tensor.unbind(), _MOST_ITEMS), found, budget, depth)
     elif tensor.layout is torch.sparse_coo:
@@ -148,7 +146,7 @@ def _array(value: Any, found: Found, budget: int, depth: int) -> None:
 
 
 def _pixels(core: Any, found: Found, budget: int, depth: int) -> None:
-    """Pillow's own C object, which holds what has been decoded."""
+    """Reads Pillow's own C object, which holds what has been decoded."""
     width, height = core.size
     found += [core.getpixel((width * at // 8, height * at // 8)) for at in range(8)]
 
@@ -190,7 +188,7 @@ _BY_BASE: dict[type, Reader] = {
     # What these hold belongs to the process, and not to a sample.
     **dict.fromkeys([type, types.ModuleType, types.FunctionType, types.NoneType, io.IOBase], _nothing),
 }
-# Classes that this module cannot import.
+# This module cannot import these classes.
 _BY_NAME: dict[tuple[str, str], Reader] = {
     ("slabloader.slabs._field", "Field"): _field,
     ("PIL.Image", "Image"): _image,

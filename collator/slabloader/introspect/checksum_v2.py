@@ -3,7 +3,6 @@
 It runs a sample's own code, so it is given only what is read again after such a state, and then dropped.
 """
 
-import ctypes
 import marshal
 import os
 from typing import Any
@@ -13,10 +12,10 @@ import numpy as np
 import torch
 
 from slabloader.errors import is_from_a_handler
+from slabloader.introspect.stored import Memory
 
 _MOST_BYTES, _MOST_ITEMS, _DEEPEST = 1024, 32, 8
 _NUMBERS = frozenset({int, float, bool, type(None)})
-_Anywhere = ctypes.c_char * (1 << 44)  # one type for all sizes. Tensor.numpy() would forbid resize_().
 
 
 def checksum_v2(value: Any, crc: int = 0, depth: int = _DEEPEST) -> int:
@@ -82,5 +81,5 @@ def _of_tensor(tensor: torch.Tensor, crc: int) -> int:
 def _of_memory(address: int, size: int, crc: int) -> int:
     if not address or not size:
         return crc
-    memory = _Anywhere.from_address(address)
+    memory = Memory.from_address(address)
     return crc32(memory[: size : size // _MOST_BYTES | 1], crc)  # type: ignore[arg-type]

@@ -9,6 +9,9 @@ threads, loggers, values shared through `multiprocessing`, and compiled objects 
 attribute that is None counts as absent, so to open a file on first use changes no digest. A read-only memmap
 counts as its file's size and times, since it may be larger than memory.
 
+Its work grows with the data, because what it skipped could change unnoticed. A suspicion therefore uses
+`checksum.py`, which reads a bounded part.
+
 A class can stand in for its attributes with a method `__digested__`. Digests guard against accidents, not
 against forgery. They are not for storing, since they differ between versions of Python.
 """
@@ -40,7 +43,7 @@ import torch
 
 from slabloader.errors import is_from_a_handler
 from slabloader.introspect.code import is_library, names_in, uses_in, with_inner
-from slabloader.introspect.stored import attributes_of, closure_of
+from slabloader.introspect.stored import Memory, attributes_of, closure_of
 
 _NUMBERS = frozenset({type(None), bool, int, float, complex})
 _ATOMS = _NUMBERS | {str, bytes}
@@ -50,25 +53,25 @@ _HANDLE_PACKAGES = frozenset(
     {"_io", "_socket", "_thread", "asyncio", "concurrent", "h5py", "logging", "mmap", "multiprocessing"}
     | {"queue", "sqlite3", "subprocess", "tarfile", "tempfile", "threading", "weakref", "zipfile"}
 )
-_UNUSED_METHODS = ("__init__", "__post_init__", "__del__", "__repr__", "__annotate_func__")  # by a read
+# No read of a sample runs these.
+_UNUSED_METHODS = ("__init__", "__post_init__", "__del__", "__repr__", "__annotate_func__")
 _IS_HEAP_TYPE = 1 << 9
-_Anywhere = ctypes.c_char * (1 << 44)  # one type for all sizes, since ctypes keeps each that it makes
 
-_RUN = 512  # items that go to marshal at once, if they are plain
-_DEEPEST_PLAIN, _LARGEST_PLAIN = 6, 1 << 20  # beyond these, data may hold itself or one part many times
-_LONGEST_TEXT = 256  # that stands for itself
-_CHECKED_BYTES = 1 << 16  # that have one checksum
-_BLOCK_BYTES = 1 << 22  # of an array that has to be copied to be read
+_RUN = 512  # So many items go to marshal at once, if they are plain.
+_DEEPEST_PLAIN, _LARGEST_PLAIN = 6, 1 << 20  # Beyond these, data may hold itself or one part many times.
+_LONGEST_TEXT = 256  # Shorter text stands for itself.
+_CHECKED_BYTES = 1 << 16  # Each block of this size has one checksum.
+_BLOCK_BYTES = 1 << 22  # An array that has to be copied to be read is copied in blocks of this size.
 
 
 class Survey(NamedTuple):
     """A place is a chain of names, such as `dataset.steps[].size`. The items of a container share one."""
 
     digest: bytes
-    parts: dict[str, bytes]  # a digest for each place
+    parts: dict[str, bytes]  # Each place has its own digest.
     generators: list[Any]
-    handles: list[tuple[str, Any]]  # with their places
-    tables: set[str]  # the places of mappings with entries, and of sequences of more than numbers
+    handles: list[tuple[str, Any]]  # Each comes with its place.
+    tables: set[str]  # These places hold mappings with entries, or sequences of more than numbers.
 
 
 def digest(value: object) -> bytes:
@@ -76,7 +79,7 @@ def digest(value: object) -> bytes:
 
 
 def survey(value: object, name: str = "", ignored: Collection[str] = ()) -> Survey:
-    """The digest without the places that are `ignored`, and what was met on the way."""
+    """Returns the digest without the places that are `ignored`, and what was met on the way."""
     walk = _Walk(ignored)
     whole = _hash(walk.of(value, name))
     parts = {place: hasher.digest() for place, hasher in walk.parts.items()}
@@ -90,7 +93,7 @@ def changed_places(before: Survey, after: Survey) -> set[str]:
 
 
 def file_stamp(path: Any) -> tuple[int, ...] | None:
-    """It changes when the file is written or replaced. None if there is no such file."""
+    """It changes when the file is written or replaced. It is None if there is no such file."""
     try:
         facts = os.stat(path)
     except (OSError, ValueError):
@@ -117,7 +120,7 @@ class _Walk:
         self.tables: set[str] = set()
         self._ignored = ignored
         self._seen: dict[int, bytes | None] = {}
-        self._kept: list[object] = []  # so that the ids in `_seen` stay their own
+        self._kept: list[object] = []  # While an object lives, no other gets its id.
         self._readers: dict[type, Callable[[_Walk, Any, str], bytes | None]] = {}
 
     def of(self, value: Any, place: str) -> bytes | None:
@@ -191,7 +194,7 @@ class _Walk:
         return _hash(kind, values.shape, self._elements(values, place))
 
     def _elements(self, values: Any, place: str) -> Any:
-        if values.dtype.names:  # the padding between fields can hold anything
+        if values.dtype.names:  # The padding between fields can hold anything.
             return [(name, self._elements(values[name], place)) for name in values.dtype.names]
         if values.dtype.hasobject:
             return self.items(values.flat, place)
@@ -230,7 +233,7 @@ class _Walk:
         return _hash(value.co_code, value.co_names, self.items(value.co_consts, place))
 
     def cls(self, kind: type, place: str) -> bytes:
-        """Without the module of the program's own, which is `__main__` in one process and not in the next."""
+        """The module of a program's class is left out, since only some processes call it `__main__`."""
         bases = [self.of(base, place) for base in kind.__bases__]
         members = list(vars(kind).items())
         if is_library(kind.__module__):
@@ -382,12 +385,11 @@ def _place_in_file(values: Any) -> Any:
 
 
 def _bytes_of_tensor(tensor: torch.Tensor) -> bytes | None:
-    """Not by `numpy()`, which would forbid the tensor's owner to resize it."""
     dense = tensor.cpu().resolve_conj().resolve_neg()
     if not dense.numel():
         return None
     if not dense.data_ptr():
         raise TypeError(f"a {type(tensor).__name__} has no memory to read")
-    memory, item = memoryview(_Anywhere.from_address(dense.data_ptr())), dense.element_size()
+    memory, item = memoryview(Memory.from_address(dense.data_ptr())), dense.element_size()
     strides = [step * item for step in dense.stride()]
     return _bytes_of_array(np.ndarray(tuple(dense.shape), f"V{item}", memory, 0, strides))

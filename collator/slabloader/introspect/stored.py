@@ -14,6 +14,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 CONTAINERS = (dict, collections.OrderedDict, list, tuple, collections.deque)
+# `Memory.from_address` reads a tensor, since Tensor.numpy() would forbid its owner to resize it. One type
+# serves all sizes, because ctypes keeps each type that it makes.
+Memory = ctypes.c_char * (1 << 44)
 _generic_get_dict = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object, ctypes.c_void_p)(
     ("PyObject_GenericGetDict", ctypes.pythonapi)
 )
