@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import TensorDataset
 
 from slabloader import DataLoader, WorkerError
-from slabloader.loader.execution.process import probation, proof
+from slabloader.loader.execution.process import proof, recovery
 from slabwatch import beats
 from tests.collate.helpers import assert_same
 from tests.faults.helpers import FORK, is_gone, the
@@ -218,7 +218,7 @@ def test_after_the_error_a_state_goes_on_with_the_lost_batch(tmp_path):
 
 @pytest.fixture
 def short_deadline(monkeypatch):
-    monkeypatch.setattr(probation, "_LEAST_S", 0.3)
+    monkeypatch.setattr(recovery, "_LEAST_S", 0.3)
 
 
 @both_seedings
@@ -246,7 +246,7 @@ def test_a_barrier_that_the_others_have_passed(tmp_path, short_deadline):
 
 
 def test_the_deadline_grows_with_the_slowest_batch(tmp_path, monkeypatch):
-    monkeypatch.setattr(probation, "_LEAST_S", 0.0)
+    monkeypatch.setattr(recovery, "_LEAST_S", 0.0)
     trouble = Trouble(tmp_path, [5], datasets.kill)
     dataset = Calls(lambda index: time.sleep(0.5 * (index == 0)) or trouble(index) or index)
     assert len(list(load(dataset))) == 2

@@ -71,26 +71,55 @@ def test_an_interrupted_wait_gives_the_batch_that_was_due(workers, handler):
     assert [batch.tolist() for batch in iterator] == [[2, 3], [4, 5], [6, 7]]
 
 
-@with_and_without_workers
-def test_a_handler_can_fetch_a_batch_and_save(workers, handler):
-    trainer, asked, sent, taken = os.getpid(), FORK.Event(), FORK.Event(), []
+@every_mode
+def test_a_handler_inside_next_can_save_and_is_refused_a_batch(mode, handler):
+    trainer, asked, handled, states = os.getpid(), FORK.Event(), FORK.Event(), []
 
     def load(index):
-        if index == 3 and not sent.is_set():
+        if index == 3 and not handled.is_set():
             asked.wait()
-            sent.set()
             os.kill(trainer, signal.SIGUSR1)
+            handled.wait()
         return index
 
-    loader = DataLoader(Calls(load), 2, num_workers=workers)
+    def handle():
+        states.append(loader.state_dict())
+        handled.set()
+        with pytest.raises(RuntimeError, match="as by a signal handler"):
+            next(iterator)
+        if loader.persistent_workers:
+            with pytest.raises(RuntimeError, match="as by a signal handler"):
+                iter(loader)
+
+    class Asks(list):
+        """The signal comes only once the second next() runs this, or else loads the sample."""
+
+        def __iter__(self):
+            for number, indices in enumerate(super().__iter__()):
+                if number == 1 + (loader.prefetch_factor or 0) * loader.num_workers:
+                    asked.set()
+                yield indices
+
+    loader = DataLoader(Calls(load, 16), batch_sampler=Asks(torch.arange(16).view(8, 2).tolist()), **mode)
+    handler(handle)
     iterator = iter(loader)
-    states = []
-    handler(lambda: (taken.append(next(iterator)), states.append(loader.state_dict())))
-    taken.append(next(iterator))
-    asked.set()
-    taken.append(next(iterator))
-    assert wait_until(lambda: states)
-    assert sorted(torch.cat([*taken, *iterator]).tolist()) == list(range(8))
+    assert torch.cat(list(iterator)).tolist() == list(range(16))
+    loader.load_state_dict(*states)
+    assert torch.cat(list(loader)).tolist() == list(range(2, 16))
+
+
+@with_and_without_workers
+def test_threads_that_share_an_iterator_get_each_batch_once(workers):
+    iterator, found = (
+        iter(DataLoader(Calls(lambda index: time.sleep(0) or index, 300), num_workers=workers)),
+        [],
+    )
+    threads = [threading.Thread(target=lambda: found.extend(map(int, iterator))) for _ in range(3)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert sorted(found) == list(range(300))
 
 
 class Hooked:
@@ -221,10 +250,10 @@ def test_interrupts_inside_next_lose_no_batch():
 
 
 @pytest.mark.parametrize("dataset", [Augmented(2000), datasets.Stream(2000)], ids=["map", "stream"])
-def test_without_workers_a_handlers_next_at_any_instant_loses_no_batch(dataset):
+def test_without_workers_a_handlers_next_at_any_instant_is_refused_or_loses_no_batch(dataset):
     def program(pipe):
         def take(*_):
-            with contextlib.suppress(RuntimeError, StopIteration):  # it has landed inside the stream
+            with contextlib.suppress(RuntimeError, StopIteration):  # It has landed inside next().
                 found.append(next(iterator))
             signal.setitimer(signal.ITIMER_REAL, 0.0001)
 

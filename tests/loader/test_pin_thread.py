@@ -280,8 +280,8 @@ cuda.driver, copying = SimulatedGpu(), threading.Event()
 cuda.driver.pin_copy = pin_copy
 slabloader.install()
 batches = iter(torch.utils.data.DataLoader(range(2), num_workers=1, pin_memory=True))
-while not all(task.outcome for task in batches._executor._tasks):
-    batches._executor.collect_next(2)
+while len(batches._executor.answered(2)) < 2:
+    pass
 next(batches)
 copying.wait()
 """

@@ -11,7 +11,7 @@ import pytest
 from slabloader import DataLoader
 from slabloader.loader import config
 from slabloader.loader.execution.autoscale import Autoscaler, first_count
-from slabloader.loader.execution.process import queue_executor
+from slabloader.loader.execution.process import shared_queue
 from tests.collate.helpers import assert_same
 from tests.faults.helpers import titled
 from tests.loader.datasets import Augmented, Calls, Stream, augmented
@@ -82,7 +82,7 @@ def test_workers_come_and_go_and_no_batch_changes(six_cores, caplog):
 
 def test_no_worker_is_added_that_memory_has_no_room_for(six_cores, monkeypatch):
     asked = []
-    monkeypatch.setattr(queue_executor, "workers_that_fit", lambda pid: asked.append(pid) or 0)
+    monkeypatch.setattr(shared_queue, "workers_that_fit", lambda pid: asked.append(pid) or 0)
     with by_sample(Calls(lambda index: time.sleep(0.01) or index, 100_000), num_workers="auto") as loader:
         iterator = iter(loader)
         while len(asked) < 2:

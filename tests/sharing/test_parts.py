@@ -220,7 +220,7 @@ def test_a_half_filled_batch_is_freed_without_the_garbage_collector():
         return np.full(WIDE, index, np.float32)
 
     def has_an_answered_part():
-        batches._executor.collect()
+        batches._executor.answered(1)
         return any(job.outcome for job in batches._executor._tasks[0].jobs)
 
     gc.disable()

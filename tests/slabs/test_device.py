@@ -33,13 +33,8 @@ def let_the_workers_finish(iterator):
     """Until the next three batches are answered."""
     executor = iterator._executor
 
-    def are_ready():
-        executor.collect()
-        executor.collect_next(3)
-        return all(task.outcome is not None for task in list(executor._tasks)[:3])
-
     if executor.takes_tasks_ahead:
-        wait_until(are_ready)
+        wait_until(lambda: len(executor.answered(3)) == min(len(executor._tasks), 3))
 
 
 def in_order(results, first=0):
@@ -101,7 +96,7 @@ def test_fields_that_shared_memory_are_apart_on_the_device(device):
 def test_replies_that_have_come_are_copied_ahead(device):
     with drop_in(Ramp(), device="cuda", num_workers=3, prefetch_factor=1) as loader:
         batches = iter(loader)
-        for worker in batches._executor._workers:
+        for worker in batches._executor._crew.workers:
             assert select.select([worker.channel.fd], [], [], 60)[0]
         held = next(batches)
         assert is_batch(held[0].cpu(), 0) and device.batches_on_the_device(BATCH_BYTES) == 3

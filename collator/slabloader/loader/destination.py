@@ -73,9 +73,7 @@ class CopiedToPinned(Destination):
 
     def _submit(self, task: Task) -> None:
         if self._thread is not None and task.copy is None and task.outcome is Outcome.BATCH:
-            job = self._thread.submit(self._copy, task.value)
-            if task.copy is None:  # or a signal handler's next() has been here
-                task.copy, task.value = job, None
+            task.copy, task.value = self._thread.submit(self._copy, task.value), None
 
     @staticmethod
     def _copy(batch: Any) -> Any:

@@ -59,8 +59,9 @@ class Position(NamedTuple):
 
 
 def position(loader: Any) -> Position | None:
-    epoch = _runtime_of(loader).epoch
-    return epoch and Position(epoch.progress.batches, epoch.progress.samples, epoch.finished, epoch.is_over)
+    if (epoch := _runtime_of(loader).epoch) is None:
+        return None
+    return Position(epoch.progress.batches, epoch.progress.samples, epoch.finished, epoch.is_over)
 
 
 def stats_of(loader: Any) -> Stats:

@@ -5,63 +5,58 @@ import os
 import time
 import warnings
 import weakref
+from threading import get_ident
 from typing import Any
 
 import torch
 
 from slabloader import messages
-from slabloader.errors import is_from_a_handler
 from slabloader.loader.config import Config
-from slabloader.loader.destination import Destination
 from slabloader.loader.device import destination_for, find_device, has_streams
 from slabloader.loader.execution.executor import Task
-from slabloader.loader.execution.scheduler import OnDemand, RoundRobin, SharedQueue
-from slabloader.loader.progress import Carryover, Epoch, Outcome, Progress, begin_epoch
+from slabloader.loader.progress import Carryover, Diagnostics, Epoch, Outcome, Progress, begin_epoch
 from slabloader.loader.runtime import Runtime, runtime_of
 from slabloader.loader.sampling.order import Order
 from slabloader.loader.state.resume import resume_epoch
-from slabloader.system.native import gate
 from slabloader.torch_internals import BaseIterator, not_compiled, profiler_is_on, promised_length
 from slabwatch.beats import batch_delivered, begin_pass, end_pass
 
 _STOPPED_BY_DATASET = "The dataset raised StopIteration, which ends the loop as it does with torch's loader: "
 _INTERRUPTED = (
-    "An interrupt landed inside {}, which cannot go on after that, or another thread or a signal handler's "
-    "caller is still in there. Call iter(loader) for a new epoch, or first "
-    "loader.load_state_dict(loader.state_dict()) to go on with this one."
+    "An interrupt landed inside {}, which cannot go on after that. Call iter(loader) for a new epoch, or "
+    "first loader.load_state_dict(loader.state_dict()) to go on with this one."
+)
+_NESTED = (
+    "This iterator was used from inside its own next() or iter(), as by a signal handler. Have the handler "
+    "set a flag, and take the batch in your loop. A handler may call state_dict() and close()."
 )
 _UNSHARED = (
     "For multiprocessing data-loading, this could be caused by workers that each read the whole stream. "
     "Give each its own share, by torch.utils.data.get_worker_info()."
 )
 _FORGET_EVERY = 16  # batches, so that tiny ones do not pay for it
+_TURN_S = 0.0005  # Another thread's next() looks this often whether the iterator has come free.
 
 
 class State(enum.Enum):
     """iter() leads from any state to one of the first two, and close() from any unfinished one to CLOSED.
 
     RESUMING --next()--> RUNNING --the data ends--> FINISHED
-                          |   ^
-                          v   |
-                          BUSY --the step raises--> BROKEN
     """
 
     RESUMING = enum.auto()  # a loaded state waits for next(), since Lightning calls set_epoch after iter()
     RUNNING = enum.auto()
-    BUSY = enum.auto()  # in a step that cannot be interrupted and then repeated
-    BROKEN = enum.auto()
     FINISHED = enum.auto()
     CLOSED = enum.auto()
 
 
-_RUNNING, _BUSY, _BATCH = State.RUNNING, State.BUSY, Outcome.BATCH  # looking up a member is slow
+_RUNNING, _BATCH = State.RUNNING, Outcome.BATCH  # looking up a member is slow
 
 
 class EpochIterator(BaseIterator):
     """A subclass of torch's for the frameworks that check, but with none of its state."""
 
     _epoch: Epoch
-    _scheduler: OnDemand | RoundRobin
 
     def __init__(self, loader: Any, config: Config, runtime: Runtime) -> None:
         self._config, self._order = config, Order(loader, config)
@@ -82,31 +77,48 @@ class EpochIterator(BaseIterator):
         if self._destination is not None:
             self._executor.on_close = self._destination.close
         self._pins = runtime.pins
+        # Under the key 0, this has the thread that is inside. A lock would not do, since releasing that is a
+        # call, after which a signal handler could raise and lose the batch.
+        self._inside: dict[int, list[int]] = {}
+
+    def _await_turn(self, turn: list[int]) -> None:
+        while (other := self._inside.setdefault(0, turn)) is not turn:
+            if other == turn or self._runtime.pid != os.getpid():  # A fork lacks that thread.
+                raise RuntimeError(_NESTED)
+            time.sleep(_TURN_S)
 
     @not_compiled
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
         """Torch's __iter__ calls this for each later epoch of persistent workers."""
-        state, last = self._state, self._runtime.epoch
-        if state is not State.RESUMING and hasattr(self, "_epoch"):
-            if state in (State.BUSY, State.BROKEN) or self._runtime.saved or self._pid != os.getpid():
-                self._executor.stop()
-            self._state = State.CLOSED if state is _RUNNING else state
-            workers = self._executor.end_epoch() or self._epoch.progress.workers
-            number, seeds = (last.start.number + 1, last.start.seeds) if last else (0, None)
-            self._carryover = Carryover(
-                number, self._epoch.start.base_seed, workers, self._epoch.is_cut_short, seeds
-            )
-        if self._runtime.pid != os.getpid():  # The slabs stay the parent's, so a fork needs its own.
-            self._attach(runtime_of(loader))
-            vars(loader)["_iterator"] = self  # which torch's __iter__ goes on to return
-        self._open(loader)
+        if self._runtime.pid != os.getpid():
+            self._inside = {}
+        inside, turn = self._inside, [get_ident()]
+        try:
+            self._await_turn(turn)
+            if self._state is not State.RESUMING and hasattr(self, "_epoch"):
+                self._leave_epoch()
+            if self._runtime.pid != os.getpid():  # The slabs stay the parent's, so a fork needs its own.
+                self._attach(runtime_of(loader))
+                vars(loader)["_iterator"] = self  # Torch's __iter__ goes on to return this.
+            self._open(loader)
+        finally:
+            if 0 in inside and inside[0] is turn:
+                del inside[0]
+
+    def _leave_epoch(self) -> None:
+        runtime, epoch, last = self._runtime, self._epoch, self._runtime.epoch
+        if self._executor.is_broken or runtime.saved or runtime.pid != os.getpid():
+            self._executor.stop()
+        self._state = State.CLOSED if self._state is _RUNNING else self._state
+        workers = self._executor.end_epoch() or epoch.progress.workers
+        number, seeds = (last.start.number + 1, last.start.seeds) if last else (0, None)
+        self._carryover = Carryover(number, epoch.start.base_seed, workers, epoch.is_cut_short, seeds)
 
     def _open(self, loader: Any) -> None:
         self._promised_length = promised_length(loader) if self._config.is_stream else None
-        self._delivered, self._pid, self._executor.is_closed = 0, os.getpid(), False
+        self._delivered, self._executor.ready, self._executor.is_closed = 0, None, False
         self._delivered_at, began = 0.0, time.perf_counter()
         self._tally = begin_pass(loader)
-        self._ready: Task | None = None  # answered, due, and not yet delivered
         if self._runtime.saved is None:
             self._begin()
         else:
@@ -127,72 +139,73 @@ class EpochIterator(BaseIterator):
         epoch.executor = weakref.ref(executor)
         follows_a_whole_one = runtime.epoch is not None and runtime.epoch.finished
         runtime.note_start(epoch)
-        self._state, self._epoch, runtime.saved = State.BROKEN, epoch, None
+        self._state, executor.is_broken, self._epoch, runtime.saved = _RUNNING, True, epoch, None
         runtime.reclaim()
         runtime.checks.begin(config, self._order.sampler, follows_a_whole_one)
         executor.begin(epoch)
         if self._destination is not None:
             self._destination.begin()
-        if executor.takes_tasks_ahead:
-            self._scheduler = (RoundRobin if config.seeding == "torch" else SharedQueue)(epoch, executor)
-            self._scheduler.draw(0)
-            with gate:
-                executor.submit(self._scheduler.refill())
-        else:
-            self._scheduler = OnDemand(epoch)
-        self._state = _RUNNING
+        executor.is_broken = False
 
     @not_compiled
     def __next__(self, is_observed: bool = False) -> Any:
-        """A signal handler may raise, save or call next() at any call in here. The last lines commit."""
+        """A signal handler may raise, save or close the loader at any call in here. The last lines commit."""
         if (self._promised_length is not None or profiler_is_on()) and not is_observed:
             return self._observed_next()
-        if (destination := self._destination) is not None:
-            destination.keep_pace()
-        began, executor, stats = time.perf_counter(), self._executor, self._stats
-        while True:
-            if self._state is not _RUNNING or executor.is_closed:
-                self._resume_or_raise()
-            if (task := self._ready) is None and (task := self._advance(began)) is None:
-                continue
-            epoch = self._epoch
-            if task.packed is not None:
-                executor.unpack(task)
-            if destination is not None and task.outcome is _BATCH:
-                destination.prepare(task)
-            is_batch = task.outcome is _BATCH
-            after = epoch.progress.after(
-                task.number, task.samples if is_batch else 0, task.worker, task.state
-            )
-            if not task.number % _FORGET_EVERY:
-                epoch.source.forget(epoch.earlier.undelivered(0) - 1)  # no state goes further back
-            if task.diagnostics is not None or not is_batch:
-                after = self._report(task, after)
-                if not self._is_deliverable(task, after):
+        inside, turn = self._inside, [get_ident()]
+        try:
+            if inside.setdefault(0, turn) is not turn:
+                self._await_turn(turn)
+            if (destination := self._destination) is not None:
+                destination.keep_pace()
+            began, executor, stats = time.perf_counter(), self._executor, self._stats
+            while True:
+                if self._state is not _RUNNING or executor.is_closed or executor.is_broken:
+                    self._resume_or_raise()
+                if (task := executor.ready) is None:
+                    if not executor.advance(began):
+                        self._finish_or_raise(began)
                     continue
-            batch = task.value if destination is None else self._deliver(destination, task)
+                epoch = self._epoch
+                if task.packed is not None:
+                    executor.unpack(task)
+                if destination is not None and task.outcome is _BATCH:
+                    destination.prepare(task)
+                is_batch = task.outcome is _BATCH
+                after = epoch.progress.after(task.number, task.samples * is_batch, task.worker, task.state)
+                if not task.number % _FORGET_EVERY:
+                    epoch.source.forget(epoch.earlier.undelivered(0) - 1)  # No state goes further back.
+                if task.diagnostics is not None:
+                    after = self._report(task, task.diagnostics, after)
+                elif is_batch:
+                    break
+                if self._is_deliverable(task, after):
+                    break
+            batch = task.value if destination is None else destination.deliver(task)
+            if (
+                destination is not None
+                and (count := destination.batches_ahead())
+                and executor.takes_tasks_ahead
+            ):
+                destination.copy_ahead(executor.answered(count), executor.unpack)
             seconds = time.perf_counter() - began
             batch_delivered(task.samples, seconds, self._tally)
-            # No call from here on: Python runs no signal handler between these lines.
-            if self._ready is task:
-                stats.batches += 1
-                stats.samples += task.samples
-                stats.bad_samples += after.bad_samples - epoch.progress.bad_samples
-                stats.wait_s += seconds
-                stats.loop_s += seconds + began - (self._delivered_at or began)
-                if not self._delivered_at:
-                    stats.first_batch_s += seconds
-                self._delivered_at = began + seconds
-                epoch.earlier, epoch.previous, epoch.progress = epoch.previous, epoch.progress, after
-                self._ready = task.value = task.copy = epoch.before_unfinished_batch = None
-                self._runtime.epoch, epoch.is_loading = epoch, False
-                return batch
-
-    def _deliver(self, destination: Destination, task: Task) -> Any:
-        batch = destination.deliver(task)
-        if (count := destination.batches_ahead()) and isinstance(scheduler := self._scheduler, RoundRobin):
-            destination.copy_ahead(scheduler.answered(count), self._executor.unpack)
-        return batch
+            # There is no call from here on, so Python runs no signal handler between these lines.
+            stats.batches += 1
+            stats.samples += task.samples
+            stats.bad_samples += after.bad_samples - epoch.progress.bad_samples
+            stats.wait_s += seconds
+            stats.loop_s += seconds + began - (self._delivered_at or began)
+            if not self._delivered_at:
+                stats.first_batch_s += seconds
+            self._delivered_at = began + seconds
+            epoch.earlier, epoch.previous, epoch.progress = epoch.previous, epoch.progress, after
+            executor.ready = task.value = task.copy = epoch.before_unfinished_batch = None
+            self._runtime.epoch, epoch.is_loading = epoch, False
+            return batch
+        finally:
+            if 0 in inside and inside[0] is turn:
+                del inside[0]
 
     def _observed_next(self) -> Any:
         with torch.autograd.profiler.record_function(f"enumerate(DataLoader)#{type(self).__name__}.__next__"):
@@ -207,59 +220,7 @@ class EpochIterator(BaseIterator):
             )
         return batch
 
-    def _advance(self, began: float) -> Task | None:
-        """One turn of scheduling and waiting. Returns `_ready`."""
-        scheduler, executor, epoch = self._scheduler, self._executor, self._epoch
-        before = epoch.progress
-        if is_ahead := type(scheduler) is not OnDemand:
-            self._exchange(scheduler)  # type: ignore[arg-type]
-            if self._ready is not None or self._state is not _RUNNING or scheduler is not self._scheduler:
-                return self._ready
-        task = scheduler.peek()
-        if epoch.progress is not before or self._ready is not None or self._state is not _RUNNING:
-            return None  # a signal handler has called next()
-        if task is None:
-            self._finish_or_raise(began)
-            return None
-        is_busy = not executor.is_interruptible
-        if is_busy:
-            self._state = _BUSY
-        try:
-            executor.wait(task, began)
-        except BaseException as error:
-            if is_busy:
-                is_own_error = isinstance(error, Exception) and not is_from_a_handler(error)
-                self._state = _RUNNING if is_own_error else State.BROKEN
-            raise
-        if not is_ahead and epoch.progress is before and not executor.is_closed:
-            self._ready = task
-        if is_busy:
-            self._state = _RUNNING
-        return self._ready
-
-    def _exchange(self, scheduler: RoundRobin) -> None:
-        """Takes in the answers that have come, and keeps the workers supplied."""
-        if self._pid != os.getpid():
-            raise RuntimeError("This iterator's workers belong to the parent process. Call iter(loader).")
-        executor = self._executor
-        scheduler.draw(1)
-        with gate:
-            is_current = scheduler is self._scheduler and not executor.is_closed
-            if is_current and self._state is _RUNNING and self._ready is None:  # a handler may just have run
-                self._state = _BUSY
-                try:
-                    executor.collect()
-                    self._ready = scheduler.pop()
-                    executor.submit(scheduler.refill())
-                    if self._destination is not None and self._ready is not None:
-                        executor.collect_next(self._destination.batches_ahead())
-                    self._state = _RUNNING
-                finally:
-                    self._state = State.BROKEN if self._state is _BUSY else self._state
-
-    def _report(self, task: Task, after: Progress) -> Progress:
-        if (diagnostics := task.diagnostics) is None:
-            return after
+    def _report(self, task: Task, diagnostics: Diagnostics, after: Progress) -> Progress:
         self._epoch.bad_samples.add(task.number, diagnostics.bad)
         self._stats.note_fallbacks(diagnostics.fallbacks)
         if diagnostics.fast_samples:
@@ -280,14 +241,13 @@ class EpochIterator(BaseIterator):
                 epoch.note_failure(before, after)
             if isinstance(error, StopIteration):
                 messages.warn(_STOPPED_BY_DATASET + str(error))
-            if self._ready is task:
-                self._stats.bad_samples += after.bad_samples - before.bad_samples
-                self._runtime.epoch, epoch.progress, epoch.is_loading = epoch, after, False
-                self._ready = task.value = epoch.before_unfinished_batch = None
-                if fatal is not None:
-                    self._finish(check=False)
-                if error is not None:
-                    raise error
+            self._stats.bad_samples += after.bad_samples - before.bad_samples
+            self._runtime.epoch, epoch.progress, epoch.is_loading = epoch, after, False
+            self._executor.ready = task.value = epoch.before_unfinished_batch = None
+            if fatal is not None:
+                self._finish(check=False)
+            if error is not None:
+                raise error
             return False
         finally:
             del error, fatal  # or this frame and the error would keep each other, and the workers, alive
@@ -296,14 +256,14 @@ class EpochIterator(BaseIterator):
         if self._state is State.FINISHED:
             raise StopIteration
         if self._executor.is_closed or self._state is State.CLOSED:
-            self._state, self._ready = State.CLOSED, None
+            self._state, self._executor.ready = State.CLOSED, None
             raise RuntimeError("The loader was closed in this epoch. Call iter(loader) for a new one.")
         if self._state is not State.RESUMING:
             raise RuntimeError(_INTERRUPTED.format("the loader's own bookkeeping or the dataset's stream"))
         self._begin()
 
     def _finish_or_raise(self, began: float) -> None:
-        """For a scheduler that has no task left."""
+        """For an executor that has no task left."""
         if self._executor.is_closed:
             return
         if not (self._epoch.source.exhausted or self._config.is_stream):

@@ -3,12 +3,11 @@
 import os
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from slabloader import messages
 from slabloader.loader.checks.runner import Checks
 from slabloader.loader.config import Config, read_config
-from slabloader.loader.execution.backend import SeededExecutor, WorkersExecutor
 from slabloader.loader.execution.executor import Executor, Learned
 from slabloader.loader.execution.inline import InlineExecutor
 from slabloader.loader.progress import Carryover, Epoch, Once
@@ -21,6 +20,14 @@ from slabloader.loader.state.save import save
 from slabloader.slabs.backend import Pool, new_pool
 from slabloader.slabs.pinning import can_pin, pinner
 from slabloader.slabs.spare import watcher
+from slabloader.system.native import NATIVE
+
+if TYPE_CHECKING or NATIVE:
+    from slabloader.loader.execution.process.round_robin import RoundRobin
+    from slabloader.loader.execution.process.shared_queue import SharedQueue
+else:
+    from slabloader.loader.execution.torch_workers import TorchExecutor as RoundRobin
+    from slabloader.loader.execution.torch_workers import TorchExecutor as SharedQueue
 
 _TWO_ITERATORS = (
     "An earlier iterator of this loader is still open, after {} batches, and a later one has come and gone. "
@@ -64,9 +71,9 @@ class Runtime:
             pool = pools[shared] = new_pool(shared)
         if pool is not None and in_place:
             pool.pinner = pinner
-        kind: type[Executor] = WorkersExecutor if config.workers else InlineExecutor
-        if config.seeding == "sample":
-            kind = SeededExecutor if config.workers else InlineExecutor
+        kind: type[Executor] = InlineExecutor
+        if config.workers:
+            kind = SharedQueue if config.seeding == "sample" else RoundRobin
         executor = kind(config, pool, self.pins, self.stats, self._learned)
         self._executors = [weakref.ref(each) for each in (*self._live_executors(), executor)]
         return executor

@@ -72,7 +72,7 @@ class _Common(EpochIterator):
 
     def _due_indices(self) -> tuple[int, Any]:
         """The number of the batch that comes next, and what the sampler gave for it."""
-        if self._state is not State.RUNNING:
+        if self._state is not State.RUNNING or self._executor.is_broken:
             self._resume_or_raise()
         source, number = self._epoch.source, self._epoch.progress.undelivered(0)
         source.reach(number + 1)
@@ -91,7 +91,7 @@ class SingleProcessEpochIterator(_Common, SingleProcessIterator):
         """Passes over a batch without loading it. As in torch, a stream does not move."""
         number, indices = self._due_indices()
         if not self._config.is_stream:
-            self._ready, self._epoch.progress = None, self._epoch.progress.after(number, 0, 0, None)
+            self._executor.ready, self._epoch.progress = None, self._epoch.progress.after(number, 0, 0, None)
         return indices
 
 

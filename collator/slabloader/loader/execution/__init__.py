@@ -1,1 +1,1 @@
-"""A scheduler decides what is loaded next, and an executor where."""
+"""An executor decides what is loaded next, and where."""

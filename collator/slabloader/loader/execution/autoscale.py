@@ -1,9 +1,7 @@
-"""`num_workers="auto"` starts two workers, and follows the trainer's waiting from there.
+"""Chooses the count of workers for `num_workers="auto"`, from the trainer's waiting and their busy time.
 
 It adds workers while the trainer waits for work that none has begun, takes them back if they bring nothing,
-and retires those that stand idle. It stays within this rank's share of the cores, and grows only into half of
-the rank's share of the free memory. `loader.num_workers` is the most that it may start. A stream, or a
-dataset with a `state_dict`, gets one worker for each core and torch's seeding instead.
+and retires those that stand idle.
 """
 
 import math

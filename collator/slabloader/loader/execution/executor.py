@@ -1,10 +1,10 @@
 """Where batches are loaded: what every executor does, and the task that it answers."""
 
 import dataclasses
-from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from slabloader.errors import is_from_a_handler
 from slabloader.loader.config import Config
 from slabloader.loader.progress import Diagnostics, Epoch, Outcome, WorkerState
 from slabloader.loader.report.stats import Stats
@@ -15,17 +15,9 @@ class Task:
     """One batch that was asked for. It is answered once it has an `outcome`."""
 
     __slots__ = (
-        "copy",
-        "diagnostics",
-        "indices",
-        "number",
-        "outcome",
-        "packed",
-        "samples",
-        "state",
-        "value",
+        "copy", "diagnostics", "indices", "number", "outcome", "packed", "samples", "state", "value",
         "worker",
-    )
+    )  # fmt: skip
 
     def __init__(self, number: int, indices: Any) -> None:
         self.number, self.indices = number, indices
@@ -45,18 +37,18 @@ class Learned:
     workers: int | None = None  # how many num_workers="auto" ran last
     splitter: Any = None
     start_methods: dict[str, str] = dataclasses.field(default_factory=dict)  # what each default came to
-    event_loops: list[Any] = dataclasses.field(
-        default_factory=list
-    )  # on which the dataset may have opened connections
+    # The dataset may have opened connections on these.
+    event_loops: list[Any] = dataclasses.field(default_factory=list)
 
 
 class Executor:
-    """submit() and collect() are called inside the signal gate, so they run no user code and never block.
+    """As it stands, it loads each batch when that is asked for, in wait(). A Schedule loads ahead.
 
-    Any other method may do both, and may be interrupted and called again.
+    Any method may be interrupted and called again, unless that has left it `is_broken`.
     """
 
-    takes_tasks_ahead = False  # if not, it loads a task inside wait(), and is never given one earlier
+    takes_tasks_ahead = False
+    _epoch: Epoch
     processes: Sequence[Any] = ()  # its latest workers, each like a multiprocessing.Process
 
     def __init__(
@@ -65,35 +57,45 @@ class Executor:
         self._config, self._pool, self._pins, self._stats = config, pool, pins, stats
         self._learned = learned
         self.is_interruptible = True  # false if an interrupt inside wait() loses samples
-        self.is_closed = False
+        self.is_closed = self.is_broken = False
+        self.ready: Task | None = None  # This is answered and due. The iterator clears it on delivery.
         self.on_close: Callable[[], object] = tuple  # The iterator's pin thread ends by this.
 
     def begin(self, epoch: Epoch) -> None:
         """Starts the workers, unless it still has them, and tells them about the epoch."""
         raise NotImplementedError
 
-    def new_task(self, number: int, indices: Any) -> Task:
-        return Task(number, indices)
-
-    def submit(self, tasks: deque[Any]) -> None:
-        """Is given all undelivered tasks, oldest first, and starts as many as there is memory for."""
-
-    def look_ahead(self, epoch: Epoch) -> None:
-        """Is told that it has been given the epoch's last task."""
+    def advance(self, since: float) -> bool:
+        """Takes one step toward a `ready` task. Returns False if the epoch has none left."""
+        progress, source = self._epoch.progress, self._epoch.source
+        number = progress.gaps[0] if progress.gaps else progress.frontier
+        source.reach(number + 1)
+        if self._config.is_stream:
+            if progress.workers[0].cursor.ended and all(each.cursor.ended for each in progress.workers):
+                return False
+        elif number >= source.drawn:
+            return False
+        task = Task(number, source.get(number))
+        self.is_broken = not self.is_interruptible
+        try:
+            self.wait(task, since)
+        except Exception as error:
+            self.is_broken = self.is_broken and is_from_a_handler(error)
+            raise
+        self.ready, self.is_broken = task, False
+        return True
 
     def discard_prefetched(self) -> bool:
         """Has what is undelivered loaded again. False if there is some, and it cannot."""
         return not self.running_workers()
 
     def wait(self, task: Task, since: float) -> None:
-        """Returns when `task` may have its answer. The trainer has waited `since` that perf_counter."""
+        """Gives `task` its answer. The trainer has waited `since` that perf_counter."""
         raise NotImplementedError
 
-    def collect(self) -> None:
-        """Answers the task that is due if its reply has come, and perhaps others."""
-
-    def collect_next(self, count: int) -> None:
-        """The same for so many of the oldest tasks. In the gate."""
+    def answered(self, count: int) -> list[Task]:
+        """Returns those of the `count` tasks after the ready one that have their answer."""
+        return []
 
     def unpack(self, task: Any) -> None:
         """Turns `packed` into the task's value and diagnostics."""

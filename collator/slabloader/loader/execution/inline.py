@@ -112,7 +112,7 @@ class InlineExecutor(Executor):
     def _fetch_watched(self, fetcher: Fetcher, task: Task) -> Any:
         """A batch that is interrupted, or saved in its middle, is made again from the same random numbers."""
         epoch, generators = self._epoch, fetcher.generators
-        generators.restore(epoch.before_unfinished_batch or {})
+        generators.restore(epoch.before_unfinished_batch or {})  # An interrupt may have come just after it.
         before = epoch.before_unfinished_batch = generators.snapshot()
         try:
             if fetcher.pending is not None:

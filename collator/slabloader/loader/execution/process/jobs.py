@@ -1,6 +1,6 @@
 """The trainer's account of the work table: the jobs that each batch was posted as, and what came of them.
 
-All of it runs inside the signal gate.
+The table tells who has a job, which matters only once a worker has died. This runs inside the signal gate.
 """
 
 import itertools
@@ -8,27 +8,41 @@ import pickle
 from typing import Any
 
 from slabloader.loader.config import Config
+from slabloader.loader.execution.autoscale import Autoscaler
 from slabloader.loader.execution.process._work_table import WorkTable
 from slabloader.loader.execution.process.memory_limits import Window
 from slabloader.loader.execution.process.parts import PartReply, SharedBatch, Splitter, layout_of
-from slabloader.loader.execution.process.protocol import Job, QueuedTask, slice_indices
+from slabloader.loader.execution.process.protocol import (
+    Dispatch,
+    Piece,
+    QueuedTask,
+    WorkerHandle,
+    slice_indices,
+)
 from slabloader.loader.progress import Outcome
 from slabloader.loader.report import failures
 from slabloader.slabs._pool import Pool
+from slabwatch.workers import Exited
 
 _BATCH = Outcome.BATCH
 
 
-class Jobs:
-    guardian = 0  # the process in whose name slabs are lent
+class Jobs(Dispatch):
     epoch = 0  # the serial number of the latest BeginEpoch
 
     def __init__(
-        self, config: Config, pool: Pool, table: WorkTable, window: Window, splitter: Splitter
+        self,
+        config: Config,
+        pool: Pool,
+        table: WorkTable,
+        window: Window,
+        splitter: Splitter,
+        autoscaler: Autoscaler | None,
     ) -> None:
+        super().__init__()
         self._config, self._pool, self.table = config, pool, table
-        self._window, self._splitter, self._serials = window, splitter, itertools.count(1)
-        self.out: dict[int, Job] = {}  # posted and not answered, by serial number
+        self._window, self._splitter, self._autoscaler = window, splitter, autoscaler
+        self._left: dict[int, list[Piece]] = {}  # These stay claimed until a replacement has proven itself.
         self.fresh = 0  # how many were posted since workers were last woken
         self.redo: list[QueuedTask] = []  # to be posted again
 
@@ -36,42 +50,49 @@ class Jobs:
         cuts = self._splitter.cuts(self._config, task.rows, workers, slack) if task.rows else [0]
         task.is_posted = True
         if not 1 < len(cuts) <= self.table.room:
-            task.jobs = [self._posted(Job(task, task.indices))]
+            task.jobs = [self._posted(Piece(task, task.indices))]
             return
         shared = SharedBatch(task.rows)
         if self._splitter.layout is not None:
             shared.lend(self._pool, self._splitter.layout, self.guardian)
         for start, stop in itertools.pairwise([*cuts, task.rows]):
-            part = Job(task, slice_indices(task.indices, start, stop))
+            part = Piece(task, slice_indices(task.indices, start, stop))
             part.shared, part.start, part.rows = shared, start, stop - start
             task.jobs.append(self._posted(part))
         shared.running = len(cuts)
 
-    def _posted(self, job: Job) -> Job:
+    def _posted(self, job: Piece) -> Piece:
         assert job.task is not None
-        key, position, _ = job.task.place
-        job.serial, job.is_guess = next(self._serials), job.task.place.is_guess
-        job.place, part = (key, position + job.start, job.is_guess), None
-        if job.shared is not None:
-            part = job.start, job.rows, job.shared.loans
-        request = job.serial, self.epoch, job.number, job.indices, job.retry, job.spares, job.place, part
-        job.slot = self.table.post(job.serial, job.task.priority, pickle.dumps(request))
+        key, position, is_guess = job.task.place
+        job.serial, job.epoch, job.place = (
+            next(self.serials),
+            self.epoch,
+            (key, position + job.start, is_guess),
+        )
+        job.slot = self.table.post(job.serial, job.task.priority, pickle.dumps(job.request()))
         self.out[job.serial] = job
         self.fresh += 1
         return job
 
-    def held_by(self, worker: int) -> list[Job]:
-        return [job for job in self.out.values() if self.table.holder(job.slot) == worker]
+    def held_by(self, index: int) -> list[Piece]:
+        return [job for job in self.out.values() if self.table.holder(job.slot) == index]
 
-    def reissue(self, job: Job) -> None:
-        """For a job whose worker has died. No part is run twice at once."""
-        if job.shared is not None and job.shared.is_haunted:
-            self._load_whole(job.task)
-        if job.task is None:
-            self.settle(job)
-        else:
-            self.table.free(self.out.pop(job.serial).slot)
-            self._posted(job)
+    def note_exit(self, event: Exited) -> None:
+        self._left[event.index] = self.held_by(event.index)
+        for job in self._left[event.index]:
+            if job.shared is not None and not event.gone:
+                job.shared.is_haunted = True
+
+    def hand_on(self, worker: WorkerHandle) -> None:
+        """No part is run twice at once."""
+        for job in (job for job in self._left.pop(worker.index, ()) if job.serial in self.out):
+            if job.shared is not None and job.shared.is_haunted:
+                self._load_whole(job.task)
+            if job.task is None:
+                self.settle(job)
+            else:
+                self.table.free(self.out.pop(job.serial).slot)
+                self._posted(job)
 
     def take_back(self, task: QueuedTask) -> None:
         """Makes it a task that was never posted. Jobs that have begun run out, and are then dropped."""
@@ -82,11 +103,7 @@ class Jobs:
             if job.serial in self.out and self.table.withdraw(job.slot):
                 self._end(job)
 
-    def drop_all(self) -> None:
-        for job in self.out.values():
-            job.abandoned = True
-
-    def _end(self, job: Job) -> None:
+    def _end(self, job: Piece) -> None:
         del self.out[job.serial]
         if job.shared is not None:
             job.shared.end_part()
@@ -97,13 +114,16 @@ class Jobs:
             task.rows = 0
             self.redo.append(task)
 
-    def settle(self, job: Job) -> None:
-        """For a job that has its outcome, or is abandoned."""
+    def settle(self, job: Piece, busy_s: float = 0.0) -> None:
+        if job.samples:
+            self._splitter.note_job(job.samples, busy_s)
+            if self._autoscaler is not None:
+                self._autoscaler.note_job(job.samples, busy_s)
         self.table.free(job.slot)
         self._end(job)
         if (task := job.task) is None:
             return
-        if job.is_guess and job.outcome is not _BATCH:
+        if job.place[2] and job.outcome is not _BATCH:  # It was a guess, so its own epoch loads it again.
             self.take_back(task)
             self.redo += [] if task.place.is_guess else [task]
         elif job.shared is None:

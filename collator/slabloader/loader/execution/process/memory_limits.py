@@ -40,25 +40,23 @@ class Window:
     """In the trainer: how many batches may be in preparation, going by the size of the latest ones.
 
     That is as many as are wanted, and more once the trainer has waited for lack of them, up to `most`.
-    After allow_small(), it is also as many as fit into a little memory.
+    With `takes_small_ones`, it is also as many as fit into a little memory.
     """
 
-    def __init__(self, config: Config, pool: Pool, wanted: int, most: int) -> None:
-        self._budget, self._pool, self._most, self._free_bytes = config.prefetch_memory, pool, most, 0
+    def __init__(
+        self, config: Config, pool: Pool, wanted: int, most: int, takes_small_ones: bool = False
+    ) -> None:
+        self._config, self._budget, self._pool, self._most = config, config.prefetch_memory, pool, most
         self._is_given, self._batch_bytes, self._earned = self._budget is not None, 0.0, 0
-        self._config = config
+        self._free_bytes = _FREE_BYTES * takes_small_ones
         self.want(wanted)
 
     def want(self, batches: int) -> None:
         self._wanted = batches
         self._resize()
 
-    def allow_small(self) -> None:
-        self._free_bytes = _FREE_BYTES
-        self._resize()
-
-    def deepen(self, by: int) -> None:
-        self._earned = self.size + by
+    def deepen(self) -> None:
+        self._earned = self.size + 1
         self._resize()
 
     def note(self, nbytes: int) -> None:

@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from slabloader.loader.config import Config
-from slabloader.loader.execution.process.protocol import Job, load_payload
+from slabloader.loader.execution.process.protocol import Piece, load_payload
 from slabloader.slabs._field import SMALL_BYTES, Field, received
 from slabloader.slabs._loans import blank, end_loan, lend
 from slabloader.slabs._pool import Pool
@@ -139,7 +139,7 @@ class SharedBatch:
             for field in filter(None, self._fields):
                 end_loan(field)
 
-    def join(self, pool: Pool, parts: list[Job]) -> Joined:
+    def join(self, pool: Pool, parts: list[Piece]) -> Joined:
         """For the parts that have samples, all with one outline. It closes the gaps of skipped samples."""
         replies = [PartReply._make(part.packed[0]) for part in parts]
         total, columns = sum(part.samples for part in parts), []

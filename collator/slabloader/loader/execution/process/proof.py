@@ -24,7 +24,13 @@ from slabloader.introspect.checksum import evidence
 from slabloader.introspect.code import is_library_code
 from slabloader.introspect.walk import held_by_path
 from slabloader.loader.config import Config
-from slabloader.loader.execution.process.protocol import Evidence, Load, Trail, decode_indices, decode_spares
+from slabloader.loader.execution.process.protocol import (
+    Evidence,
+    Request,
+    Trail,
+    decode_indices,
+    decode_spares,
+)
 from slabloader.loader.execution.worker import BeginEpoch
 from slabloader.loader.fetch.fetcher import Fetcher
 from slabloader.loader.fetch.seeding import Place
@@ -75,12 +81,12 @@ class Witness:
 
 
 class Proof(NamedTuple):
-    """Sent to a new worker before its BeginEpoch. It answers with what is wrong, or None."""
+    """Sent to a new worker before its BeginEpoch. It answers with its objection and why it retires."""
 
     serial: int  # What its heartbeat shows meanwhile. A death in a trial is blamed on that task.
     begin: BeginEpoch
     trail: Trail | None  # With None it is a trial of `lost`.
-    lost: Load | None
+    lost: tuple[Any, ...] | None  # This is a Request.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,20 +124,20 @@ class Prover:
         counts = self._counts()
         fetcher.generators.restore(first_random or {})
         fetcher.pending = None if trail.state == START else trail.state
-        if (found := self._load(trail.loads[0])) != expected:
+        if (found := self._load(trail.requests[0])) != expected:
             what = found.reason if isinstance(found, _NoBatch) else f"got other content. {_WHY}"
-            return f"it loaded {self._name(trail.loads[0])} again, and {what}"
-        for load in trail.loads[1:]:
+            return f"it loaded {self._name(trail.requests[0])} again, and {what}"
+        for load in trail.requests[1:]:
             self._load(load)
         # A worker that has loaded all that the old one did has the same counts, as has one given its state.
         may_count = is_whole or trail.state.cursor.latest or not fetcher.seeding.carries_generators
         if may_count or (after := self._counts()) == counts:
             return None
-        self._load(trail.loads[-1])  # The first change may be that of opening a file.
+        self._load(trail.requests[-1])  # The first change may be that of opening a file.
         moved = [path for path, count in self._counts().items() if after.get(path, count) != count]
         return f"{moved[0]} changes with each batch, and would start over" if moved else None
 
-    def _try_twice(self, load: Load) -> str | None:
+    def _try_twice(self, load: tuple[Any, ...]) -> str | None:
         generators = self._fetcher.generators
         random, first = generators.snapshot(), self._load(load)
         generators.search()
@@ -144,9 +150,9 @@ class Prover:
             return f"it loaded {self._name(load)} twice, and got other content the second time. {_WHY}"
         return None
 
-    def _load(self, load: Load) -> int | _NoBatch | None:
-        (number, encoded, retry, spares, place, is_part), fetcher = load, self._fetcher
-        fetcher.place, fetcher.windows = Place(*place or (0, 0)), [] if is_part else None
+    def _load(self, load: tuple[Any, ...]) -> int | _NoBatch | None:
+        (_, number, encoded, retry, spares, place, _, part), fetcher = Request(*load), self._fetcher
+        fetcher.place, fetcher.windows = Place(*place), [] if part else None
         fetcher.spares = lambda: decode_spares(spares, self._spares)
         fetcher.reader.work_on_batch(1)
         try:
@@ -158,8 +164,8 @@ class Prover:
             return _NoBatch(f"got {failures.summary(error)}")
         return _checksum(fetcher, batch) if fetcher.samples else _NoBatch("found no good sample")
 
-    def _name(self, load: Load) -> str:
-        return failures.name_batch(self._config, decode_indices(load[1]))
+    def _name(self, load: tuple[Any, ...]) -> str:
+        return failures.name_batch(self._config, decode_indices(Request(*load).indices))
 
     def _counts(self) -> dict[str, int]:
         return {

@@ -4,7 +4,7 @@ The trainer keeps each task until its reply has come whole, so a worker that die
 nothing. What may hold the user's objects is a pickle within the pickle, and is opened outside the gate.
 """
 
-import collections
+import itertools
 import pickle
 import weakref
 from typing import Any, NamedTuple
@@ -14,63 +14,33 @@ from slabloader.loader.execution.process._channel import Channel
 from slabloader.loader.execution.worker import BeginEpoch
 from slabloader.loader.fetch.fetcher import RetryPlan
 from slabloader.loader.fetch.seeding import Place
-from slabloader.loader.progress import WorkerState
+from slabloader.loader.progress import START, Outcome, WorkerState
 from slabloader.loader.report.failures import Frozen
 from slabloader.loader.sampling.randomness import Snapshot
 from slabloader.slabs._field import received
 from slabloader.slabs._pool import Pool
 from slabloader.slabs.transport import pack
-from slabwatch.workers import Exited
+from slabwatch.workers import Exited, WorkerGroup
 
 Indices = bytes | tuple[Any, ...]  # raw int64s, or in a tuple a pickle, and then perhaps a range of its items
 # A checksum, or None if nothing could be read. For a process's first batch, the generators that it found.
 # And whether that batch began all that this worker has ever loaded.
 Evidence = tuple[int | None, Snapshot | None, bool]
-# A task's number, indices, retry and spares, its place under sample seeding, and whether it was a part.
-Load = tuple[int, Indices, RetryPlan | None, bytes | None, tuple[int, int, bool] | None, bool]
 
 TRIAL_IS_OVER = "has ended its trial"  # why a worker retires that has only loaded the lost batch twice
 
 
 class Request(NamedTuple):
-    """Sent as a plain tuple."""
+    """What a worker needs of a Job. It travels as a plain tuple, on the channel or in the work table."""
 
     serial: int
     number: int
     indices: Indices
     retry: RetryPlan | None
-    spares: bytes | None  # a pickle, if the batch has its own
-
-
-class JobRequest(NamedTuple):
-    """Posted in the work table, as a plain tuple."""
-
-    serial: int
-    epoch: int  # the BeginEpoch that the worker must have read
-    number: int
-    indices: Indices
-    retry: RetryPlan | None
-    spares: bytes | None
-    place: tuple[int, int, bool]
-    part: tuple[int, int, list[Any]] | None  # its first row, how many, and each column's loan
-
-
-class Response(NamedTuple):
-    """Sent as a plain tuple."""
-
-    serial: int
-    reply: tuple[Any, ...]
-    slabs: list[tuple[int, int, int]]  # those that the payload refers to
-    nbytes: int
-    retiring: str | None  # why the worker ends after this
-    evidence: Evidence | None
-
-
-class Verdict(NamedTuple):
-    """The answer to a Proof."""
-
-    objection: str | None
-    retiring: str | None
+    spares: bytes | None  # This is a pickle, if the batch has its own.
+    place: tuple[int, int, bool] = (0, 0, False)
+    epoch: int = 0  # The worker must have read the BeginEpoch of this serial number.
+    part: tuple[int, int, list[Any]] | None = None  # It has its first row, how many, and each column's loan.
 
 
 class Trail(NamedTuple):
@@ -79,7 +49,7 @@ class Trail(NamedTuple):
     evidence: Evidence
     state: WorkerState  # from before that batch
     begin: BeginEpoch
-    loads: list[Load]
+    requests: list[tuple[Any, ...]]
 
 
 def encode_indices(indices: Any, batched: bool) -> Indices:
@@ -115,51 +85,51 @@ def load_payload(pool: Pool, payload: Any, claimed: Any) -> Any:
     )
 
 
-class WorkerTask(Task):
-    """Its indices are encoded."""
+def give_error(task: Task, error: Frozen | None) -> None:
+    """Answers a task in its worker's stead. With no error, that worker's stream has ended."""
+    task.packed, task.outcome = (error, {}, ()), Outcome.ERROR if error else Outcome.ENDED
 
-    serial = 0  # until it is sent
-    abandoned = False  # its epoch has ended, but it is still run, as torch's workers would run it
+
+class Job(Task):
+    """What one worker is asked to load. Its indices are encoded."""
+
+    serial = 0  # It gets one when it is posted.
+    abandoned = False  # Nobody wants it any more, but a worker may still load it.
     deaths = 0
     retry: RetryPlan | None = None
     spares: bytes | None = None
-    is_untried = False  # A worker died in it, and no trial has shown since that it can be loaded again.
 
-    def request(self) -> bytes:
-        return pickle.dumps((self.serial, self.number, self.indices, self.retry, self.spares))
-
-    def load(self) -> Load:
-        return self.number, self.indices, self.retry, self.spares, None, False
+    def request(self) -> tuple[Any, ...]:
+        return self.serial, self.number, self.indices, self.retry, self.spares
 
 
-class QueuedTask(Task):
-    """A batch under sample seeding. Its indices are encoded."""
+class QueuedTask(Job):
+    """A batch under sample seeding. It is posted as one or several Pieces."""
 
-    is_seen = is_posted = False  # by submit(), and in the work table
-    spares: bytes | None = None
+    is_posted = False
 
-    def __init__(self, number: int, indices: Any, rows: int, place: Place, priority: int) -> None:
-        super().__init__(number, indices)
-        self.rows = rows  # 0 if it must be loaded whole
+    def __init__(self, number: int, rows: int, place: Place, priority: int) -> None:
+        super().__init__(number, None)
+        self.rows = rows  # This is 0 if it must be loaded whole.
         self.place, self.priority = place, priority
-        self.jobs: list[Job] = []  # until it is answered
+        self.jobs: list[Piece] = []  # They stay until it is answered.
 
 
-class Job(WorkerTask):
+class Piece(Job):
     """What one worker does of a QueuedTask: all of it, or the `rows` from `start` on."""
 
-    shared: Any = None  # the SharedBatch that it is a part of
-    start = rows = slot = 0
-    is_guess = False
-    place: tuple[int, int, bool]  # as it was posted
+    shared: Any = None  # It is a part of this SharedBatch.
+    start = rows = slot = epoch = 0
+    place: tuple[int, int, bool]  # This is as it was posted.
 
     def __init__(self, task: QueuedTask, indices: Indices) -> None:
         super().__init__(task.number, indices)
-        self._task = weakref.ref(task)  # a cycle would keep an abandoned batch's slabs until a collection
+        self._task = weakref.ref(task)  # A cycle would keep an abandoned batch's slabs until a collection.
         self.spares = task.spares
 
-    def load(self) -> Load:
-        return self.number, self.indices, self.retry, self.spares, self.place, self.shared is not None
+    def request(self) -> tuple[Any, ...]:
+        part = self.shared and (self.start, self.rows, self.shared.loans)
+        return self.serial, self.number, self.indices, self.retry, self.spares, self.place, self.epoch, part
 
     @property
     def task(self) -> QueuedTask | None:
@@ -169,16 +139,46 @@ class Job(WorkerTask):
 class WorkerHandle:
     """The trainer's record of one worker, and of all that replace it."""
 
-    def __init__(self, index: int, channel: Channel, words: memoryview, state: WorkerState) -> None:
-        self.index, self.channel, self.heartbeat = index, channel, words
-        self.state = state  # after its last reply
-        self.tasks: collections.deque[WorkerTask] = collections.deque()  # sent, and not yet answered
-        self.is_running = channel.fd >= 0  # or about to be replaced
+    def __init__(self, index: int, group: WorkerGroup, backlogged: set[int]) -> None:
+        self.index, self.heartbeat, self._backlogged = index, group.heartbeat(index), backlogged
+        self.channel = Channel(group.channel(index), False)
+        self.state = START  # Its last reply has left it here.
+        self.is_running = self.channel.fd >= 0  # This also holds for one that is about to be replaced.
         self.trail: Trail | None = None
-        self.proof: Any = None  # the Proof that it has yet to answer
-        self.retiring: str | None = None
-        self.is_dismissed = False  # it was asked to end, and is not replaced then
-        self.exited: Exited | None = None  # until it is replaced
-        self.blameless_deaths = 0  # in a row, with no task to blame
-        self.is_lost = False  # it has failed, and is not replaced any more
-        self.error: Frozen | None = None  # what its tasks get then
+        self.proof: Any = None  # It has yet to answer this Proof.
+        self.untried: Job | None = None  # It died in this, and no trial has shown that that loads again.
+        self.retiring: str | None = None  # This says why it ends.
+        self.is_dismissed = False  # It was asked to end, and is not replaced then.
+        self.exited: Exited | None = None  # This stays until it is replaced.
+        self.blameless_deaths = 0  # These came in a row, with no job to blame.
+        self.is_lost = False  # It has failed, and is not replaced any more.
+        self.error: Frozen | None = None  # Its jobs then get this.
+
+    def send(self, frame: bytes) -> None:
+        if self.is_running and not self.channel.send(frame):
+            self._backlogged.add(self.index)
+
+
+class Dispatch:
+    """How a schedule's jobs reach the workers, as far as the Crew must know. It is used inside the gate."""
+
+    guardian = 0  # This is the supervisor, in whose name slabs are lent.
+
+    def __init__(self) -> None:
+        self.out: dict[int, Any] = {}  # These jobs are posted and not answered. The key is the serial number.
+        self.serials = itertools.count(1)
+
+    def held_by(self, index: int) -> list[Any]:
+        raise NotImplementedError
+
+    def settle(self, job: Any, busy_s: float = 0.0) -> None:
+        """Is called for a job that has its outcome, or is abandoned and held by no process."""
+        del self.out[job.serial]
+
+    def note_exit(self, event: Exited) -> None:
+        """Is called once all of that worker's replies have been read."""
+        raise NotImplementedError
+
+    def hand_on(self, worker: WorkerHandle) -> None:
+        """Deals with what a dead worker has left, once it is lost or its replacement may go on for it."""
+        raise NotImplementedError

@@ -6,21 +6,18 @@ The channel also brings it each BeginEpoch, an empty message when there is work 
 import collections
 import contextlib
 import dataclasses
-import multiprocessing.reduction
 import pickle
 from typing import Any
 
-from slabloader.loader.execution.process._work_table import WorkTable
 from slabloader.loader.execution.process.parts import freeze_outline
-from slabloader.loader.execution.process.protocol import JobRequest, decode_indices
+from slabloader.loader.execution.process.protocol import Request, decode_indices
 from slabloader.loader.execution.process.worker import ProcessWorker, WorkerMain
-from slabloader.loader.execution.worker import BeginEpoch, WorkerSetup
+from slabloader.loader.execution.worker import BeginEpoch
 from slabloader.loader.fetch import heartbeat
 from slabloader.loader.fetch.seeding import Place
 from slabloader.loader.progress import Outcome
 from slabloader.slabs._field import SMALL_BYTES
 from slabloader.slabs._loans import borrow
-from slabloader.slabs._pool import Pool
 from slabloader.slabs.transport import pack
 from slabwatch.workers import WorkerContext
 
@@ -28,41 +25,22 @@ WAKE_UP, DISMISSED = b"", b"dismissed"
 _UNJOINABLE = None, (), None  # a PartReply
 
 
-class QueueWorkerMain(WorkerMain):
-    def __init__(self, setup: WorkerSetup, pool: Pool, table: WorkTable) -> None:
-        super().__init__(setup, pool)
-        self._table = table
-
-    def _worker(self, context: WorkerContext) -> ProcessWorker:
-        return _QueueWorker(self.setup, self._pool, context, self._table)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _attached, (super().__reduce__(), multiprocessing.reduction.DupFd(self._table.fd))
-
-
-def _attached(reduction: Any, duplicate: Any) -> QueueWorkerMain:
-    plain = reduction[0](*reduction[1])
-    return QueueWorkerMain(
-        plain.setup, plain._pool, WorkTable(plain.setup.config.workers, duplicate.detach())
-    )
-
-
 @dataclasses.dataclass
 class _Claim:
     priority: int
-    job: JobRequest
+    job: Request
     started: Any = None  # its samples, if they are in flight already
 
 
-class _QueueWorker(ProcessWorker):
+class QueueWorker(ProcessWorker):
     """Under `concurrency` it claims further jobs while it waits for the last samples of one."""
 
     _fetcher: Any
 
-    def __init__(self, setup: WorkerSetup, pool: Pool, context: WorkerContext, table: WorkTable) -> None:
-        self._table, self._epoch, self._is_dismissed = table, 0, False
+    def __init__(self, main: WorkerMain, context: WorkerContext) -> None:
+        self._table, self._epoch, self._is_dismissed = main.table, 0, False
         self._claims: collections.deque[_Claim] = collections.deque()  # the first is in hand
-        super().__init__(setup, pool, context)
+        super().__init__(main, context)
 
     def _is_needed(self) -> bool:
         return self._is_proving or any(self._table.is_needed(claim.priority) for claim in self._claims)
@@ -83,7 +61,7 @@ class _QueueWorker(ProcessWorker):
     def _claim(self) -> bool:
         if self._is_dismissed or (claimed := self._table.claim(self._index)) is None:
             return False
-        self._claims.append(_Claim(claimed[0], tuple.__new__(JobRequest, pickle.loads(claimed[1]))))
+        self._claims.append(_Claim(claimed[0], tuple.__new__(Request, pickle.loads(claimed[1]))))
         return True
 
     def _claim_ahead(self) -> bool:
@@ -94,7 +72,7 @@ class _QueueWorker(ProcessWorker):
         if may_go_on and ahead < 2 * self._config.concurrency and self._claim() and not claims[-1].job.retry:
             with contextlib.suppress(Exception):  # which comes again, and is reported, when its turn has come
                 job = claims[-1].job
-                claims[-1].started = self._fetcher.start(decode_indices(job.indices), Place(*job.place))
+                claims[-1].started = self._fetcher.start(decode_indices(job.indices), Place._make(job.place))
                 return True
         return False
 
@@ -113,15 +91,13 @@ class _QueueWorker(ProcessWorker):
         while self._epoch < job.epoch:
             if not self._listen(wait=True):
                 return
-        self._take_up(job.serial)
         self._fetcher.windows = None
         if job.part is not None:
             start, rows, loans = job.part
             self._fetcher.windows = [loan and self._window(loan, start, rows) for loan in loans]
         if self._config.concurrency > 1 and self._fetcher.source is not None:
             self._fetcher.started, self._fetcher.source.on_room = claim.started, self._claim_ahead
-        place = tuple.__new__(Place, job.place)
-        self._respond(job.serial, self.answer(job.number, job.indices, job.retry, job.spares, place))
+        self._serve_one(*job[:5], tuple.__new__(Place, job.place))
 
     def _window(self, loan: Any, start: int, rows: int) -> Any:
         try:

@@ -1,27 +1,6 @@
-"""A worker that dies or sticks is replaced, and its batches are made again, within these limits.
+"""Judges a worker's death or stall, and its replacement's deadline, and puts them into words.
 
-- Deaths are dealt with inside `next()` and `iter()`. Nothing of the loader's runs during the training step.
-- `max_retries` counts the deaths in one batch, whoever caused them. The sample in hand at the last one gets
-  the blame. SIGKILL leaves no stack, but the error still names the sample.
-- A worker that fails while it starts raises at once. Only a kill from outside is tried again.
-- `sample_timeout` does not cover the imports and the unpickling with which a spawned worker starts. Time in
-  which the trainer is stopped or in a debugger does not count.
-- `worker_memory_limit` waits for a stream's end, with a warning, unless a replacement is sure to get back to
-  its place with memory left.
-- A worker that dies while it holds one of the dataset's locks leaves it locked. So until its first batch, a
-  replacement may stand still for 8 s or ten times the slowest batch so far, or for `sample_timeout`.
-- Once a replacement has failed its proof or its deadline, or a worker has died under
-  `on_worker_death="raise"`, each batch that was not ready raises. A stream raises once, and ends.
-- A deadlock that is proven raises at once, unless `sample_timeout` asks for stuck workers to be replaced.
-- Closing gives each worker in turn 5 s, as torch does, and then ends those that are stuck with SIGTERM. A
-  handler of the dataset's gets 5 s more. After Ctrl-C they are interrupted first. What a cleanly ended worker
-  started lives until the trainer ends.
-- An interrupt inside your own sampler, or without workers inside your stream, ends that generator. The
-  iterator then raises. A signal handler that has landed there can save, but its `next()` raises.
-- Persistent workers finish the prefetched batches of an abandoned epoch first, as torch's do. After Ctrl-C or
-  a `timeout`, a worker that stays on one sample for another second is replaced.
-- A process in uninterruptible I/O survives SIGKILL. It is named, and its slabs are not reused.
-- A supervisor that is stopped with SIGSTOP replaces nobody until it is continued.
+A Decision only reads. The Crew acts on it inside the signal gate, so an interrupt in here loses nothing.
 """
 
 import signal
@@ -33,14 +12,15 @@ from slabloader.loader.checks.hangs import explain_deadlock, explain_stall
 from slabloader.loader.config import Config
 from slabloader.loader.execution.process.protocol import (
     TRIAL_IS_OVER,
+    Job,
     WorkerHandle,
-    WorkerTask,
     decode_indices,
     decode_spares,
 )
 from slabloader.loader.fetch import heartbeat
 from slabloader.loader.fetch.fetcher import RetryPlan
 from slabloader.loader.report import failures
+from slabwatch import stacks
 from slabwatch.units import format_time
 from slabwatch.workers import Exited, Stalled
 
@@ -48,31 +28,26 @@ from slabwatch.workers import Exited, Stalled
 _BLAMELESS_DEATHS = 10
 _DESCRIBE_S = 1.0
 _STUCK = ("stalled", "deadlocked")
-
-
-def task_in_hand(worker: WorkerHandle, event: Exited | Stalled) -> WorkerTask | None:
-    return (
-        worker.tasks[0]
-        if worker.tasks and worker.tasks[0].serial == event.heartbeat[heartbeat.TASK]
-        else None
-    )
+_LEAST_S = 8.0
+_TIMES_THE_SLOWEST = 10
+_LONGEST_STEP_S = 1.0  # A longer wait was a stop of the whole job.
 
 
 def _activity(
-    config: Config, event: Exited | Stalled, task: WorkerTask | None, spares: list[Any]
+    config: Config, event: Exited | Stalled, job: Job | None, spares: list[Any]
 ) -> tuple[str, str | None]:
     """What a worker was doing, going by its heartbeat, and the dataset's description of that sample."""
     if event.heartbeat[heartbeat.TASK] == heartbeat.PROVING:
         return "loading again what an earlier worker had delivered", None
-    if task is None:
+    if job is None:
         is_in_init_fn = event.heartbeat[heartbeat.POSITION] == heartbeat.INIT_FN
         starting = "starting, in worker_init_fn" if is_in_init_fn else "starting"
         return "idle" if event.heartbeat[heartbeat.PROGRESS] else starting, None
-    indices, index = decode_indices(task.indices), event.heartbeat[heartbeat.POSITION]
+    indices, index = decode_indices(job.indices), event.heartbeat[heartbeat.POSITION]
     if index == heartbeat.WHOLE_BATCH:
         return f"preparing {failures.name_batch(config, indices)}", None
     if not config.is_stream:
-        index = [*(indices if config.batched else [indices]), *decode_spares(task.spares, spares)][index]
+        index = [*(indices if config.batched else [indices]), *decode_spares(job.spares, spares)][index]
     if isinstance(event, Stalled) or event.cause in _STUCK:
         description = failures.describe_within(_DESCRIBE_S, config, index)
     else:
@@ -80,8 +55,8 @@ def _activity(
     return f"loading {failures.name_sample(config, index, description)}", description
 
 
-def stall_warning(config: Config, event: Stalled, task: WorkerTask | None, spares: list[Any]) -> str | None:
-    activity, _ = _activity(config, event, task, spares)
+def stall_warning(config: Config, event: Stalled, job: Job | None, spares: list[Any]) -> str:
+    activity, _ = _activity(config, event, job, spares)
     who = f"DataLoader worker process {event.index} (pid {event.pid})"
     if explained := explain_stall(config, event, who, activity):
         return explained
@@ -90,24 +65,25 @@ def stall_warning(config: Config, event: Stalled, task: WorkerTask | None, spare
     return f"{who} has made no progress for {seconds} while {activity}.{advice}\n{event.stack}"
 
 
-class RecoveryDecision:
-    """Judges one death. `error` fails the worker's first task. With `is_lost`, no replacement is started.
+class Decision:
+    """Judges one death. `error` fails the job in hand. With `is_lost`, no replacement is started.
 
     With `stops_all` the error is that of every batch that is still to come, since other workers may be stuck.
     """
 
     error: failures.Frozen | None = None
     is_lost = stops_all = False
-    next_try: tuple[int, RetryPlan | None] | None = None  # of that task: its deaths, and what to do otherwise
+    next_try: tuple[int, RetryPlan | None] | None = None  # of that job: its deaths, and what to do otherwise
 
     def __init__(
-        self, config: Config, worker: WorkerHandle, event: Exited, spares: list[Any], unpickles: bool
+        self, config: Config, worker: WorkerHandle, out: dict[int, Job], spares: list[Any], unpickles: bool
     ) -> None:
-        self._config, self.worker, self.event = config, worker, event
+        assert worker.exited is not None
+        self._config, self.worker, self.event = config, worker, (event := worker.exited)
         self.blameless_deaths = worker.blameless_deaths
-        self.task = None if worker.retiring else task_in_hand(worker, event)
+        self.job = None if worker.retiring else out.get(event.heartbeat[heartbeat.TASK])
         self.is_routine = worker.retiring == TRIAL_IS_OVER
-        activity, description = ("", None) if worker.retiring else _activity(config, event, self.task, spares)
+        activity, description = ("", None) if worker.retiring else _activity(config, event, self.job, spares)
         self.what = worker.retiring or (f"{self._fate()} while {activity}" if event.pid else self._fate())
         is_hopeless = event.cause == "deadlocked" and config.sample_timeout is None
         if is_hopeless:  # A replacement would inherit the same lock.
@@ -116,10 +92,10 @@ class RecoveryDecision:
             self._lose('It is not replaced, since on_worker_death="raise". The default is "verify".')
         elif worker.retiring:
             return
-        elif self.task is None or event.cause == "supervisor":
+        elif self.job is None or event.cause == "supervisor":
             self._judge_blameless(unpickles)
         else:
-            self._judge(self.task, description)
+            self._judge(self.job, description)
         is_final = is_hopeless or config.on_worker_death == "raise" or worker.proof is not None
         self.stops_all = self.is_lost and is_final
 
@@ -150,18 +126,18 @@ class RecoveryDecision:
         elif self.blameless_deaths > retries + _BLAMELESS_DEATHS:
             self._lose(f"That was the {self.blameless_deaths}th in a row. Find out what keeps killing them.")
 
-    def _judge(self, task: WorkerTask, description: str | None) -> None:
+    def _judge(self, job: Job, description: str | None) -> None:
         config, position = self._config, self.event.heartbeat[heartbeat.POSITION]
-        fatal, narrowed = task.retry or RetryPlan({}, False)
-        tolerant, deaths = config.on_error != "raise", task.deaths + 1
+        fatal, narrowed = job.retry or RetryPlan({}, False)
+        tolerant, deaths = config.on_error != "raise", job.deaths + 1
         can_narrow = position == heartbeat.WHOLE_BATCH and not narrowed and not config.is_stream
         tries = f"That was try {deaths} of this batch (max_retries={config.max_retries})."
-        if config.concurrency > 1 and task.retry is None:  # any sample in flight may be to blame
+        if config.concurrency > 1 and job.retry is None:  # any sample in flight may be to blame
             self.what += ", among others"
-            self.next_try = task.deaths, RetryPlan({}, False)
+            self.next_try = job.deaths, RetryPlan({}, False)
         elif deaths <= config.max_retries or (can_narrow and tolerant):
             narrows = can_narrow and deaths >= config.max_retries
-            self.next_try = deaths, RetryPlan(fatal, True) if narrows else task.retry
+            self.next_try = deaths, RetryPlan(fatal, True) if narrows else job.retry
         elif config.is_stream:
             self._lose(f"{tries} A stream cannot go on past such a sample.")
         elif position == heartbeat.WHOLE_BATCH:
@@ -199,6 +175,46 @@ class RecoveryDecision:
         return failures.freeze(WorkerError("\n".join(lines)))
 
 
+class Probation:
+    """The deadline of a replacement, from its start to its first batch.
+
+    It may wait for ever where the old worker did not: for a lock that the dead one held, or at a barrier that
+    the others have passed. Only time in which the trainer waits counts.
+    """
+
+    def __init__(self, death: Decision, slowest_s: float, workers: list[WorkerHandle]) -> None:
+        self.death, self._limit_s = death, max(_LEAST_S, _TIMES_THE_SLOWEST * slowest_s)
+        self._seen, self._still_s, self._workers = (0, 0), 0.0, workers
+        self._progress = [0] * len(workers)  # of all workers, when this one last moved
+
+    def overdue(self, waited_s: float) -> failures.Frozen | None:
+        """The error, once the worker has stood still for too long."""
+        words = self.death.worker.heartbeat
+        seen, self._seen = self._seen, (words[heartbeat.PID], words[heartbeat.PROGRESS])
+        is_still = seen == self._seen and words[heartbeat.ALLOWANCE] > 0
+        self._still_s = self._still_s + min(waited_s, _LONGEST_STEP_S) if is_still else 0.0
+        if not is_still:
+            self._progress = [each.heartbeat[heartbeat.PROGRESS] for each in self._workers]
+        if self._still_s < self._limit_s:
+            return None
+        stack = stacks.take([pid := seen[0]])[pid]
+        return self.death.error_with(
+            f"Its replacement has made no progress for {format_time(round(self._limit_s))}. It may wait for "
+            "a lock that the old worker held, or at a barrier that the others have passed. Start the job "
+            "again. If it was only slow, set sample_timeout, which takes the place of this deadline."
+            + f"\nThe replacement's Python stack:\n{stack}"
+            * bool(stack)
+        )
+
+    def stuck_with_it(self) -> list[int]:
+        """The workers that have stood still as long, itself included."""
+        return [
+            each.index
+            for each, progress in zip(self._workers, self._progress, strict=True)
+            if each.heartbeat[heartbeat.PROGRESS] == progress and each.heartbeat[heartbeat.ALLOWANCE]
+        ]
+
+
 def _in_torchs_words(event: Exited) -> str:
     """Scripts and log searches look for these. Torch raises either, by what notices the death first."""
     fate = f"exited unexpectedly with exit code {event.exit_code}"
@@ -210,7 +226,7 @@ def _in_torchs_words(event: Exited) -> str:
     )
 
 
-def announce(config: Config, decisions: list[RecoveryDecision]) -> None:
+def announce(config: Config, decisions: list[Decision], running: int) -> None:
     """One warning for all workers that are replaced for the same reason."""
     replaced: dict[str, list[int]] = {}
     for each in (each for each in decisions if not (each.is_lost or each.is_routine)):
@@ -223,6 +239,13 @@ def announce(config: Config, decisions: list[RecoveryDecision]) -> None:
             f"{'Each replacement' if many else 'A replacement'} starts from a fresh copy of the dataset, and "
             f"{_condition(config)}."
         )
+    lost = [each.error for each in decisions if each.is_lost and each.error]
+    if (
+        config.seeding == "sample"
+        and 0 < len(lost) < running
+        and not any(each.stops_all for each in decisions)
+    ):
+        messages.warn(f"{failures.thaw(lost[0])}\nThe other workers go on without it.")
 
 
 def _condition(config: Config) -> str:

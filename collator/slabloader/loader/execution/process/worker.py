@@ -13,16 +13,11 @@ import numpy as np
 import torch
 
 from slabloader.loader.execution.process._channel import Channel
+from slabloader.loader.execution.process._work_table import WorkTable
 from slabloader.loader.execution.process.files import take_own_offsets_on_seek
 from slabloader.loader.execution.process.memory_limits import MemoryLimit, RoomWaiter
 from slabloader.loader.execution.process.proof import Proof, Prover, Witness
-from slabloader.loader.execution.process.protocol import (
-    TRIAL_IS_OVER,
-    Evidence,
-    Request,
-    Verdict,
-    decode_indices,
-)
+from slabloader.loader.execution.process.protocol import TRIAL_IS_OVER, Evidence, decode_indices
 from slabloader.loader.execution.worker import BUSY_S, BeginEpoch, Worker, WorkerSetup
 from slabloader.loader.fetch import heartbeat
 from slabloader.loader.fetch.fetcher import RetryPlan
@@ -42,13 +37,15 @@ class WorkerMain:
 
     was_pickled = False
 
-    def __init__(self, setup: WorkerSetup, pool: Pool) -> None:
-        self.setup, self._pool = setup, pool
+    def __init__(
+        self, kind: "type[ProcessWorker]", setup: WorkerSetup, pool: Pool, table: Any = None
+    ) -> None:
+        self._kind, self.setup, self.pool, self.table = kind, setup, pool, table
 
     def __call__(self, context: WorkerContext) -> None:
         take_own_offsets_on_seek()
         try:
-            retires = self._worker(context).serve()
+            retires = self._kind(self, context).serve()
         except heartbeat.Stopped:
             return
         except BaseException as error:
@@ -58,18 +55,24 @@ class WorkerMain:
         if retires:
             _exit_soon(0)
 
-    def _worker(self, context: WorkerContext) -> "ProcessWorker":
-        return ProcessWorker(self.setup, self._pool, context)
-
     def __reduce__(self) -> tuple[Any, ...]:
         assert is_spawning()
         self.was_pickled = True
-        fd, owner, token = self._pool.handle
-        return _attached, (self.setup, multiprocessing.reduction.DupFd(fd), owner, token)
+        (fd, *owner), duplicate = self.pool.handle, multiprocessing.reduction.DupFd
+        return _attached, (
+            self._kind,
+            self.setup,
+            duplicate(fd),
+            owner,
+            self.table and duplicate(self.table.fd),
+        )
 
 
-def _attached(setup: WorkerSetup, duplicate: Any, owner: int, token: int) -> WorkerMain:
-    return WorkerMain(setup, Pool(True, (duplicate.detach(), owner, token)))
+def _attached(
+    kind: "type[ProcessWorker]", setup: WorkerSetup, fd: Any, owner: list[Any], table: Any
+) -> WorkerMain:
+    pool = Pool(True, (fd.detach(), *owner))
+    return WorkerMain(kind, setup, pool, table and WorkTable(setup.config.workers, table.detach()))
 
 
 def _exit_soon(code: int) -> None:
@@ -86,7 +89,8 @@ class ProcessWorker(Worker):
     _is_proving = False
     _slowest_s = 0.0
 
-    def __init__(self, setup: WorkerSetup, pool: Pool, context: WorkerContext) -> None:
+    def __init__(self, main: WorkerMain, context: WorkerContext) -> None:
+        setup, pool = main.setup, main.pool
         self._pool, self._channel, self._nbytes = pool, Channel(context.fd, True), 0
         context.heartbeat[heartbeat.PID] = os.getpid()
         # With no cycle, so that a stream's `finally` runs when serve() returns.
@@ -116,7 +120,7 @@ class ProcessWorker(Worker):
         while not words[heartbeat.STOP] and (frame := self._channel.receive()) is not None:
             message = pickle.loads(frame)
             if type(message) is tuple:
-                self._serve_one(tuple.__new__(Request, message))
+                self._serve_one(*message)
             else:
                 self._obey(message)
             if self._retiring:
@@ -140,17 +144,16 @@ class ProcessWorker(Worker):
         self._is_proving, self._heartbeat[heartbeat.TASK], self._heartbeat[heartbeat.ALLOWANCE] = False, 0, 0
         if objection is not None or (proof.trail is None and not self._fetcher.is_known):
             self._retiring = TRIAL_IS_OVER  # Its dataset may now be in a state that no worker's ever had.
-        self._channel.send(pickle.dumps(Verdict(objection, self._retiring)))
-
-    def _serve_one(self, request: Request) -> None:
-        self._take_up(request.serial)
-        self._respond(request.serial, self.answer(*request[1:]))
+        self._channel.send(pickle.dumps((objection, self._retiring)))
 
     def _take_up(self, serial: int) -> None:
         self._fetcher.reader.work_on_batch(1)
         self._heartbeat[heartbeat.TASK] = serial
 
-    def _respond(self, serial: int, reply: tuple[Any, ...]) -> None:
+    def _serve_one(self, serial: int, *request: Any) -> None:
+        """Takes the first fields of a Request."""
+        self._take_up(serial)
+        reply = self.answer(*request)
         frame = pickle.dumps((serial, reply, self._sent, self._nbytes, self._retiring, self._evidence))
         self._evidence = None
         if reply[BUSY_S] > self._slowest_s:
