@@ -1,8 +1,8 @@
-"""The README's charts: the speed-up on real pipelines, and how busy an accelerator is kept."""
+"""The README's charts: the speed-up on the common pipelines, and how busy an accelerator is kept."""
 
 import statistics
 
-from tools.benchmark import pipelines
+from tools.benchmark.pipelines import common, suite
 from tools.benchmark.report import progress
 
 _OURS, _GREY = "#1f5fbf", "#b5b5b5"
@@ -13,9 +13,9 @@ _LOADERS = {
 
 
 def _pipelines(axes, found):
-    ratios = {name: pipelines.ratio(seconds, "torch", "slabloader") for name, seconds in found.items()}
+    ratios = {name: suite.speed_up(result) for name, result in found.items() if name in common.PIPELINES}
     names = sorted(ratios, key=ratios.get)
-    titles = [pipelines.PIPELINES[name][0] for name in names]
+    titles = [common.PIPELINES[name][0] for name in names]
     bars = axes.barh(titles, [ratios[name] for name in names], color=_OURS)
     axes.bar_label(bars, fmt="{:.1f}x", padding=2, fontsize=8)
     axes.axvline(1, color="#333333", linewidth=0.8, linestyle=":")
@@ -42,8 +42,8 @@ def draw(results, folder):
     except ImportError:
         progress("There are no charts, because matplotlib is not installed.")
         return
-    for suite, plot in {"pipelines": _pipelines, "utilisation": _utilisation}.items():
-        if found := results["suites"].get(suite):
+    for name, plot in {"pipelines": _pipelines, "utilisation": _utilisation}.items():
+        if found := results["suites"].get(name):
             figure = Figure(figsize=(5.5, 3.6), layout="constrained")
             axes = figure.subplots()
             figure.suptitle(plot(axes, found), fontweight="bold", fontsize=11)
@@ -52,4 +52,4 @@ def draw(results, folder):
             axes.spines[["top", "right"]].set_visible(False)
             # The same figures give the same file.
             with matplotlib.rc_context({"svg.hashsalt": "slabloader", "svg.fonttype": "none"}):
-                figure.savefig(folder / f"{suite}.svg", metadata={"Date": None})
+                figure.savefig(folder / f"{name}.svg", metadata={"Date": None})

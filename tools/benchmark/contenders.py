@@ -9,8 +9,7 @@ from collections.abc import Callable
 import torch.utils.data
 
 import slabloader
-from tools.benchmark import limits, peers
-from tools.benchmark.samples import as_tensors
+from tools.benchmark import peers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,16 +18,17 @@ class Setting:
     open: Callable  # takes the workload
     has_workers: bool
     runs_ahead: bool = False  # prepares the next epoch during this one
-    seeding: str = "torch"
 
 
 @dataclasses.dataclass(frozen=True)
 class Contender:
     title: str
-    kind: str  # "torch", "ours", "peer" or "limit"
     settings: Callable  # from the number of workers
-    module: str | None = None
-    needs_stack: bool = False
+    module: str | None = None  # which a peer needs
+
+    @property
+    def is_peer(self):
+        return self.module is not None
 
     def missing(self):
         try:
@@ -38,14 +38,14 @@ class Contender:
         return None
 
 
-def _loader(kind, dataset, workload, workers, persistent, collate):
+def _loader(kind, workload, workers, persistent, collate):
     persistent = persistent and workers > 0
     options = {"num_workers": workers, "persistent_workers": persistent, "collate_fn": collate}
-    return kind(dataset, workload.batch_size, shuffle=True, **options)
+    return kind(workload.dataset, workload.batch_size, shuffle=True, **options)
 
 
 def _in_torch(workload, collate, workers, persistent):
-    loader = _loader(torch.utils.data.DataLoader, workload.dataset, workload, workers, persistent, collate)
+    loader = _loader(torch.utils.data.DataLoader, workload, workers, persistent, collate)
     return contextlib.nullcontext(loader)
 
 
@@ -53,74 +53,36 @@ def stock_torch(workload, workers, persistent):
     return _in_torch(workload, workload.collate, workers, persistent)
 
 
-def torch_with_numpy(workload, workers, persistent):
-    return _in_torch(workload, lambda samples: as_tensors(workload.stack(samples)), workers, persistent)
-
-
 def plug_in(workload, workers, persistent):
-    collate = slabloader.Collator(None if workload.pad else workload.collate, pad=workload.pad)
-    return _in_torch(workload, collate, workers, persistent)
+    return _in_torch(workload, slabloader.Collator(workload.collate), workers, persistent)
 
 
 def drop_in(workload, workers, persistent):
-    collate = slabloader.Collator(pad=workload.pad) if workload.pad else workload.collate
-    dataset = workload.drop_in_dataset or workload.dataset
-    return _loader(slabloader.DataLoader, dataset, workload, workers, persistent, collate)
-
-
-def seeded_by_sample(workload, workers, persistent):
-    loader = drop_in(workload, workers, persistent)
-    loader.seeding = "sample"
-    return loader
+    return _loader(slabloader.DataLoader, workload, workers, persistent, workload.collate)
 
 
 def setting(function, workers, persistent):
     label = f"{workers} workers{', persistent' if workers and persistent else ''}"
-    opener = functools.partial(function, workers=workers, persistent=persistent)
-    return Setting(label, opener, workers > 0, seeding="sample" if function is seeded_by_sample else "torch")
+    return Setting(label, functools.partial(function, workers=workers, persistent=persistent), workers > 0)
 
 
-def _with_and_without(function, persistent):
-    return lambda workers: [setting(function, count, persistent) for count in (0, workers)]
+def _with_and_without(function):
+    return lambda workers: [setting(function, count, True) for count in (0, workers)]
 
 
-def _nodes(workers):
-    return [
-        Setting(label, functools.partial(peers.nodes, workers=count, method=method), count > 0)
-        for label, count, method in (
-            ("0 workers", 0, "thread"),
-            (f"{workers} threads", workers, "thread"),
-            (f"{workers} processes", workers, "process"),
-        )
-    ]
-
-
-def _spdl(function):
+def _threads(function, fewest):
     return lambda workers: [
-        Setting(f"{count} thread{'s' * (count > 1)}", functools.partial(function, threads=count), True, True)
-        for count in sorted({1, workers})
+        Setting(f"{count} threads", functools.partial(function, threads=count), count > 0, count > 0)
+        for count in sorted({fewest, workers})
     ]
 
 
-def _grain(workers):
-    return [
-        Setting(f"{count} workers", functools.partial(peers.grain, workers=count), count > 0, count > 0)
-        for count in (0, workers)
-    ]
-
-
-TITLES = {"torch": "torch", "plug-in": "Collator", "drop-in": "DataLoader"}  # as the manual calls them
+LOADERS = {"torch": stock_torch, "plug-in": plug_in, "drop-in": drop_in}
 CONTENDERS = {
-    "torch": Contender("stock torch", "torch", _with_and_without(stock_torch, True)),
-    "torch-numpy": Contender(
-        "torch, NumPy collate", "torch", _with_and_without(torch_with_numpy, True), needs_stack=True
-    ),
-    "nodes": Contender("torchdata nodes", "peer", _nodes, "torchdata.nodes", True),
-    "spdl": Contender("SPDL, threads", "peer", _spdl(peers.spdl_threads), "spdl.pipeline", True),
-    "spdl-pool": Contender("SPDL, shared-memory pool", "peer", _spdl(peers.spdl_pool), "spdl.pipeline", True),
-    "grain": Contender("Grain", "peer", _grain, "grain", True),
-    "plug-in": Contender("plug-in", "ours", _with_and_without(plug_in, True)),
-    "drop-in": Contender("drop-in, default arguments", "ours", _with_and_without(drop_in, False)),
-    "persistent": Contender("drop-in, persistent", "ours", lambda workers: [setting(drop_in, workers, True)]),
-    "limit": Contender("the limit", "limit", lambda _: [Setting("all cores", limits.limit, True)]),
+    "torch": Contender("torch", _with_and_without(stock_torch)),
+    "nodes": Contender("torchdata nodes", _threads(peers.nodes, 0), "torchdata.nodes"),
+    "spdl": Contender("SPDL", _threads(peers.spdl, 1), "spdl.pipeline"),
+    "grain": Contender("Grain", lambda _: [Setting("0 workers", peers.grain, False)], "grain"),
+    "plug-in": Contender("Collator", _with_and_without(plug_in)),
+    "drop-in": Contender("DataLoader", _with_and_without(drop_in)),
 }

@@ -19,7 +19,30 @@ class TrialFailed(Exception):
     pass
 
 
-def in_fresh_process(function, *arguments, patience_s=_PATIENCE_S):
+def in_fresh_process(function, *arguments):
+    with _started(function, arguments) as result:
+        return result()
+
+
+def at_once(functions):
+    """The results of functions that mostly sleep, each in a fork of its own."""
+    with contextlib.ExitStack() as stack:
+        return [result() for result in [stack.enter_context(_started(each, ())) for each in functions]]
+
+
+@contextlib.contextmanager
+def _started(function, arguments):
+    """Gives a function that waits for the result."""
+
+    def result():
+        if not receiver.poll(_PATIENCE_S):
+            raise TrialFailed(f"no result after {_PATIENCE_S} s")
+        succeeded, found = receiver.recv()
+        _wait_without_reaping(child.pid)
+        if not succeeded:
+            raise TrialFailed(found)
+        return found
+
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
     gc.freeze()  # or each contender's collections would pay for the other contenders' imports
@@ -27,10 +50,7 @@ def in_fresh_process(function, *arguments, patience_s=_PATIENCE_S):
     child.start()
     try:
         sender.close()
-        if not receiver.poll(patience_s):
-            raise TrialFailed(f"no result after {patience_s} s")
-        succeeded, result = receiver.recv()
-        _wait_without_reaping(child.pid)
+        yield result
     except BaseException as error:
         # multiprocessing's resource tracker outlives SIGTERM, and unlinks what a peer has in /dev/shm.
         with contextlib.suppress(ProcessLookupError):
@@ -45,9 +65,6 @@ def in_fresh_process(function, *arguments, patience_s=_PATIENCE_S):
         child.kill()
         child.join()
         receiver.close()
-    if not succeeded:
-        raise TrialFailed(result)
-    return result
 
 
 def interleaved(trials, rounds):

@@ -3,13 +3,11 @@
 import torch
 
 from tools.benchmark import goals
-from tools.benchmark.contenders import TITLES, drop_in, plug_in, setting, stock_torch
+from tools.benchmark.contenders import CONTENDERS, LOADERS, setting
 from tools.benchmark.race import Entry, race
 from tools.benchmark.report import section, spread, table, times
 from tools.benchmark.samples import Listed, Records
 from tools.benchmark.workloads import Workload, ready_rows
-
-_LOADERS = {"torch": stock_torch, "plug-in": plug_in, "drop-in": drop_in}
 
 
 def _mixed_numbers(count):
@@ -35,12 +33,12 @@ WORKLOADS = {
 
 
 def run(options):
-    names = options.pick_contenders(_LOADERS)
+    names = options.pick_contenders(LOADERS)
     workloads = {name: WORKLOADS[name](options.size) for name in options.pick_workloads(WORKLOADS)}
     if not names or not workloads:
         return [], ""
     lines = [
-        {each: Entry(name, workload, each, setting(_LOADERS[each], workers, False)) for each in names}
+        {each: Entry(name, workload, each, setting(LOADERS[each], workers, False)) for each in names}
         for name, workload in workloads.items()
         for workers in (0, options.workers)
     ]
@@ -51,13 +49,13 @@ def run(options):
         first = line[names[0]]
         rows.append([first.workload.about, first.setting.label])
         for name, entry in line.items():
-            cell = spread(entry.values())
+            cell = spread(entry.trials)
             if name != "torch" and "torch" in line:
                 ratio = line["torch"].median() / entry.median()
                 cell += f", {times(ratio)}"
                 goals.at_least(f"{first.name}, {first.setting.label}: {name} over torch", ratio, 1)
             rows[-1].append(cell)
     intro = "Milliseconds an epoch, and the speed-up. All have the same arguments, and no persistent workers."
-    header = "case", "setting", *(TITLES[name] for name in names)
+    header = "case", "setting", *(CONTENDERS[name].title for name in names)
     page = section("The least favourable cases", intro, table(header, rows))
     return [entry.as_json() for entry in entries], page

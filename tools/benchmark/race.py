@@ -2,17 +2,12 @@
 
 import dataclasses
 import statistics
-import time
 
 from tools.benchmark.contenders import CONTENDERS, Setting
 from tools.benchmark.isolation import TrialFailed, in_fresh_process
 from tools.benchmark.report import ms, progress
 from tools.benchmark.trial import expected_batches, run_trial
 from tools.benchmark.workloads import Workload
-
-# A setting gets no more rounds if its best one is this much slower than the worst of its contender's best.
-# One setting's rounds differ by up to a factor of two on a busy machine.
-_OUT_OF_REACH = 3.0
 
 
 @dataclasses.dataclass
@@ -21,15 +16,12 @@ class Entry:
     workload: Workload
     contender: str
     setting: Setting
-    trials: list[dict] = dataclasses.field(default_factory=list)
+    trials: list[float] = dataclasses.field(default_factory=list)
     failure: str | None = None
     dropped: bool = False
 
-    def values(self, key="epoch_s"):
-        return [trial[key] for trial in self.trials if key in trial]
-
-    def median(self, key="epoch_s"):
-        return statistics.median(values) if (values := self.values(key)) else None
+    def median(self):
+        return statistics.median(self.trials) if self.trials else None
 
     def as_json(self):
         return {
@@ -42,28 +34,21 @@ class Entry:
         }
 
 
-def race(entries, rounds, drop_slow_settings=False):
+def race(entries, rounds, is_close=lambda entry: True):
+    """After the first round, only the entries that are close to winning go on."""
     expected = {}
     for number in range(rounds):
         for entry in entries:
             if entry.failure or entry.dropped:
                 continue
-            kind = CONTENDERS[entry.contender].kind
-            order = "peer" if kind == "peer" else entry.setting.seeding
-            key = (entry.name, order) if number == 0 and kind != "limit" else None
+            key = (entry.name, CONTENDERS[entry.contender].is_peer) if number == 0 else None
             if key and key not in expected:
-                expected[key] = in_fresh_process(expected_batches, entry.workload, order)
-            start = time.monotonic()
+                expected[key] = in_fresh_process(expected_batches, entry.workload, key[1])
             _add_trial(entry, expected.get(key))
-            outcome = "failed" if entry.failure else f"{ms(entry.values()[-1])} ms"
-            progress(
-                f"round {number + 1}/{rounds}, {entry.name}, {entry.contender}, {entry.setting.label}: "
-                f"{outcome} (took {time.monotonic() - start:.1f} s)"
-            )
-        for entry in entries if drop_slow_settings else []:
-            if not entry.failure:
-                rival = best(entries, entry.name, entry.contender)
-                entry.dropped |= min(entry.values()) > _OUT_OF_REACH * max(rival.values())
+            outcome = "failed" if entry.failure else f"{ms(entry.trials[-1])} ms"
+            progress(f"round {number + 1}, {entry.name}, {entry.contender}, {entry.setting.label}: {outcome}")
+        for entry in entries:
+            entry.dropped |= not entry.failure and not is_close(entry)
 
 
 def best(entries, name, *contenders):
@@ -78,6 +63,6 @@ def _add_trial(entry, expected):
         entry.trials.append(in_fresh_process(run_trial, entry.workload, entry.setting, expected))
     except TrialFailed as error:
         who = f"{CONTENDERS[entry.contender].title} ({entry.setting.label}) on `{entry.name}`"
-        if CONTENDERS[entry.contender].kind != "peer":
+        if not CONTENDERS[entry.contender].is_peer:
             raise TrialFailed(f"{who}: {error}") from None
         entry.failure = f"{who} failed: {str(error).splitlines()[-1]}"

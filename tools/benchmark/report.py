@@ -22,7 +22,7 @@ class Options:
     rounds: int
     workers: int
     shrink: int
-    publish: bool
+    photos: str | None
 
     def pick_workloads(self, names):
         return [name for name in names if self.workloads is None or name in self.workloads]

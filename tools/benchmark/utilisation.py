@@ -16,7 +16,7 @@ import torch
 
 import slabloader
 from tools.benchmark.contenders import CONTENDERS
-from tools.benchmark.isolation import interleaved
+from tools.benchmark.isolation import at_once
 from tools.benchmark.peers import Epochs
 from tools.benchmark.report import progress, section, table
 
@@ -138,14 +138,14 @@ LOADERS = {  # each with the contender that it belongs to
     "SPDL": ("spdl", functools.partial(spdl, order="input")),
     "SPDL, out of order": ("spdl", functools.partial(spdl, order="completion")),
     "Grain": ("grain", grain),
-    "slabloader, torch's seeding": ("drop-in", loader_for),
     "slabloader, sample seeding": ("drop-in", seeded),
 }
 _METHOD = (
     "Samples and the training step sleep, so the number of cores does not matter. A figure is the time in "
-    "the step, over all the time from the first batch's arrival. Each round has another shuffle. Workers are "
-    "persistent. Sample seeding has `prefetch_next_epoch=True`, and on `remote` also `concurrency=16`. SPDL "
-    "and Grain get as many threads as that makes samples in flight, and all epochs as one stream."
+    "the step, over all the time from the first batch's arrival. The rounds run side by side, each with its "
+    "own shuffle. Workers are persistent. With torch's seeding, slabloader follows torch's schedule. Sample "
+    "seeding has `prefetch_next_epoch=True`, and on `remote` also `concurrency=16`. SPDL and Grain get as "
+    "many threads as that makes samples in flight, and all epochs as one stream."
 )
 
 
@@ -169,16 +169,6 @@ def train(job, open_loader, seeds):
     return busy / (ended - began)
 
 
-def in_rounds(trials, rounds):
-    """As interleaved(), for functions that take the round's number."""
-    results = {name: [] for name in trials}
-    for number in range(rounds):
-        each = {name: functools.partial(trial, number) for name, trial in trials.items()}
-        for name, found in interleaved(each, 1).items():
-            results[name] += found
-    return results
-
-
 def shrunk(job, options):
     batches = max(2, options.size(job.samples // job.batch_size))
     return dataclasses.replace(job, samples=batches * job.batch_size, epochs=options.size(job.epochs))
@@ -197,8 +187,10 @@ def run(options):
     results = {}
     for name in options.pick_workloads(JOBS):
         job = shrunk(JOBS[name], options)
-        trials = {title: functools.partial(train, job, loader) for title, loader in loaders.items()}
-        results[name] = in_rounds(trials, options.rounds)
+        results[name] = {
+            title: at_once([functools.partial(train, job, loader, seed) for seed in range(options.rounds)])
+            for title, loader in loaders.items()
+        }
         progress(f"utilisation, {name}")
     if not results or not loaders:
         return results, ""

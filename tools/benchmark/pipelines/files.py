@@ -1,8 +1,11 @@
 """The generated files that the pipelines read. Each set is made once, and kept for later runs."""
 
+import contextlib
+import fcntl
 import functools
 import shutil
 import tarfile
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +14,18 @@ FOLDER = Path("build/benchmark-data").absolute()
 CLASSES, SHARDS = 10, 8
 WORDS = ["the", "a", "of", "and", "is", "was", "not", "quite", "plot", "actor", "scene", "ending", "music"]
 WORDS += ["dull", "moving", "long", "clever", "camera", "unforgettable", "script"]
+_PICTURES = (".jpg", ".jpeg", ".png")
+_SMALLEST = 256  # pixels of a side, below which a picture is an icon
+
+real_photos = None  # the folder of --photos
+
+
+@contextlib.contextmanager
+def locked(name):
+    """The sides of a pipeline are built at the same time."""
+    with open(FOLDER / f"{name}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
 
 
 def kept(write):
@@ -18,32 +33,64 @@ def kept(write):
 
     @functools.wraps(write)
     def folder_of(count):
-        folder, draft = FOLDER / f"{write.__name__}-{count}", FOLDER / f"{write.__name__}-unfinished"
-        if not folder.exists():
-            shutil.rmtree(draft, ignore_errors=True)
-            draft.mkdir(parents=True)
-            write(draft, count, np.random.default_rng(count))
-            draft.rename(folder)
+        name = f"{write.__name__}-{count}"
+        if real_photos is not None and "photo" in name:
+            name += f"-{zlib.crc32(repr(pictures_in(real_photos)).encode()):08x}"
+        folder, draft = FOLDER / name, FOLDER / f"{name}-unfinished"
+        with locked(name):
+            if not folder.exists():
+                shutil.rmtree(draft, ignore_errors=True)
+                draft.mkdir()
+                write(draft, count, np.random.default_rng(count))
+                draft.rename(folder)
         return folder
 
     return folder_of
 
 
-def save_photo(path, width, height, rng):
-    """Patches of colour under grain, which compress about as a photograph does: 60 kB at 500x375."""
+@functools.cache
+def pictures_in(folder):
+    return sorted(path for path in Path(folder).rglob("[!.]*") if path.suffix.lower() in _PICTURES)
+
+
+@functools.cache
+def _real_pixels():
     from PIL import Image
 
-    patches = Image.fromarray(rng.integers(256, size=(12, 16, 3), dtype=np.uint8))
-    grain = rng.integers(-14, 15, (height, width, 1), np.int16)
-    pixels = np.asarray(patches.resize((width, height), Image.Resampling.BICUBIC)) + grain
+    pictures = [Image.open(path).convert("RGB") for path in pictures_in(real_photos)[:64]]
+    return [each for each in pictures if min(each.size) >= _SMALLEST] or pictures
+
+
+def save_photo(path, width, height, rng):
+    """A cut of a real photograph, or patches of colour under grain, which take 60 kB at 500x375."""
+    from PIL import Image
+
+    if real_photos is None:
+        patches = Image.fromarray(rng.integers(256, size=(12, 16, 3), dtype=np.uint8))
+        grain = rng.integers(-14, 15, (height, width, 1), np.int16)
+        pixels = np.asarray(patches.resize((width, height), Image.Resampling.BICUBIC)) + grain
+        picture = Image.fromarray(np.clip(pixels, 0, 255).astype(np.uint8))
+    else:
+        whole = _real_pixels()[rng.integers(len(_real_pixels()))]
+        cut = (
+            np.array([width, height]) * min(whole.width / width, whole.height / height) * rng.uniform(0.8, 1)
+        )
+        corner = (whole.size - cut) * rng.random(2)
+        picture = whole.resize((width, height), Image.Resampling.BICUBIC, (*corner, *(corner + cut)))
     path.parent.mkdir(exist_ok=True)
-    Image.fromarray(np.clip(pixels, 0, 255).astype(np.uint8)).save(path, quality=90)
+    picture.save(path, quality=90)
 
 
 @kept
 def photos(folder, count, rng):
+    """Real JPEG files are taken as they are, if there are enough for no two to be alike."""
+    real = [each for each in pictures_in(real_photos) if each.suffix.lower() != ".png"] if real_photos else []
     for number in range(count):
-        save_photo(folder / str(number % CLASSES) / f"{number}.jpg", 500, 375, rng)
+        (path := folder / str(number % CLASSES) / f"{number}.jpg").parent.mkdir(exist_ok=True)
+        if len(real) >= count:
+            shutil.copyfile(real[number * len(real) // count], path)
+        else:
+            save_photo(path, 500, 375, rng)
 
 
 def labelled_photos(count):
