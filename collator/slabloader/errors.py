@@ -91,7 +91,7 @@ def add_note(error: _Error, text: str) -> _Error:
 
 def annotate(error: _Error, text: str) -> _Error:
     """Adds text to an exception's message, and keeps its type and attributes."""
-    with contextlib.suppress(AttributeError, TypeError):  # it may be frozen
+    with contextlib.suppress(AttributeError, TypeError):  # It may be frozen.
         _add_to_message(error, text)
     return error if text in message_of(error) else add_note(error, text)
 
@@ -107,7 +107,7 @@ def _add_to_message(error: BaseException, text: str) -> None:
         error.args = (_in_place_of(before, f"{message_of(error)}\n{text}".lstrip(), text),)
     elif _takes_any_arguments(error):
         error.args = (*before, _in_place_of(before, text, text))
-    if text not in message_of(error):  # it has a __str__ of its own
+    if text not in message_of(error):  # It has a __str__ of its own.
         error.args = before
 
 

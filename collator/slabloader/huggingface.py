@@ -1,7 +1,10 @@
 """The drop-in under accelerate, and under the Trainer of transformers."""
 
-from slabloader.integrations.huggingface import TrainerMixin, _Courier, _Dispatcher, _Shard, prepare
+import functools
+
+from slabloader import moved
+from slabloader.integrations.huggingface import TrainerMixin, prepare
 
 __all__ = ["TrainerMixin", "prepare"]
 
-_NAMED_BY_STORED_PICKLES = _Courier, _Dispatcher, _Shard
+__getattr__ = functools.partial(moved.find, "huggingface")

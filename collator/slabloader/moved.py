@@ -23,6 +23,9 @@ MOVED = {
     "datasets.shared_list": {"SharedList": "public:SharedList", "_rebuild": "datasets.released:shared_list"},
     "datasets.store": {"Store": "datasets.released:Store"},
     "errors": {"_Verbatim": "errors:Verbatim"},
+    "huggingface": {
+        name: f"integrations.huggingface:{name}" for name in ("_Courier", "_Dispatcher", "_Shard")
+    },
     "loader.bad_samples": {"BadSample": "loader.report.bad_samples:BadSample"},
 }
 
@@ -35,7 +38,7 @@ def find(module: str, name: str) -> object:
 
 def forward_old_names() -> None:
     """It runs last in the package's import, so a module that is not loaded by then is taken to be gone."""
-    for module in MOVED:
+    for module in MOVED.keys() - {"huggingface"}:  # That one is loaded on first use, and forwards its own.
         path = f"slabloader.{module}"
         names = vars(sys.modules.setdefault(path, types.ModuleType(path)))
         names["__getattr__"] = functools.partial(find, module)

@@ -23,7 +23,7 @@ def image(number, side=8):
     return key_of_bytes(pixels.tobytes()), pixels
 
 
-@pytest.mark.parametrize("side", [1, 300])
+@pytest.mark.parametrize("side", [1, 400])
 def test_pixels_come_back_read_only_and_outlive_the_cache(side, size):
     cache, (key, pixels) = PixelCache.of_machine(size), image(0, side)
     assert cache.get(key) is None
@@ -40,7 +40,7 @@ def test_large_pixels_are_not_copied_and_leave_no_mapping(size):
         with open("/proc/self/maps") as lines:
             return [line.split()[0] for line in lines if "slabcache" in line and " r--s " in line]
 
-    cache, (key, pixels) = PixelCache.of_machine(size), image(0, 300)
+    cache, (key, pixels) = PixelCache.of_machine(size), image(0, 400)
     cache.put(key, pixels)
     found = cache.get(key)
     start, end = (int(bound, 16) for bound in mappings()[0].split("-"))

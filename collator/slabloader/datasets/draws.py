@@ -14,6 +14,10 @@ from numpy.typing import NDArray
 
 Keys = NDArray[np.int64]
 
+# These are SplitMix64's constants. Stored states rely on the crops that they give.
+_STEP = np.uint64(0x9E3779B97F4A7C15)
+_ROUNDS = [(np.uint64(30), np.uint64(0xBF58476D1CE4E5B9)), (np.uint64(27), np.uint64(0x94D049BB133111EB))]
+
 
 class Sample:
     """Whose random numbers are being drawn.
@@ -65,8 +69,8 @@ def keys_for_batch(rows: int, columns: int, seed_of: Callable[[int], int] | None
 
 def uniforms(keys: Keys, count: int) -> NDArray[np.float64]:
     """For each key a row of numbers in [0, 1), by SplitMix64."""
-    steps = np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-    words = keys.astype(np.uint64)[:, None] + steps
-    words = (words ^ words >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-    words = (words ^ words >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    words = keys.astype(np.uint64)[:, None] + np.arange(1, count + 1, dtype=np.uint64) * _STEP
+    for shift, factor in _ROUNDS:
+        words ^= words >> shift
+        words *= factor
     return np.asarray(((words ^ words >> np.uint64(31)) >> np.uint64(11)) * 2.0**-53)

@@ -5,7 +5,7 @@ from typing import Any
 
 
 def position_of(index: Any) -> int:
-    if getattr(index, "ndim", 0):  # torch would take tensor([3]) for 3, but it asks for a batch of one
+    if getattr(index, "ndim", 0):  # Torch would take tensor([3]) for 3, but it asks for a batch of one.
         raise TypeError
     return operator.index(index)
 

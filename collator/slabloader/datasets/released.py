@@ -7,6 +7,7 @@ from typing import Any
 
 from slabloader.datasets.arrays.pickling import Call, in_file
 from slabloader.datasets.cache.shared_list import SharedList
+from slabloader.datasets.images.geometry import Geometry
 
 
 class Attributes(dict[str, Any]):
@@ -35,7 +36,7 @@ class Values(tuple[Any, ...]):
         return super().__new__(cls, fields)
 
 
-def renderer(source: Attributes, geometry: Any, values: Values) -> dict[str, Any]:
+def renderer(source: Attributes, geometry: Geometry, values: Values) -> dict[str, Any]:
     """The arguments of Images."""
     channels, dtype, mean, std = values
     cache = source.get("cache")
@@ -45,7 +46,7 @@ def renderer(source: Attributes, geometry: Any, values: Values) -> dict[str, Any
         "mean": mean,
         "std": std,
         "fill": (0,) * channels,
-        "cache": bool(cache) and (cache["store"]["max_bytes"] or True),
+        "cache": cache is not None and (cache["store"]["max_bytes"] or True),
         "follows": None,
     }
 

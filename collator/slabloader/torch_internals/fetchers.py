@@ -5,7 +5,7 @@ from types import FrameType
 
 from slabloader.torch_internals.lookup import UTILS, private
 
-_DEEPEST = 24  # frames of wrappers between the fetcher and the read
+_DEEPEST = 24  # So many frames of wrappers may lie between the fetcher and the read.
 _module = private(f"{UTILS}.fetch", "a SharedCache may notice a changed dataset late under torch's loader")
 
 

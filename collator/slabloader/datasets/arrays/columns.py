@@ -14,17 +14,18 @@ from slabloader.datasets.arrays.dtypes import TORCH_DTYPES, is_plain_tensor
 from slabloader.datasets.backend import kernels
 from slabloader.datasets.images.column import Images, key_owners, rendering_of
 
-Write = Callable[[NDArray[np.int64], int, int], None]  # indices, destination address, threads
+# It takes the indices, the destination's address and the threads.
+Write = Callable[[NDArray[np.int64], int, int], None]
 
-_NUMPY_CHUNK_BYTES = 1 << 18  # keeps NumPy's temporaries in the cache
-_MAX_TABLE_CHANNELS = 256  # larger tables leave the cache, and take long to build
+_NUMPY_CHUNK_BYTES = 1 << 18  # This keeps NumPy's temporaries in the cache.
+_MAX_TABLE_CHANNELS = 256  # Larger tables leave the cache, and take long to build.
 
 
 class Column(NamedTuple):
     row_shape: tuple[int, ...]
     dtype: torch.dtype
-    write: Callable[..., None]  # a Write
-    key: int | None = None  # which of each row's keys `write` also takes: see draws.py
+    write: Callable[..., None]  # It is a Write.
+    key: int | None = None  # If given, `write` also takes this one of each row's keys. See draws.py.
     reads_files: bool = False
 
 
@@ -35,7 +36,7 @@ def plan_columns(sources: Sequence[Any]) -> list[Column] | None:
         return None
     owners = key_owners(sources)
     drawing = [at for at, column in enumerate(columns) if column.key is not None and owners[at] == at]
-    if any(rendering_of(sources[at]).leader for at in drawing):  # its leader has been taken out
+    if any(rendering_of(sources[at]).leader for at in drawing):  # Its leader has been taken out.
         return None
     return [
         column if column.key is None else column._replace(key=drawing.index(owner))
@@ -55,7 +56,7 @@ def _plan_column(source: Any) -> Column | None:
         return Column(source.shape[1:], TORCH_DTYPES[source.dtype], write)
     if type(source) in (np.ndarray, np.memmap):
         if source.dtype not in TORCH_DTYPES or (source.ndim == 1 and source.dtype == np.uint64):
-            return None  # torch refuses uint64 scalars
+            return None  # Torch refuses uint64 scalars.
         if _may_keep_channels_last(source.shape[1:], source.strides[1:], source.itemsize):
             return None
         return Column(source.shape[1:], TORCH_DTYPES[source.dtype], _array_rows(source).write)
@@ -130,7 +131,7 @@ def _converting(convert: Convert) -> Write:
 def _table(convert: Convert, source_dtype: np.dtype[Any], channels: int) -> NDArray[Any]:
     """Runs the steps on 256 rows, one for each byte, so the table equals NumPy by construction."""
     every_byte = np.repeat(np.arange(256, dtype=np.uint8), channels).view(source_dtype)
-    with np.errstate(all="ignore"):  # the data need not hold the bytes that overflow
+    with np.errstate(all="ignore"):  # The data need not hold the bytes that overflow.
         results = convert.apply_steps(every_byte.reshape((256, channels) + (1,) * (len(convert.permute) - 1)))
     return np.ascontiguousarray(results.reshape(256, channels).T)
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from slabloader.datasets.arrays.dtypes import as_array, is_plain_tensor
 from slabloader.datasets.backend import MemoryFile, can_pass_descriptors, file_behind
 
-_LARGE = 1 << 20  # less is not worth a descriptor
+_LARGE = 1 << 20  # Less is not worth a descriptor.
 _CHUNK = 1 << 22
 
 # By the id of a live column. A copy must outlast the pickle, until the process has started; it is kept as

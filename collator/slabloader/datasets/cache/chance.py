@@ -36,7 +36,7 @@ class Draws:
     @contextlib.contextmanager
     def watching_for_entropy(self) -> Iterator[None]:
         """A generator that a load makes and drops shows only in its call for a seed. This slows the load."""
-        if sys.getprofile() is not None:  # there can be only one
+        if sys.getprofile() is not None:  # A thread can have only one profiler.
             yield
             return
         sys.setprofile(self._on_call)
@@ -49,7 +49,7 @@ class Draws:
         if event != "c_call" or function.__name__ not in ("urandom", "seed"):
             return
         caller = frame.f_globals.get("__name__")
-        if function.__name__ == "urandom":  # other libraries take it for names and for connections
+        if function.__name__ == "urandom":  # Other libraries take it for names and for connections.
             self.took_entropy |= caller == "random" or not is_library(caller)
         elif caller == "random":
             self.took_entropy |= frame.f_locals.get("a") is None

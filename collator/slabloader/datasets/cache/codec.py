@@ -16,7 +16,7 @@ import torch
 from slabloader.datasets.arrays.dtypes import TORCH_DTYPES, as_array, is_plain_tensor
 
 _SIZE = struct.Struct("=Q")
-_LARGE = 8192  # from here a read call of its own costs less than a second copy
+_LARGE = 8192  # From here a read call of its own costs less than a second copy.
 _DTYPES = list(TORCH_DTYPES)
 _CODES = {dtype: code for code, dtype in enumerate(_DTYPES)}
 _SCALARS = {dtype.type for dtype in _DTYPES}
@@ -76,7 +76,7 @@ class _Pickler(pickle.Pickler):
 
 def _parts(array: Any) -> tuple[Any, ...]:
     """Pickle would give a read-only buffer back as read-only, so that is copied."""
-    flat = np.require(array, requirements="CWE").reshape(-1)
+    flat = np.require(np.asarray(array), requirements=("C", "W")).reshape(-1)
     return pickle.PickleBuffer(flat.view(np.uint8)), _CODES[array.dtype], array.shape
 
 

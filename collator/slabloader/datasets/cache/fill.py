@@ -22,9 +22,10 @@ from slabwatch.workers import Stalled, WorkerContext, WorkerGroup, default_start
 
 _REFRESH_S = 0.1
 _STALL_S = 60.0
-_MAX_MISFITS = 8  # in a row; then memory is short or nothing pickles, and loading on would be in vain
-_SPARE_WORKERS = 8  # replacements beyond one for each worker
-_PROGRESS, _BUSY, _DONE = range(3)  # a worker's heartbeat: see WorkerContext
+# If so many samples in a row are not kept, memory is short or nothing pickles, and loading on is in vain.
+_MAX_MISFITS = 8
+_SPARE_WORKERS = 8  # Each worker may be replaced once, and there are so many replacements more.
+_PROGRESS, _BUSY, _DONE = range(3)  # These are the words of a worker's heartbeat.
 
 
 def fill(source: ReadThrough, num_workers: int | None, progress: bool) -> None:
@@ -37,7 +38,7 @@ def fill(source: ReadThrough, num_workers: int | None, progress: bool) -> None:
         num_workers = max(1, visible_cpus() // max(1, int(ranks) if ranks.isdecimal() else 1))
     num_workers = min(num_workers, len(store.to_try()))
     with _progress_bar(store) if progress else nullcontext(lambda: None) as tick:
-        if num_workers and not multiprocessing.current_process().daemon:  # a daemon may not have children
+        if num_workers and not multiprocessing.current_process().daemon:  # A daemon may not have children.
             _run_workers(source, store, num_workers, tick)
         else:
             _load_missing(source, store, 0, 1, tick)
@@ -66,7 +67,7 @@ def _load_missing(
             try:
                 if store.begin_attempt(index) and _loads(source, store, index):
                     misfits = 0 if store.holds(index) else misfits + 1
-                store.give_up(index)  # does nothing to a sample that is cached
+                store.give_up(index)  # This does nothing to a sample that is cached.
             finally:
                 store.release(index)
             tick()
@@ -78,7 +79,7 @@ def _loads(source: ReadThrough, store: Store, index: int) -> bool:
     except Exception as error:
         if is_from_a_handler(error):
             raise
-        return False  # it is raised again when the sample is read, where the loader's policy applies
+        return False  # It is raised again when the sample is read, where the loader's policy applies.
 
 
 def _work(source: ReadThrough, store: Store, workers: int, context: WorkerContext) -> None:
@@ -106,7 +107,7 @@ def _run_workers(source: ReadThrough, store: Store, workers: int, tick: Callable
         try:
             _supervise(group, store, workers, tick)
         except BaseException:
-            for worker in range(workers):  # or close() would wait for the samples that they have in hand
+            for worker in range(workers):  # Otherwise close() would wait for their samples.
                 group.kill(worker)
             raise
 

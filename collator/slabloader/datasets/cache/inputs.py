@@ -15,19 +15,19 @@ from typing import Any, NamedTuple
 
 from slabloader.introspect.digest import Survey, file_stamp
 
-Stamps = dict[str, Any]  # by the file's absolute path
+Stamps = dict[str, Any]  # The key is the file's absolute path.
 
-_NOT_DATA = ("/proc/", "/sys/")  # their times change by themselves
+_NOT_DATA = ("/proc/", "/sys/")  # Their times change by themselves.
 _opened: ContextVar["Stamps | None"] = ContextVar("opened", default=None)
 _is_listening = False
 
 
 def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
     if event == "open" and (opened := _opened.get()) is not None and type(arguments[0]) is not int:
-        with contextlib.suppress(OSError, TypeError, ValueError):  # open() itself reports those
+        with contextlib.suppress(OSError, TypeError, ValueError):  # open() itself reports those.
             path = os.path.abspath(os.fsdecode(arguments[0]))
             if arguments[2] & os.O_ACCMODE != os.O_RDONLY:
-                opened[path] = None  # the load's own output
+                opened[path] = None  # This is the load's own output.
             elif stat.S_ISREG(os.stat(path).st_mode) and not (path.startswith(_NOT_DATA) or _is_code(path)):
                 opened.setdefault(path, file_stamp(path))
 

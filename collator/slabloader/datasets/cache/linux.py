@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from slabloader.datasets.cache._shared import Descriptor, View, sealable_memfd
 
-_F_ADD_SEALS, _F_SEAL_SHRINK = 1033, 2  # conda's Pythons lack these names
+_F_ADD_SEALS, _F_SEAL_SHRINK = 1033, 2  # Conda's Pythons lack these names.
 _PR_GET_DUMPABLE = 3
 
 
@@ -31,7 +31,7 @@ class MemoryFile:
     def create(cls, name: str) -> "MemoryFile":
         file = cls(sealable_memfd(name.encode()))
         os.fchmod(file._fd, 0o600)
-        fcntl.fcntl(file._fd, _F_ADD_SEALS, _F_SEAL_SHRINK)  # no mapping can lose its pages
+        fcntl.fcntl(file._fd, _F_ADD_SEALS, _F_SEAL_SHRINK)  # No mapping can lose its pages.
         return file
 
     def stat(self) -> os.stat_result:
@@ -50,7 +50,7 @@ class MemoryFile:
 
     def read(self, offset: int, size: int) -> bytes:
         data = os.pread(self._fd, size, offset)
-        if 0 < len(data) < size:  # one call moves 2 GiB at most
+        if 0 < len(data) < size:  # One call moves 2 GiB at most.
             data += self.read(offset + len(data), size - len(data))
         return data
 
@@ -76,7 +76,7 @@ class MemoryFile:
         except (BlockingIOError, PermissionError):
             return False
         except OSError:
-            pass  # a sandbox without locks; they only save work
+            pass  # A sandbox may have no locks, and they only save work.
         return True
 
     def unlock(self, byte: int) -> None:
@@ -90,7 +90,7 @@ class MemoryFile:
 
 def _inherit(passed: Any) -> MemoryFile:
     fd = passed.detach()
-    os.set_inheritable(fd, False)  # a program that the dataset starts must not keep the memory alive
+    os.set_inheritable(fd, False)  # A program that the dataset starts must not keep the memory alive.
     return MemoryFile(fd)
 
 
@@ -149,7 +149,7 @@ def can_be_found() -> bool:
 class FileRange(NamedTuple):
     path: str
     offset: int
-    mode: str  # np.memmap's
+    mode: str  # It is np.memmap's.
 
 
 def file_behind(address: int, size: int) -> FileRange | None:
@@ -164,7 +164,7 @@ def file_behind(address: int, size: int) -> FileRange | None:
             else:
                 return None
         if len(fields) < 6 or not os.path.isabs(fields[5]) or not os.path.isfile(fields[5]):
-            return None  # anonymous, or the path ends in " (deleted)"
+            return None  # The memory is anonymous, or the path ends in " (deleted)".
         writable, shared = "w" in fields[1], "s" in fields[1]
         if not shared and _has_changed_pages(fields[0]):
             return None

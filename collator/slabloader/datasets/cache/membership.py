@@ -23,7 +23,7 @@ from slabloader.introspect.digest import Survey, changed_places, survey
 # that is kept for the moments at which a pass seems to begin.
 _TIME_FACTOR, _BURST_S = 100, 20.0
 _SLOW_S = 2.0
-_WATCHED_LOADS = 3  # one that opens things, and two that show what every load sets
+_WATCHED_LOADS = 3  # The first opens things, and two more show what every load sets.
 
 _members: "weakref.WeakSet[Membership]" = weakref.WeakSet()
 _is_watching_forks = False
@@ -40,8 +40,8 @@ class Membership:
         self.dataset, self.family, self.max_bytes = dataset, family, max_bytes
         self.store: Store | None = None
         self.survey = Survey(b"", {}, [], [], set())
-        self.ignored: set[str] = set()  # the places that every load changes
-        self._tables: set[str] | None = None  # the places that held records before any load
+        self.ignored: set[str] = set()  # Every load changes these places.
+        self._tables: set[str] | None = None  # These places held records before any load.
         self._moves = self._departures = 0
         self._was_current_at_fork = self._has_failed = False
         self._paid_until = 0.0
@@ -58,7 +58,7 @@ class Membership:
             return
         self._pid, self._lock = os.getpid(), threading.RLock()
         self._epoch: int | None = None
-        self._read = bytearray()  # whether each index was read in this pass
+        self._read = bytearray()  # It marks each index that was read in this pass.
         self._reads = 0
         self.loads_to_watch = _WATCHED_LOADS
         self._set_by_loads: set[str] = set()
@@ -67,13 +67,13 @@ class Membership:
         """True if it has taken the digest."""
         self.enter_process()
         if (epoch := epochs_begun()) != self._epoch:
-            with self._lock:  # other threads must not read before the answer is there
+            with self._lock:  # Other threads must not read before the answer is there.
                 if epoch != self._epoch:
                     self.refresh()
                     self._begin_pass(index)
                     self._epoch = epoch
             return True
-        if get_worker_info() is not None:  # only loads change a worker's dataset
+        if get_worker_info() is not None:  # Only loads change a worker's dataset.
             return False
         read = self._read
         if 0 <= index < len(read) and read[index]:

@@ -5,9 +5,11 @@ its pixels follow. A key stands for what the pixels were decoded from, so a file
 key and nothing is ever stale. Nothing is evicted, since each epoch reads every image once.
 """
 
+import contextlib
 import hashlib
 import struct
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,9 +23,15 @@ Pixels = NDArray[Any]  # [H, W, C]
 
 # The key, the shape, the height and width before any resize, and NumPy's code for the type.
 _HEAD = struct.Struct("=32s5Ic")
-_BYTES_PER_SLOT = 2048  # so that even images of 32 by 32 pixels fill the memory before the table
+_BYTES_PER_SLOT = 2048  # Even images of 32 by 32 pixels then fill the memory before the table.
 _SPARE_SLOTS = 16
-_WORTH_MAPPING = 1 << 17  # less is copied in the time that a mapping takes
+_WORTH_MAPPING = 384 << 10  # Less is copied in the time that its page faults would take.
+
+
+class Entry(NamedTuple):
+    shape: tuple[int, int, int]
+    size_before_resize: tuple[int, int]
+    pixels: Callable[[], Pixels]
 
 
 def key_of_bytes(data: bytes) -> bytes:
@@ -40,7 +48,8 @@ class PixelCache:
     def of_machine(cls, max_bytes: int) -> "PixelCache | None":
         """The one cache of all who give this size, which includes the table."""
         slots = min(max_bytes, available_memory()) // _BYTES_PER_SLOT + _SPARE_SLOTS
-        return cls._join(max_bytes, slots, max(0, max_bytes - Store.table_bytes(slots)) if Store else 0)
+        table = 0 if Store is None else Store.table_bytes(slots)
+        return cls._join(max_bytes, slots, max(0, max_bytes - table))
 
     @classmethod
     def of_column(cls, identity: object, length: int, max_bytes: int | None) -> "PixelCache | None":
@@ -67,21 +76,22 @@ class PixelCache:
 
     def get(self, key: bytes) -> Pixels | None:
         """Read-only pixels. Large ones are a view of the shared memory, so a crop touches only its part."""
-        return found[0] if (found := self.get_with_origin(key)) else None
+        return entry.pixels() if (entry := self.entry(key)) else None
 
-    def get_with_origin(self, key: bytes) -> tuple[Pixels, tuple[int, int]] | None:
-        """The pixels, and the height and width that the image had before it was resized."""
-        if (entry := self._find(key)[1]) is None:
+    def entry(self, key: bytes) -> Entry | None:
+        if (found := self._find(key)[1]) is None:
             return None
-        head, offset = entry
+        (head, offset), file = found, self._store.file
         _, height, width, channels, first_height, first_width, code = _HEAD.unpack(head)
-        dtype, file = np.dtype(code), self._store.file
-        size = height * width * channels * dtype.itemsize
-        try:
-            data = file.view(offset, size) if size >= _WORTH_MAPPING else file.read(offset, size)
-        except OSError:  # The process may map no more.
-            return None
-        return np.ndarray((height, width, channels), dtype, data), (first_height, first_width)
+        shape, dtype = (height, width, channels), np.dtype(code)
+
+        def pixels() -> Pixels:
+            if (size := height * width * channels * dtype.itemsize) >= _WORTH_MAPPING:
+                with contextlib.suppress(OSError):  # The process may be allowed no more mappings.
+                    return np.ndarray(shape, dtype, file.view(offset, size))
+            return np.ndarray(shape, dtype, file.read(offset, size))
+
+        return Entry(shape, (first_height, first_width), pixels)
 
     def _find(self, key: bytes) -> tuple[int | None, tuple[bytes, int] | None]:
         """The key's slot with its entry, or else the first free slot, if there is one."""

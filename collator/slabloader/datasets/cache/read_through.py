@@ -19,7 +19,7 @@ from slabloader.system.memory import available_memory
 from slabloader.torch_internals import is_spawning
 from slabwatch.units import format_size
 
-_MOST_DOUBTS = 8  # then loading each sample twice has proved to be in vain
+_MOST_DOUBTS = 8  # After so many doubts in a row, loading each sample twice has proved to be in vain.
 
 
 def refusal(index: int) -> Refusal:
@@ -82,7 +82,8 @@ class ReadThrough:
                 return member.dataset[index]
         if (sample := self._get(store, index)) is not MISSING:
             return sample
-        if member.loads_to_watch > 0 and not is_current:  # or the program's change would pass for the load's
+        # Without a new digest, a change by the program would pass for one by the load.
+        if member.loads_to_watch > 0 and not is_current:
             member.refresh()
             if member.store is not store:
                 return self.read(index)
@@ -145,7 +146,7 @@ class ReadThrough:
         member = self.member
         draws = chance.Draws(member.survey.generators)
         sample, its_inputs = self._load_once(index, draws if member.loads_to_watch > 0 else None)
-        draws.held = member.survey.generators  # one that the load has made counts as moved
+        draws.held = member.survey.generators  # One that the load has made counts as moved.
         if not (moved := draws.moved()) and not draws.took_entropy:
             return sample, its_inputs, True
         if self._doubts >= _MOST_DOUBTS:

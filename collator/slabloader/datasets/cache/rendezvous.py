@@ -32,7 +32,7 @@ def find_or_build(name: str, build: Callable[[], MemoryFile]) -> MemoryFile:
         for rival, standing in _contenders(name):
             if rival.stat().st_ino == our_number:
                 continue
-            if rival.stat().st_ino < our_number:  # were both to withdraw the other, neither might ever win
+            if rival.stat().st_ino < our_number:  # Were both to withdraw the other, neither might ever win.
                 deadline = time.monotonic() + _COURTESY_S
                 while standing[0] == _CANDIDATE and time.monotonic() < deadline:
                     time.sleep(0.002)
@@ -44,5 +44,5 @@ def find_or_build(name: str, build: Callable[[], MemoryFile]) -> MemoryFile:
 
 def _contenders(name: str) -> Iterator[tuple[MemoryFile, Words]]:
     for file in open_memory_files(name):
-        if any(file.read(0, 8)):  # past _BUILDING, so the word exists and may be mapped
+        if any(file.read(0, 8)):  # It is past _BUILDING, so the word exists and may be mapped.
             yield file, Words(file.map(8))

@@ -22,27 +22,28 @@ from slabloader.datasets.cache.linux import MemoryFile
 from slabloader.system.memory import available_memory
 from slabloader.torch_internals import is_spawning
 
-_VERSION = 5  # of this layout and of the codec. It is in the file's name, so other versions never meet.
+# The version covers this layout and the codec. It is in the file's name, so other versions never meet.
+_VERSION = 5
 
 # The header's words. Word 0 is the rendezvous's.
 _LENGTH, _LIMIT, _SPARE, _USED, _COUNT, _SLOWEST_MS, _REFUSED, _DEPARTURES, _RANDOM, _SAID = range(1, 11)
 # What is said only once, by whichever process meets it first. Each has a word, from _SAID on.
 _NOTICES = ("full", "unstorable", "unreadable", "odd index", "stale", "rivals", "differ", "slow", "crowded")
 _SLOTS = 32
-NOTE = -1  # the index of one entry that is no sample. Its slot is the header's last word.
+NOTE = -1  # This entry is no sample. Its slot is the header's last word.
 
 # A published slot holds the entry's offset above the size of its head.
 # Lower values count fill()'s attempts.
 _SIZE_BITS = 20
-_LONG_HEAD = (1 << _SIZE_BITS) - 1  # the true size then stands before the rest
+_LONG_HEAD = (1 << _SIZE_BITS) - 1  # The true size then stands before the rest.
 _WORD = struct.Struct("=Q")
 _MAX_BYTES = 1 << 43
-_MAX_ATTEMPTS = 2  # a filler may have been killed for reasons that are not the sample's
+_MAX_ATTEMPTS = 2  # A filler may have been killed for reasons that are not the sample's.
 _GIVEN_UP = _MAX_ATTEMPTS + 1
 
-_CHECK_MEMORY_EVERY = 8 << 20  # asking costs as much as writing half a MiB
-_SHORTAGE_S = 1.0  # how long a shortage is believed before asking again
-_PATIENCE_S = (1.0, 30.0)  # least and most; between them, twice the slowest load so far
+_CHECK_MEMORY_EVERY = 8 << 20  # Asking costs as much as writing half a MiB.
+_SHORTAGE_S = 1.0  # A shortage is believed for so long before we ask again.
+_PATIENCE_S = (1.0, 30.0)  # A reader waits for twice the slowest load so far, within these bounds.
 
 MISSING: Any = object()
 
@@ -191,7 +192,7 @@ class Store:
             waited = time.monotonic() - started
             if waited > min(max(least, 2 * self.words[_SLOWEST_MS] / 1000), most):
                 return True
-            time.sleep(min(1e-4 + waited / 8, 0.02))  # a blocking lock call has no timeout
+            time.sleep(min(1e-4 + waited / 8, 0.02))  # A blocking lock call has no timeout.
             if self.file.try_lock(index):
                 return True
         return False

@@ -23,7 +23,7 @@ _INTERPOLATIONS = ("bilinear", "bicubic", "nearest")
 _DTYPES = ("uint8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64")
 # Above these, a number was measured from 0 to 255. A deviation of a little over 1 may be a chosen scale.
 _LARGEST = {"mean": 1, "std": 8}
-_LONGEST = 1 << 20  # no sum or product of such lengths overflows
+_LONGEST = 1 << 20  # No sum or product of such lengths overflows.
 _SOURCES = "a uint8 array of shape [N, H, W, C] or [N, H, W], or a sequence of paths or of encoded bytes"
 
 
@@ -40,7 +40,7 @@ def checked_source(source: Any, reading: Reading) -> PixelArray | EncodedFiles:
     if not (hasattr(source, "__len__") and hasattr(source, "__getitem__")) or hasattr(source, "iloc"):
         if not isinstance(source, Iterable):
             raise TypeError(f"Images: source must be {_SOURCES}, not {source!r}.")
-        source = list(source)  # pandas would index by label
+        source = list(source)  # pandas would index by label.
     if len(source) and not _is_encoded(source[0]):
         _path(0, source[0])
         # Each forked worker would slowly copy a list.
@@ -218,7 +218,7 @@ def _numbers(name: str, value: Any) -> list[float]:
 
 def _bounds(name: str, value: Any, example: tuple[float, float]) -> tuple[float, float]:
     bounds = _numbers(name, value)
-    is_share = name == "scale"  # of the area, which may start at 0
+    is_share = name == "scale"  # A share of the area may start at 0.
     if len(bounds) == 2 and 0 <= bounds[0] <= bounds[1] < math.inf and bounds[is_share] > 0:
         return bounds[0], bounds[1]
     raise ValueError(
@@ -250,7 +250,7 @@ def channels_of(source: PixelArray | EncodedFiles, geometry: Geometry) -> int:
         return int(source.images().shape[3])
     if not source.reading.keeps_labels:
         return 3
-    with contextlib.suppress(OSError, ValueError, IndexError):  # a bad file is reported when it is read
+    with contextlib.suppress(OSError, ValueError, IndexError):  # A bad file is reported when it is read.
         return source.open(0, geometry).channels
     return 1
 

@@ -18,8 +18,8 @@ from slabloader.errors import is_from_a_handler
 from slabloader.pixels import open_jpeg
 
 _PNG_METADATA = (b"eXIf", b"Raw profile type exif", b"XML:com.adobe.xmp")
-_KNOW_THEIR_SIZE = ("JPEG", "MPO", "PNG", "BMP", "WEBP")  # some others learn it only as they are decoded
-_ORIENTATION, _BITS_PER_SAMPLE, _PHOTOMETRIC = 0x0112, 0x0102, 0x0106  # tags of EXIF and TIFF
+_KNOW_THEIR_SIZE = ("JPEG", "MPO", "PNG", "BMP", "WEBP")  # Some others learn it only as they are decoded.
+_ORIENTATION, _BITS_PER_SAMPLE, _PHOTOMETRIC = 0x0112, 0x0102, 0x0106  # These are tags of EXIF and TIFF.
 # For each orientation: whether lines become columns, and then the steps down and across.
 _TURNS = {
     2: (False, 1, -1),
@@ -90,10 +90,10 @@ def _orientation(image: Any, data: bytes, name: str) -> Any:
         if not any(mark in data for mark in _PNG_METADATA):
             return None
         with _naming(name):
-            image.load()  # the tags may follow the pixels
+            image.load()  # The tags may follow the pixels.
     try:
         return image.getexif().get(_ORIENTATION)
-    except Exception as error:  # viewers show a photo with damaged tags as it is stored
+    except Exception as error:  # Viewers show a photo with damaged tags as it is stored.
         if is_from_a_handler(error):
             raise
         return None
@@ -154,13 +154,13 @@ def _deep_grey(image: Any) -> Pixels:
     grey, tags = np.asarray(image).astype(np.uint16), getattr(image, "tag_v2", {})
     if (bits := tags.get(_BITS_PER_SAMPLE, (16,))[0]) < 16:
         grey = np.rint(grey * (65535 / (2**bits - 1))).astype(np.uint16)
-    if tags.get(_PHOTOMETRIC) == 0:  # zero is white, which Pillow undoes only up to 8 bits
+    if tags.get(_PHOTOMETRIC) == 0:  # Zero is white, which Pillow undoes only up to 8 bits.
         grey = 65535 - grey
     return grey[..., None]
 
 
 def _labels(image: Any) -> Pixels:
-    labels = np.atleast_3d(np.asarray(image))[..., :1]  # without alpha
+    labels = np.atleast_3d(np.asarray(image))[..., :1]  # Alpha is dropped.
     return labels.astype(np.uint8 if labels.dtype == bool else labels.dtype.newbyteorder("="), copy=False)
 
 

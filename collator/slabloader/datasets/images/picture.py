@@ -61,8 +61,8 @@ def _by_pillow(pixels: Pixels, size: Size, interpolation: str) -> Pixels:
 
 def _by_torch(pixels: Pixels, size: Size, interpolation: str) -> Pixels:
     batch = torch.from_numpy(np.array(pixels[None], order="C").transpose(0, 3, 1, 2))
-    result: Pixels = torch.nn.functional.interpolate(batch, size, mode=interpolation, antialias=True).numpy()
-    return result[0].transpose(1, 2, 0)
+    result = torch.nn.functional.interpolate(batch, size, mode=interpolation, antialias=True).numpy()
+    return np.asarray(result[0].transpose(1, 2, 0))
 
 
 def _nearest(old: int, new: int) -> NDArray[np.intp]:

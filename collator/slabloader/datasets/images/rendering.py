@@ -37,7 +37,7 @@ class Rendering:
         self.leader, self.is_independent = leader, is_independent
         self.dtype, self.draws = values.dtype, geometry.is_random
         self.reads_files: bool = isinstance(source, EncodedFiles) or bool(leader and leader.reads_files)
-        self.last_read = threading.local()  # its positions and keys, for the columns that follow this one
+        self.last_read = threading.local()  # The columns that follow this one take their keys from it.
         size = geometry.size or (geometry.resize if isinstance(geometry.resize, tuple) else None)
         resizes = geometry.resize is not None or geometry.crop == "random_resized"
         # It checks itself now, so that forked workers need not.
@@ -57,9 +57,7 @@ class Rendering:
     def row(self, index: int, keys: Keys | None) -> torch.Tensor:
         numbers = self._numbers(keys, 1)[0].tolist()
         picture = self._open(index)
-        size = (
-            self.row_shape[1:] if self.row_shape else self.geometry.after_resize(*picture.size_before_resize)
-        )
+        size = self.row_shape[1:] if self.row_shape else self._after_resize(picture)
         row = torch.empty((picture.channels, *size), dtype=self.dtype, device="cpu")
         self._draw(index, picture, size, numbers, row.data_ptr(), 0)
         return row
@@ -74,11 +72,9 @@ class Rendering:
         size = self.row_shape[1:]
         if self._is_one_call and self._renderer and isinstance(self.source, PixelArray):
             images = self.source.images()
-            steps, scaled = (
-                plan.whole(indices, *images.shape[1:3]),
-                self.geometry.after_resize(*images.shape[1:3]),
-            )
-            steps[:, plan.RESIZED_HEIGHT], steps[:, plan.RESIZED_WIDTH] = scaled
+            scaled = self.geometry.after_resize(*(stored := images.shape[1:3]))
+            steps = np.empty((count, plan.COLUMNS), np.int32)
+            steps[:], steps[:, plan.SOURCE] = (0, 0, 0, *stored, *scaled, 0, 0, 0), indices
             steps[:, plan.WINDOW_TOP], steps[:, plan.WINDOW_LEFT] = self.geometry.corner(*scaled, numbers.T)
             steps[:, plan.FLIPS] = numbers[:, FLIP] < self.geometry.flip
             self._renderer.write(images, steps, address, threads=threads)
@@ -95,7 +91,7 @@ class Rendering:
 
     def _open(self, index: int) -> Picture:
         picture = self.source.open(index, self.geometry)
-        if misfit := self.geometry.misfit(*self.geometry.after_resize(*picture.size_before_resize)):
+        if misfit := self.geometry.misfit(*self._after_resize(picture)):
             raise ValueError(f"{self._name(index)} {misfit}")
         if (leader := self.leader) is not None:
             own, other = picture.size_before_resize, leader._open(index).size_before_resize
@@ -106,6 +102,9 @@ class Rendering:
                     f"{leader.source.path(index) or 'an image'} of {other}. They must be the same.{turned}"
                 )
         return picture
+
+    def _after_resize(self, picture: Picture) -> Size:
+        return self.geometry.after_resize(*picture.size_before_resize)
 
     def _name(self, index: int) -> str:
         return self.source.path(index) or f"Image {index}"
@@ -126,7 +125,7 @@ class Rendering:
         geometry, values = self.geometry, self.values
         if picture.channels != values.channels:  # It is a grey file among colour ones, or the reverse.
             values = values._replace(channels=picture.channels, fill=values.fill[:1] * picture.channels)
-        scaled = geometry.after_resize(*picture.size_before_resize)
+        scaled = self._after_resize(picture)
         if geometry.crop == "random_resized":
             picture = picture.resized(scaled, geometry.interpolation)
             (top, left, tall, wide), scaled, corner = geometry.box(*scaled, numbers), size, (0, 0)
@@ -136,22 +135,24 @@ class Rendering:
         renderer = self._renderer
         if self._has_engine and (renderer is None or values is not self.values):
             renderer = self._new_renderer(values, size)
-        engine_resizes = self._resizer is not None or (tall, wide) == scaled
 
-        def is_rendered(source: Any) -> bool:
-            steps = np.array([step], np.int32)
-            return renderer is not None and not renderer.write(
-                [source], steps, address, batch_bytes=batch_bytes
-            )
+        def by_engine(source: Any) -> bool:
+            """False if it has left the row to Pillow's decoder."""
+            assert renderer is not None
+            return not renderer.write([source], np.array([step], np.int32), address, batch_bytes=batch_bytes)
 
-        if engine_resizes and picture.jpeg is not None and is_rendered(picture.jpeg):
+        # The engine does as much as it can: all, the resize and the last pass, the last pass, or nothing.
+        can_resize = renderer is not None and (self._resizer is not None or (tall, wide) == scaled)
+        if can_resize and picture.jpeg is not None and by_engine(picture.jpeg):
             return
-        pixels = picture.pixels()
-        if not (renderer and engine_resizes and pixels.dtype == np.uint8):
+        has_bytes = (pixels := picture.pixels()).dtype == np.uint8
+        if not (can_resize and has_bytes):
             pixels = pixels[top : top + tall, left : left + wide]
             pixels = pixels if (tall, wide) == scaled else resized(pixels, scaled, geometry.interpolation)
             step[plan.TOP : plan.WIDTH + 1] = 0, 0, *scaled
-        if not (pixels.dtype == np.uint8 and is_rendered(pixels)):
+        if renderer is not None and has_bytes:
+            by_engine(pixels)
+        else:
             self._check_labels(index, pixels)
             write_in_numpy(values, size, pixels, step, address)
 

@@ -75,10 +75,9 @@ class EncodedFiles:
         name = f"Image {index}" if is_encoded else os.fsdecode(item)
         # The key is taken first, so that a change during the read voids it.
         cache, key = self.cache, self.cache and _key(index, item)
-        if cache and key and (cached := cache.get_with_origin(key)):
-            pixels, origin = cached
-            channels = pixels.shape[2] if self.reading.keeps_labels else 3
-            return Picture(pixels.shape[:2], channels, lambda: pixels, origin)
+        if cache and key and (entry := cache.entry(key)):
+            channels = entry.shape[2] if self.reading.keeps_labels else 3
+            return Picture(entry.shape[:2], channels, entry.pixels, entry.size_before_resize)
         picture = open_encoded(bytes(item) if is_encoded else _read(item), name, self.reading)
         size = geometry.after_resize(*picture.size)
         if size != picture.size:
