@@ -48,6 +48,12 @@ def test_only_the_search_of_a_dataset_follows_code():
     assert list(map(id, contained(holder, is_array))) == [id(own)]
 
 
+def test_a_long_list_of_arrays_hides_nothing_behind_it():
+    deep = [[[[Slotted(0)]]]]
+    found = held({"data": [np.zeros(1) for _ in range(6000)], "deep": deep}, lambda _: True)
+    assert Slotted in map(type, found)
+
+
 def test_uses_tell_globals_from_attributes_and_self_from_others():
     expected = Use("load", "label", False), Use("global", "TABLE", False), Use("store", "label", True)
     assert uses_in(Slotted.__call__.__code__) == expected

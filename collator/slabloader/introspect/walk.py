@@ -151,18 +151,18 @@ class _Search:
         self._seen: dict[int, Any] = {}  # It keeps each object alive, so that no other gets its id.
         # A glance at a first item skips what the main search has seen, since a record may point back.
         self._outer: dict[int, Any] = {}
+        # Wanted arrays take no step and open no long container, or they could crowd out all else.
+        self._arrays: dict[int, tuple[str, Any]] = {}
 
     def run(self, roots: dict[str, Any]) -> list[tuple[str, Any]]:
         """What only a package names comes last, so that it cannot crowd out the program's own objects."""
         of_packages: list[tuple[str, Any]] = []
         found = list(self._walk(roots.items(), _MOST_OBJECTS, of_packages))
         enough = len(self._seen) + _MOST_IN_PACKAGES
-        for path, function in of_packages:
-            for name, part in _globals_of(function):
-                if len(self._seen) >= enough:
-                    return found
-                found += self._walk([(f"{path}.{name}", part)], _MOST_FOR_EACH_NAME, None)
-        return found
+        named = ((f"{path}.{name}", part) for path, each in of_packages for name, part in _globals_of(each))
+        for root in itertools.takewhile(lambda _: len(self._seen) < enough, named):
+            found += self._walk([root], _MOST_FOR_EACH_NAME, None)
+        return [*found, *self._arrays.values()]
 
     def _walk(self, roots: Parts, most: int, put_off: list[Any] | None) -> Iterator[tuple[str, Any]]:
         """Yields what is wanted among `most` objects. The functions of packages go into `put_off`."""
@@ -171,7 +171,9 @@ class _Search:
         def add(prefix: str, parts: Parts) -> None:
             for name, part in parts if len(queue) < most else ():
                 is_new = id(part) not in seen and (id(part) not in outer or is_own_generator(part))
-                if is_new and self._is_worth_a_step(part):
+                if is_new and issubclass(type(part), _ARRAYS) and self._is_wanted(part):
+                    self._arrays.setdefault(id(part), (f"{prefix}{_brief(name)}", part))
+                elif is_new and _may_hold_more(part):
                     seen[id(part)] = part
                     queue.append((f"{prefix}{_brief(name)}", part))
                     if len(queue) == most:
@@ -182,7 +184,7 @@ class _Search:
             try:
                 if self._is_wanted(value):
                     yield path, value
-                if is_own_generator(value) or issubclass(type(value), _ARRAYS):
+                if is_own_generator(value):
                     continue
                 add(f"{path}.", self._items(value))
                 add(f"{path}.", self._parts(value))
@@ -195,11 +197,6 @@ class _Search:
                 if is_from_a_handler(error):
                     raise
 
-    def _is_worth_a_step(self, value: Any) -> bool:
-        if (kind := type(value)) in CONTAINERS:
-            return bool(value)
-        return not issubclass(kind, _LEAVES) or (issubclass(kind, _ARRAYS) and self._is_wanted(value))
-
     def _items(self, value: Any) -> Parts:
         if (base := container_of(value)) is None:
             return ()
@@ -208,7 +205,7 @@ class _Search:
         return list(itertools.islice(items_of(value), _MOST_OBJECTS))
 
     def _leads_on(self, item: Any) -> bool:
-        if self._opens is None or not self._glances_left or not self._is_worth_a_step(item):
+        if self._opens is None or not self._glances_left or not _may_hold_more(item):
             return False
         glance = _Search(self._attributes, self._opens, None, self._follows_code)
         glance._outer, self._glances_left = self._seen, self._glances_left - 1
@@ -225,6 +222,10 @@ class _Search:
                     yield name, _in_slot(part, value)
                 elif self._follows_code:
                     yield name, part
+
+
+def _may_hold_more(value: Any) -> bool:
+    return bool(value) if type(value) in CONTAINERS else not issubclass(type(value), _LEAVES)
 
 
 def _brief(key: Any) -> Any:
