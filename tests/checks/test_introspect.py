@@ -51,7 +51,7 @@ def test_only_the_search_of_a_dataset_follows_code():
 def test_a_long_list_of_arrays_hides_nothing_behind_it():
     deep = [[[[Slotted(0)]]]]
     found = held({"data": [np.zeros(1) for _ in range(6000)], "deep": deep}, lambda _: True)
-    assert Slotted in map(type, found)
+    assert {Slotted, np.ndarray} <= set(map(type, found)) and len(found) < 300
 
 
 def test_uses_tell_globals_from_attributes_and_self_from_others():

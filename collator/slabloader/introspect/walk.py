@@ -151,7 +151,7 @@ class _Search:
         self._seen: dict[int, Any] = {}  # It keeps each object alive, so that no other gets its id.
         # A glance at a first item skips what the main search has seen, since a record may point back.
         self._outer: dict[int, Any] = {}
-        # Wanted arrays take no step and open no long container, or they could crowd out all else.
+        # Wanted arrays take no step, or they could crowd out all else.
         self._arrays: dict[int, tuple[str, Any]] = {}
 
     def run(self, roots: dict[str, Any]) -> list[tuple[str, Any]]:
@@ -171,7 +171,7 @@ class _Search:
         def add(prefix: str, parts: Parts) -> None:
             for name, part in parts if len(queue) < most else ():
                 is_new = id(part) not in seen and (id(part) not in outer or is_own_generator(part))
-                if is_new and issubclass(type(part), _ARRAYS) and self._is_wanted(part):
+                if is_new and self._is_wanted_array(part):
                     self._arrays.setdefault(id(part), (f"{prefix}{_brief(name)}", part))
                 elif is_new and _may_hold_more(part):
                     seen[id(part)] = part
@@ -200,9 +200,13 @@ class _Search:
     def _items(self, value: Any) -> Parts:
         if (base := container_of(value)) is None:
             return ()
-        if base.__len__(value) > _MOST_ITEMS and not self._leads_on(next(iter(items_of(value)))[1]):
-            return ()
-        return list(itertools.islice(items_of(value), _MOST_OBJECTS))
+        most = _MOST_OBJECTS
+        if base.__len__(value) > _MOST_ITEMS and not self._leads_on(first := next(iter(items_of(value)))[1]):
+            most = _MOST_ATTRIBUTES if self._is_wanted_array(first) else 0
+        return list(itertools.islice(items_of(value), most))
+
+    def _is_wanted_array(self, value: Any) -> bool:
+        return issubclass(type(value), _ARRAYS) and self._is_wanted(value)
 
     def _leads_on(self, item: Any) -> bool:
         if self._opens is None or not self._glances_left or not _may_hold_more(item):
