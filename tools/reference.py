@@ -20,10 +20,7 @@ PAGES = {
     "loader": (
         "The loader",
         *("slabloader.DataLoader", "slabloader.rng", "slabloader.WorkerError"),
-        ("Sample seeding", _LOADER + "sampling.seeds"),
         ("Bad samples", _LOADER + "report.bad_samples"),
-        ("Resuming", _LOADER + "state"),
-        ("The format of a state", _LOADER + "state.format"),
     ),
     "collator": ("The collator", "slabloader.Collator", "slabloader.Pad", "slabloader.CollateError"),
     "datasets": (

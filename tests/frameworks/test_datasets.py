@@ -212,7 +212,7 @@ def test_streams_inside_the_users_own_go_on_and_then_start_over(datasets, caplog
 
 
 @in_ranks(1)
-def test_a_state_that_datasets_cannot_load_gives_way_to_a_replay(datasets):
+def test_a_state_that_datasets_cannot_load_is_passed_over_for_a_replay(datasets):
     def make():
         parts = [datasets.Dataset.from_dict({"id": range(at, at + 12)}) for at in (0, 50)]
         joined = datasets.concatenate_datasets([part.to_iterable_dataset(num_shards=3) for part in parts])

@@ -58,6 +58,12 @@ def test_a_workers_death_loses_nothing(pipeline, tmp_path):
     assert loader.stats()["restarts"] == 3
 
 
+def test_nor_does_a_death_in_its_first_batch(pipeline, tmp_path):
+    dies_once = Trouble(tmp_path, [0], kill)
+    loader = DataLoader(pipeline("from the clock", lambda _: dies_once(0)), 4, num_workers=1)
+    assert sorted(indices_of(loader)) == list(range(SAMPLES))
+
+
 def test_a_pipeline_that_was_read_here_still_shuffles_anew_under_torch(pipeline):
     dataset = pipeline("from the clock")
     list(DataLoader(dataset, 4))

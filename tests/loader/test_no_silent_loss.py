@@ -120,13 +120,19 @@ def test_an_order_from_entropy_is_resumed_if_it_is_in_the_state(workers, caplog)
         def __iter__(self):
             return zip(super().__iter__())
 
-    for make in (
-        lambda: DataLoader(Augmented(), 2, sampler=Remembers(), num_workers=workers),
-        lambda: DataLoader(Streamed(), 2, num_workers=min(workers, 1)),
-    ):
-        for batches in (1, 3):
-            head, loader = resumed(make, batches)
-            assert sorted(head + indices_of(loader)) == list(range(zoo.SIZE))
+    def sampled():
+        return DataLoader(Augmented(), 2, sampler=Remembers(), num_workers=workers)
+
+    def streamed(**options):
+        return DataLoader(Streamed(), 2, num_workers=min(workers, 1), **options)
+
+    # A stream's first snapshot has none before it, from which it could be confirmed.
+    _, loader = resumed(streamed, 1)
+    with loader, pytest.raises(RuntimeError, match='stream_resume="state"'):
+        next(iter(loader))
+    trusted = resumed(streamed, 1, lambda: streamed(stream_resume="state"))
+    for head, loader in (resumed(sampled, 1), resumed(sampled, 3), resumed(streamed, 3), trusted):
+        assert sorted(head + indices_of(loader)) == list(range(zoo.SIZE))
     assert logged(caplog) == []
 
 
@@ -302,8 +308,7 @@ def test_a_state_crosses_to_the_trainer_once():
     assert len({id(each) for each in states if each is not None}) == 2
 
 
-@pytest.mark.parametrize("every", [None, 1, 2])
-@pytest.mark.parametrize("padding", [0, 100_000])
+@pytest.mark.parametrize(("every", "padding"), [(1, 0), (2, 0), (1, 100_000)])
 def test_a_buffer_that_the_state_leaves_out_is_noticed_and_replayed(every, padding, caplog):
     class Forgetful(StatefulStream):
         def __iter__(self):

@@ -16,7 +16,15 @@ from slabloader import DataLoader, messages
 from tests.collate.helpers import assert_same
 from tests.loader import datasets
 from tests.loader.datasets import Augmented, Calls, StatefulSampler, StatefulStream, Stream, Trouble, Troubled
-from tests.loader.helpers import every_mode, indices_of, logged, seed_all, seeded, with_and_without_workers
+from tests.loader.helpers import (
+    MODES,
+    every_mode,
+    indices_of,
+    logged,
+    seed_all,
+    seeded,
+    with_and_without_workers,
+)
 
 EPOCHS = 2
 
@@ -68,6 +76,14 @@ CASES = {
 }
 
 
+def cases_and_modes(turn):
+    """Each case runs without workers, and with one kind of workers. The other turn gives the other kind."""
+    alone, *with_workers = MODES
+    pairs = [(case, mode) for at, case in enumerate(CASES) for mode in (alone, with_workers[(at + turn) % 2])]
+    values = [pytest.param(CASES[case], MODES[mode], id=f"{case}-{mode}") for case, mode in pairs]
+    return pytest.mark.parametrize(("case", "mode"), values)
+
+
 def through_a_file(state):
     torch.save(state, file := io.BytesIO())
     file.seek(0)
@@ -80,8 +96,7 @@ def begin(loader, epoch):
     return iter(loader)
 
 
-@every_mode
-@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+@cases_and_modes(0)
 def test_resumed_before_and_after_every_batch(case, mode):
     def make():
         dataset, options = case()
@@ -109,8 +124,7 @@ def test_resumed_before_and_after_every_batch(case, mode):
     assert_same(found, expected)
 
 
-@every_mode
-@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+@cases_and_modes(1)
 def test_resumed_once_and_run_to_the_end(case, mode):
     def make():
         dataset, options = case()

@@ -176,6 +176,11 @@ def test_draws_from_a_shared_generator_are_said_once(workers, caplog):
     assert "global generator of python" in warning and "slabloader.rng()" in warning
 
 
+def test_single_samples_of_a_dataset_that_also_reads_batches():
+    loader = by_sample(datasets.Together(8), None, shuffle=False, num_workers=1, concurrency=2)
+    assert [sample[0] for sample in loader] == list(range(8))
+
+
 def test_a_spare_that_waits_for_its_turn_is_not_a_stuck_sample():
     def load(index):
         time.sleep(0.05)

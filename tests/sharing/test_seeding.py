@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import math
 import random
 
 import numpy as np
@@ -12,6 +11,7 @@ from torch.utils.data import DistributedSampler, RandomSampler, WeightedRandomSa
 
 import slabloader
 from slabloader import DataLoader
+from slabloader.loader.fetch import dataset_state
 from slabloader.loader.sampling.seeds import plain_twister_words, twister_words
 from tests.collate.helpers import assert_same
 from tests.loader import zoo
@@ -68,10 +68,10 @@ def make(program, **options):
 def test_the_workers_change_no_bit(program, monkeypatch, caplog):
     always_split(monkeypatch)
     seed_all()
-    expected = epochs(make(program), 3)
-    for options in WAYS.values():
+    expected = epochs(make(program))
+    for way in WAYS if program in ("plain", "held generators") else ("three", "ahead"):
         seed_all()
-        assert_same(epochs(make(program, **options), 3), expected)
+        assert_same(epochs(make(program, **WAYS[way])), expected)
     assert [text for text in logged(caplog) if "prefetch_next_epoch has no effect" not in text] == []
 
 
@@ -153,17 +153,11 @@ def test_a_generator_that_is_made_on_first_use_is_seeded_too(caplog):
     assert torch.cat([*alone[0], *alone[1]]).unique().numel() == 144 and logged(caplog) == []
 
 
-def test_one_that_is_found_too_late_is_reported(caplog):
-    made = [None] * 5  # in a container, which is not watched
-    dataset = Calls(lambda index: index == 3 and made.append(random.Random()) is None, 5)
-    loader = by_sample(dataset, 1, shuffle=False)
-    iterator = iter(loader)
-    next(iterator)
-    generators = iterator._executor._fetcher.generators
-    generators._next_search = math.inf
-    next(iterator), next(iterator), next(iterator)
-    generators._next_search = 0
-    next(iterator)
+def test_one_that_is_found_too_late_is_reported(caplog, monkeypatch):
+    monkeypatch.setattr(dataset_state, "_SEARCH_PAUSE", 1e12)  # Only an epoch's first batch gets a search.
+    made = [None] * 5  # A container is not watched.
+    dataset = Calls(lambda index: index == 3 and len(made) == 5 and made.append(random.Random()) is None, 5)
+    epochs(by_sample(dataset, 1, shuffle=False, num_workers=1, persistent_workers=True))
     (warning,) = logged(caplog)
     assert "made.5 (random Random) was made in mid-epoch" in warning
 

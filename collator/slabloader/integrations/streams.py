@@ -13,6 +13,8 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from torch.utils.data import get_worker_info
+
 from slabloader.loader.hooks import StreamSupport
 
 _DEEPEST = 200  # each map() or filter() of a stream is one more level
@@ -55,10 +57,12 @@ class HuggingFaceStreams(StreamSupport):
                 stream._ex_iterable, lambda part: _is(part, "datasets.", "_BaseExamplesIterable")
             )
         ]
-        # A shuffle leaves its buffer out of the state.
-        self.state_loses_samples = any(
-            _is(step, "datasets.", "BufferShuffledExamplesIterable") for step in steps
-        )
+        # A shuffle leaves its buffer out of the state. A worker cannot load the state of its share of a
+        # concatenation, since the library first loads that into the whole.
+        replayed = ["BufferShuffledExamplesIterable"]
+        if get_worker_info() is not None:
+            replayed.append("VerticallyConcatenatedMultiSourcesExamplesIterable")
+        self.state_loses_samples = any(_is(step, "datasets.", name) for step in steps for name in replayed)
         self.repeats = streams[0] is dataset
         self.state_is_exact = self.repeats and not self.state_loses_samples
 

@@ -13,7 +13,7 @@ from slabloader.loader.sampling.order import Order
 from slabloader.loader.sampling.randomness import Snapshot, differing
 from slabloader.loader.sampling.seeds import Seeds, derive
 
-_new = tuple.__new__  # a third of the cost of calling a named tuple
+_new = tuple.__new__  # It costs a third of calling a named tuple.
 
 
 class Outcome(enum.Enum):
@@ -21,20 +21,20 @@ class Outcome(enum.Enum):
 
     BATCH = 0
     ERROR = 1
-    BAD_START = 2  # an error that the worker met while starting, and gives for every batch
-    DROPPED = 3  # every sample was bad
-    GAVE_UP = 4  # no good sample was found to replace a bad one
-    ENDED = 5  # this worker's stream has ended
+    BAD_START = 2  # The worker met an error while starting, and gives it for every batch.
+    DROPPED = 3  # Every sample was bad.
+    GAVE_UP = 4  # No good sample was found to replace a bad one.
+    ENDED = 5  # This worker's stream has ended.
 
 
 class EpochConfig(NamedTuple):
     """What a fetcher is told about an epoch."""
 
-    seed: tuple[int, int]
+    seed: tuple[int, int]  # These are the base seed and the epoch's number.
     limit: Limit
     datapipe_seed: int | None
-    after_cut_short: bool
-    is_resumed: bool  # after some of its batches
+    after_cut_short: bool  # The epoch before this one was left before its end.
+    is_resumed: bool  # A loaded state says that some of its batches were delivered.
 
 
 class Once(str):
@@ -47,50 +47,59 @@ class Diagnostics(NamedTuple):
     bad: list[BadSampleRecord]
     fallbacks: list[tuple[str, str]]
     warnings: list[str]
-    evidence: list[Any]  # for the checks
-    fast_samples: list[tuple[str, str | None]]
+    evidence: list[Any]  # The dataset checks weigh it in the trainer.
+    fast_samples: list[tuple[str, str | None]]  # Each step comes with the reason why it is not fast.
 
 
 class DatasetSnapshot(NamedTuple):
-    state: bytes  # a pickle of the dataset's and its iterator's state_dict
-    consumed: int  # where its stream was then
-    checksum: int | None
-    random: Snapshot  # the generators that the next batch found, if they had changed since iter()
+    """A dataset as it was between two batches."""
+
+    state: bytes  # This is a pickle of the dataset's state_dict and its iterator's.
+    consumed: int  # A stream had given this many samples by then.
+    checksum: int | None  # Its batches had this checksum by then.
+    random: Snapshot  # A stream's snapshot leaves out the generators that have not moved since iter().
 
 
 class Cursor(NamedTuple):
-    """Where one worker's dataset is, and what it takes to bring another copy there. The names are stored."""
+    """Where one worker's dataset is, and what it takes to bring another copy there.
 
-    consumed: int = 0
+    States store these fields by name, so the names stay. A map-style dataset uses only `latest`, `since` and
+    `failure`, and only if it has a state_dict.
+    """
+
+    consumed: int = 0  # The stream has given this many samples in this epoch, bad ones included.
     ended: bool = False
-    checksum: int | None = 0  # of all its batches in this epoch
-    first: tuple[int, int | None] | None = None  # `consumed` and `checksum` after the first, to fail early
+    checksum: int | None = 0  # It covers all this epoch's batches. None means that nothing can be compared.
+    # These were `consumed` and `checksum` after the first batch, so that a wrong replay can stop early.
+    first: tuple[int, int | None] | None = None
     latest: DatasetSnapshot | None = None
-    # A replay from here confirms `latest`, while no batch has followed that. In a stream, one with nothing
-    # consumed stands for `start`.
+    # A snapshot is confirmed by reading on from it. So until a batch has followed `latest`, the snapshot
+    # before it is kept here. One with nothing consumed means that the replay starts with the epoch.
     earlier: DatasetSnapshot | None = None
-    start: DatasetSnapshot | None = None  # from before iter()
-    cut_short: bool = False  # that was after an epoch that was left before the stream's end
-    pinned: Any = None  # see StreamSupport.pin_order
-    previous: "Cursor | None" = None  # the last epoch's, until the stream has been started in this one
-    since: tuple[tuple[int, Any], ...] | None = None  # of a map-style dataset: the batches since `latest`
-    opening: Snapshot | None = None  # In `previous`, the generators at its iter(), if it may be replayed.
-    older: tuple[int, int] | None = (
-        None  # A version of the format, and up to where `checksum` is of its kind.
-    )
-    had_ended: bool = False  # After a resume it stands for `ended`, until its worker has answered once.
-    # With no workers the training step draws from the stream's generators too. So a replay can repeat only
-    # the last batch's draws, from this snapshot. It holds no state.
+    start: DatasetSnapshot | None = None  # The stream was in this state before iter().
+    cut_short: bool = False  # `start` was taken after an epoch that was left before the stream's end.
+    pinned: Any = None  # These are the seeds of a library's shuffles. See StreamSupport.pin_order.
+    previous: "Cursor | None" = None  # The last epoch's cursor is kept until this epoch's stream is open.
+    since: tuple[tuple[int, Any], ...] | None = None  # Each batch after `latest` has its number and indices.
+    # Only a `previous` cursor has this, and only if its epoch may be replayed. Its iter() found these.
+    opening: Snapshot | None = None
+    # After loading an older state, this is its version, and up to which sample `checksum` is of that kind.
+    older: tuple[int, int] | None = None
+    # The scheduler gives no task to a worker that has ended. A resumed one may still have to replay its
+    # stream, so this stands in for `ended` until it has answered once.
+    had_ended: bool = False
+    # With no workers, the training step may draw from the stream's generators. A replay can then repeat only
+    # the last batch's draws. This snapshot has the generators from before that batch, and no state.
     before_last: DatasetSnapshot | None = None
     failure: str | None = None  # The dataset's state_dict() raised this, so its state is lost.
-    counts: dict[str, int] | None = None  # The stream's attributes that this epoch has raised by one.
+    counts: dict[str, int] | None = None  # This epoch has raised these attributes of the stream by one.
 
 
 class WorkerState(NamedTuple):
     """What another process needs to go on for a worker. It lacks generators that are still as seeded."""
 
     random: Snapshot
-    opening_random: Snapshot  # as its stream's iter() found them
+    opening_random: Snapshot  # The stream's iter() found the generators so.
     cursor: Cursor
 
     def for_next_epoch(self) -> "WorkerState":
@@ -106,11 +115,11 @@ START = WorkerState({}, {}, Cursor())
 class Progress(NamedTuple):
     """What has been delivered. It is replaced whole, so an interrupt never sees half a step."""
 
-    frontier: int  # every batch numbered below this,
-    gaps: tuple[int, ...]  # but for these, which were overtaken. They are no more than the prefetch.
+    frontier: int  # Every batch numbered below this has been delivered, except for the gaps.
+    gaps: tuple[int, ...]  # Later batches have overtaken these. They are no more than the prefetch.
     samples: int
     bad_samples: int
-    turn: int  # the worker whose batch comes next
+    turn: int  # This worker's batch comes next.
     workers: tuple[WorkerState, ...]
 
     @property
@@ -121,7 +130,7 @@ class Progress(NamedTuple):
         return self.gaps[nth] if nth < len(self.gaps) else self.batches + nth
 
     def after(self, number: int, samples: int, worker: int, state: WorkerState | None) -> "Progress":
-        frontier, gaps, total, bad_samples, _, workers = self[:]  # a plain tuple unpacks far quicker
+        frontier, gaps, total, bad_samples, _, workers = self[:]  # A plain tuple unpacks far quicker.
         if number == frontier:
             frontier += 1
         elif number > frontier:
@@ -141,10 +150,10 @@ class EpochStart:
     base_seed: int
     datapipe_seed: int | None
     sampler_epoch: int | None
-    before_iter: Snapshot  # the generators that iter(sampler) used, as they were
-    after_cut_short: bool  # see Epoch.is_cut_short
-    offset: int = 0  # see Shard
-    seeds: Seeds | None = None  # the loader's own, under sample seeding
+    before_iter: Snapshot  # The generators that iter(sampler) drew from were so before it.
+    after_cut_short: bool  # The last epoch was cut short. See Epoch.is_cut_short.
+    offset: int = 0  # Another number of ranks had taken this much of the order. See Shard.
+    seeds: Seeds | None = None  # Under sample seeding, every epoch of a loader has the same ones.
 
 
 class Failure(NamedTuple):
@@ -152,7 +161,7 @@ class Failure(NamedTuple):
 
     before: Progress
     after: Progress
-    random: Snapshot  # with no workers, the generators as the batch found them
+    random: Snapshot  # With no workers, the batch found the generators so.
 
 
 class Epoch:
@@ -162,19 +171,21 @@ class Epoch:
         self, config: Config, order: Order, start: EpochStart, source: IndexSource, progress: Progress
     ) -> None:
         self.config, self.order, self.start, self.source = config, order, start, source
-        # The last two are from before the latest batch, and from before the one that preceded it.
+        # A framework may hold two batches that it has not trained on. So the progress is also kept as it was
+        # one batch ago and two batches ago.
         self.progress = self.previous = self.earlier = progress
         self._failure: Failure | None = None
         self.finished = False
         self.key = 0 if start.seeds is None else order.key(start.seeds[0], start.number, start.offset)
         self.resumed_at = progress.batches or None
-        self.resumed_from: Any = None  # The Saved state, as it would be applied again, for the Runtime.
-        self.executor: Callable[[], Any] = lambda: None  # a weak reference, alive as long as its iterator
-        self.was_overtaken = False  # by a later iter(), which has moved the sampler
-        # These four are for a loader with no workers.
-        self.dataset_lacks_state = self.is_loading = False
-        self.fetcher: Callable[[], Any] = lambda: None  # a weak reference
-        self.before_unfinished_batch: Snapshot | None = None  # the generators
+        self.resumed_from: Any = None  # The Runtime applies this state again if the pass was only a look.
+        self.executor: Callable[[], Any] = lambda: None  # The reference is weak, and dies with the iterator.
+        self.was_overtaken = False  # A later iter() has begun, and has moved the sampler.
+        # The rest is for a loader with no workers.
+        self.dataset_lacks_state = False  # A loaded state reaches the dataset only with the first batch.
+        self.is_loading = False  # The dataset is then ahead of the progress.
+        self.fetcher: Callable[[], Any] = lambda: None  # The reference is weak.
+        self.before_unfinished_batch: Snapshot | None = None  # The batch in hand found the generators so.
         length = None if config.on_error == "raise" else order.samples_per_epoch()
         self.bad_samples = BadSampleLog(config, Limit(config.max_bad_fraction, length))
 
@@ -211,7 +222,7 @@ class Epoch:
         return log.stranded_ranks() if outcome is Outcome.DROPPED and messages.is_distributed() else None
 
     def note_failure(self, before: Progress, after: Progress) -> None:
-        """For a batch that raises. It counts once `after` is the progress."""
+        """Records a batch that raises. It counts only while `after` is the progress."""
         self._failure = Failure(before, after, self.before_unfinished_batch or {})
 
     @property
@@ -220,7 +231,7 @@ class Epoch:
 
     @property
     def is_over(self) -> bool:
-        """One that ended in a failure is resumed."""
+        """An epoch that ended in a failure is not over, since a resume goes on with it."""
         return self.finished and not self.failure
 
     def finish(self, check: bool) -> None:
@@ -228,7 +239,7 @@ class Epoch:
         self.finished, self._failure = True, None if check else self._failure
         log, count = self.bad_samples, self.progress.bad_samples
         log.sum_up(count)
-        consumed = sum(worker.cursor.consumed for worker in self.progress.workers)  # drop_last hides some
+        consumed = sum(worker.cursor.consumed for worker in self.progress.workers)  # drop_last hides some.
         seen = max(consumed, log.seen(self.progress.samples, count))
         if check and not self.order.knows_length and (excess := log.excess(count, seen, ended=True)):
             # A resume does not read those samples again, so repairing them could never get it past this.
@@ -246,7 +257,7 @@ class Carryover(NamedTuple):
     """What an epoch takes over from the last one."""
 
     number: int = 0
-    base_seed: int | None = None  # kept by persistent workers
+    base_seed: int | None = None  # Only persistent workers keep it.
     workers: tuple[WorkerState, ...] = ()
     cut_short: bool = False
     seeds: Seeds | None = None
@@ -254,13 +265,13 @@ class Carryover(NamedTuple):
 
 def begin_epoch(config: Config, order: Order, carryover: Carryover) -> Epoch:
     """Makes torch's draws from the generators, in torch's order."""
-    if config.seeding == "sample":
+    if order.is_seeded:
         return _begin_seeded(config, order, carryover)
     base_seed, datapipe_seed = carryover.base_seed, None
     opens_last = config.workers or base_seed is not None
     if base_seed is None:
         datapipe_seed = order.draw_datapipe_seed()
-        if config.workers:  # torch calls iter(sampler) now, and again once its workers are there
+        if config.workers:  # Torch calls iter(sampler) now, and again once its workers are there.
             iter(order.sampler)
         else:
             source, before_iter = _open(order)

@@ -4,12 +4,11 @@ Between epochs no batch has been delivered that a replay could be compared with.
 numbers, and a resume that finds others is refused.
 """
 
-import dis
 import functools
 import inspect
 from typing import Any
 
-from slabloader.introspect.code import codes_of, mentioned_from
+from slabloader.introspect.code import codes_of, mentioned_from, uses_in
 
 
 def counts_of(thing: Any, only_increments: bool = False) -> dict[str, int]:
@@ -43,10 +42,10 @@ def _stores(kind: type) -> dict[str, bool]:
     for method in sorted(mentioned_from(kind, ["__iter__", "__next__"]) - {"__init__"}):
         for code in codes_of(kind, method):
             read = set[str]()
-            for step in dis.get_instructions(code):
-                if step.opname == "LOAD_ATTR":
-                    read.add(step.argval)
-                elif step.opname == "STORE_ATTR":
-                    stores[step.argval] = stores.get(step.argval, True) and step.argval in read
-                    read.discard(step.argval)
+            for use in uses_in(code):
+                if use.kind == "load":
+                    read.add(use.name)
+                elif use.kind == "store":
+                    stores[use.name] = stores.get(use.name, True) and use.name in read
+                    read.discard(use.name)
     return stores

@@ -1,5 +1,6 @@
 """The random generators and the state_dict of the dataset in this process."""
 
+import contextlib
 import pickle
 import time
 from collections.abc import Callable
@@ -19,8 +20,8 @@ from slabloader.loader.sampling.stateful import (
     restore_between_epochs,
 )
 
-_CREDIT_S, _STEP_S = 0.01, 25e-6  # so that a state as quick as a position is taken after every batch
-_SEARCH_PAUSE = 200  # times the length of a search. An epoch's first batch is always followed by one.
+_CREDIT_S, _STEP_S = 0.01, 25e-6  # A state as quick as a position is then taken after every batch.
+_SEARCH_PAUSE = 200  # This many times its length passes between searches, but for an epoch's first batch.
 
 
 def keeps_state(config: Config) -> bool:
@@ -99,11 +100,12 @@ class DatasetState:
         """The dataset's own state, outside any iter()."""
         return self.take(at_any_cost=True) if self.is_kept() and not self.support.repeats else None
 
-    def restore_trainers(self, state: bytes, generators: Generators) -> None:
-        try:
-            self.restore_between_epochs(state, True, generators)
-        except Exception:  # a stream that runs in workers alone, and so was never part of the way through
-            self.load(state)
+    def restore_trainers(self, own: Any) -> None:
+        """Loads what of_trainer() gave."""
+        if self._config.is_stream:
+            with contextlib.suppress(Exception):  # A stream may run in workers alone, and allow no trial.
+                return self.restore_between_epochs(own, True, DatasetGenerators(self._config))
+        self._load(own)
 
     def load(self, state: bytes) -> Any:
         """Gives the dataset its part. Returns the iterator's."""
@@ -119,22 +121,19 @@ class DatasetState:
 
     def iterate_from(self, state: bytes) -> Any:
         of_iterator, iterator = self.load(state), iter(self._dataset)
-        if iterator is self._dataset:  # its __iter__ may have set its position
+        if iterator is self._dataset:  # Its __iter__ may have set its position.
             self.load(state)
         elif of_iterator is not None:
             iterator.load_state_dict(of_iterator)
         return iterator
 
-    def restore_between_epochs(self, state: bytes, cut_short: bool, generators: Generators) -> bool:
-        own, dataset = pickle.loads(state)[0], self._dataset
-        if own is None or self.support.repeats:
-            return cut_short
-        if not self._config.is_stream:
-            dataset.load_state_dict(own)
-            return False
-        return restore_between_epochs(
-            own, cut_short, self._load, dataset.state_dict, dataset.__iter__, generators
-        )
+    def restore_between_epochs(self, own: Any, cut_short: bool, generators: Generators) -> None:
+        """Makes the next iter() do what it would have done on the dataset whose own state this is."""
+        dataset = self._dataset
+        if own is not None and not self.support.repeats:
+            restore_between_epochs(
+                own, cut_short, self._load, dataset.state_dict, dataset.__iter__, generators
+            )
 
     def keeping_a_later_epoch(self, restore: Callable[[], object]) -> None:
         """In the trainer, the program may have called set_epoch since the state was saved."""

@@ -7,15 +7,15 @@ PROGRESS: Final = 0
 ALLOWANCE: Final = 1
 STOP: Final = 4
 
-TASK: Final = 2  # the serial number of the task that it began last
-POSITION: Final = 3  # the row that it loads. Past the batch's end come the spares; a stream counts on.
+TASK: Final = 2  # It holds the serial number of the task that the worker began last.
+POSITION: Final = 3  # It holds the row being loaded. The spares follow a batch's end. A stream counts on.
 PID: Final = 5
-AWAITED: Final = 6  # written by the trainer: the serial number of the task that it waits for
-SLOWEST_MS: Final = 7  # the longest that a batch or worker_init_fn has taken it
+AWAITED: Final = 6  # The trainer writes the serial number of the task that it waits for.
+SLOWEST_MS: Final = 7  # It holds the longest that a batch or worker_init_fn has taken.
 
-PROVING: Final = -1  # the TASK while a new worker loads again what the old one delivered
-WHOLE_BATCH: Final = -1  # the POSITION during __getitems__, a gather, collation and batch_transform
-INIT_FN: Final = -2  # the POSITION during worker_init_fn
+PROVING: Final = -1  # This is the TASK while a new worker loads again what the old one delivered.
+WHOLE_BATCH: Final = -1  # This is the POSITION during __getitems__, a gather, collation and batch_transform.
+INIT_FN: Final = -2  # This is the POSITION during worker_init_fn.
 
 
 class Stopped(BaseException):

@@ -5,11 +5,11 @@ from slabloader.loader.config import Config
 from slabloader.loader.fetch.fast import gives_whole_batches
 from slabloader.loader.fetch.fetcher import Fetcher
 from slabloader.loader.fetch.map_fetcher import MapFetcher
-from slabloader.loader.fetch.stream_replay import ReplayingStreamFetcher
+from slabloader.loader.fetch.stream_fetcher import StreamFetcher
 
 
 def fetcher_for(config: Config) -> type[Fetcher]:
-    return ReplayingStreamFetcher if config.is_stream else MapFetcher
+    return StreamFetcher if config.is_stream else MapFetcher
 
 
 def can_fill_in_parts(config: Config) -> bool:

@@ -8,26 +8,28 @@ import os
 from typing import Any
 
 from slabloader.introspect.checksum import evidence
-from slabloader.loader.sampling.randomness import Generators
+from slabloader.loader.fetch.stream import Stream
 
 
-def first_sample_repeats(dataset: Any, generators: Generators, reader: Any) -> bool:
+def first_sample_repeats(stream: Stream, pinned: Any, reader: Any) -> bool:
     """False also for a stream that is empty, since the old worker may have emptied it."""
     found = []
     for _ in range(2):
-        found.append(_first_sample(dataset, generators))
+        found.append(_first_sample(stream, pinned))
         reader.work_on_batch(1)
     return found[0] == found[1] != b""
 
 
-def _first_sample(dataset: Any, generators: Generators) -> bytes:
-    random, (reading, writing) = generators.snapshot(), os.pipe()
+def _first_sample(stream: Stream, pinned: Any) -> bytes:
+    random, (reading, writing) = stream.generators.snapshot(), os.pipe()
     with open(reading, "rb", buffering=0) as answers:
         try:
             if not (pid := os.fork()):
                 try:
-                    generators.restore(random)  # Python seeds its own anew in a fork.
-                    os.write(writing, _describe_first(dataset))
+                    # Python's generator and a library's shuffles are seeded anew in a fork.
+                    stream.generators.restore(random)
+                    stream.state.support.pin_order(pinned, False)
+                    os.write(writing, _describe_first(stream.config.dataset))
                 finally:
                     os._exit(0)
         finally:

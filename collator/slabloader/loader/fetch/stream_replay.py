@@ -1,26 +1,26 @@
 """Brings a stream to where another process had it, and raises unless that is confirmed.
 
-The way there is a snapshot of its state, or the epoch's start, and then a replay of the batches since.
-The replay makes each batch whole, so that it draws the same random numbers, and its checksum must be that
-of the batches that were delivered.
+A replay starts from a snapshot of the stream's state, or else from the start of the epoch, and reads up to
+the cursor. Each batch is made whole, so that it draws the same random numbers. The checksum at the end must
+be that of the delivered batches. All of this is over before the first new sample is read.
 
-A worker that has delivered nothing in this epoch has no such batches. If it ran the last epoch, that one is
-replayed, since a stream may count its epochs. Otherwise see stream_rehearsal.py.
+A worker that has delivered nothing in this epoch has no batches to compare. If it ran the last epoch, that
+one is replayed, since a stream may count its epochs. Otherwise stream_rehearsal.py tests the stream's start.
 """
 
 import pickle
 import time
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import slabwatch
 from slabloader import messages
-from slabloader.errors import WorkerError, is_from_a_handler
 from slabloader.loader.fetch.counts import counts_of, starts_over
-from slabloader.loader.fetch.stream_fetcher import StreamFetcher
+from slabloader.loader.fetch.stream import Stream
 from slabloader.loader.fetch.stream_rehearsal import first_sample_repeats
-from slabloader.loader.progress import START, Cursor, DatasetSnapshot, WorkerState
+from slabloader.loader.progress import Cursor, DatasetSnapshot, WorkerState
 from slabloader.loader.sampling.randomness import GLOBALS
-from slabloader.loader.sampling.stateful import attribute, is_same
+from slabloader.loader.sampling.stateful import attribute
 
 _FIRST_REPORT_S, _REPORT_EVERY_S = 5.0, 30.0
 
@@ -28,289 +28,206 @@ _DIFFERS = "it gave other samples when it was read again"
 _LAST_EPOCH_DIFFERS = "its last epoch gave other samples when it was read again"
 _NO_EVIDENCE = "there is no checksum of the delivered samples to compare with"
 _START_DIFFERS = "its worker died before its first batch, and it does not begin with the same sample twice"
-_LOSES_ITS_BUFFER = (
-    'A shuffled stream leaves its buffer out of its state, so stream_resume="state" loses rows.'
-)
+_NO_STATE = 'The stream has no state_dict(), so stream_resume="state" cannot bring it back. Use "auto".'
 
 
-class _StateDoesNotFit(Exception):
-    pass
+class Unconfirmed(Exception):
+    """Its text is for the user. The fetcher raises that as the right kind of error."""
 
 
-class ReplayingStreamFetcher(StreamFetcher):
-    _untried: WorkerState | None = None  # It was loaded with no replay, in this epoch.
-    _replayed_from_start = False
-    _refusal: str | None = None  # It holds for later epochs too, since the dataset may be in any state.
+class Replay:
+    """`skip` makes a batch of that many samples, and drops it."""
 
-    def can_be_replaced(self, is_new: bool) -> bool:
-        """To read it again is no use if that is what has filled a new worker's memory."""
-        if self.dataset_state.support.workers_meet:
-            return False
-        if self.cursor.ended or self._config.stream_resume == "restart":
-            return True
-        if is_new and self._replayed_from_start:
-            return False
-        self.take_snapshot()
-        has_its_state = self.cursor.latest is not None and self.cursor.latest.consumed == self.cursor.consumed
-        return has_its_state or self._config.stream_resume == "replay" or self.dataset_state.support.repeats
+    began_at_the_start = False
 
-    @property
-    def _is_trusted(self) -> bool:
-        return not self._checks or (self.is_replacement and self._config.on_worker_death == "replace")
+    def __init__(
+        self, stream: Stream, skip: Callable[[int], None], reader: Any, is_replacement: bool
+    ) -> None:
+        self._stream, self._skip, self._reader, self._is_replacement = stream, skip, reader, is_replacement
+        self._config, self._generators, self._state = stream.config, stream.generators, stream.state
+        self._support, self._size = stream.state.support, stream.config.batch_size or 1
+        is_asked_to_trust = is_replacement and stream.config.on_worker_death == "replace"
+        self._is_trusted = is_asked_to_trust or not stream.has_checksum
 
-    def _open(self) -> None:
-        saved, self._untried = self.pending, None
-        if self._refusal is not None:
-            self._raise(self._refusal)
-        if saved is None and not self.is_replacement:
-            return super()._open()
-        saved = saved or START
-        if saved.cursor.had_ended:
-            self.pending = saved = saved._replace(cursor=saved.cursor._replace(ended=True, had_ended=False))
-        cursor, diagnostics = saved.cursor, self.diagnostics
-        if cursor.ended and not (self._config.persistent and self._must_keep_up_with_others()):
-            self.cursor = cursor  # It stays pending, for the next epoch.
-            return
-        if self.is_replacement and self.dataset_state.support.workers_meet:
-            self._raise(
+    def must_keep_up(self) -> bool:
+        """Whether a resumed worker has to replay an epoch from which it owes no batch.
+
+        The other workers replay theirs. If the stream counts its epochs, this one would fall behind them.
+        """
+        is_resumed = self._stream.epoch.is_resumed and not self._is_replacement
+        return is_resumed and not (self._is_trusted or self._state.is_kept() or self._support.repeats)
+
+    def take_over(self, saved: WorkerState) -> None:
+        stream, cursor = self._stream, saved.cursor
+        if self._is_replacement and self._support.workers_meet:
+            raise Unconfirmed(
                 "The stream's workers begin each epoch together, so a new one cannot join the others. "
-                f"Start again from a checkpoint of {self.dataset_state.support.own_loader}."
+                f"Start again from a checkpoint of {self._support.own_loader}."
             )
-        self.pending = None
         if cursor.consumed and self._config.stream_resume == "restart":
-            self.generators.restore(saved.random)  # or it would draw the same samples again
-            self._start_stream(self._epoch_start()._replace(consumed=cursor.consumed, checksum=None))
+            self._generators.restore(saved.random)  # Otherwise it would draw the same samples again.
+            stream.open(stream.epoch_start()._replace(consumed=cursor.consumed, checksum=None))
         elif cursor.consumed or cursor.ended:
             self._go_to(saved, _DIFFERS)
-            self.generators.restore(self._opening | saved.random)
+            self._generators.restore(stream.opening | saved.random)
         elif cursor.start is None and cursor.pinned is None:
             self._follow_last_epoch(saved)
         else:
-            self._rewind(saved)
-        self.diagnostics, self.is_replacement = diagnostics, False  # Those of a replay were reported before.
-        if self._config.stream_resume == "state" and self.dataset_state.support.state_loses_samples:
-            self.found().warnings.append(_LOSES_ITS_BUFFER)
-        self._require_generators(saved.random)
-
-    def _must_keep_up_with_others(self) -> bool:
-        """In mid-epoch the other workers replay, so a count of epochs that has no state moves in them."""
-        state = self.dataset_state
-        is_resumed = self._epoch.is_resumed and not self.is_replacement
-        return is_resumed and not (self._is_trusted or state.is_kept() or state.support.repeats)
+            self._open_at_start(saved)
 
     def _follow_last_epoch(self, saved: WorkerState) -> None:
-        """Leaves the dataset as that epoch left the other process's, and begins the next."""
-        last, state = saved.cursor.previous or Cursor(), self.dataset_state
-        must_prove = self.is_replacement and not (self._is_trusted or state.support.repeats)
-        # One that is told its epoch does not count it, and may have been told a later one by now.
-        may_count = state.support.own_loader or not attribute(self._config.dataset, "set_epoch")
-        if last.opening is not None and (must_prove or (may_count and self._must_keep_up_with_others())):
-            opening = self._seeded | last.opening
-            self._go_to(WorkerState({}, opening, last), _LAST_EPOCH_DIFFERS)
-            self._iterator, self._untried, must_prove = None, None, False
-            state.follow(None)
+        """Leaves the dataset as the last epoch left the other process's copy, and begins the next."""
+        stream, last = self._stream, saved.cursor.previous or Cursor()
+        must_prove = self._is_replacement and not (self._is_trusted or self._support.repeats)
+        # A stream that is told its epoch does not count it, and may have been told a later one by now.
+        may_count = self._support.own_loader or not attribute(self._config.dataset, "set_epoch")
+        if last.opening is not None and (must_prove or (may_count and self.must_keep_up())):
+            self._go_to(WorkerState({}, stream.seeded | last.opening, last), _LAST_EPOCH_DIFFERS)
+            stream.drop_iterator()
+            must_prove = False
         else:
-            if last.counts and last.opening is None and may_count and not self.is_replacement:
-                self._require_counts(last.counts)
-            if self.generators.missing(saved.opening_random):
+            if last.opening is None and may_count and not self._is_replacement:
+                self._require_counts(last.counts or {})
+            if self._generators.missing(saved.opening_random):
                 self._warm_up(None)
-            if state.is_kept() and not state.support.repeats and self._config.stream_resume != "restart":
-                state.keeping_a_later_epoch(lambda: self._repeat_last_epoch(last))
-        self._cut_short = not last.ended if last.consumed else last.cut_short
-        self.generators.restore(saved.opening_random)
-        cursor = self._epoch_start(last.pinned)
-        if must_prove and not first_sample_repeats(self._config.dataset, self.generators, self.reader):
+            stream.is_used |= bool(last.consumed)
+            if stream.carries_state:
+                self._state.keeping_a_later_epoch(lambda: self._restore_end_of(last))
+        stream.cut_short = not last.ended if last.consumed else last.cut_short
+        self._generators.restore(saved.opening_random)
+        cursor = stream.epoch_start(last.pinned)
+        if must_prove and not first_sample_repeats(stream, cursor.pinned, self._reader):
             self._refuse(_START_DIFFERS)
-        self._start_stream(cursor)
+        stream.open(cursor)
 
     def _require_counts(self, counts: dict[str, int]) -> None:
-        """For the first epoch after a state that was saved between two."""
-        now = counts_of(self._config.dataset)
+        """A state from between two epochs has no batch to compare, so the stream's counts must be equal."""
+        now = counts_of(self._config.dataset) if counts else {}
         for name, saved in counts.items():
-            if now.get(name, saved) != saved and not (self._is_trusted or self.dataset_state.support.repeats):
+            if now.get(name, saved) != saved and not (self._is_trusted or self._support.repeats):
                 trust = 'If its order does not depend on that, pass stream_resume="restart".'
-                self._raise(f"{starts_over('stream', name, saved)} {trust}")
+                raise Unconfirmed(f"{starts_over('stream', name, saved)} {trust}")
 
-    def _repeat_last_epoch(self, last: Cursor) -> None:
-        latest, random, self._is_used = last.latest, self.generators.snapshot(), bool(last.consumed)
+    def _restore_end_of(self, last: Cursor) -> None:
+        """Only the state that the epoch left is wanted, so other random numbers do no harm."""
+        latest, random = last.latest, self._generators.snapshot()
         if latest is not None and latest.consumed == last.consumed:
-            self._cut_short = self.dataset_state.restore_between_epochs(
-                latest.state, not last.ended, self.generators
+            self._state.restore_between_epochs(
+                pickle.loads(latest.state)[0], not last.ended, self._generators
             )
         elif last.consumed or last.start is not None:
-            opening = self._seeded | last.opening if last.opening else {}
-            # Only its state is wanted, so other random numbers do no harm.
-            self._replay(latest, WorkerState({}, opening, last), fails_early=False)
-        self.generators.restore(random)
+            opening = self._stream.seeded | last.opening if last.opening else {}
+            self._read_up_to(WorkerState({}, opening, last), latest, compares=False)
+        self._generators.restore(random)
 
     def _go_to(self, saved: WorkerState, difference: str) -> None:
-        """By its state if it has one that may be whole. If that is not confirmed, from the epoch's start."""
-        cursor, state, mode = saved.cursor, self.dataset_state, self._config.stream_resume
-        by_state = mode == "state" or (mode == "auto" and not state.support.state_loses_samples)
-        origin = latest = cursor.latest if by_state else None
-        is_known = (latest is not None and state.support.state_is_exact) or self._is_trusted
-        if cursor.checksum is None and not is_known and not self._goes_unchecked(cursor):
+        cursor, mode = saved.cursor, self._config.stream_resume
+        origin = cursor.latest if self._stream.goes_by_state else None
+        # Version 1 of the state has no checksum, and must still load. "replay" asks for no more than that.
+        is_of_version_1 = not self._is_replacement and cursor.older is not None and cursor.older[0] == 1
+        is_excused = mode == "replay" or is_of_version_1 or (origin and self._support.state_is_exact)
+        if cursor.checksum is None and not (self._is_trusted or is_excused):
             self._refuse(_NO_EVIDENCE)
-        if mode == "state" and latest is None and not self._has_a_state():
-            self._raise(
-                'The stream has no state_dict(), so stream_resume="state" cannot bring it back. Use "auto".'
-            )
-        if cursor.start is None:  # A second try must find the dataset as it is now.
-            saved = saved._replace(cursor=cursor._replace(start=self._epoch_start(at_any_cost=True).start))
-        if latest is not None and cursor.earlier is not None and not self._is_trusted:
+        if mode == "state" and origin is None and not self._state.is_kept():
+            self._stream.open(Cursor())  # Its iterator may have a state.
+            if not self._state.is_kept():
+                raise Unconfirmed(_NO_STATE)
+        if origin is not None and cursor.earlier is not None and not self._is_trusted:
+            # No batch has followed the latest snapshot, so a replay from there would compare nothing.
             origin = cursor.earlier if cursor.earlier.consumed else None
-        if origin is not None and self._replay(origin, saved):
-            self._untried = saved if self._checks and origin.consumed == cursor.consumed else None
-        elif not self._replay(None, saved):
-            if not (origin is None and latest is not None and self._holds_its_order(latest, saved)):
-                self._refuse(difference)
-            if not self._replay(latest, saved):
-                self._refuse(difference)
+        compares = cursor.checksum is not None and not self._is_trusted
+        if origin is not None:
+            if cursor.start is None and compares:  # The dataset has to come back to where it is now.
+                self._stream.is_used = True
+                saved = saved._replace(cursor=cursor._replace(start=self._stream.epoch_start().start))
+            if self._read_up_to(saved, origin, compares) or self._is_trusted:
+                return
+        # Ordinary states often lag by a sample, or lack a buffer or the seed of a shuffle. Nothing shows that
+        # before they are tried, so the start of the epoch is the second and last origin.
+        if not self._read_up_to(saved, None, compares) and not self._is_trusted:
+            self._refuse(difference)
 
-    def _goes_unchecked(self, cursor: Cursor) -> bool:
-        """Version 1 of the state has no checksum, and must still load. "replay" asks for no more."""
-        if self._config.stream_resume == "replay":
-            return True
-        return not self.is_replacement and cursor.older is not None and cursor.older[0] == 1
-
-    def _holds_its_order(self, origin: DatasetSnapshot, saved: WorkerState) -> bool:
-        """For an order from entropy, with no earlier state: this one is another, and fixes what follows."""
-        self._replay(None, saved, fails_early=False)
-        replayed = self.dataset_state.take(at_any_cost=True)
-        if replayed is not None and is_same(pickle.loads(replayed), pickle.loads(origin.state)):
+    def _read_up_to(self, saved: WorkerState, origin: DatasetSnapshot | None, compares: bool) -> bool:
+        """Reads up to the saved cursor, from a snapshot or else from the start. False if it cannot."""
+        stream, target, self.began_at_the_start = self._stream, saved.cursor, origin is None
+        if origin is None:
+            self._open_at_start(saved)
+        else:
+            self._open_at(origin, saved)
+        report_at, last = time.monotonic() + _FIRST_REPORT_S, target.before_last
+        while not stream.cursor.ended and (done := stream.cursor.consumed) < target.consumed + target.ended:
+            if last is not None and done == last.consumed:
+                self._generators.restore(last.random)
+                stream.cursor = stream.cursor._replace(checksum=last.checksum)
+            self._skip(self._size if target.ended else min(self._size, target.consumed - done))
+            slabwatch.heartbeat()
+            if compares and last is None and stream.cursor.first not in (None, target.first):
+                return False
+            if time.monotonic() > report_at:
+                report_at, done = time.monotonic() + _REPORT_EVERY_S, stream.cursor.consumed
+                messages.warn(
+                    f"The stream is being read again up to where it stopped: {done:,} of {target.consumed:,} "
+                    f"samples ({done / max(target.consumed, 1):.0%})."
+                )
+        if stream.cursor.consumed != target.consumed or (
+            compares and stream.cursor.checksum != target.checksum
+        ):
             return False
-        checksums = set()
-        for _ in range(2):
-            self._load_snapshot(origin, saved)
-            self._read_and_drop(self._config.batch_size or 1)
-            checksums.add(self.cursor.checksum)
-        return len(checksums) == 1
+        stream.cursor = target._replace(opening=None)
+        return True
 
-    def _note_stream_error(self, position: int, error: Exception | None) -> None:
-        """A lazy stream finds out only at its first sample that a state does not fit it."""
-        is_first = self._untried is not None and position == self._untried.cursor.consumed
-        try:
-            if is_first and isinstance(error, LookupError):
-                raise _StateDoesNotFit
-            super()._note_stream_error(position, error)
-        finally:
-            del error
+    def _open_at_start(self, saved: WorkerState) -> None:
+        cursor = saved.cursor
+        if self._generators.missing(saved.opening_random):
+            self._warm_up(None)
+        if cursor.start is not None:
+            own, _ = pickle.loads(cursor.start.state)
+            self._state.restore_between_epochs(own, cursor.cut_short, self._generators)
+        self._generators.restore(saved.opening_random)
+        pinned = self._support.pin_order(cursor.pinned, False)
+        self._stream.open(
+            Cursor(start=cursor.start, cut_short=cursor.cut_short, pinned=pinned, older=cursor.older)
+        )
 
-    def _read_batch(self, size: int) -> Any:
-        try:
-            return super()._read_batch(size)
-        except _StateDoesNotFit:
-            pass
-        saved, self._untried = self._untried, None
-        assert saved is not None
-        self._go_to(saved._replace(cursor=saved.cursor._replace(latest=None)), _DIFFERS)
-        self.generators.restore(self._opening | saved.random)
-        return super()._read_batch(size)
+    def _open_at(self, origin: DatasetSnapshot, saved: WorkerState) -> None:
+        if any(name not in GLOBALS for name in origin.random):
+            self._warm_up(origin.state)
+        self._generators.restore(saved.opening_random)
+        self._support.pin_order(saved.cursor.pinned, False)
+        cursor = saved.cursor._replace(consumed=origin.consumed, ended=False, checksum=origin.checksum)
+        self._stream.open(cursor, origin.state)
+        self._generators.restore(self._stream.opening | origin.random)
 
-    def _has_a_state(self) -> bool:
-        if not self.dataset_state.is_kept():
-            self._start_stream(Cursor())  # its iterator may have one
-        return self.dataset_state.is_kept()
+    def _warm_up(self, state: bytes | None) -> None:
+        """Has the dataset and the collate function make the generators that they make on first use."""
+        random = self._generators.snapshot()
+        self._stream.open(Cursor(), state)
+        self._skip(self._size)
+        self._generators.search()
+        self._generators.restore(random)
 
     def _refuse(self, reason: str) -> NoReturn:
-        state, ways = self.dataset_state, []
-        if state.support.own_loader is not None:
-            ways.append(f"To resume it, use {state.support.own_loader}.")
+        if self._support.own_loader is not None:
+            ways = [f"To resume it, use {self._support.own_loader}."]
         elif reason is _NO_EVIDENCE:
-            ways.append('To have it read again unchecked, pass stream_resume="replay".')
+            ways = ['To have it read again unchecked, pass stream_resume="replay".']
         elif self._config.is_installed:
-            ways.append("Seed its shuffles and augmentations.")
+            ways = ["Seed its shuffles and augmentations."]
         else:
-            ways.append(
+            ways = [
                 "Seed its shuffles and augmentations, or give it a state_dict() that holds its order or its "
                 "seed, and any count of epochs."
-            )
-        if self.is_replacement:
+            ]
+        if self._is_replacement:
             ways.append(
                 'To take a new worker on trust, pass on_worker_death="replace", or to slabloader run '
                 "--on-worker-death replace."
             )
-        elif state.is_kept():
+        elif self._state.is_kept():
             ways.append('To take its state on trust, pass stream_resume="state".')
         if not self._config.is_installed:
             ways.append('To begin afresh, as suits an endless random stream, pass stream_resume="restart".')
-        self._raise(
+        raise Unconfirmed(
             f"The stream could not be brought back to where it stopped: {reason}. To go on could lose or "
             f"repeat samples. {' '.join(ways)}"
-        )
-
-    def _raise(self, text: str) -> NoReturn:
-        self._refusal, self._doing = text, "starting its stream"
-        self.cursor = self.cursor._replace(ended=True)
-        raise (WorkerError if self.is_replacement else RuntimeError)(text)
-
-    def _rewind(self, saved: WorkerState) -> None:
-        cursor, state = saved.cursor, self.dataset_state
-        if self.generators.missing(saved.opening_random):
-            self._warm_up(None)
-        if cursor.start is not None:
-            state.restore_between_epochs(cursor.start.state, cursor.cut_short, self.generators)
-        self.generators.restore(saved.opening_random)
-        pinned = state.support.pin_order(cursor.pinned, False)
-        self._start_stream(
-            Cursor(start=cursor.start, cut_short=cursor.cut_short, pinned=pinned, older=cursor.older)
-        )
-
-    def _warm_up(self, state: bytes | None) -> None:
-        """Has the dataset and the collate function make the generators that they make on first use."""
-        random = self.generators.snapshot()
-        self._start_stream(Cursor(), state)
-        self._read_and_drop(self._config.batch_size or 1)
-        self.generators.search()
-        self.generators.restore(random)
-
-    def _replay(self, origin: DatasetSnapshot | None, saved: WorkerState, fails_early: bool = True) -> bool:
-        """Reads up to the cursor, from a snapshot or else from the start. False if that differed."""
-        target, self._replayed_from_start = saved.cursor, origin is None
-        if origin is None:
-            self._rewind(saved)
-        else:
-            self._load_snapshot(origin, saved)
-        compares, size = target.checksum is not None and not self._is_trusted, self._config.batch_size or 1
-        report_at, last = time.monotonic() + _FIRST_REPORT_S, target.before_last
-        while not self.cursor.ended and self.cursor.consumed < target.consumed + target.ended:
-            if last is not None and self.cursor.consumed == last.consumed:
-                self.generators.restore(last.random)
-                self.cursor = self.cursor._replace(checksum=last.checksum)
-            self._read_and_drop(size if target.ended else min(size, target.consumed - self.cursor.consumed))
-            slabwatch.heartbeat()
-            if compares and fails_early and last is None and self.cursor.first not in (None, target.first):
-                return False
-            if time.monotonic() > report_at:
-                report_at = time.monotonic() + _REPORT_EVERY_S
-                self._report_progress(target.consumed)
-        is_there = self.cursor.consumed == target.consumed
-        if not self._is_trusted and (not is_there or (compares and self.cursor.checksum != target.checksum)):
-            return False
-        if is_there:
-            self.cursor = target._replace(opening=None)
-        return True
-
-    def _load_snapshot(self, origin: DatasetSnapshot, saved: WorkerState) -> None:
-        if any(name not in GLOBALS for name in origin.random):
-            self._warm_up(origin.state)
-        self.generators.restore(saved.opening_random)
-        self.dataset_state.support.pin_order(saved.cursor.pinned, False)
-        cursor = saved.cursor._replace(consumed=origin.consumed, ended=False, checksum=origin.checksum)
-        self._start_stream(cursor, origin.state)
-        self.generators.restore(self._opening | origin.random)
-
-    def _read_and_drop(self, size: int) -> None:
-        try:
-            self._read_batch(size)
-        except Exception as error:  # The program has had this error.
-            if is_from_a_handler(error):
-                raise
-        self._doing = "starting its stream"
-
-    def _report_progress(self, target: int) -> None:
-        done = self.cursor.consumed
-        messages.warn(
-            f"The stream is being read again up to where it stopped: {done:,} of {target:,} samples "
-            f"({done / max(target, 1):.0%})."
         )

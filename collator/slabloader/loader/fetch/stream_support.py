@@ -7,18 +7,18 @@ from typing import Any
 class StreamSupport:
     """As it stands, that of a stream about which nothing is known."""
 
-    state_is_exact = False  # so it needs no check, and means nothing in a later epoch
-    state_loses_samples = False
-    repeats = False  # it gives the same samples when it is read again
+    state_is_exact = False  # Then the state needs no check, and means nothing in a later epoch.
+    state_loses_samples = False  # Then the stream is replayed from the start of its epoch.
+    repeats = False  # It gives the same samples when it is read again.
     own_loader: str | None = None  # It counts its epochs, and only this loader of its library can save that.
-    workers_meet = False  # They wait for each other in iter(), and share their count of epochs.
+    workers_meet = False  # Its workers wait for each other in iter(), and share their count of epochs.
 
     def pin_order(self, pinned: Any, is_next_epoch: bool) -> Any:
         """Called before iter(). Returns plain values that fix the order, and sets those of `pinned`."""
 
 
 RECOGNISERS: list[Callable[[Any], StreamSupport | None]] = []
-BEFORE_LOAD: list[Callable[[], None]] = []  # for streams that lie where no recogniser finds them
+BEFORE_LOAD: list[Callable[[], None]] = []  # These serve streams that lie where no recogniser finds them.
 
 
 def support_for(dataset: Any) -> StreamSupport:

@@ -8,7 +8,7 @@ import copy
 import random
 import sys
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -23,14 +23,15 @@ from torch.utils.data import (
 )
 
 from slabloader.introspect.checksum import checksum
+from slabloader.loader.config import Config
 from slabloader.loader.sampling.randomness import Generators, Snapshot, differing
 from slabloader.loader.sampling.sampler_state import SamplerState
 from slabloader.torch_internals import randperm
 
 # How many of an epoch's indices may stand in for bad samples. Each worker is sent them all.
 MAX_SPARES = 16_384
-_MAX_SAVED_SPARES = 1024  # for a sampler with its own state, whose spares go into ours
-_SPARES_FROM_A_BATCH, _SPARES_FOR_A_BATCH = 16, 32  # with a sampler that must not be read ahead
+_MAX_SAVED_SPARES = 1024  # The spares of a sampler that has its own state are stored in ours.
+_SPARES_FROM_A_BATCH, _SPARES_FOR_A_BATCH = 16, 32  # These are for a sampler that must not be read ahead.
 _COUNTED_AT_ONCE = 4096
 
 _STOCK_ITER = {
@@ -48,15 +49,15 @@ _STOCK_ITER = {
 
 class IndexSource:
     state: SamplerState | None = None
-    is_drawing = False  # stays set if an interrupt lands in the sampler, which ends a generator
+    is_drawing = False  # It stays set if an interrupt lands in the sampler, which ends a generator.
 
     def __init__(self) -> None:
-        self.asked = 0  # the most batches that reach() was asked for
-        self.drawn = sys.maxsize  # get() works below this
+        self.asked = 0  # This is the most batches that reach() was asked for.
+        self.drawn = sys.maxsize  # get() works for the numbers below this.
         self.exhausted = False
-        self.before_draw: Snapshot = {}  # the generators that the first draw used, as they were
+        self.before_draw: Snapshot = {}  # The generators that the first draw used were so before it.
         self.spares_so_far: list[Any] = []
-        self.sizes: list[tuple[int, int, int]] = []  # (number, position, batch size), where that changed
+        self.sizes: list[tuple[int, int, int]] = []  # Each change of size has (number, position, size).
 
     def reach(self, count: int) -> None:
         """Draws until there are `count` batches, or no more."""
@@ -69,7 +70,7 @@ class IndexSource:
         raise NotImplementedError
 
     def anchor(self, number: int, position: int) -> None:
-        """For a source that was opened in mid-epoch."""
+        """Tells a source that was opened in mid-epoch how many samples came before a batch."""
 
     def forget(self, below: int) -> None:
         pass
@@ -119,11 +120,11 @@ class ArraySource(IndexSource):
     def __init__(self, batches: BatchSampler, generators: Generators, runs_out: bool) -> None:
         super().__init__()
         self._batches, self._generators, self._runs_out = batches, generators, runs_out
-        self._shuffler: torch.Generator | None = None  # of a RandomSampler that has yet to run out
+        self._shuffler: torch.Generator | None = None  # A RandomSampler shuffles again as it runs out.
         self._sampler: Any = batches.sampler
         self._indices: memoryview | range | None = None
-        self._size = self._first = self._origin = self._full_batches = 0  # as of the last of `sizes`
-        self._counted = 0, memoryview(b"")  # a part of a range, as an array, and where it starts
+        self._size = self._first = self._origin = self._full_batches = 0  # They follow the last of `sizes`.
+        self._counted = 0, memoryview(b"")  # This is a part of a range as an array, after its start.
 
     @staticmethod
     def can_stand_for(batches: Any) -> bool:
@@ -236,15 +237,20 @@ class SamplerSource(IndexSource):
         generators: Generators,
         first: int,
         state: SamplerState | None,
-        spares_of: Callable[[Any], Any] | None,
-        size_of: Callable[[Any], int] | None,
+        config: Config,
+        has_positions: bool,
     ) -> None:
         super().__init__()
         self.drawn = self._first = self._floor = first
-        self._iterator, self._generators, self.state, self._spares_of = iterator, generators, state, spares_of
+        self._iterator, self._generators, self.state = iterator, generators, state
+        self._batched, self._needs_spares = config.batched, config.on_error == "replace"
         self._batches: dict[int, Any] = {}
-        self._spared = first  # the batches below this have given their spares
-        self._next, self._size_of, self._positions = generators.isolated(next), size_of, {first: 0}
+        self._spared = first  # The batches below this have given their spares.
+        self._next, self._has_positions, self._positions = (
+            generators.isolated(next),
+            has_positions,
+            {first: 0},
+        )
 
     def take_over(self, batches: list[Any]) -> None:
         """Puts batches that a saved loader had drawn before those of the iterator."""
@@ -274,24 +280,22 @@ class SamplerSource(IndexSource):
 
     def _keep(self, indices: Any) -> None:
         if type(indices) is list or type(indices) is np.ndarray:
-            indices = copy.copy(indices)  # some samplers refill one list
-        if self._spares_of is not None and self.drawn >= self._spared and not self._has_spares():
-            if isinstance(indices, Iterator):
-                indices = list(indices)
-            if rows := self._spares_of(indices):  # Each batch gives as many, so that none need be counted.
-                picks = range(_SPARES_FROM_A_BATCH)
-                self.spares_so_far += [rows[at * len(rows) // len(picks)] for at in picks]
+            indices = copy.copy(indices)  # Some samplers refill one list.
+        gives_spares = self._needs_spares and self.drawn >= self._spared and not self._has_spares()
+        if (gives_spares or self._has_positions) and isinstance(indices, Iterator):
+            indices = list(indices)
+        if gives_spares:  # Each batch gives as many, so that none need be counted.
+            rows, picks = list(indices) if self._batched else [indices], range(_SPARES_FROM_A_BATCH)
+            self.spares_so_far += [rows[at * len(rows) // len(picks)] for at in picks if rows]
             self._spared = self.drawn + 1
-        if self._size_of is not None:
-            indices = list(indices) if isinstance(indices, Iterator) else indices
-            self._count(self.drawn, indices)
+        self._count(self.drawn, indices)
         if self.drawn >= self._floor:
             self._batches[self.drawn] = indices
         self.drawn += 1
 
     def _count(self, number: int, indices: Any) -> None:
-        if self._size_of is not None:
-            self._positions[number + 1] = self._positions[number] + self._size_of(indices)
+        if self._has_positions:
+            self._positions[number + 1] = self._positions[number] + (len(indices) if self._batched else 1)
             if number < self._floor:
                 del self._positions[number]
 

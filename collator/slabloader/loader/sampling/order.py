@@ -63,9 +63,8 @@ class Order:
         for name, generator in found.items():
             if generator not in own.values():
                 own[name] = generator
-        self.generators = (
-            SamplerGenerators(own, self.is_stock()) if config.seeding == "sample" else Generators(own)
-        )
+        self.is_seeded = config.seeding == "sample"  # Then each epoch's order follows from Seeds.
+        self.generators = SamplerGenerators(own, self.is_stock()) if self.is_seeded else Generators(own)
         self.shuffling = [name for name, generator in own.items() if generator in found.values()]
         # Only a sampler can say how much of the dataset is this rank's.
         self.knows_length = not config.is_stream and (
@@ -128,15 +127,13 @@ class Order:
             return StreamSource(self.sampler, self._config.batch_size)
         state = self.state()
         if self._config.batched and not state.is_kept and ArraySource.can_stand_for(self.sampler):
-            return ArraySource(self.sampler, self.generators, self._config.seeding == "torch")
+            return ArraySource(self.sampler, self.generators, not self.is_seeded)
         state.note_step(0)
         return self.source_of(state.iterate(self.sampler), state)
 
     def source_of(self, batches: Iterator[Any], state: SamplerState | None, first: int = 0) -> SamplerSource:
         config = self._config
-        spares_of = None if config.on_error != "replace" else list if config.batched else _alone
-        size_of = None if config.seeding == "torch" else len if config.batched else _one
-        return SamplerSource(batches, self.generators, first, state, spares_of, size_of)
+        return SamplerSource(batches, self.generators, first, state, config, self.is_seeded)
 
     def ran_out_in(self, indices: Any) -> bool:
         """Whether drawing this batch took the sampler to its end."""
@@ -163,11 +160,3 @@ class Order:
         if not self.knows_length:
             return length_of(config.dataset)
         return length_of(self.sampler.sampler if config.batched else self.sampler)
-
-
-def _alone(index: Any) -> list[Any]:
-    return [index]
-
-
-def _one(index: Any) -> int:
-    return 1

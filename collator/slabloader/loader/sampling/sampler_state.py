@@ -16,11 +16,11 @@ STATELESS_NOW = (
     "This loader state was saved with a sampler that has a state_dict, and this loader's sampler is another "
     "kind, so samples would be lost or repeated. Build the loader as it was, or {}."
 )
-_NOTHING = pickle.dumps(None)  # the start of a sampler whose iterator alone has a state
+_NOTHING = pickle.dumps(None)  # It stands for the start of a sampler whose iterator alone has a state.
 
 
 class SamplerSnapshot(NamedTuple):
-    drawn: int  # with 0, the state is from before iter()
+    drawn: int  # With 0, the state is from before iter().
     pickled: bytes
     random: Snapshot
 
@@ -34,7 +34,7 @@ class SamplerState:
         self._pacer = Pacer(every)
         self._iterator: Any = None
         self._loaded: SamplerDict | None = None
-        self.is_kept = bool(self._layers)  # or, once iter() has been called, by the iterator
+        self.is_kept = bool(self._layers)  # open() also sets it for an iterator that has a state.
         self.snapshots: list[SamplerSnapshot] = []
 
     def fits(self, state: SamplerDict) -> bool:
@@ -54,7 +54,7 @@ class SamplerState:
         is_a_layer = any(iterator is layer for layer in self._layers)
         if self._is_wanted and not is_a_layer and can_give_state(iterator):
             self._iterator, self.is_kept = iterator, True
-        if state is not None and is_a_layer:  # its __iter__ may have set its position
+        if state is not None and is_a_layer:  # Its __iter__ may have set its position.
             self._load(state)
         elif state is not None and state["iterator"] is not None:
             if self._iterator is None:
@@ -70,9 +70,8 @@ class SamplerState:
         def read() -> SamplerDict:
             return {"samplers": [layer.state_dict() for layer in self._layers]}
 
-        sampler = (
-            sampler.sampler if type(sampler) is BatchSampler else sampler
-        )  # a trial then draws the least
+        if type(sampler) is BatchSampler:  # A trial then draws single indices.
+            sampler = sampler.sampler
         wanted = {"samplers": state["samplers"]}
         return restore_between_epochs(
             wanted, cut_short, self._load, read, lambda: iter(sampler), self._generators
@@ -85,7 +84,7 @@ class SamplerState:
     def _pickled(self, at_any_cost: bool, is_for_a_save: bool = False) -> bytes | None:
         try:
             return self._pacer.take(self._read, at_any_cost) if self.is_kept else None
-        except NotImplementedError:  # a base class's, so it has no state
+        except NotImplementedError:  # The method is a base class's, so there is no state.
             self.is_kept = False
             return None
         except Exception as error:  # It matters only if somebody saves.
@@ -94,7 +93,7 @@ class SamplerState:
             return None
 
     def now(self) -> SamplerDict | None:
-        if self._loaded is not None:  # most show a loaded state only once they have gone on from it
+        if self._loaded is not None:  # Most show a loaded state only once they have gone on from it.
             return copy_of(self._loaded)  # type: ignore[no-any-return]
         pickled = self._pickled(at_any_cost=True, is_for_a_save=True)
         return None if pickled is None else pickle.loads(pickled)
@@ -130,7 +129,7 @@ class _Batches:
 
     @property
     def batch_size(self) -> int:
-        return self._batches.batch_size  # which a program may change in mid-epoch
+        return self._batches.batch_size  # A program may change it in mid-epoch.
 
     def __iter__(self) -> Iterator[Any]:
         return self._state.open(self._batches.sampler)

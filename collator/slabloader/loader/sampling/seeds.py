@@ -1,38 +1,4 @@
-"""Sample seeding makes random numbers a function of the seed, the epoch, the rank and a sample's position.
-
-The loader draws its seed once, from its `generator` or from torch's global one. The epoch is the count of its
-`iter()` calls. Before each sample it seeds the global generators of Python, NumPy and torch, and those that
-the dataset holds, whatever seed they were made with. That costs some microseconds for each generator, and of
-a `ConcatDataset` only those of the sample's own part count. A collate function, `batch_transform` and
-`__getitems__` each get their own seed for the batch.
-
-Each epoch's shuffle follows from the seed too, or from one draw from the sampler's own `generator`. A sampler
-with a seed of its own, such as `DistributedSampler`, keeps its order.
-
-Workers load two batches ahead each, within `prefetch_memory`. With torch's samplers, lists, ranges and arrays
-they load up to 32 in all. A `prefetch_factor` that you give sets that limit as in torch. Several workers fill
-one batch when it is needed soon and takes over 10 ms, unless it needs a collate function, padding,
-`batch_transform`, `__getitems__` or a field that torch has to collate.
-
-Limits:
-
-- Anything else that a worker remembers, such as a counter, makes batches depend on which worker loaded what.
-  So do the generators of other libraries, such as OpenCV's, and `get_worker_info()`.
-- A sampler that keeps state between epochs sees, after a `break`, how far ahead the loader had drawn.
-- Without workers, the trainer's own generators are put back after each batch. So no other thread may draw
-  from them during `next()`.
-- `prefetch_next_epoch` guesses the next order from a copy of one of torch's samplers, and keeps only the
-  batches that match the real order. It drops them if shared memory that the dataset holds has changed. It
-  warns and has no effect with any other sampler, and with a dataset that has a `set_epoch`, a `Manager`
-  proxy, or over 16 MiB of writable shared memory other than tensors.
-- Under `concurrency`, `sample_timeout` counts the wait for a worker's oldest sample. Without workers, only
-  the samples of one batch overlap.
-
-These are refused with a `ValueError`:
-
-- A stream, whose samples have no position, and a dataset with a `state_dict`, which would depend on the
-  samples that each worker got.
-- `concurrency` with `__getitems__`, or with neither a batch size nor workers.
+"""The seeds of sample seeding, which follow from the loader's seed, the epoch, the rank and a position.
 
 Stored states rely on the values of these seeds, so they never change.
 """
@@ -59,8 +25,8 @@ from slabloader.system.native import NATIVE
 from slabloader.torch_internals import numpy_bit_generator
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-Seeds = tuple[int, ...]  # see draw_loader_seeds
-_WORDS = 312  # of 64 bits, in a Mersenne Twister
+Seeds = tuple[int, ...]  # See draw_loader_seeds.
+_WORDS = 312  # A Mersenne Twister has this many of 64 bits.
 _FEW_GENERATORS = 8  # To seed so many costs less than to look for those of a part.
 _CONCATENATES = ConcatDataset.__getitem__
 _PRIVATE = "private "
@@ -101,7 +67,7 @@ def _seeder(generator: Any, key: int) -> Callable[[int], object]:
     def seed_bits(position: int) -> None:
         if isinstance(generator, np.random.Generator):
             bits = generator.bit_generator
-            type(bits).__init__(bits, [key, position])  # to set its state would leave spawn() as it was
+            type(bits).__init__(bits, [key, position])  # To set its state would leave spawn() as it was.
         else:
             generator.set_state(type(numpy_bit_generator(generator))([key, position]).state)
 

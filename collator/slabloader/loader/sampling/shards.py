@@ -14,7 +14,7 @@ class Shard(NamedTuple):
     ranks: int
     rank: int
     batch_size: int
-    offset: int = 0  # how much of the order was done when these ranks took over
+    offset: int = 0  # This much of the order was done when these ranks took over.
 
 
 def _distributed(index_sampler: Any) -> Any:
@@ -31,7 +31,7 @@ def shard_of(index_sampler: Any) -> Shard | None:
         return Shard(
             sampler.num_replicas, sampler.rank, 1 if sampler is index_sampler else index_sampler.batch_size
         )
-    except AttributeError:  # a subclass that never called the constructor
+    except AttributeError:  # A subclass may never have called the constructor.
         return None
 
 
@@ -59,7 +59,7 @@ class WholeOrder:
         rest = self._order[shard.offset :]
         if self._sampler.drop_last:
             rest = rest[: len(rest) - len(rest) % shard.ranks]
-        else:  # the sampler's own padding
+        else:  # The sampler pads its order in this way.
             rest += (self._order[: shard.ranks] * shard.ranks)[: -len(rest) % shard.ranks]
         return rest[shard.rank :: shard.ranks]
 

@@ -17,9 +17,9 @@ from slabloader.errors import is_from_a_handler
 from slabloader.introspect.checksum import checksum
 from slabloader.loader.sampling.randomness import Generators
 
-_SMALL_STATE = 1 << 14  # bytes
+_SMALL_STATE_BYTES = 1 << 14
 _SHARE_OF_TIME = 0.02
-_BYTES_PER_S = 200e6  # a low guess at pickling a state and sending it to the trainer
+_BYTES_PER_S = 200e6  # This is a low guess at pickling a state and sending it to the trainer.
 
 
 def attribute(thing: object, name: str) -> Any:
@@ -57,14 +57,14 @@ def epoch_of(thing: object) -> int | None:
 
 
 def copy_of(state: Any) -> Any:
-    return pickle.loads(pickle.dumps(state, pickle.HIGHEST_PROTOCOL))  # far quicker than deepcopy
+    return pickle.loads(pickle.dumps(state, pickle.HIGHEST_PROTOCOL))  # deepcopy is far slower.
 
 
 def is_same(one: Any, other: Any) -> bool:
     """Whether two states are equal, though one may have been through JSON."""
     if isinstance(one, torch.Tensor | np.ndarray) and isinstance(other, torch.Tensor | np.ndarray):
         return one.shape == other.shape and one.tolist() == other.tolist()
-    if type(one) is type(other) is list and one and type(one[0]) is type(one[-1]) is int:  # a long order
+    if type(one) is type(other) is list and one and type(one[0]) is type(one[-1]) is int:  # It is an order.
         return one == other
     if isinstance(one, Mapping) and isinstance(other, Mapping):
         return is_same(
@@ -130,13 +130,13 @@ class Pacer:
         if at_any_cost or self._every or self._small_in_a_row > 2:
             pickled: bytes | None = pickle.dumps(read(), pickle.HIGHEST_PROTOCOL)
         else:
-            pickled = _pickle_within(read(), max(self._credit() * _BYTES_PER_S, _SMALL_STATE))
+            pickled = _pickle_within(read(), max(self._credit() * _BYTES_PER_S, _SMALL_STATE_BYTES))
         seconds, last_s = time.perf_counter() - began, self._last_s
         self._last_s = seconds
         if pickled is None:
             self._credit_s, self._cost_s = self._credit_s - seconds, 2 * max(self._credit(), self._cost_s)
             return None
-        is_small = len(pickled) <= _SMALL_STATE
+        is_small = len(pickled) <= _SMALL_STATE_BYTES
         # One slow take of a small state is more likely a pause of the machine.
         self._cost_s = min(seconds, last_s) if is_small else max(seconds, len(pickled) / _BYTES_PER_S)
         self._credit_s -= self._cost_s
@@ -172,7 +172,7 @@ def restore_between_epochs(
                 generators.restore(random)
                 try:
                     items.append(checksum(next(iterator)))
-                except Exception as error:  # a bad sample is for the epoch itself to deal with
+                except Exception as error:  # A bad sample is for the epoch itself to deal with.
                     if is_from_a_handler(error):
                         raise
                     items += [] if isinstance(error, StopIteration) else [-1]
@@ -180,7 +180,7 @@ def restore_between_epochs(
 
     try:
         first, after_one = trial(1)
-        must_be_used_up = not first  # given an epoch's end, some begin the next one, and others end again
+        must_be_used_up = not first  # Given an epoch's end, some begin the next one, and others end again.
         if cut_short:
             (apart, after_apart), (together, after_together) = trial(1, 1), trial(2)
             starts_at_the_start = apart == 2 * first and is_same(after_apart, after_one)
@@ -189,7 +189,7 @@ def restore_between_epochs(
         if not must_be_used_up:
             load(copy_of(state))
         elif cut_short:
-            trial(1)  # the least that does it
+            trial(1)  # One item is enough to use it up.
         return cut_short or not is_same(read(), state)
     finally:
         generators.restore(random)

@@ -1,8 +1,6 @@
 """A loader's state is a dict of plain values. Every later release reads versions 1 to 3.
 
-It takes about 4 KB for each generator, whatever the size of the dataset. It also holds up to two states of
-your sampler and three of each worker's dataset, and survives JSON if those do. Version 1 has no checksum of a
-stream, so it is taken on trust. Version 2 has an older kind of checksum.
+Version 1 has no checksum of a stream, and version 2 has an older kind.
 
 - `version`, `checksum`: 3, and a CRC-32 of the plain values in the rest. A damaged or newer state is refused
   with a `ValueError`.

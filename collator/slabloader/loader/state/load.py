@@ -2,12 +2,11 @@
 
 import dataclasses
 import itertools
-import pickle
 from typing import Any
 
 from slabloader import messages
 from slabloader.loader.config import Config
-from slabloader.loader.fetch.dataset_state import DatasetGenerators, DatasetState, keeps_state
+from slabloader.loader.fetch.dataset_state import DatasetState, keeps_state
 from slabloader.loader.fetch.stream_support import support_for
 from slabloader.loader.sampling.index_sources import ArraySource, fingerprint_of
 from slabloader.loader.sampling.order import Order, length_of
@@ -33,9 +32,9 @@ class Saved:
     """A state that was checked, and waits for the next iter()."""
 
     given: dict[str, Any]
-    own: dict[str, Any]  # this rank's part, or else another rank's
+    own: dict[str, Any]  # This is this rank's part, or else another rank's.
     is_foreign: bool
-    shard: Shard | None  # set if the rest of the epoch is cut from the whole order of a DistributedSampler
+    shard: Shard | None  # With one, the rest of the epoch is cut from a DistributedSampler's whole order.
     random: Snapshot
     sampler_epoch_at_load: int | None
     random_at_load: Snapshot  # Of the global generators, it has those that a resume may set.
@@ -85,7 +84,9 @@ def load(state: Any, config: Config, order: Order, or_else: str, may_reshard: bo
     if record is not None and not (config.is_stream and config.stream_resume == "restart"):
         _check_own_loader(own, config, or_else)
         _check_datasets_states(own, config, is_foreign, or_else)
-    _restore_trainers_dataset(own["dataset"], config, is_foreign)
+    if own["dataset"] is not None and not is_foreign and keeps_state(config):
+        # This is done at once, so that what the program then tells the dataset, such as its epoch, holds.
+        DatasetState(config, messages.warn).restore_trainers(own["dataset"])
     now, random = order.generators.snapshot(), decode_random(own["random"])
     at_load = {name: now[name] for name in random if name in GLOBALS and random[name] != now[name]}
     return Saved(given, own, is_foreign, shard, random, order.epoch(), at_load)
@@ -228,11 +229,3 @@ def _shard(record: dict[str, Any], order: Order, there: Shard, here: Shard, or_e
         )
     done = 0 if there.ranks == here.ranks else position * there.batch_size * there.ranks
     return here._replace(offset=there.offset + done)
-
-
-def _restore_trainers_dataset(state: Any, config: Config, is_foreign: bool) -> None:
-    """At once, so that what the program then tells the dataset, such as its epoch, comes on top."""
-    if state is not None and not is_foreign and keeps_state(config):
-        DatasetState(config, messages.warn).restore_trainers(
-            pickle.dumps((state, None)), DatasetGenerators(config)
-        )

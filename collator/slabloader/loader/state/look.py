@@ -17,8 +17,8 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 from slabloader.loader.progress import Epoch
 from slabloader.loader.state.load import Saved
 
-LONGEST_LOOK = 2  # batches. More may be a loop that trains without torch's optimizers.
-_MOST_TURNS = 16  # of a loop that takes no more than a look each time
+LONGEST_LOOK = 2  # More batches may be a loop that trains without torch's optimizers.
+_MOST_TURNS = 16  # After so many, a loop that takes no more than a look each time has used up the state.
 
 _UNCLEAR = (
     "An earlier iter() took {} batches from the loaded state, and was left. If that was a look at the data, "

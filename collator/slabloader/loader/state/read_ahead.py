@@ -11,14 +11,14 @@ from slabloader.loader.sampling.randomness import Generators, Snapshot
 from slabloader.loader.state.format import decode_random, encode_random, seal
 from slabloader.torch_internals import BaseIterator
 
-MOST_HELD = 2  # one in a training step that failed, and one read ahead
+MOST_HELD = 2  # One is in a training step that failed, and one was read ahead.
 
 
 class Checkpoint(NamedTuple):
     """What a framework knows about the epoch, and the loader does not."""
 
-    epoch_is_over: bool  # though nobody has asked for the batch after the last
-    batches_held: int  # the latest ones, which were delivered but not trained on
+    epoch_is_over: bool  # It may be, though nobody has asked for the batch after the last.
+    batches_held: int  # This many of the latest were delivered but not trained on.
 
 
 class ReadAhead:
@@ -51,7 +51,7 @@ class _Watched(BaseIterator):
     def __next__(self) -> Any:
         before = self._generators.snapshot()
         batch = next(self._iterator)
-        if self._after_first:  # `before` is from before the resume
+        if self._after_first:  # Then `before` is from before the resume.
             self._generators.restore(self._after_first)
             self._after_first = {}
         else:

@@ -36,7 +36,7 @@ def resume_epoch(config: Config, order: Order, saved: Saved) -> Epoch:
 
 def _begin(config: Config, order: Order, saved: Saved, random: Snapshot) -> Epoch:
     state, record = saved.own, saved.own["epoch"]
-    if saved.is_foreign:  # the ranks' own seeds must stay apart
+    if saved.is_foreign:  # The ranks' own seeds must stay apart.
         random = {name: random[name] for name in random if name not in GLOBALS and name in order.shuffling}
     if is_in_mid_epoch(state) and not _has_moved_on(order, saved):
         return _go_on(config, order, saved, random)
@@ -48,14 +48,14 @@ def _begin(config: Config, order: Order, saved: Saved, random: Snapshot) -> Epoc
     if state["sampler"] is not None and state["sampler"]["samplers"]:
         wanted = order.epoch()
         cut_short = order.state().restore_between_epochs(order.sampler, state["sampler"], cut_short)
-        if wanted is not None and wanted > (order.epoch() or 0):  # the program has called set_epoch since
+        if wanted is not None and wanted > (order.epoch() or 0):  # The program has called set_epoch since.
             order.set_epoch(wanted)
     elif record is not None and "counts" in record:
         require_counts(order, record)
-    carryover = Carryover(0 if record is None else record["number"] + 1, cut_short=cut_short)
-    if config.seeding == "sample":
-        carryover = carryover._replace(seeds=_seeds(saved))
-    elif record and "seeds" not in record and record["places"] and (config.persistent or not config.workers):
+    number = 0 if record is None else record["number"] + 1
+    carryover = Carryover(number, cut_short=cut_short, seeds=_seeds(saved) if order.is_seeded else None)
+    has_lasting_workers = not order.is_seeded and (config.persistent or not config.workers)
+    if has_lasting_workers and record and record["places"] and "seeds" not in record:
         base_seed, workers = _inherit(config, saved)
         workers = tuple(map(_with_no_history, workers))
         carryover = carryover._replace(base_seed=base_seed if config.workers else None, workers=workers)
@@ -91,7 +91,7 @@ def _seeds(saved: Saved) -> Seeds | None:
 def _inherit(config: Config, saved: Saved) -> tuple[int, tuple[WorkerState, ...]]:
     """The base seed, and each worker's state."""
     record = saved.own["epoch"]
-    if config.seeding == "sample":
+    if "seeds" in record:
         return record["base_seed"], (START,)
     workers = tuple(map(decode_worker, record["places"]))
     if record["workers"] == config.workers and not saved.is_foreign:
@@ -107,9 +107,8 @@ def _inherit(config: Config, saved: Saved) -> tuple[int, tuple[WorkerState, ...]
         workers = tuple(each._replace(random={}) for each in workers)
     # The saved seed would repeat the augmentations of the epoch's first batches.
     rank = saved.shard.rank if saved.shard else config.rank
-    return record["base_seed"] ^ zlib.crc32(
-        repr((record["number"], record["position"], rank)).encode()
-    ), workers
+    place = record["number"], record["position"], rank
+    return record["base_seed"] ^ zlib.crc32(repr(place).encode()), workers
 
 
 def _go_on(config: Config, order: Order, saved: Saved, random: Snapshot) -> Epoch:

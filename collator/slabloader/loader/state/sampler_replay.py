@@ -40,7 +40,7 @@ def replay_sampler(order: Order, record: dict[str, Any], is_foreign: bool) -> In
     if is_foreign:
         return next(_replays(order, record))
     last_state = record["sampler"]
-    if last_state is not None and record["snapshot"] is None:  # a replay has nothing to start from
+    if last_state is not None and record["snapshot"] is None:  # A replay has nothing to start from.
         return _from_last_state(order, record)
     if record["fingerprint"] == 0:
         raise RuntimeError(_UNREADABLE)
@@ -118,7 +118,7 @@ def _replays(order: Order, record: dict[str, Any]) -> Iterator[IndexSource]:
             order.state().restore_between_epochs(order.sampler, state, record["after_cut_short"])
         order.generators.restore(decode_random(record["before_iter"]))
         source = order.open()
-        if state is not None and source.state is not None:  # what the sampler shows now is from a trial
+        if state is not None and source.state is not None:  # What the sampler shows now is from a trial.
             source.state.snapshots[:] = [SamplerSnapshot(0, pickle.dumps(state), {})]
         yield _drawn_as_far(order, source, record, before_draw)
         return

@@ -33,7 +33,7 @@ def shape_of(config: Config, order: Order) -> dict[str, Any]:
 
 def save(config: Config, order: Order, epoch: Epoch | None, caller: Checkpoint | None) -> dict[str, Any]:
     now = order.generators.snapshot()
-    used = set(GLOBALS)  # of the trainer's global generators, only those that the loader itself draws from
+    used = set(GLOBALS)  # Only those that the loader itself draws from are saved.
     if epoch is not None:
         before = epoch.failure.random if epoch.failure else epoch.before_unfinished_batch or {}
         now |= {name: before[name] for name in GLOBALS if name in before}
@@ -117,7 +117,7 @@ def _save_sampler(epoch: Epoch, progress: Progress, now: Any) -> dict[str, Any]:
         "pending": pending if is_exact else [],
         "snapshot": snapshot
         and [snapshot.drawn, pickle.loads(snapshot.pickled), encode_random(snapshot.random)],
-        "spares": spares or [],  # from its state, it cannot give the epoch's first indices again
+        "spares": spares or [],  # From its state, a sampler cannot give its first indices again.
     }
 
 
