@@ -133,19 +133,25 @@ class MapFetcher(Fetcher):
             return self._load_rows(source, number, rows, retry)
 
     def _load_rows(self, source: Any, number: int, rows: list[Any], retry: RetryPlan | None) -> Any:
-        sink = self._new_sink(len(rows))
+        count, fatal = len(rows), _NO_DEATHS if retry is None else retry.fatal
+        sink = self._new_sink(count)
         if self.windows is not None:
             sink.write_into(self.windows)
-        labels = self._read(source, number, rows, sink, _NO_DEATHS if retry is None else retry.fatal)
+        at = self.reader.read(source, rows, 0, _next_fatal(fatal, 0, count) if fatal else count, sink)
+        if at == count and self._writes_rows:  # Nearly every batch ends here, so it makes few calls.
+            self.labels = rows
+            return self._built(sink.finish(rows, self._bare), sink, count)
+        labels = self._read_on(source, number, rows, sink, fatal, at)
         return self._nothing(labels) if type(labels) is Outcome else self._finish(sink, labels)
 
-    def _read(
-        self, source: Any, number: int, rows: list[Any], sink: Any, fatal: FatalSamples
+    def _read_on(
+        self, source: Any, number: int, rows: list[Any], sink: Any, fatal: FatalSamples, at: int
     ) -> list[Any] | Outcome:
-        """Returns the indices of the samples that went into `sink`, which is `rows` itself if all did."""
-        count = len(rows)
-        at = self.reader.read(source, rows, 0, _next_fatal(fatal, 0, count) if fatal else count, sink)
-        if at == count:
+        """Goes on from the bad sample at which the reader stopped, if it did.
+
+        Returns the indices of the samples that went into `sink`, which is `rows` itself if all did.
+        """
+        if at == (count := len(rows)):
             return rows
         if self.place.is_guess:  # Only its own epoch can say what a bad sample gets.
             self.reader.take_error()
@@ -223,7 +229,8 @@ class MapFetcher(Fetcher):
         """Finds the bad samples of a batch that __getitems__ reads together."""
         source, samples, before = _OneAtATime(self._config.dataset), list[Any](), self.generators.snapshot()
         try:
-            labels = self._read(source, number, rows, samples, fatal)
+            at = self.reader.read(source, rows, 0, _next_fatal(fatal, 0, len(rows)), samples)
+            labels = self._read_on(source, number, rows, samples, fatal, at)
         except BaseException:
             self.generators.restore(before)  # Torch would not have made these draws.
             raise

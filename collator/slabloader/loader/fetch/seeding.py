@@ -129,7 +129,7 @@ class SampleSeeding(Seeding):
             seeder = self._seeders[step] = Seeder(derive(self._place.key, step), self._generators.own)
         seeder(self._place.position)
 
-    def before_sample(self, row: int) -> None:  # type: ignore[override]
+    def before_sample(self, row: int) -> None:
         if (seeder := self._seeders.get("sample")) is None:
             key, held = derive(self._place.key, "sample"), self._generators.own
             seeder = self._seeders["sample"] = SampleSeeder(key, held, self._config.dataset)
@@ -167,7 +167,7 @@ class ConcurrentSeeding(SampleSeeding):
         if step == "shared" and not self._has_warned:
             self._shared = self._generators.snapshot()
 
-    def before_sample(self, row: int) -> None:  # type: ignore[override]
+    def before_sample(self, row: int) -> None:
         key, position, _ = self._place
         row = row if self.replaced_row is None else self.replaced_row
         current_sample.set(samples_in_flight(Place(key, position + row), 1)[0])

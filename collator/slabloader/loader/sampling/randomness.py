@@ -91,7 +91,8 @@ def _numpy_by_setter(generator: np.random.RandomState, state: bytes) -> None:
         generator.set_state(json.loads(state[1:]))
     else:
         key = np.frombuffer(state, np.uint32, 624, 1)
-        generator.set_state(("MT19937", key, *_NUMPY_TAIL.unpack(state[1 + _KEY_BYTES :])))
+        position, has_gauss, gauss = _NUMPY_TAIL.unpack(state[1 + _KEY_BYTES :])
+        generator.set_state(("MT19937", key, position, has_gauss, gauss))
 
 
 def _numpy_in_place(generator: np.random.RandomState, gauss_offset: int) -> _Access:
