@@ -1,3 +1,4 @@
+#define _GNU_SOURCE
 #include "jpeg_decode.h"
 
 #include <dlfcn.h>
@@ -46,14 +47,17 @@ static bool in_session(bool (*work)(decompressor *, void *), void *context) {
 
 const char *jpeg_borrow(const char *path) {
     void *handle = dlopen(path, RTLD_LAZY | RTLD_NOLOAD); /* It is never closed, as Python never unloads a module. */
-    if (!handle) return "a shared object";
+    if (!handle) return "is not in a shared object";
 #define FIND(result, name, parameters) \
-    if (!(library.name = (result(*) parameters)dlsym(handle, "jpeg_" #name))) return "jpeg_" #name;
+    if (!(library.name = (result(*) parameters)dlsym(handle, "jpeg_" #name))) return "does not export jpeg_" #name;
     LIBJPEG_FUNCTIONS(FIND)
+    /* A library in the global scope takes over the calls that this one makes to itself, and their states differ. */
+    void *global = dlsym(RTLD_DEFAULT, "jpeg_CreateDecompress");
+    if (global && global != (void *)library.CreateDecompress) return "is overridden by another one, as by LD_PRELOAD";
     library.version = VERSION_62, library.decompressor_bytes = DECOMPRESSOR_BYTES_62;
     if (in_session(NULL, NULL)) return NULL;
     library.version = VERSION_80, library.decompressor_bytes = DECOMPRESSOR_BYTES_80;
-    return in_session(NULL, NULL) ? NULL : "a known binary interface";
+    return in_session(NULL, NULL) ? NULL : "has a binary interface that we do not know";
 }
 
 typedef struct {

@@ -5,7 +5,7 @@
 #include "jpeg_scan.h"
 
 /* Finds the library among the dependencies of a shared object that is already loaded. It must succeed before
- * the first decoding, and must not run during one. Returns NULL, or what is missing. */
+ * the first decoding, and must not run during one. Returns NULL, or what is wrong with the library. */
 const char *jpeg_borrow(const char *path);
 
 /* `part` lies inside the image, and `pixels` then lives in `scratch`. False after any error or warning of

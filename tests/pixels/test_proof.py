@@ -1,5 +1,6 @@
 """A library that is not the one we know gives a reason, and never other pixels."""
 
+import ctypes.util
 import os
 import pickle
 import random
@@ -140,6 +141,14 @@ def test_without_pillow_the_rest_works(monkeypatch):
     monkeypatch.setitem(sys.modules, "PIL", None)
     assert pixels.why_no_decoder() == "Pillow is not installed"
     assert pixels.open_jpeg(FILE) is None and pixels.resizer("bilinear", "torch")
+
+
+@pytest.mark.skipif(not ctypes.util.find_library("jpeg"), reason="needs the system's libjpeg")
+def test_a_preloaded_libjpeg_is_not_mixed_with_that_of_pillows_wheel():
+    program = "from slabloader import pixels; print(pixels.why_no_decoder())"
+    environment = os.environ | {"LD_PRELOAD": ctypes.util.find_library("jpeg")}
+    output = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
+    assert output == "Pillow's libjpeg is overridden by another one, as by LD_PRELOAD\n"
 
 
 def test_outside_linux_there_is_a_reason():

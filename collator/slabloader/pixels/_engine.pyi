@@ -68,6 +68,6 @@ class Renderer:
         """
 
 def borrow_libjpeg(path: bytes) -> str | None:
-    """Takes the library from a loaded shared object that uses it. Returns what is missing, if anything."""
+    """Takes the library from a loaded shared object that uses it. Returns what is wrong, if anything."""
 
 def scan_jpeg(data: bytes) -> Jpeg | None: ...

@@ -60,8 +60,8 @@ def _prove_decoder() -> None:
     version = getattr(images.core, "libjpeg_turbo_version", None)
     if version is None or release_of(version) < _OLDEST_LIBRARY:
         raise Unproven("Pillow was not built with libjpeg-turbo 2.1 or later")
-    if (missing := borrow_libjpeg(os.fsencode(images.core.__file__))) is not None:
-        raise Unproven(f"Pillow's libjpeg cannot be borrowed, for want of {missing}")
+    if (fault := borrow_libjpeg(os.fsencode(images.core.__file__))) is not None:
+        raise Unproven(f"Pillow's libjpeg {fault}")
     from PIL.JpegImagePlugin import JpegImageFile  # Image.open would import the other formats too.
 
     for data in _samples(images):

@@ -61,11 +61,11 @@ cdef bint has_library = False
 
 def borrow_libjpeg(bytes path):
     global has_library
-    cdef const char *missing = NULL
+    cdef const char *fault = NULL
     if not has_library:
-        missing = jpeg_borrow(path)
-    has_library = missing == NULL
-    return None if has_library else missing.decode()
+        fault = jpeg_borrow(path)
+    has_library = fault == NULL
+    return None if has_library else fault.decode()
 
 
 def scan_jpeg(bytes data not None):
