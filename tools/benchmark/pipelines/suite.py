@@ -12,7 +12,6 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from slabwatch import linux
-from slabwatch.units import format_size
 from tools.benchmark import goals
 from tools.benchmark.isolation import TrialFailed
 from tools.benchmark.pipelines import common, files, rewrites, trainer
@@ -27,7 +26,7 @@ _GOALS = {"imagenet": 4, "imagenet_eval": 4, "cifar": 30, "v2": 3.5, "v2_pure": 
 _GOALS |= {"own_dataset": 3, "timm_randaugment": 2.5, "multi_crop": 3.5, "segmentation": 2.5, "diffusion": 2}
 _GOALS |= {"tar_stream": 2, "packed_text": 10, "padded_text": 10, "graphs": 5, "timm_prefetcher": 2}
 _CACHED_GOAL, _MEDIAN_GOAL = 12, 3.5
-_PATIENCE_S, _EXIT_S, _MEMORY_INTERVAL_S = 600, 20, 0.25
+_PATIENCE_S, _EXIT_S = 600, 20
 _ENVIRONMENT = {
     "PYTHONHASHSEED": "0",
     "PYTHONWARNINGS": "ignore:This DataLoader will create",
@@ -71,17 +70,10 @@ class _Side:
             socket.send_fds(requests, [b"1"], [theirs.fileno()])
         self._connection = Connection(ours.detach())
         self._connection.send(order)
-        self._pid, self.worker_bytes = self._receive(), 0
+        self._pid = self._receive()
 
     def begin_epoch(self):
         self._connection.send(True)
-
-    def has_answered(self):
-        return self._connection.poll()
-
-    def measure_workers(self):
-        """The largest private memory so far. Batches are shared memory on both sides, and do not count."""
-        self.worker_bytes = max([self.worker_bytes, *map(linux.private_memory, linux.descendants(self._pid))])
 
     def end_epoch(self):
         if isinstance(answer := self._receive(), str):
@@ -116,17 +108,6 @@ def check_equal(expected, found):
         raise TrialFailed("the generators differ from torch's after the epoch")
 
 
-def _first_epoch(sides):
-    """It is not timed, so all sides build their loaders and run it at once."""
-    for side in sides:
-        side.begin_epoch()
-    deadline = time.monotonic() + _PATIENCE_S
-    while not all(side.has_answered() for side in sides) and time.monotonic() < deadline:
-        time.sleep(_MEMORY_INTERVAL_S)
-        for side in sides:
-            side.measure_workers()
-
-
 def _race(name, trainers, options, notes):
     plans = {each: (trainers[each], name, None) for each in trainers if each != CACHED or name in _WITH_CACHE}
     plans |= {each: (trainers[TORCH], name, each) for each in rewrites.of(name)}
@@ -135,25 +116,27 @@ def _race(name, trainers, options, notes):
             each: stack.enter_context(contextlib.closing(_Side(*plan, options.shrink, options.photos)))
             for each, plan in plans.items()
         }
-        seconds = {each: [] for each in sides}
-        _first_epoch(sides.values())
+        figures = {each: [] for each in sides}
+        for side in sides.values():  # The first epoch is not timed, so all run it at once.
+            side.begin_epoch()
         for turn in range(options.rounds + 1):
-            for each in list(seconds):
+            for each in list(figures):
                 try:
                     if turn:
                         sides[each].begin_epoch()
-                    lasted, seen = sides[each].end_epoch()
+                    figure, seen = sides[each].end_epoch()
                     if each == TORCH:
                         expected = seen
                     elif each in trainers:
                         check_equal(expected, seen)
-                    seconds[each] += [lasted] * bool(turn)
+                    figures[each].append(figure)
                 except TrialFailed as error:
                     if each not in rewrites.PEERS:
                         raise TrialFailed(f"{name}, {each}, epoch {turn}: {error}") from None
                     notes.add(f"{each} is left out: {str(error).splitlines()[-1][:200]}")
-                    del seconds[each]
-        return {"seconds": seconds, "worker_bytes": {each: sides[each].worker_bytes for each in (TORCH, RUN)}}
+                    del figures[each]
+    seconds = {each: found[1:] for each, found in figures.items()}
+    return {"seconds": seconds, "memory": {each: figures[each][0] for each in (TORCH, RUN)}}
 
 
 def speed_up(result, side=RUN):
@@ -190,7 +173,8 @@ def _sections(results, photos, notes):
             "with and without `slabloader run`. They have 2 persistent workers unless it says otherwise, and "
             f"their JPEG files are {source}. Every byte and stride of the first epoch is equal, and so are a "
             "value from every page of the timed epochs and the generators after each. Times are milliseconds "
-            "an epoch. A worker's memory is the peak of what it does not share, on torch and then on slabs. "
+            "an epoch. Memory is the peak of what a process does not share, on torch and then on slabs, "
+            "where the other processes include the supervisor. "
             f"The median speed-up is {times(middle)}."
         )
         yield section("Common pipelines", intro, _table(usual))
@@ -219,14 +203,12 @@ def _pixels(side):
 
 def _table(results):
     def row(name, found):
-        memory = " / ".join(map(format_size, found["worker_bytes"].values()))
         seconds = (spread(found["seconds"][each]) for each in (TORCH, RUN))
-        return [
-            PIPELINES[name][0],
-            *seconds,
-            times(speed_up(found)),
-            memory * bool(found["worker_bytes"][TORCH]),
-        ]
+        theirs, ours = (
+            {key: size / 2**20 for key, size in each.items()} for each in found["memory"].values()
+        )
+        memory = (f"{theirs[key]:.0f} / {ours[key]:.0f}" if theirs["worker"] else "" for key in theirs)
+        return [PIPELINES[name][0], *seconds, times(speed_up(found)), *memory]
 
-    header = "pipeline", TORCH, RUN, "speed-up", "a worker's memory"
+    header = "pipeline", TORCH, RUN, "speed-up", "a worker, MiB", "other processes, MiB"
     return table(header, [row(*each) for each in results.items()])

@@ -7,10 +7,12 @@ runs an epoch whenever it is asked to. That way the sides take turns, and none w
 import contextlib
 import hashlib
 import multiprocessing
+import os
 import pickle
 import random
 import socket
 import sys
+import time
 import traceback
 import zlib
 from collections.abc import Mapping
@@ -19,10 +21,12 @@ from multiprocessing.connection import Connection
 import numpy as np
 import torch
 
+from slabwatch import linux
 from tools.benchmark.consumer import WrongBatches, timed_epoch
 from tools.benchmark.pipelines import common, files, libraries, rewrites
 
 PIPELINES = common.PIPELINES | libraries.PIPELINES
+_MEMORY_INTERVAL_S = 0.1
 
 
 def described(value):
@@ -51,18 +55,45 @@ def _generators():
     return hashlib.sha256(pickle.dumps(states) + torch.get_rng_state().numpy().tobytes()).hexdigest()
 
 
+class _Memory:
+    """The peaks of private memory: of one worker, and of all other processes below the trainer together.
+
+    Batches are shared memory on both sides, and do not count.
+    """
+
+    def __init__(self, arguments):
+        self._workers = multiprocessing.RawArray("q", arguments["num_workers"])
+        self._theirs, self._due = arguments.get("worker_init_fn"), 0.0
+        self.peaks = {"worker": 0, "helpers": 0}
+
+    def worker_init_fn(self, number):
+        self._workers[number] = os.getpid()
+        if self._theirs is not None:
+            self._theirs(number)
+
+    def measure(self, is_last=False):
+        if self._workers and all(self._workers) and (is_last or time.monotonic() > self._due):
+            used = {pid: linux.private_memory(pid) for pid in linux.descendants(os.getpid())}
+            found = {"worker": max(used.pop(pid) for pid in self._workers), "helpers": sum(used.values())}
+            self.peaks = {key: max(self.peaks[key], found[key]) for key in found}
+            self._due = time.monotonic() + _MEMORY_INTERVAL_S
+
+
 def _epochs(name, size):
-    """Gives each epoch's seconds, and what must be equal on all sides. The first is not timed."""
+    """Gives each epoch's seconds, and what must be equal on all sides. The first gives memory instead."""
     _seed(0)
     dataset, arguments = PIPELINES[name][1](size)
-    loader = torch.utils.data.DataLoader(
-        dataset, **arguments, persistent_workers=arguments["num_workers"] > 0
-    )
+    memory, batches = _Memory(arguments), []
+    arguments |= {"persistent_workers": arguments["num_workers"] > 0, "worker_init_fn": memory.worker_init_fn}
+    loader = torch.utils.data.DataLoader(dataset, **arguments)
     _seed(0)
-    batches = [described(batch) for batch in loader]
+    for batch in loader:
+        batches.append(described(batch))
+        memory.measure()
+    memory.measure(is_last=True)
     if (ours := sys.modules.get("slabloader")) and not ours.report()[-1]["accelerated"]:
         raise WrongBatches(f"it stayed on torch, because {ours.report()[-1]['reason']}")
-    yield None, {"batches": batches, "generators": _generators()}
+    yield memory.peaks, {"batches": batches, "generators": _generators()}
     for number in range(1, sys.maxsize):
         _seed(number)
         seconds = timed_epoch(loader, seen := [])
@@ -72,7 +103,7 @@ def _epochs(name, size):
 def _serve(fd):
     with Connection(fd) as suite, contextlib.suppress(EOFError, ConnectionError):
         name, rewrite, shrink, files.real_photos = suite.recv()
-        suite.send(multiprocessing.current_process().pid)
+        suite.send(os.getpid())
 
         def size(full):
             return max(1, full // shrink)
