@@ -50,8 +50,10 @@ def _slots_of(kind: type) -> list[Any]:
 
 def container_of(value: Any) -> Any:
     """The built-in container from which its class derives, or else None."""
-    kind = type(value)
-    return next((each for each in CONTAINERS if issubclass(kind, each)), None)
+    for base in CONTAINERS:
+        if issubclass(type(value), base):
+            return base
+    return None
 
 
 def items_of(value: Any) -> Iterable[tuple[Any, Any]]:

@@ -170,14 +170,17 @@ class _Search:
 
         def add(prefix: str, parts: Parts) -> None:
             for name, part in parts if len(queue) < most else ():
-                is_new = id(part) not in seen and (id(part) not in outer or is_own_generator(part))
-                if is_new and self._is_wanted_array(part):
-                    self._arrays.setdefault(id(part), (f"{prefix}{_brief(name)}", part))
-                elif is_new and _may_hold_more(part):
+                if (kind := type(part)) is str or kind is int or part is None:  # These are most parts.
+                    continue
+                if id(part) in seen or (id(part) in outer and not is_own_generator(part)):
+                    continue
+                if _may_hold_more(part):
                     seen[id(part)] = part
                     queue.append((f"{prefix}{_brief(name)}", part))
                     if len(queue) == most:
                         return
+                elif self._is_wanted_array(part):
+                    self._arrays.setdefault(id(part), (f"{prefix}{_brief(name)}", part))
 
         add("", roots)
         for path, value in queue:
@@ -186,7 +189,8 @@ class _Search:
                     yield path, value
                 if is_own_generator(value):
                     continue
-                add(f"{path}.", self._items(value))
+                if base := container_of(value):
+                    add(f"{path}.", self._items(value, base.__len__(value)))
                 add(f"{path}.", self._parts(value))
                 if type(value) is types.FunctionType and self._follows_code:
                     if put_off is not None and is_library_code(value.__code__):
@@ -197,11 +201,9 @@ class _Search:
                 if is_from_a_handler(error):
                     raise
 
-    def _items(self, value: Any) -> Parts:
-        if (base := container_of(value)) is None:
-            return ()
+    def _items(self, value: Any, length: int) -> Parts:
         most = _MOST_OBJECTS
-        if base.__len__(value) > _MOST_ITEMS and not self._leads_on(first := next(iter(items_of(value)))[1]):
+        if length > _MOST_ITEMS and not self._leads_on(first := next(iter(items_of(value)))[1]):
             most = _MOST_ATTRIBUTES if self._is_wanted_array(first) else 0
         return list(itertools.islice(items_of(value), most))
 
