@@ -80,25 +80,39 @@ AVX2 static void convolve(uint8_t *dst, int64_t dst_step, const uint8_t *src, in
     else convolve_lines(dst, dst_step, src, src_step, bytes, *by, false);
 }
 
-/* Four perfect shuffles transpose 16 by 16 bytes. Each half of a vector does so for 16 of the 32 lines. */
-AVX2 INLINE void transpose_tile(uint8_t *dst, int64_t dst_step, const uint8_t *src, int64_t src_step) {
-    __m256i now[16], next[16];
-#pragma GCC unroll 16
-    for (int i = 0; i < 16; i++)
-        now[i] = _mm256_inserti128_si256(_mm256_castsi128_si256(load_16(src + i * src_step)),
-                                         load_16(src + (i + 16) * src_step), 1);
-#pragma GCC unroll 4
-    for (int round = 0; round < 4; round++) {
+/* Hides a pointer's value from the compiler, which would otherwise keep a tile's 48 addresses on the stack. */
+#define ADVANCE(pointer, step) __asm__("" : "=r"(pointer) : "0"(pointer + step))
+
+/* Three perfect shuffles turn 8 lines of 16 bytes into 16 lines of 8, two in each vector. The upper halves of
+ * the vectors do the same for the lines that lie 16 further down. */
+AVX2 INLINE void transpose_8_lines(__m256i *now, const uint8_t *src, int64_t step) {
 #pragma GCC unroll 8
-        for (int i = 0; i < 8; i++) {
-            next[2 * i] = _mm256_unpacklo_epi8(now[i], now[i + 8]);
-            next[2 * i + 1] = _mm256_unpackhi_epi8(now[i], now[i + 8]);
-        }
-#pragma GCC unroll 16
-        for (int i = 0; i < 16; i++) now[i] = next[i];
+    for (int i = 0; i < 8; i++) {
+        now[i] = _mm256_inserti128_si256(_mm256_castsi128_si256(load_16(src)), load_16(src + 16 * step), 1);
+        ADVANCE(src, step);
     }
-#pragma GCC unroll 16
-    for (int i = 0; i < 16; i++) _mm256_storeu_si256((__m256i *)(dst + i * dst_step), now[i]);
+#pragma GCC unroll 3
+    for (int round = 0; round < 3; round++) {
+        __m256i next[8];
+        for (int i = 0; i < 4; i++) {
+            next[2 * i] = _mm256_unpacklo_epi8(now[i], now[i + 4]);
+            next[2 * i + 1] = _mm256_unpackhi_epi8(now[i], now[i + 4]);
+        }
+        for (int i = 0; i < 8; i++) now[i] = next[i];
+    }
+}
+
+/* 32 lines of 16 bytes. */
+AVX2 INLINE void transpose_tile(uint8_t *dst, int64_t dst_step, const uint8_t *src, int64_t src_step) {
+    __m256i upper[8], lower[8];
+    transpose_8_lines(upper, src, src_step);
+    transpose_8_lines(lower, src + 8 * src_step, src_step);
+#pragma GCC unroll 8
+    for (int i = 0; i < 8; i++) {
+        _mm256_storeu_si256((__m256i *)dst, _mm256_unpacklo_epi64(upper[i], lower[i]));
+        _mm256_storeu_si256((__m256i *)(dst + dst_step), _mm256_unpackhi_epi64(upper[i], lower[i]));
+        ADVANCE(dst, 2 * dst_step);
+    }
 }
 
 AVX2 static void transpose(uint8_t *dst, int64_t dst_step, const uint8_t *src, int64_t src_step, int64_t lines,

@@ -3,6 +3,7 @@
 #include "weights.h"
 
 #include <math.h>
+#include <string.h>
 
 enum { FULL_PRECISION = 22 };
 
@@ -20,25 +21,23 @@ INLINE double response(filter kind, double x) {
     return 0;
 }
 
-/* Fills `shares`, which add up to one, and returns the inputs that they belong to. */
-static span share_out(const axis *along, int64_t output, double *shares) {
+/* Fills `shares`, which add up to one, raises `largest` to them, and returns the inputs that they belong to. */
+INLINE taps share_out(const axis *along, int64_t output, double *shares, double *largest) {
     double centre = (output + 0.5) * along->scale, total = 0;
     int64_t first = most((int64_t)(centre - along->support + 0.5), 0);
     int64_t count = least(least((int64_t)(centre + along->support + 0.5), along->inputs) - first, along->most_taps);
     for (int64_t at = 0; at < count; at++)
         total += shares[at] = response(along->kind, fabs((first + at - centre + 0.5) * along->shrink));
-    for (int64_t at = 0; at < count; at++) shares[at] /= total;
-    return (span){first, count};
+    for (int64_t at = 0; at < count; at++) {
+        shares[at] /= total;
+        *largest = shares[at] > *largest ? shares[at] : *largest;
+    }
+    return (taps){first, count};
 }
 
-/* All outputs count, also those that are not wanted. */
-static int short_precision(const axis *along, int64_t outputs, double *shares) {
-    double largest = 0;
-    for (int64_t output = 0; output < outputs; output++)
-        for (int64_t at = share_out(along, output, shares).size; at--;)
-            largest = shares[at] > largest ? shares[at] : largest;
+static int short_precision(double largest_share) {
     int precision = 0;
-    while (precision < FULL_PRECISION && (int)(0.5 + largest * (2 << precision)) <= INT16_MAX) precision++;
+    while (precision < FULL_PRECISION && (int)(0.5 + largest_share * (2 << precision)) <= INT16_MAX) precision++;
     return precision;
 }
 
@@ -48,28 +47,28 @@ bool compute_weights(weights *result, filter kind, int64_t inputs, int64_t outpu
     double scale = (double)inputs / outputs, widening = scale > 1 ? scale : 1;
     double support = (kind.is_bicubic ? 2 : 1) * widening;
     axis along = {kind, inputs, least(2 * (int64_t)ceil(support) + 1, inputs), scale, support, 1 / widening};
-    int64_t stride = along.most_taps + 1, count = wanted.size;
+    /* Torch's precision depends on all outputs, also on those that are not wanted. */
+    span computed = kind.is_short ? (span){0, outputs} : wanted;
+    int64_t stride = along.most_taps + 1, count = computed.size * stride;
 
-    double *shares = reserve(scratch, stride * sizeof(double) + count * (sizeof(taps) + 2 * stride * sizeof(int16_t)));
+    double *shares = reserve(scratch, count * (sizeof(double) + 2 * sizeof(int16_t)) + computed.size * sizeof(taps));
     if (!shares) return false;
-    taps *all = (taps *)(shares + stride);
-    int16_t *high = (int16_t *)(all + count), *low = high + count * stride;
-    int precision = kind.is_short ? short_precision(&along, outputs, shares) : FULL_PRECISION;
-    double unit = 1 << precision;
+    taps *all = (taps *)(shares + count);
+    int16_t *high = (int16_t *)(all + computed.size), *low = high + count;
+    memset(shares, 0, count * sizeof(double));
+    double largest = 0;
+    for (int64_t at = 0; at < computed.size; at++)
+        all[at] = share_out(&along, computed.start + at, shares + at * stride, &largest);
 
-    int64_t start = 0, end = 0;
-    for (int64_t output = 0; output < count; output++) {
-        span from = share_out(&along, wanted.start + output, shares);
-        if (!output) start = from.start;
-        end = end_of(from);
-        int16_t *highs = high + output * stride, *lows = low + output * stride;
-        for (int64_t at = 0; at < from.size; at++) {
-            int32_t weight = rounded(shares[at] * unit);
-            highs[at] = kind.is_short ? weight : weight >> 8, lows[at] = weight & 255;
-        }
-        highs[from.size] = lows[from.size] = 0;
-        all[output] = (taps){from.start - start, from.size};
+    int precision = kind.is_short ? short_precision(largest) : FULL_PRECISION, low_bits = kind.is_short ? 0 : 8;
+    int64_t skipped = wanted.start - computed.start;
+    all += skipped, shares += skipped * stride;
+    for (int64_t at = 0; at < wanted.size * stride; at++) {
+        int32_t weight = rounded(shares[at] * (1 << precision));
+        high[at] = weight >> low_bits, low[at] = weight & 255;
     }
-    *result = (weights){count, stride, precision, {start, end - start}, all, high, kind.is_short ? NULL : low};
+    span reads = {all[0].first, all[wanted.size - 1].first + all[wanted.size - 1].count - all[0].first};
+    for (int64_t at = 0; at < wanted.size; at++) all[at].first -= reads.start;
+    *result = (weights){wanted.size, stride, precision, reads, all, high, kind.is_short ? NULL : low};
     return true;
 }
