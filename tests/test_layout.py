@@ -114,7 +114,8 @@ def test_importing_slabloader_imports_no_framework_and_draws_no_random_number():
     program = (
         "import sys, torch; before = torch.get_rng_state(); known = set(sys.modules); import slabloader; "
         "assert torch.equal(before, torch.get_rng_state()); "
-        "print(*{'accelerate', 'transformers', 'lightning', 'rich', 'cuda'} & set(sys.modules) - known)"
+        "print(*{'accelerate', 'transformers', 'datasets', 'lightning', 'rich', 'cuda'}"
+        " & set(sys.modules) - known)"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == []
 

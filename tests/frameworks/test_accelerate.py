@@ -1,6 +1,4 @@
 import io
-import subprocess
-import sys
 
 import psutil
 import pytest
@@ -38,13 +36,6 @@ def make(kind, mode="sharded", seed=0, **arguments):
     if mode.startswith("stream"):
         return kind(Stream(16), batch_size=2, **arguments)
     return kind(Augmented(14), batch_size=2, shuffle=True, **arguments)
-
-
-def test_slabloader_imports_no_framework():
-    code = "import sys, slabloader; print(*{name.partition('.')[0] for name in sys.modules})"
-    imported = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
-    assert "torch" in imported.stdout.split()
-    assert not {"accelerate", "transformers", "lightning", "datasets"} & set(imported.stdout.split())
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

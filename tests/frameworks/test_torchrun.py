@@ -10,7 +10,6 @@ import pytest
 import torch
 
 from slabloader import Collator, DataLoader
-from tests.frameworks import torchrun_checks
 from tests.frameworks.data import Augmented, seed_all
 from tests.frameworks.ranks import in_ranks, run_in_ranks
 from tests.supervisor.programs import REPOSITORY, Programs, job
@@ -28,13 +27,6 @@ def programs(monkeypatch, tmp_path_factory):
     started = Programs(folder)
     yield started
     started.end_all()
-
-
-def test_two_ranks(programs):
-    ended = programs.start(*TORCHRUN, "-m", torchrun_checks.__name__, cwd=REPOSITORY).finish(timeout=100)
-    assert ended.code == 0, ended.err
-    passed = {f"rank {rank} passed {check.__name__}" for rank in (0, 1) for check in torchrun_checks.CHECKS}
-    assert {line for line in ended.out.splitlines() if line.startswith("rank ")} == passed
 
 
 @pytest.mark.parametrize("workers", [0, 2])

@@ -228,15 +228,25 @@ def test_a_peek_inside_the_loop_does_not_take_over_the_state(later_batches, work
     assert (indices_of(loader), logged(caplog)) == (rest, [])
 
 
-def test_a_whole_pass_inside_the_loop_cannot_be_saved_until_the_loop_goes_on():
-    loader = DataLoader(range(10), 2)
+@pytest.mark.parametrize("taken", [1, 3])
+def test_a_whole_pass_inside_the_loop_cannot_be_saved_until_the_loop_goes_on(taken):
+    loader, optimizer = DataLoader(range(10), 2), torch.optim.SGD([torch.zeros(1)])
     iterator = iter(loader)
-    next(iterator), next(iterator), next(iterator), list(loader)
+    list(itertools.islice(iterator, taken)), list(loader), optimizer.step()
     with pytest.raises(RuntimeError, match="earlier iterator"):
         loader.state_dict()
     next(iterator)
     loader.load_state_dict(loader.state_dict())
-    assert torch.cat(list(loader)).tolist() == [8, 9]
+    assert torch.cat(list(loader)).tolist() == list(range(2 * taken + 2, 10))
+
+
+def test_a_look_that_is_kept_does_not_hinder_saving_an_epoch_that_was_trained_on(caplog):
+    loader, optimizer = DataLoader(range(10), 2), torch.optim.SGD([torch.zeros(1)])
+    next(kept := iter(loader))
+    for _ in loader:
+        optimizer.step()
+    assert loader.state_dict()["epoch"]["finished"] and logged(caplog) == []
+    del kept
 
 
 def test_a_generator_that_is_not_made_again_is_refused():

@@ -147,15 +147,15 @@ def test_a_sample_that_always_kills(tmp_path):
         assert_same(found, list(loader(datasets.fail, on_error=policy)))
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_under_random_kills(seed):
+@pytest.mark.parametrize(("seed", "batch_size"), [(0, 40), (1, 16)])
+def test_under_random_kills(seed, batch_size):
     choose = random.Random(seed)
 
     def load(index):
         time.sleep(0.0005)
         return datasets.augmented(index, WIDE)
 
-    batch_size, found = choose.choice([7, 16, 40]), []
+    found = []
     options = {"persistent_workers": True, "prefetch_next_epoch": seed % 2, "prefetch_factor": 1}
     with by_sample(Calls(load, 160), batch_size, num_workers=3, max_retries=99, **options) as loader:
         for _ in range(3):

@@ -75,10 +75,10 @@ def test_the_workers_change_no_bit(program, monkeypatch, caplog):
     assert [text for text in logged(caplog) if "prefetch_next_epoch has no effect" not in text] == []
 
 
-@pytest.mark.parametrize("method", ["spawn", "forkserver"])
-def test_nor_does_their_start_method(method, monkeypatch):
+def test_nor_does_their_start_method(monkeypatch):
+    """Spawned workers get the same pickle as these, and would each import torch."""
     always_split(monkeypatch)
-    loader = by_sample(Augmented(width=5000), num_workers=2, multiprocessing_context=method)
+    loader = by_sample(Augmented(width=5000), num_workers=2, multiprocessing_context="forkserver")
     assert_same(list(loader), list(by_sample(Augmented(width=5000))))
 
 

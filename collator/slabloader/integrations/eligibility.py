@@ -29,7 +29,7 @@ def reason_to_stay(loader: Any, options: Options) -> str | None:
         config = read_config(loader, options)
         reason = _about_the_class(kind) or _about_the_workers(loader) or _about_batching(loader, config)
         return reason or private_use(bool(config.workers))
-    except Exception as error:  # torch gets to accept it, or to refuse it in its own words
+    except Exception as error:  # Torch gets to accept it, or to refuse it in its own words.
         return f"its attributes are not those of torch's loader ({type(error).__name__}: {error})"
 
 
@@ -88,7 +88,7 @@ def _about_batching(loader: Any, config: Config) -> str | None:
         return "it overrides how torch reads and batches its dataset"
     if not callable(loader.collate_fn):
         return f"collate_fn is {loader.collate_fn!r}"
-    if config.is_stream:  # torch takes the number and the sizes of a stream's batches from the sampler
+    if config.is_stream:  # Torch takes the number and the sizes of a stream's batches from the sampler.
         sampler = torch_internals.index_sampler(loader)
         if config.batched and type(sampler) is BatchSampler and sampler.batch_size == loader.batch_size:
             sampler = sampler.sampler

@@ -103,7 +103,7 @@ class TrainerMixin:
 
     def __init__(self, *args: Any, loader_options: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
         self.loader_options = {**self.loader_options, **(loader_options or {})}
-        _template(self.loader_options)  # refuses bad options before the model is set up
+        _template(self.loader_options)  # This refuses bad options before the model is set up.
         super().__init__(*args, **kwargs)
 
     def get_train_dataloader(self, *args: Any, **kwargs: Any) -> Any:
@@ -196,13 +196,13 @@ def _count_skips(base: DataLoader[Any]) -> None:
 class _Kept:
     """What changes in accelerate's wrapper, which always holds the next batch, to know the last one."""
 
-    _is_accelerate_prepared = True  # or preparing it again would shard it twice
+    _is_accelerate_prepared = True  # Otherwise preparing it again would shard it twice.
     base_dataloader: DataLoader[Any]
     iteration: int
     end_of_dataloader: bool
     use_stateful_dataloader: bool
     _running_epoch: int | None = None
-    _spent_epoch: int | None = None  # a loaded state was saved inside the loop, at this epoch's last batch
+    _spent_epoch: int | None = None  # A loaded state was saved inside the loop, at this epoch's last batch.
 
     def __iter__(self) -> Iterator[Any]:
         if self._spent_epoch == self.iteration:
@@ -237,9 +237,9 @@ class _Kept:
         position = hooks.position(self.base_dataloader)
         is_over = self.end_of_dataloader or (position is not None and position.is_over)
         iteration, is_spent = self.iteration, self._spent_epoch == self.iteration
-        if is_over and self._running_epoch == iteration:  # still inside the loop
+        if is_over and self._running_epoch == iteration:  # The caller is still inside the loop.
             if self.use_stateful_dataloader:
-                iteration += 1  # as accelerate does with the loader that this option gives
+                iteration += 1  # So does accelerate, with the loader that this option gives.
             else:
                 is_spent = True
         loader = hooks.save(self.base_dataloader, Checkpoint(is_over, batches_held=1))

@@ -18,7 +18,7 @@ from slabloader.loader.dataloader import DataLoader
 from slabloader.loader.hooks import MOST_HELD, Checkpoint, Saved, is_in_mid_epoch, is_stateful, seal, verify
 from slabloader.torch_internals import distributed_store
 
-_FRAMES_SEARCHED = 16  # iter() is ten calls below the fit loop, and a subclass may add some
+_FRAMES_SEARCHED = 16  # The fit loop is ten calls above iter(), and a subclass may add some.
 _PACKAGES = ("lightning.pytorch.", "pytorch_lightning.")
 _OTHER_RANKS_TIMEOUT = datetime.timedelta(seconds=60)
 _OR_AFRESH = (
@@ -32,8 +32,8 @@ _ENDED_EARLY = (
 
 
 class _Resume(NamedTuple):
-    step: int  # how many batches had been trained on
-    refused: int  # how many on_train_batch_start had turned down, each of which ends an epoch
+    step: int  # So many batches had been trained on.
+    refused: int  # So many had been turned down by on_train_batch_start, which ends an epoch.
     saved: Saved
 
 
@@ -211,7 +211,7 @@ def _set_epochs(loop: Any, begun: int, processed: int, completed: int, restartin
 def _reopen_epoch(loop: Any) -> None:
     """Lightning counts an epoch that was cut short as done, and a last batch that failed as trained on."""
     is_counted = _is_counted(loop)
-    if _batches_done(loop) or not is_counted:  # or else it has yet to begin this epoch
+    if _batches_done(loop) or not is_counted:  # Otherwise it has yet to begin this epoch.
         done = loop.epoch_progress.current.processed - is_counted
         _set_epochs(loop, done + 1, done, done, restarting=True)
         loop.epoch_loop.batch_progress.is_last_batch = False
@@ -266,11 +266,11 @@ def _checkpoint(loader: Any, loop: Any) -> dict[str, Any]:
         return saved.as_given()
     progress = loop.epoch_loop.batch_progress
     begun, fetcher = progress.current.ready, loop._data_fetcher
-    if hasattr(fetcher, "batches"):  # a step is not `ready` until its batch is on the device
+    if hasattr(fetcher, "batches"):  # A step is not `ready` until its batch is on the device.
         begun = max(begun, fetcher.fetched - len(fetcher.batches))
-    in_a_step = progress.current.processed < begun  # a resume repeats that step
+    in_a_step = progress.current.processed < begun  # A resume repeats that step.
     is_over = not in_a_step and (progress.is_last_batch or progress.current.ready >= loop.max_batches)
-    if is_over:  # perhaps by limit_train_batches
+    if is_over:  # It may have been ended by limit_train_batches.
         hooks.finish_prefetched(loader)
     held = int(in_a_step)
     if (lead := hooks.notes(loader, _Notes).lead) is not None:

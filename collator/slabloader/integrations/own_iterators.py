@@ -22,7 +22,7 @@ from slabwatch.tallies import Tally
 _ABSENT = object()
 _REPLACED = "_slabloader_replaced"  # On a method of ours, it is what its class itself had under that name.
 _changed: "weakref.WeakSet[type]" = weakref.WeakSet()
-_tallies: dict[int, tuple["weakref.ref[Any]", Tally | None]] = {}  # by the iterator's id
+_tallies: dict[int, tuple["weakref.ref[Any]", Tally | None]] = {}  # The key is the iterator's id.
 
 
 def watch_subclasses(applies: Callable[[Any], bool]) -> None:
@@ -93,7 +93,7 @@ def _is_ours(kind: type) -> bool:
 
 
 def _replace_iter(kind: type, applies: Callable[[Any], bool]) -> None:
-    owner = next(each for each in kind.__mro__ if "__iter__" in vars(each))  # which may be a mixin
+    owner = next(each for each in kind.__mro__ if "__iter__" in vars(each))  # It may be a mixin.
     theirs = vars(owner)["__iter__"]
     if owner is DataLoader or _is_ours(owner):
         return
@@ -148,7 +148,7 @@ def _next(fetch: Callable[[], Any], tally: Tally | None) -> Any:
 
 
 def _delivered(batch: Any, tally: Tally | None) -> Any:
-    batch_delivered(0, 0.0, tally)  # its samples are unknown, and ours may have counted them further in
+    batch_delivered(0, 0.0, tally)  # Its samples are unknown, and ours may have counted them further in.
     return batch
 
 
@@ -164,7 +164,7 @@ def _generate(theirs: Generator[Any, Any, Any], tally: Tally | None) -> Generato
         try:
             resume = functools.partial(theirs.send, (yield box.pop()))
         except GeneratorExit:
-            del theirs, resume  # a traceback may keep this frame
+            del theirs, resume  # A traceback may keep this frame.
             raise
         except BaseException as error:
             resume = functools.partial(theirs.throw, error)

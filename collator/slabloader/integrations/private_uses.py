@@ -12,7 +12,7 @@ from slabloader.introspect.code import uses_in
 from slabloader.torch_internals import ITERATOR_STATE, NEXT_INDEX
 
 _PASSED_OVER = ("torch", "slabloader")
-_METHODS: dict[tuple[str, CodeType], list[CodeType]] = {}  # of the class that has this one
+_METHODS: dict[tuple[str, CodeType], list[CodeType]] = {}  # These are all methods of that one's class.
 
 
 def private_use(has_workers: bool) -> str | None:
@@ -39,7 +39,7 @@ def _calling_code() -> Iterator[CodeType]:
 
 def _methods_beside(code: CodeType, module: dict[str, object]) -> list[CodeType]:
     """By way of the module. Reading a frame's locals would keep them alive, and with them old batches."""
-    key = code.co_filename, code  # code that reads the same in two files is equal
+    key = code.co_filename, code  # Code that reads the same in two files is equal.
     if (methods := _METHODS.get(key)) is None:
         classes = [value for value in list(module.values()) if issubclass(type(value), type)]
         methods = _METHODS[key] = next((each for each in map(_methods_of, classes) if code in each), [])

@@ -22,13 +22,13 @@ class Record:
     loader: str
     source: str
     dataset: str
-    takes_options: bool  # slabloader.DataLoader could stand in its place, which it cannot for a subclass
+    takes_options: bool  # The drop-in could stand in its place, which it cannot for a subclass.
     reason: str | None = None
-    left_out: str | None = None  # says which option did not apply to it, and why
+    left_out: str | None = None  # This says which option did not apply to it, and why.
     rank: int | None = None
     stats: hooks.Stats = dataclasses.field(default_factory=hooks.Stats)
     gauge: Callable[[], dict[str, Any] | None] | None = None  # It is set once the loader has run on slabs.
-    pid: int = 0  # of the process that iterated it
+    pid: int = 0  # This process has iterated it.
 
     def statistics(self) -> dict[str, Any]:
         return (self.gauge and self.gauge()) or self.stats.as_dict(0, False, 0)
@@ -39,9 +39,10 @@ class Record:
 
 
 _iterated: list[Record] = []
-_by_loader: dict[int, tuple["weakref.ref[Any]", Record]] = {}  # by id, since a loader may be unhashable
-ON_RECORD: list[Callable[[], None]] = []  # called when one joins the report
-ON_ITER: list[Callable[[Any, Record], None]] = []  # called when one is about to give batches
+# A loader may be unhashable, so its id is the key.
+_by_loader: dict[int, tuple["weakref.ref[Any]", Record]] = {}
+ON_RECORD: list[Callable[[], None]] = []  # These are called when one joins the report.
+ON_ITER: list[Callable[[Any, Record], None]] = []  # These are called when one is about to give batches.
 
 
 def report() -> list[dict[str, Any]]:
@@ -127,6 +128,6 @@ class ConstructionNotice:
     def __get__(self, loader: Any, owner: type | None = None) -> Any:
         if loader is not None and id(loader) not in _by_loader and not isinstance(loader, StockLoader):
             record_of(loader)
-            if reason := own_iterator(type(loader)):  # nothing will tell when that is called
+            if reason := own_iterator(type(loader)):  # Nothing will tell when that is called.
                 _enter(loader, reason)
         return self._method.__get__(loader, owner)

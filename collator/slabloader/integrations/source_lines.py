@@ -1,6 +1,5 @@
 """Finds the line of the user's own code that led to a call."""
 
-import functools
 import os
 import sys
 from types import FrameType
@@ -8,16 +7,15 @@ from typing import Any
 
 import torch
 
+from slabloader.introspect.code import is_library_file
+
 _OURS = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__)))
-_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _REBUILDERS = ("accelerate", "lightning", "lightning_fabric", "pytorch_lightning")
 
 
-@functools.lru_cache(maxsize=4096)
 def _is_library(file: str) -> bool:
-    is_installed = not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))
-    is_launcher = os.path.dirname(file) == os.path.dirname(sys.executable) != ""  # such as `yolo`
-    return is_installed or is_launcher or file.startswith((_STANDARD_LIBRARY, "<frozen ", *_OURS))
+    is_launcher = os.path.dirname(file) == os.path.dirname(sys.executable) != ""  # One such is `yolo`.
+    return is_library_file(file) or is_launcher or file.startswith("<frozen ")
 
 
 def calling_line(loader: Any) -> tuple[str, bool]:

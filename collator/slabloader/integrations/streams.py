@@ -17,7 +17,7 @@ from torch.utils.data import get_worker_info
 
 from slabloader.loader.hooks import StreamSupport
 
-_DEEPEST = 200  # each map() or filter() of a stream is one more level
+_DEEPEST = 200  # Each map() or filter() of a stream is one more level.
 _WIDEST = 1000
 
 
@@ -141,10 +141,10 @@ class _SeededShuffle:
         return seed
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
-        if self._pid != os.getpid():  # in the worker of some other loader
+        if self._pid != os.getpid():  # This is the worker of some other loader.
             self.seed(None)
         generator = random.Random(self._seeds)
-        self._seeds = str(generator.getrandbits(64))  # for a pipeline that repeats itself
+        self._seeds = str(generator.getrandbits(64))  # A pipeline may repeat itself.
         return self._shuffle(*arguments, **{**options, "rng": generator})
 
 
@@ -180,7 +180,7 @@ class WebDatasetStreams(StreamSupport):
         if stage.kw.get("seed") is not None:
             stage.kw["seed"] = stage.kw["seed"] if pinned is None else pinned
             return stage.kw["seed"]
-        if stage.kw.get("rng") is not None or len(stage.args) > 2:  # a generator that the dataset holds
+        if stage.kw.get("rng") is not None or len(stage.args) > 2:  # The dataset holds its generator.
             return None
         if not isinstance(stage.f, _SeededShuffle):
             stage.f = _SeededShuffle(stage.f)

@@ -34,7 +34,7 @@ _UNSHARED = (
     "For multiprocessing data-loading, this could be caused by workers that each read the whole stream. "
     "Give each its own share, by torch.utils.data.get_worker_info()."
 )
-_FORGET_EVERY = 16  # batches, so that tiny ones do not pay for it
+_FORGET_EVERY = 16  # Old indices are dropped after so many batches, so that tiny ones do not pay for it.
 _TURN_S = 0.0005  # Another thread's next() looks this often whether the iterator has come free.
 
 
@@ -44,13 +44,13 @@ class State(enum.Enum):
     RESUMING --next()--> RUNNING --the data ends--> FINISHED
     """
 
-    RESUMING = enum.auto()  # a loaded state waits for next(), since Lightning calls set_epoch after iter()
+    RESUMING = enum.auto()  # A loaded state waits for next(), since Lightning calls set_epoch after iter().
     RUNNING = enum.auto()
     FINISHED = enum.auto()
     CLOSED = enum.auto()
 
 
-_RUNNING, _BATCH = State.RUNNING, Outcome.BATCH  # looking up a member is slow
+_RUNNING, _BATCH = State.RUNNING, Outcome.BATCH  # Looking up a member of an enum is slow.
 
 
 class EpochIterator(BaseIterator):
@@ -250,7 +250,8 @@ class EpochIterator(BaseIterator):
                 raise error
             return False
         finally:
-            del error, fatal  # or this frame and the error would keep each other, and the workers, alive
+            # Otherwise this frame and the error would keep each other and the workers alive.
+            del error, fatal
 
     def _resume_or_raise(self) -> None:
         if self._state is State.FINISHED:
@@ -268,7 +269,7 @@ class EpochIterator(BaseIterator):
             return
         if not (self._epoch.source.exhausted or self._config.is_stream):
             raise RuntimeError(_INTERRUPTED.format("the sampler"))
-        self._stats.loop_s += began - (self._delivered_at or began)  # the last batch's training step
+        self._stats.loop_s += began - (self._delivered_at or began)  # This is the last batch's step.
         end_pass(self._tally)
         self._finish(check=True)
 
@@ -287,7 +288,7 @@ class EpochIterator(BaseIterator):
         self._executor.close()
         self._runtime.reclaim()
 
-    _shutdown_workers = close  # torch's private name, which many programs call
+    _shutdown_workers = close  # Many programs call this private name of torch's.
 
     @property
     def _num_yielded(self) -> int:  # type: ignore[override]

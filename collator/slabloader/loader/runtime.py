@@ -14,7 +14,7 @@ from slabloader.loader.progress import Carryover, Epoch, Once
 from slabloader.loader.report.stats import Stats
 from slabloader.loader.sampling.order import Order
 from slabloader.loader.state.load import Saved, load
-from slabloader.loader.state.look import LONGEST_LOOK, Applied, Place, place_of_call
+from slabloader.loader.state.look import LONGEST_LOOK, Applied, Place, StepWatch, place_of_call
 from slabloader.loader.state.read_ahead import Checkpoint, ReadAhead
 from slabloader.loader.state.save import save
 from slabloader.slabs.backend import Pool, new_pool
@@ -41,25 +41,25 @@ class Runtime:
 
     def __init__(self) -> None:
         self.pid = os.getpid()
-        self.owner = 0  # the loader's id, since copy.copy hands its attributes to another
+        self.owner = 0  # This is the loader's id, since copy.copy hands its attributes to another loader.
         self.stats, self.checks = Stats(), Checks()
-        self.epoch: Epoch | None = None  # the one that began or delivered last
-        # Weakly, the one that was running when that began.
-        self._outer: Callable[[], Epoch | None] = lambda: None
-        self.saved: Saved | None = None  # loaded, and not yet applied
+        self.epoch: Epoch | None = None  # This one began or delivered last.
+        self._outer: Callable[[], Epoch | None] = lambda: None  # This one was running when that began.
+        self._steps: StepWatch | None = None  # It is there while the outer one may be a look that is kept.
+        self.saved: Saved | None = None  # This state is loaded, and not yet applied.
         self._applied: Applied | None = None
-        self._place: Place = []  # of the latest iter(), while there is a state to apply
+        self._place: Place = []  # The latest iter() was called from here, while there was a state to apply.
         self.allows_looks = True
-        self.origin: Carryover | None = None  # under sample seeding, from a framework that resumes by itself
-        self.read_ahead: ReadAhead | None = None  # under a framework that takes batches early
+        self.origin: Carryover | None = None  # A framework that resumes by itself gives sample seeding this.
+        self.read_ahead: ReadAhead | None = None  # It is there under a framework that takes batches early.
         self.notes: dict[type, Any] = {}  # Integrations keep theirs here.
         self.pins, self._learned, self._said_once = False, Learned(), set[str]()
         self._pools: dict[bool, Pool | None] = {}
-        # With no callbacks: a Ctrl-C that lands in one is swallowed.
+        # These have no callbacks, since a Ctrl-C that lands in one is swallowed.
         self._executors: list[weakref.ref[Executor]] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()  # so a pickle of torch's loader opens without slabloader
+        return type(None), ()  # A pickle of torch's loader must open without slabloader.
 
     def new_executor(self, config: Config, wants_pins: bool) -> Executor:
         self.pins = wants_pins and can_pin(stacklevel=3)
@@ -93,6 +93,8 @@ class Runtime:
             last.was_overtaken, self._outer = True, weakref.ref(last)
             if (fetcher := last.fetcher()) is not None:
                 fetcher.stop_snapshots()
+            may_be_a_look = 0 < last.taken <= LONGEST_LOOK and not last.finished and last.executor()
+            self._steps = StepWatch(epoch) if may_be_a_look and not epoch.config.is_installed else None
         if (saved := epoch.resumed_from) is not None:
             self._applied = epoch.resumed_from = None
             if self.allows_looks and saved.own["epoch"] is not None:
@@ -110,12 +112,9 @@ class Runtime:
         if is_dropped and is_short and epoch.taken < outer.taken:
             return outer
         is_left = is_dropped or epoch.finished
-        if is_saving and is_left and outer.executor() not in (None, epoch.executor()):
-            if outer.taken > LONGEST_LOOK:
-                raise RuntimeError(_TWO_ITERATORS.format(outer.taken))
-            # It is most likely a look that a variable keeps alive.
-            self._outer = lambda: None
-            messages.warn(_TWO_ITERATORS.format(outer.taken) + " The state is that of the later one.")
+        is_unclear = is_left and outer.executor() not in (None, epoch.executor())
+        if is_saving and is_unclear and not (self._steps and self._steps.has_trained_on(epoch)):
+            raise RuntimeError(_TWO_ITERATORS.format(outer.taken))
         return epoch
 
     def _live_executors(self) -> list[Executor]:

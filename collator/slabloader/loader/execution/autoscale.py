@@ -7,11 +7,11 @@ and retires those that stand idle.
 import math
 
 _INTERVAL_S = 0.2
-_STARVED = 0.02  # the share of its time that the trainer may wait for lack of a worker
-_LEAST_GAIN = 0.1  # of what the added workers would bring if they did not hinder the others
-_HEADROOM = 1.3  # workers kept, for each that is busy on average
+_STARVED = 0.02  # The trainer may wait for this share of its time for lack of a worker.
+_LEAST_GAIN = 0.1  # Added workers must bring this share of what they would if they hindered nobody.
+_HEADROOM = 1.3  # So many workers are kept for each that is busy on average.
 _LONGEST_HOLD_S = 300.0
-_LONGEST_STEP = 4  # times the count. The first wait of all would otherwise ask for every core.
+_LONGEST_STEP = 4  # The count grows at most by this factor, or the first wait would ask for every core.
 
 
 def first_count(ceiling: int) -> int:
@@ -22,7 +22,7 @@ def first_count(ceiling: int) -> int:
 class Autoscaler:
     def __init__(self, ceiling: int) -> None:
         self._ceiling, self._clock = ceiling, 0.0
-        self._before: tuple[int, float] | None = None  # the count and its least capacity, before it grew
+        self._before: tuple[int, float] | None = None  # Before it grew, it had this count and capacity.
         # A step that was undone is not tried again for a while, and for longer each time.
         self._grows_at, self._hold_s = 0.0, 1.0
         self._quiet_s, self._has_shrunk, self._has_grown = 1.0, False, False
@@ -49,7 +49,7 @@ class Autoscaler:
     def decide(self, running: int) -> int:
         """The count to run from now on."""
         is_starved = self._starved_s > _STARVED * self._elapsed_s
-        if self._has_grown:  # the wait for new workers to start and catch up says nothing of their number
+        if self._has_grown:  # The wait for new workers to start and catch up says nothing of their number.
             if self._jobs >= running:
                 self._has_grown = False
                 self.start_over()

@@ -23,20 +23,20 @@ class Task:
         self.number, self.indices = number, indices
         self.worker = self.samples = 0
         self.outcome: Outcome | None = None
-        self.value: Any = None  # the batch or the exception
+        self.value: Any = None  # This is the batch or the exception.
         self.diagnostics: Diagnostics | None = None
-        self.state: WorkerState | None = None  # where it left its worker
-        self.packed: Any = None  # an answer from another process, until Executor.unpack
-        self.copy: Any = None  # of the batch, on its way to the device
+        self.state: WorkerState | None = None  # It has left its worker here.
+        self.packed: Any = None  # An answer from another process waits here for Executor.unpack.
+        self.copy: Any = None  # This copy of the batch is on its way to the device.
 
 
 @dataclasses.dataclass
 class Learned:
     """What a loader's executors have found out about its work, and hand on from epoch to epoch."""
 
-    workers: int | None = None  # how many num_workers="auto" ran last
+    workers: int | None = None  # So many ran last under num_workers="auto".
     splitter: Any = None
-    start_methods: dict[str, str] = dataclasses.field(default_factory=dict)  # what each default came to
+    start_methods: dict[str, str] = dataclasses.field(default_factory=dict)  # Each default came to this.
     # The dataset may have opened connections on these.
     event_loops: list[Any] = dataclasses.field(default_factory=list)
 
@@ -49,14 +49,14 @@ class Executor:
 
     takes_tasks_ahead = False
     _epoch: Epoch
-    processes: Sequence[Any] = ()  # its latest workers, each like a multiprocessing.Process
+    processes: Sequence[Any] = ()  # These are its latest workers, each like a multiprocessing.Process.
 
     def __init__(
         self, config: Config, pool: "Pool | None", pins: bool, stats: Stats, learned: Learned
     ) -> None:
         self._config, self._pool, self._pins, self._stats = config, pool, pins, stats
         self._learned = learned
-        self.is_interruptible = True  # false if an interrupt inside wait() loses samples
+        self.is_interruptible = True  # It is false if an interrupt inside wait() loses samples.
         self.is_closed = self.is_broken = False
         self.ready: Task | None = None  # This is answered and due. The iterator clears it on delivery.
         self.on_close: Callable[[], object] = tuple  # The iterator's pin thread ends by this.

@@ -21,7 +21,7 @@ from slabloader.torch_internals import seed_datapipe, shard_datapipe
 # now and then, until the dataset is seen to draw from them.
 _ALWAYS_WATCHED, _WATCHED_EVERY_S = 4, 0.01
 
-_BATCH = Outcome.BATCH  # looking up a member of an enum is slow
+_BATCH = Outcome.BATCH  # Looking up a member of an enum is slow.
 
 
 def _spares(source: IndexSource, number: int) -> list[Any]:
@@ -35,7 +35,7 @@ class InlineExecutor(Executor):
 
     def begin(self, epoch: Epoch) -> None:
         config, self._epoch, (saved,) = self._config, epoch, epoch.progress.workers
-        self.is_interruptible = not config.is_stream  # a map-style batch is simply made again
+        self.is_interruptible = not config.is_stream  # A map-style batch is simply made again.
         seed_datapipe(config.dataset, epoch.start.datapipe_seed)
         shard_datapipe(config.dataset, config.world_size, config.rank)
         kind, self._replaces = fetcher_for(config), config.on_error == "replace"
@@ -63,7 +63,7 @@ class InlineExecutor(Executor):
         try:
             fetcher.open()
         finally:
-            if saved is not None and "torch" in saved.opening_random:  # the draws of that iter() are past
+            if saved is not None and "torch" in saved.opening_random:  # The draws of that iter() are past.
                 fetcher.generators.restore(now | saved.random)
         self._note_draws(fetcher, now)
         workers = (
@@ -76,13 +76,13 @@ class InlineExecutor(Executor):
 
     def wait(self, task: Task, since: float) -> None:
         fetcher, number, stats = self._fetcher, task.number, self._stats
-        if fetcher is None:  # a signal handler has closed the loader
+        if fetcher is None:  # A signal handler has closed the loader.
             return
         if self._replaces:
             fetcher.spares = functools.partial(_spares, self._epoch.source, number)
         if self._is_placed:
             fetcher.place = Place(self._epoch.key, self._epoch.source.position(number))
-        self._epoch.is_loading = True  # until the batch is delivered
+        self._epoch.is_loading = True  # It stays so until the batch is delivered.
         try:
             if self._dataset_draws or self._watches_left or since > self._next_watch:
                 self._next_watch, cpu_before = since + _WATCHED_EVERY_S, time.process_time()

@@ -83,7 +83,7 @@ class TorchExecutor(Executor):
                 pin_memory=self._pins,
                 timeout=config.timeout,
                 multiprocessing_context=config.start_method,
-                generator=torch.Generator(),  # the real one has been drawn from already
+                generator=torch.Generator(),  # The real one has been drawn from already.
                 prefetch_factor=config.prefetch_factor,
                 persistent_workers=config.persistent,
             )

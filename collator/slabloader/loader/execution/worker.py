@@ -25,8 +25,8 @@ from slabloader.loader.sampling.randomness import GLOBALS, Snapshot, differing
 from slabloader.slabs.backend import Pool
 from slabloader.torch_internals import become_worker, seed_datapipe, shard_datapipe
 
-OUTCOMES = tuple(Outcome)  # by value
-_EARLIER = Cursor._fields.index("earlier")  # sent as `...` where it is what `latest` was
+OUTCOMES = tuple(Outcome)  # An outcome's value is its position here.
+_EARLIER = Cursor._fields.index("earlier")  # It is sent as `...` where it is what `latest` was.
 
 
 class WorkerSetup(NamedTuple):
@@ -39,8 +39,8 @@ class WorkerSetup(NamedTuple):
 
 class BeginEpoch(NamedTuple):
     epoch_config: EpochConfig
-    spares: bytes  # a pickle of the indices that may stand in for bad samples
-    state: WorkerState | None  # None for a worker that simply carries on
+    spares: bytes  # This is a pickle of the indices that may stand in for bad samples.
+    state: WorkerState | None  # It is None for a worker that simply carries on.
     is_replacement: bool = False
     serial: int = 0
 
@@ -49,16 +49,16 @@ class Reply(NamedTuple):
     """All but `payload` and `diagnostics` is of our own types, so reading it runs no user code."""
 
     outcome: int
-    payload: Any  # the packed batch, or the frozen error
+    payload: Any  # This is the packed batch, or the frozen error.
     samples: int
     busy_s: float
     fetch_s: float
     cpu_s: float
-    random: Snapshot | None  # the generators that changed
-    cursor: dict[int, Any] | None  # the fields that changed, by position, since a state may be large
-    opening_random: Snapshot | None  # with a stream's first reply, those that worker_init_fn changed
+    random: Snapshot | None  # These generators have changed.
+    cursor: dict[int, Any] | None  # Only the changed fields travel, since a state may be large.
+    opening_random: Snapshot | None  # A stream's first reply has those that worker_init_fn changed.
     diagnostics: bytes | None
-    slowest: list[tuple[Any, float]] | None  # if they changed
+    slowest: list[tuple[Any, float]] | None  # They come only if they have changed.
 
     def applied_to(self, state: WorkerState, stats: Stats) -> WorkerState:
         """The state of the worker after this reply. Its times go into `stats`."""
@@ -97,7 +97,7 @@ class Worker:
         self._generators = self._fetcher.generators
         self._random = self._generators.snapshot()
         self._probes = Probes(config, index, self._generators)
-        self._cursor: Cursor | None = None  # as the trainer knows it
+        self._cursor: Cursor | None = None  # The trainer knows this one.
         self._reports_generators = self._fetcher.seeding.carries_generators
         self._bad_start: failures.Frozen | None = None
         try:
@@ -110,7 +110,7 @@ class Worker:
             self._bad_start = self._frozen(error, "running worker_init_fn")
         words[heartbeat.ALLOWANCE] = 0
         self._opening: Snapshot = {}
-        if config.is_stream:  # it is replayed from the generators as they are now, which may be from entropy
+        if config.is_stream:  # A replay needs the generators as they are now, perhaps from entropy.
             self._generators.search()
             seeded = {name: self._random[name] for name in GLOBALS}
             self._opening = differing(self._generators.snapshot(), seeded)
@@ -149,7 +149,7 @@ class Worker:
         if self._bad_start is None:
             outcome, payload = self._load(number, indices, retry)
             cursor = fetcher.cursor and self._changes_in(fetcher.cursor)
-            if self._reports_generators:
+            if self._reports_generators and not fetcher.is_known:  # Our own code makes no generator late.
                 self._generators.note_batch()
             if evidence := self._probes.after_batch(fetcher.samples, indices):
                 fetcher.found().evidence.extend(evidence)
@@ -164,17 +164,8 @@ class Worker:
         changed, slowest.changed = slowest.samples if slowest.changed else None, False
         fetch_s, fetcher.reader.fetch_s = fetcher.reader.fetch_s, 0.0
         times = time.perf_counter() - began, fetch_s, time.process_time() - cpu_before
-        return (
-            outcome._value_,
-            payload,
-            fetcher.samples,
-            *times,
-            random,
-            cursor,
-            opening,
-            diagnostics,
-            changed,
-        )
+        what = outcome._value_, payload, fetcher.samples
+        return *what, *times, random, cursor, opening, diagnostics, changed
 
     def _changes_in(self, cursor: Cursor) -> dict[int, Any]:
         known, self._cursor = self._cursor, cursor

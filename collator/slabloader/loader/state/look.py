@@ -38,11 +38,27 @@ def place_of_call() -> Place:
     ]
 
 
-class _StepHook:
-    has_run = False
+class StepWatch:
+    """Notes how many batches an epoch had given when an optimizer first made a step in its middle."""
 
-    def __call__(self, *arguments: Any) -> None:
-        self.has_run = True
+    def __init__(self, epoch: Epoch) -> None:
+        # Torch holds the hook, so that must hold neither this object nor the epoch.
+        seen, reference = [False, 0], weakref.ref(epoch)
+
+        def hook(*arguments: Any) -> None:
+            running = reference()
+            seen[:] = True, seen[1] or (running.taken if running and not running.finished else 0)
+
+        self._seen = seen
+        weakref.finalize(self, register_optimizer_step_post_hook(hook).remove).atexit = False
+
+    @property
+    def has_stepped(self) -> bool:
+        return bool(self._seen[0])
+
+    def has_trained_on(self, epoch: Epoch) -> bool:
+        """Whether the program went on with that epoch after a step."""
+        return bool(self._seen[1]) and (epoch.finished or epoch.taken > self._seen[1])
 
 
 class Applied:
@@ -50,13 +66,12 @@ class Applied:
 
     def __init__(self, saved: Saved, epoch: Epoch, place: Place, read_ahead: int) -> None:
         self.saved, self.epoch, self._place = saved, epoch, place
-        self._longest, self._turns, self._hook = LONGEST_LOOK + read_ahead, 0, _StepHook()
-        weakref.finalize(self, register_optimizer_step_post_hook(self._hook).remove).atexit = False
+        self._longest, self._turns, self._steps = LONGEST_LOOK + read_ahead, 0, StepWatch(epoch)
 
     def is_used_up(self, latest: Epoch | None, place: Place) -> bool:
         """For an iter() at `place`. It raises where that cannot be told."""
         epoch, told = self.epoch, self.epoch.order.epoch()
-        if self._hook.has_run or latest is not epoch or epoch.finished:
+        if self._steps.has_stepped or latest is not epoch or epoch.finished:
             return True
         if epoch.resumed_at and told is not None and told > (epoch.start.sampler_epoch or 0):
             return True

@@ -28,7 +28,7 @@ _BATCH = Outcome.BATCH
 
 
 class Jobs(Dispatch):
-    epoch = 0  # the serial number of the latest BeginEpoch
+    epoch = 0  # This is the serial number of the latest BeginEpoch.
 
     def __init__(
         self,
@@ -43,8 +43,8 @@ class Jobs(Dispatch):
         self._config, self._pool, self.table = config, pool, table
         self._window, self._splitter, self._autoscaler = window, splitter, autoscaler
         self._left: dict[int, list[Piece]] = {}  # These stay claimed until a replacement has proven itself.
-        self.fresh = 0  # how many were posted since workers were last woken
-        self.redo: list[QueuedTask] = []  # to be posted again
+        self.fresh = 0  # So many were posted since workers were last woken.
+        self.redo: list[QueuedTask] = []  # These must be posted again.
 
     def post(self, task: QueuedTask, workers: int, slack: float) -> None:
         cuts = self._splitter.cuts(self._config, task.rows, workers, slack) if task.rows else [0]

@@ -16,10 +16,10 @@ from slabloader.system.memory import available_memory
 from slabwatch.units import format_size
 from slabwatch.workers import private_memory, tells_shared_pages
 
-_SHARE_OF_FREE_MEMORY = 4  # a quarter of the rank's: the trainer and other loaders want theirs
-_ALWAYS_FITS = 32 << 20  # below this, reading the memory limits would be the larger cost
-_FREE_BYTES = 32 << 20  # small batches get their lead before the next slow sample, and not after it
-_SHARE_FOR_WORKERS = 2  # half: what the trainer itself will yet need is not known
+_SHARE_OF_FREE_MEMORY = 4  # A loader takes a quarter of the rank's, since the trainer and others want theirs.
+_ALWAYS_FITS = 32 << 20  # Below this, reading the memory limits would be the larger cost.
+_FREE_BYTES = 32 << 20  # Small batches get their lead before the next slow sample, and not after it.
+_SHARE_FOR_WORKERS = 2  # Workers get half, since what the trainer will yet need is not known.
 _COPIES_ARE_UNSEEN = (
     "This kernel does not tell which pages a worker shares with the trainer. So worker_memory_limit counts "
     "what a worker allocates, but not the pages of the trainer's that it copies by writing to them, as "
@@ -74,7 +74,7 @@ class Window:
             if self._budget is not None:
                 limit = max(1, min(limit, int(self._budget // nbytes)))
         elif self._is_given:
-            limit = 1  # one batch first, to learn its size
+            limit = 1  # One batch goes first, and shows its size.
         self.size, self.can_deepen = min(size, limit), size < limit and nbytes > 0
         if self._earned or self._free_bytes:
             self._pool.note_in_flight(int(self.size * nbytes))
@@ -104,7 +104,7 @@ class RoomWaiter:
         if words[heartbeat.STOP]:
             raise heartbeat.Stopped
         allowance, words[heartbeat.ALLOWANCE] = words[heartbeat.ALLOWANCE], 0
-        self._pause = min(2 * self._pause + 0.001, 0.1)  # no descriptor tells when memory has become free
+        self._pause = min(2 * self._pause + 0.001, 0.1)  # Nothing tells when memory has become free.
         time.sleep(self._pause)
         words[heartbeat.ALLOWANCE] = allowance
         return True

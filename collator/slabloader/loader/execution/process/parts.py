@@ -23,26 +23,24 @@ from slabloader.slabs._field import SMALL_BYTES, Field, received
 from slabloader.slabs._loans import blank, end_loan, lend
 from slabloader.slabs._pool import Pool
 
-_SHORTEST_PART_S = 0.005  # a job costs the trainer and its worker about 1% of this each
+_SHORTEST_PART_S = 0.005  # A job costs the trainer and its worker about 1% of this each.
 
-Layout = list[tuple[int, tuple[int, ...]]]  # each column's dtype, by its code, and the shape of a row
+Layout = list[tuple[int, tuple[int, ...]]]  # It has the code of each column's dtype, and a row's shape.
 
 
 class PartReply(NamedTuple):
     """Sent as a plain tuple. With no `outline`, such samples cannot be collated in parts."""
 
     outline: bytes | None
-    columns: list[
-        tuple[int, tuple[int, ...], Any]
-    ]  # as Field.travel gives them. In a window, the last is None.
-    texts: Any  # packed
+    columns: list[tuple[int, tuple[int, ...], Any]]  # Field.travel gives these. In a window, Any is None.
+    texts: Any  # They are packed.
 
 
 def freeze_outline(outline: Any) -> bytes:
     """Equal for equal outlines, so that the trainer can compare them without running user code."""
     file = io.BytesIO()
     pickler = pickle.Pickler(file)
-    pickler.fast = True  # a memo would tell equal keys from identical ones
+    pickler.fast = True  # A memo would tell equal keys from identical ones.
     pickler.dump(outline)
     return file.getvalue()
 
@@ -53,7 +51,7 @@ class Splitter:
 
     sample_s: float | None = None
     layout: Layout | None = None
-    whole_for: float = 0  # so many of the coming batches are not split
+    whole_for: float = 0  # So many of the coming batches are not split.
     _setbacks: int = 0
 
     def note_job(self, samples: int, busy_s: float) -> None:
@@ -90,7 +88,7 @@ class Splitter:
 class Joined(NamedTuple):
     outline: bytes
     columns: list[Field]
-    texts: list[tuple[Any, Any]]  # of each part, packed, and the slabs that it claims
+    texts: list[tuple[Any, Any]]  # Each part has its packed texts, and the slabs that they claim.
 
     def batch(self, pool: Pool) -> Any:
         texts = [load_payload(pool, *each) for each in self.texts]
@@ -118,8 +116,8 @@ class SharedBatch:
 
     def __init__(self, rows: int) -> None:
         self.rows, self.running = rows, 0
-        self.loans: list[Any] = []  # by column
-        self.layout: Layout | None = None  # that of the loans
+        self.loans: list[Any] = []  # There is one for each column.
+        self.layout: Layout | None = None  # The loans were made for this one.
         self.is_haunted = False
         self._fields: list[Field | None] = []
 
@@ -128,7 +126,7 @@ class SharedBatch:
         for code, row in layout:
             try:
                 field = blank(pool, code, (self.rows, *row))
-            except MemoryError:  # join() reports it, if it lasts
+            except MemoryError:  # If it lasts, join() reports it.
                 return
             self._fields.append(field if field.nbytes > SMALL_BYTES else None)
             self.loans.append(lend(field, guardian))

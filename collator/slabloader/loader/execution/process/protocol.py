@@ -22,12 +22,12 @@ from slabloader.slabs._pool import Pool
 from slabloader.slabs.transport import pack
 from slabwatch.workers import Exited, WorkerGroup
 
-Indices = bytes | tuple[Any, ...]  # raw int64s, or in a tuple a pickle, and then perhaps a range of its items
+Indices = bytes | tuple[Any, ...]  # These are raw int64s, or a pickle and perhaps a range of its items.
 # A checksum, or None if nothing could be read. For a process's first batch, the generators that it found.
 # And whether that batch began all that this worker has ever loaded.
 Evidence = tuple[int | None, Snapshot | None, bool]
 
-TRIAL_IS_OVER = "has ended its trial"  # why a worker retires that has only loaded the lost batch twice
+TRIAL_IS_OVER = "has ended its trial"  # A worker retires so if it has only loaded the lost batch twice.
 
 
 class Request(NamedTuple):
@@ -47,7 +47,7 @@ class Trail(NamedTuple):
     """A worker's latest batch that came with evidence, and all that it has loaded since."""
 
     evidence: Evidence
-    state: WorkerState  # from before that batch
+    state: WorkerState  # This is from before that batch.
     begin: BeginEpoch
     requests: list[tuple[Any, ...]]
 

@@ -22,14 +22,14 @@ from slabloader.slabs.transport import pack
 from slabwatch.workers import WorkerContext
 
 WAKE_UP, DISMISSED = b"", b"dismissed"
-_UNJOINABLE = None, (), None  # a PartReply
+_UNJOINABLE = None, (), None  # This is a PartReply.
 
 
 @dataclasses.dataclass
 class _Claim:
     priority: int
     job: Request
-    started: Any = None  # its samples, if they are in flight already
+    started: Any = None  # These are its samples, if they are in flight already.
 
 
 class QueueWorker(ProcessWorker):
@@ -39,7 +39,7 @@ class QueueWorker(ProcessWorker):
 
     def __init__(self, main: WorkerMain, context: WorkerContext) -> None:
         self._table, self._epoch, self._is_dismissed = main.table, 0, False
-        self._claims: collections.deque[_Claim] = collections.deque()  # the first is in hand
+        self._claims: collections.deque[_Claim] = collections.deque()  # The first is in hand.
         super().__init__(main, context)
 
     def _is_needed(self) -> bool:
@@ -70,7 +70,7 @@ class QueueWorker(ProcessWorker):
         ahead = sum(len(claim.started or ()) for claim in claims) - len(claims[0].started or ())
         may_go_on = claims[0].job.retry is None and (len(claims) == 1 or claims[-1].started is not None)
         if may_go_on and ahead < 2 * self._config.concurrency and self._claim() and not claims[-1].job.retry:
-            with contextlib.suppress(Exception):  # which comes again, and is reported, when its turn has come
+            with contextlib.suppress(Exception):  # It comes again in the job's turn, and is reported then.
                 job = claims[-1].job
                 claims[-1].started = self._fetcher.start(decode_indices(job.indices), Place._make(job.place))
                 return True
@@ -102,7 +102,7 @@ class QueueWorker(ProcessWorker):
     def _window(self, loan: Any, start: int, rows: int) -> Any:
         try:
             return borrow(self._pool, loan, start, rows)
-        except MemoryError:  # the column then reports it for its own memory, or needs far less
+        except MemoryError:  # The column then reports it for its own memory, or needs far less.
             return None
 
     def _packed(self, held: list[Any], indices: Any) -> tuple[Outcome, Any]:
@@ -116,7 +116,7 @@ class QueueWorker(ProcessWorker):
         try:
             frozen, texts = freeze_outline(outline), pack(texts, self._pool)
             texts = texts if len(texts) <= SMALL_BYTES else self._in_a_slab(texts)
-        except Exception:  # the whole batch will report it
+        except Exception:  # The whole batch will report it.
             return Outcome.BATCH, _UNJOINABLE
         travelling = [
             (each.code, each.shape, None) if each in windows else each.travel(self._pool) for each in columns

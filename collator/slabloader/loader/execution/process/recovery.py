@@ -73,7 +73,7 @@ class Decision:
 
     error: failures.Frozen | None = None
     is_lost = stops_all = False
-    next_try: tuple[int, RetryPlan | None] | None = None  # of that job: its deaths, and what to do otherwise
+    next_try: tuple[int, RetryPlan | None] | None = None  # The job gets these deaths and this plan.
 
     def __init__(
         self, config: Config, worker: WorkerHandle, out: dict[int, Job], spares: list[Any], unpickles: bool
@@ -132,7 +132,7 @@ class Decision:
         tolerant, deaths = config.on_error != "raise", job.deaths + 1
         can_narrow = position == heartbeat.WHOLE_BATCH and not narrowed and not config.is_stream
         tries = f"That was try {deaths} of this batch (max_retries={config.max_retries})."
-        if config.concurrency > 1 and job.retry is None:  # any sample in flight may be to blame
+        if config.concurrency > 1 and job.retry is None:  # Any sample in flight may be to blame.
             self.what += ", among others"
             self.next_try = job.deaths, RetryPlan({}, False)
         elif deaths <= config.max_retries or (can_narrow and tolerant):
@@ -185,7 +185,7 @@ class Probation:
     def __init__(self, death: Decision, slowest_s: float, workers: list[WorkerHandle]) -> None:
         self.death, self._limit_s = death, max(_LEAST_S, _TIMES_THE_SLOWEST * slowest_s)
         self._seen, self._still_s, self._workers = (0, 0), 0.0, workers
-        self._progress = [0] * len(workers)  # of all workers, when this one last moved
+        self._progress = [0] * len(workers)  # All workers stood here when this one last moved.
 
     def overdue(self, waited_s: float) -> failures.Frozen | None:
         """The error, once the worker has stood still for too long."""

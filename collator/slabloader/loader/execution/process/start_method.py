@@ -18,7 +18,7 @@ from slabloader.loader.execution.process.worker import WorkerMain
 from slabwatch.workers import WorkerGroup, default_start_method
 
 REPORT_AFTER_S = 60.0
-_LOKY = ("loky", "loky_init_main")  # joblib's. Its jobs hold classes that only a fork can pass on.
+_LOKY = ("loky", "loky_init_main")  # These are joblib's, whose classes only a fork can pass on.
 
 
 class _MainFinder(pickle.Pickler):

@@ -6,12 +6,8 @@ it were told through one gets no guesses.
 """
 
 import ctypes
-import gc
-import itertools
 import mmap
-import types
 import zlib
-from collections.abc import Iterator
 from multiprocessing.managers import BaseProxy
 from typing import Any
 
@@ -19,14 +15,12 @@ import numpy as np
 import torch
 from torch.utils.data import Sampler
 
-from slabloader.introspect.code import with_inner
 from slabloader.introspect.walk import held
 from slabloader.loader.checks.base import roots_of
 from slabloader.loader.config import Config
 from slabloader.torch_internals import tensor_version
 
 _MOST_BYTES = 16 << 20  # These take some milliseconds to read, twice in each epoch.
-_MOST_ITEMS = 256
 _CTYPES = ctypes.Array.__mro__[1]  # The base of all its values has no public name.
 
 
@@ -35,7 +29,7 @@ class Unwatchable(Exception):
 
 
 def shared_contents(config: Config) -> dict[int, Any]:
-    """Equal for as long as nothing is written to the shared memory that the dataset holds."""
+    """The result stays equal for as long as nothing is written to the shared memory of the dataset."""
     contents = {}
     for holder in held(roots_of(config), lambda _: True):
         kind = type(holder)
@@ -43,28 +37,13 @@ def shared_contents(config: Config) -> dict[int, Any]:
             raise Unwatchable(f"is told the epoch by {kind.__name__}.set_epoch")
         if issubclass(kind, BaseProxy):
             raise Unwatchable("reads from a multiprocessing.Manager")
-        for part in (holder, *_near(holder)):
-            if id(part) not in contents and (content := _content(part)) is not None:
-                contents[id(part)] = content
+        if (content := _content(holder)) is not None:
+            contents[id(holder)] = content
     return contents
 
 
-def _near(holder: Any) -> Iterator[Any]:
-    """The search itself passes over arrays and tensors."""
-    if issubclass(type(holder), list | tuple | dict):
-        base: Any = next(each for each in (list, tuple, dict) if issubclass(type(holder), each))
-        yield from itertools.islice((dict.values if base is dict else base.__iter__)(holder), _MOST_ITEMS)
-    elif type(holder) is types.FunctionType:
-        yield from gc.get_referents(*holder.__closure__ or ())
-        for code in with_inner(holder.__code__):
-            yield from map(holder.__globals__.get, code.co_names)
-    else:
-        for part in gc.get_referents(holder)[:_MOST_ITEMS]:
-            yield from _near(part) if type(part) is dict else [part]
-
-
 def _content(value: Any) -> Any:
-    """None unless it may be writable shared memory."""
+    """Returns None unless it may be writable shared memory."""
     kind = type(value)
     if kind in (torch.Tensor, torch.nn.Parameter):
         if not (value.is_cpu and value.layout is torch.strided and value.is_shared()):

@@ -85,7 +85,7 @@ def _exit_soon(code: int) -> None:
 class ProcessWorker(Worker):
     _dumps = staticmethod(lambda value: pack(value, None))
     _retiring: str | None = None
-    _evidence: Evidence | None = None  # of the batch in hand
+    _evidence: Evidence | None = None  # This is of the batch in hand.
     _is_proving = False
     _slowest_s = 0.0
 
@@ -159,7 +159,7 @@ class ProcessWorker(Worker):
         if reply[BUSY_S] > self._slowest_s:
             self._note_slowest(reply[BUSY_S])
         self._sent.clear()
-        self._heartbeat[heartbeat.ALLOWANCE] = 0  # from here on it waits for the trainer
+        self._heartbeat[heartbeat.ALLOWANCE] = 0  # From here on it waits for the trainer.
         self._channel.send(frame)
 
     def _load(self, number: int, indices: Any, retry: RetryPlan | None) -> tuple[Outcome, Any]:

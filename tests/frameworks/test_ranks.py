@@ -1,7 +1,6 @@
-"""What each of two ranks checks under torchrun. test_torchrun.py starts it."""
+"""Loaders on two ranks, with a bad sample on one of them."""
 
 import logging.handlers
-import sys
 
 import pytest
 import torch
@@ -10,12 +9,15 @@ from torch.utils.data import DistributedSampler
 
 from slabloader import Collator, DataLoader
 from tests.frameworks.data import Augmented, listed, seed_all
+from tests.frameworks.ranks import in_ranks, own_rank
 
 TorchLoader = torch.utils.data.DataLoader
 CORRUPT = {5, 7}  # the whole second batch of rank 1
 
 
-def batches_equal_torchs(rank):
+@in_ranks(2)
+def test_batches_equal_torchs():
+    rank = own_rank()
     def run(kind, **arguments):
         seed_all(rank)
         sampler, batches = DistributedSampler(dataset := Augmented(21)), []
@@ -37,7 +39,9 @@ def corrupt(workers, **options):
     return DataLoader(dataset, 2, sampler=sampler, num_workers=workers, max_bad_fraction=0.5, **options)
 
 
-def replace_keeps_the_ranks_in_step(rank):
+@in_ranks(2)
+def test_replace_keeps_the_ranks_in_step():
+    rank = own_rank()
     for workers in (0, 2):
         logging.getLogger("slabloader").addHandler(log := logging.handlers.BufferingHandler(100))
         loader, totals = corrupt(workers, on_error="replace"), []
@@ -50,7 +54,9 @@ def replace_keeps_the_ranks_in_step(rank):
         assert [record.getMessage()[:17] for record in log.buffer] == ["[rank 1] Replaced"] * 2 * rank
 
 
-def skip_points_to_replace(rank):
+@in_ranks(2)
+def test_skip_points_to_replace():
+    rank = own_rank()
     for workers in (0, 2):
         if rank == 0:
             assert len(listed(corrupt(workers, on_error="skip"))) == 4
@@ -59,19 +65,10 @@ def skip_points_to_replace(rank):
             listed(corrupt(workers, on_error="skip"))
 
 
-def errors_name_the_rank(rank):
+@in_ranks(2)
+def test_errors_name_the_rank():
+    rank = own_rank()
     for workers in (0, 2) if rank else ():
         with pytest.raises(OSError, match="file 5 is corrupt") as caught:
             listed(corrupt(workers))
         assert "rank 1" in " ".join([str(caught.value), *getattr(caught.value, "__notes__", [])])
-
-
-CHECKS = [batches_equal_torchs, replace_keeps_the_ranks_in_step, skip_points_to_replace, errors_name_the_rank]
-
-if __name__ == "__main__":
-    dist.init_process_group("gloo")
-    for check in CHECKS:
-        check(dist.get_rank())
-        dist.barrier()
-        sys.stdout.write(f"rank {dist.get_rank()} passed {check.__name__}\n")
-    dist.destroy_process_group()
