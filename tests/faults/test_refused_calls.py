@@ -134,7 +134,8 @@ def test_without_subreapers_a_dead_workers_daemons_end_and_a_living_ones_stay(tm
 def test_without_subreapers_a_jobs_daemon_ends_with_it(tmp_path):
     def check():
         refuse(SUBREAPERS)
-        job = [sys.executable, "-m", "slabwatch", "run", "--", "sh", "-c", "setsid sleep 60 >&- & echo $!"]
+        program = "setsid sleep 60 >&- & echo $!"
+        job = [sys.executable, "-m", "slabwatch", "run", "--grace", "0.1", "--", "sh", "-c", program]
         environment = {**os.environ, "SLABWATCH_DIR": str(tmp_path)}
         assert not running(int(subprocess.check_output(job, env=environment)))
 

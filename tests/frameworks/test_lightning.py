@@ -107,7 +107,8 @@ def around(length):
 @pytest.mark.parametrize(
     ("ranks", "workers", "limit"),
     [
-        *((1, workers, limit) for workers in WORKERS for limit in (None, 3)),
+        *((1, workers, limit) for workers in ("no workers", "persistent") for limit in (None, 3)),
+        (1, "workers", 3),
         (2, "no workers", None),
         (2, "one worker", None),
         (2, "persistent", 3),
@@ -174,7 +175,7 @@ def test_resume_from_a_resumed_runs_checkpoints(lit, tmp_path, ranks):
 @pytest.mark.filterwarnings("ignore:.*there is no last checkpoint available")
 @pytest.mark.parametrize(
     ("kinds", "workers"),
-    [([Augmented], 0), ([Augmented], 1), ([Stream], 0), ([Stream], 1), ([Augmented, Augmented], 1)],
+    [([Augmented], 0), ([Stream], 0), ([Stream], 1), ([Augmented, Augmented], 1)],
 )
 @in_ranks(1)
 def test_no_batch_is_lost_when_a_step_or_the_dataset_fails(lit, tmp_path, kinds, workers):

@@ -18,6 +18,7 @@ CORRUPT = {5, 7}  # the whole second batch of rank 1
 @in_ranks(2)
 def test_batches_equal_torchs():
     rank = own_rank()
+
     def run(kind, **arguments):
         seed_all(rank)
         sampler, batches = DistributedSampler(dataset := Augmented(21)), []

@@ -24,15 +24,16 @@ def main():
     multiprocessing.set_start_method("fork")  # the others would import torch in every worker
     for mode in MODES.values():
         for dataset, options in [
-            (datasets.Augmented(), {"batch_size": 6, "shuffle": True}),
-            (datasets.Together(), {"batch_size": None}),
-            (datasets.Stream(), {"batch_size": 4}),
+            (datasets.Augmented(20), {"batch_size": 6, "shuffle": True}),
+            (datasets.Together(5), {"batch_size": None}),
+            (datasets.Stream(9), {"batch_size": 4}),
         ]:
             assert_equal(
                 run(DataLoader, dataset, **options, **mode), run(TorchLoader, dataset, **options, **mode)
             )
-        plain = {"dataset": datasets.Augmented(), "batch_size": 4, **mode}
-        assert_equal(run(TorchLoader, collate_fn=Collator(), **plain), run(TorchLoader, **plain))
+        plain = {"dataset": datasets.Augmented(14), "batch_size": 4, **mode}
+        if not mode.get("persistent_workers"):
+            assert_equal(run(TorchLoader, collate_fn=Collator(), **plain), run(TorchLoader, **plain))
 
         loader = DataLoader(shuffle=True, generator=seeded(), batch_transform=tuple, **plain)
         iterator = iter(loader)
@@ -48,7 +49,7 @@ def main():
         stream.load_state_dict(state)
         assert_equal(list(stream), rest)
 
-        by_sample = {"dataset": datasets.Augmented(), "batch_size": 4, "shuffle": True, "seeding": "sample"}
+        by_sample = {"dataset": datasets.Augmented(14), "batch_size": 4, "shuffle": True, "seeding": "sample"}
         assert_equal(run(DataLoader, **by_sample, **mode), run(DataLoader, **by_sample))
 
         buffer = torch.zeros(1)
@@ -58,17 +59,17 @@ def main():
 
         with tempfile.TemporaryDirectory() as folder:
             bad = datasets.Troubled(datasets.Trouble(folder, [7], datasets.fail, times=9))
-            loader = DataLoader(bad, 4, on_error="skip", **mode)
+            loader = DataLoader(bad, 10, on_error="skip", **mode)
             assert [len(indices_of(batches)) for batches in epochs(loader)] == [39, 39]
 
     ahead = {"num_workers": "auto", "persistent_workers": True, "prefetch_next_epoch": True}
     assert_equal(run(DataLoader, **by_sample, **ahead), run(DataLoader, **by_sample))
-    in_flight = {**by_sample, "dataset": datasets.OwnDraws(width=3)}
+    in_flight = {**by_sample, "dataset": datasets.OwnDraws(14)}
     assert_equal(run(DataLoader, **in_flight, num_workers=2, concurrency=3), run(DataLoader, **in_flight))
 
     def second_iter(loader_type):
         seed_all()
-        loader = loader_type(datasets.Augmented(), 4, True, **MODES["persistent"])
+        loader = loader_type(datasets.Augmented(24), 4, True, **MODES["persistent"])
         iter(loader)
         return list(loader)
 

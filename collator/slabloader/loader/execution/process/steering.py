@@ -21,7 +21,7 @@ from slabloader.loader.config import Config
 from slabloader.torch_internals import tensor_version
 
 _MOST_BYTES = 16 << 20  # These take some milliseconds to read, twice in each epoch.
-_CTYPES = ctypes.Array.__mro__[1]  # The base of all its values has no public name.
+_BUFFERS = (ctypes.Array.__mro__[1], mmap.mmap, memoryview)  # The base of ctypes' values has no public name.
 
 
 class Unwatchable(Exception):
@@ -31,15 +31,25 @@ class Unwatchable(Exception):
 def shared_contents(config: Config) -> dict[int, Any]:
     """The result stays equal for as long as nothing is written to the shared memory of the dataset."""
     contents = {}
-    for holder in held(roots_of(config), lambda _: True):
+    for holder in held(roots_of(config), _may_steer):
         kind = type(holder)
-        if hasattr(kind, "set_epoch") and Sampler not in kind.__mro__:
+        if _is_told_the_epoch(kind):
             raise Unwatchable(f"is told the epoch by {kind.__name__}.set_epoch")
         if issubclass(kind, BaseProxy):
             raise Unwatchable("reads from a multiprocessing.Manager")
         if (content := _content(holder)) is not None:
             contents[id(holder)] = content
     return contents
+
+
+def _may_steer(value: Any) -> bool:
+    """To want everything would let a long list of records use up the search."""
+    kind = type(value)
+    return issubclass(kind, (torch.Tensor, np.ndarray, BaseProxy, *_BUFFERS)) or _is_told_the_epoch(kind)
+
+
+def _is_told_the_epoch(kind: type) -> bool:
+    return hasattr(kind, "set_epoch") and Sampler not in kind.__mro__
 
 
 def _content(value: Any) -> Any:
@@ -57,7 +67,7 @@ def _content(value: Any) -> Any:
         while issubclass(type(value), np.ndarray):
             value = value.base
         return _content(value)
-    if not issubclass(kind, (_CTYPES, mmap.mmap, memoryview)):
+    if not issubclass(kind, _BUFFERS):
         return None
     try:
         view = memoryview(value)
