@@ -3,9 +3,10 @@
 import random
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image
-from torchvision import datasets
+from torchvision import datasets, transforms
 
 import slabloader
 
@@ -90,3 +91,25 @@ def reasons(loader):
 
 def is_fast(found):
     return bool(found) and not any(found.values())
+
+
+def usual(library=transforms, tensor_first=False):
+    steps = [library.RandomResizedCrop(24), library.RandomHorizontalFlip()]
+    if library is transforms:
+        return library.Compose([*steps, library.ToTensor(), library.Normalize(list(MEAN), STD)])
+    steps.insert(0 if tensor_first else 2, library.ToImage())
+    return library.Compose([*steps, library.ToDtype(torch.float32, scale=True), library.Normalize(MEAN, STD)])
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_folder(tmp_path_factory.mktemp("folder"))
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """Torch's threads spin longer than these small pictures take."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)

@@ -13,14 +13,11 @@ from torchvision import transforms as v1
 from torchvision.transforms import InterpolationMode, v2
 
 import slabloader
-from tests.libraries.known import MEAN, STD, as_seen, compared, epoch, in_memory, is_fast, write_folder
+from tests.libraries import known
+from tests.libraries.known import MEAN, STD, as_seen, compared, epoch, in_memory, is_fast, usual
 
 CHAINS = int(os.environ.get("SLABLOADER_KNOWN_CHAINS", "120"))
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return write_folder(tmp_path_factory.mktemp("folder"))
+folder, one_thread = known.folder, known.one_thread
 
 
 def geometry(rng, library, channels):
@@ -86,14 +83,6 @@ def test_random_chains(folder):
         assert "other pixels" not in str(found), transform
         fast += is_fast(found)
     assert fast > CHAINS * 0.6
-
-
-def usual(library, tensor_first=False):
-    steps = [library.RandomResizedCrop(24), library.RandomHorizontalFlip()]
-    if library is v1:
-        return v1.Compose([*steps, v1.ToTensor(), v1.Normalize(MEAN, STD)])
-    steps.insert(0 if tensor_first else 2, v2.ToImage())
-    return v2.Compose([*steps, v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD)])
 
 
 @pytest.mark.parametrize("collate_fn", [None, as_seen])
