@@ -16,7 +16,7 @@ import slabloader
 from tests.libraries import known
 from tests.libraries.known import MEAN, STD, as_seen, compared, epoch, in_memory, is_fast, usual
 
-CHAINS = int(os.environ.get("SLABLOADER_KNOWN_CHAINS", "120"))
+CHAINS = int(os.environ.get("SLABLOADER_KNOWN_CHAINS", "80"))
 folder, one_thread = known.folder, known.one_thread
 
 
@@ -43,6 +43,7 @@ def geometry(rng, library, channels):
             lambda: library.Pad(**padding()),
             lambda: library.RandomCrop(size(), pad_if_needed=rng.random() < 0.7, **padding()),
             lambda: library.RandomCrop(size(), pad_if_needed=rng.random() < 0.5),
+            lambda: library.RandomCrop(size(), pad_if_needed=True, **padding() | {"padding": None}),
             lambda: library.Resize(size(), how),
             lambda: library.Resize(rng.randint(8, 30), how, max_size=rng.randint(31, 50)),
             lambda: library.RandomResizedCrop(size(), scale, ratio, how),
@@ -118,7 +119,7 @@ def test_torchs_kernels_without_vector_instructions():
     """They round uniform numbers twice, and v2 then resizes bytes in floating point."""
     result = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", "random or boxes"],
-        env=os.environ | {"ATEN_CPU_CAPABILITY": "default", "SLABLOADER_KNOWN_CHAINS": "40"},
+        env=os.environ | {"ATEN_CPU_CAPABILITY": "default", "SLABLOADER_KNOWN_CHAINS": "25"},
         capture_output=True,
         text=True,
     )

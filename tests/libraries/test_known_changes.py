@@ -1,4 +1,4 @@
-"""Whatever a program does to a known dataset, its steps or their libraries is noticed, whenever it does it."""
+"""What a program does to a known dataset, its steps or their libraries is noticed, whenever it does it."""
 
 import contextlib
 import functools

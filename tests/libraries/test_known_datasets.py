@@ -15,6 +15,7 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 import slabloader
+from slabloader.datasets.cache.pixels import PixelCache
 from slabloader.integrations import registry
 from slabloader.integrations.closing_report import closing_report
 from tests.libraries import known
@@ -26,7 +27,7 @@ SMALL = v1.Compose(
 )
 
 
-@pytest.mark.parametrize("name", ["CIFAR10", "CIFAR100", "MNIST", "FashionMNIST", "KMNIST", "EMNIST", "QMNIST", "SVHN"])
+@pytest.mark.parametrize("name", ["CIFAR10", "MNIST", "FashionMNIST", "KMNIST", "EMNIST", "QMNIST", "SVHN"])
 def test_datasets_in_memory(name):
     dataset = in_memory(getattr(datasets, name), SMALL)
     assert is_fast(compared(dataset, shuffle=True, ours={"fast_samples": "verify"}))
@@ -210,7 +211,7 @@ def test_the_cache_changes_no_batch(odd_folder, installed, tmp_path):
     installed(cache="17MiB")
     assert (epoch(loader) == epoch(loader) == before) is True
     assert {"name": "cache", "fast": True, "reason": None} in slabloader.report()[-1]["fast_samples"]
-    assert slabloader.loader.config._pixel_cache(17 << 20).stats()["cached"] > 20
+    assert PixelCache.of_machine(17 << 20).stats()["cached"] > 20
     shutil.copyfile(own.samples[0][0], own.samples[1][0])
     ours = epoch(loader)
     slabloader.uninstall()

@@ -17,7 +17,8 @@ def closing_report(records: list[Record]) -> str:
     """Loaders that one line made alike, as a script may in every epoch, are summed into one entry."""
     groups = collections.defaultdict(list)
     for record in records:
-        groups[record.source, record.loader, record.dataset, record.reason, record.stats.setup].append(record)
+        how = record.reason, record.stats.setup, *record.stats.steps
+        groups[record.source, record.loader, record.dataset, how].append(record)
     by_waiting = sorted(groups, key=lambda key: -sum(each.stats.wait_s for each in groups[key]))
     shown, machine = set(by_waiting[:_MOST_SHOWN]), Machine.here()
     lines = [line for key, group in groups.items() if key in shown for line in _entry(group, machine)]

@@ -35,7 +35,7 @@ class Chain:
             raise Declined(f"its transform ends in {values.dtype}")
         table = values.view(torch.uint8).numpy().view(f"u{values.element_size()}")
         self.channels, self.dtype, self.kind = draft.channels, values.dtype, type(draft.values)
-        self.guard, self.draw_box = draft.guard, draft.draw_box
+        self.guard, self.steps, self.draw_box = draft.guard, draft.steps, draft.draw_box
         self.moves = (*draft.moves, Move("end_stage"))
         self.draws = any(move.kind in _DRAWING for move in self.moves)
         self.has_one_stage = len(draft.stages) == 1

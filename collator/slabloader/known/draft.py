@@ -6,6 +6,7 @@ need one, and any other order of steps is cut into several.
 
 import dataclasses
 import sys
+import types
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -76,7 +77,7 @@ class Draft:
         name, before = type(step).__name__, len(self.steps)
         try:
             if (found := STEPS.find(type(step))) is None:
-                name = getattr(step, "__name__", name) if type(step) is type(as_pillow) else name
+                name = step.__name__ if type(step) is types.FunctionType else name
                 raise Declined("it is not a step that slabloader knows")
             library, entry = found
             library.require_known_version()
@@ -85,8 +86,6 @@ class Draft:
             self.steps += [(name, None)] * (len(self.steps) == before)
         except Declined as reason:
             self.steps.append((name, str(reason)))
-        except (KeyError, AttributeError) as error:  # as when it was pickled by another version
-            self.steps.append((name, f"it is not made as its class would make it: {error!r}"))
 
     def read(self, step: Any, kernels: Kernels, but: str | None = None) -> dict[str, Any]:
         """The step's arguments, once it is sure that calling it runs its library's code and nothing else."""

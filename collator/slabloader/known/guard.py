@@ -93,6 +93,8 @@ class Guard:
         """All attributes of a step, which must be plain values. The one named `but` is the caller's."""
         self.contents(state := self.state(step))
         for name, value in state.items():
+            if hasattr(type(member(type(step), name)), "__set__"):
+                raise Declined(f"its `{name}` is a property")
             if name != but and not self._is_plain(value):
                 raise Declined(
                     "it has a hook" if name.endswith("hooks") else f"its `{name}` is not a plain value"
@@ -125,7 +127,9 @@ class Guard:
         """That it is the library's, and so is all that it names."""
         value = self.member(kind, name)
         _require_own(value, f"{kind.__name__}.{name}", name)
-        self.function(getattr(value, "__func__", value), kernels, kind)
+        function = getattr(value, "__func__", value)
+        if name == "__call__" or _package_of(function) != "torch":  # Module's other methods serve its hooks.
+            self.function(function, kernels, kind)
 
     def name_in(self, module: types.ModuleType, name: str) -> Any:
         value = self.item(vars(module), name)
@@ -139,7 +143,7 @@ class Guard:
         names = names_in(function.__code__)
         if kind is not None:
             for name in names:
-                if isinstance(self.member(kind, name), types.FunctionType | staticmethod):
+                if isinstance(member(kind, name), types.FunctionType | staticmethod):
                     self.method(kind, name, kernels)
         if _package_of(function) in _FOLLOWED:
             for value in (*self._named_by(function, names), *kernels(function)):

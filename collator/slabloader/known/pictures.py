@@ -26,7 +26,12 @@ from slabloader.known.wrappers import Tree, through
 from slabloader.system.native import NATIVE
 from slabloader.torch_internals import why_torch_is_not_plain
 
+DECODING = "JPEG decoding"  # its name among the steps
 NOT_KNOWN = "it is not a dataset that slabloader knows"
+_KEPT_CHAINS = 16
+
+# The latest, by the id of the transform, which each one's guard keeps alive. Forked workers inherit them.
+_chains: dict[Any, Chain] = {}
 
 
 class _Part(NamedTuple):
@@ -41,7 +46,6 @@ class Pictures(Plan):
         super().__init__()
         self._dataset, self._tree, self._guard, self._needs = dataset, tree, guard, needs
         self._parts: dict[int, _Part] = {}  # by the id of the dataset
-        self._chains: dict[Any, tuple[Draft, Chain | None]] = {}  # Parts often share their transform.
         groups = [tuple(self._add(each)) for each in tree.parts.values()]
         self.steps = [step for group in dict.fromkeys(groups) for step in group]
         parts = list(self._parts.values())
@@ -54,8 +58,9 @@ class Pictures(Plan):
         self._draws = any(part.chain.draws for part in parts)
         self.uses_cache = any(isinstance(part.source, Files) for part in parts)
         if self.uses_cache:
-            self.steps.append(("JPEG decoding", pixels.why_no_decoder()))
+            self.steps.append((DECODING, pixels.why_no_decoder()))
         guard.result(why_torch_is_not_plain)
+        self._guards = [guard, *{part.chain.guard for part in parts}]
 
     def _add(self, dataset: Any) -> list[Step]:
         name, guard, steps = type(dataset).__name__, Guard(), list[Step]()
@@ -69,12 +74,9 @@ class Pictures(Plan):
                 raise Declined("with `concurrency`, several threads draw at once")
             if reason := why_torch_is_not_plain():
                 raise Declined(reason)
-            key = id(transform), source.channels, source.size
-            draft, chain = self._chains.get(key) or (_draft(transform, source.channels), None)
-            self._chains[key], steps = (draft, chain), draft.steps
-            if chain is None:
-                self._guard.include(draft.guard)
-                self._chains[key] = draft, (chain := self._checked(draft, transform, source.size))
+            chain = _chain_of(transform, source, steps)
+            if self._needs.shows_samples and not chain.layouts:
+                raise Declined("the program gets single samples, and these are views of larger tensors")
             self._parts[id(dataset)] = _Part(source, chain, target_transform, guard)
             return [(name, None), *steps]
         except Declined as reason:
@@ -82,17 +84,8 @@ class Pictures(Plan):
         finally:
             self._guard.include(guard)
 
-    def _checked(self, draft: Draft, transform: Any, size: Any) -> Chain:
-        if draft.is_declined:
-            raise Declined(f"its step {next(name for name, why in draft.steps if why)} is not")
-        chain = Chain(draft)
-        self_check.check(chain, transform, size)
-        if self._needs.shows_samples and not chain.layouts:
-            raise Declined("the program gets single samples, and these are views of larger tensors")
-        return chain
-
     def holds(self) -> bool:
-        return self._guard.holds()
+        return all(map(Guard.holds, self._guards))
 
     def __call__(self, indices: Indices, allocate: Allocate, threads: int, seed_of: SeedOf = None) -> Any:
         draws = Draws(torch.default_generator if self._draws and seed_of is None else None)
@@ -199,7 +192,9 @@ class _Rows:
         part, index = self._plan.locate(index)
         if part is None:
             raise Declined("the index is for the dataset to judge")
-        chain, row = part.chain, self._row
+        chain, row, label = part.chain, self._row, part.source.label(index)
+        if type(label) not in (int, np.int64):
+            raise Declined("the collator must batch these labels")
         picture, drawn = self._plan.open(part, index, self._draws, self._seeds and self._seeds[row])
         layout = (self._count, chain.channels, *drawn.sizes[-1]), chain.dtype
         if not row:
@@ -209,7 +204,7 @@ class _Rows:
         address = self.field.address + row * math.prod(layout[0][1:]) * chain.dtype.itemsize
         _render(chain, picture, drawn, address, False, self.field.nbytes)
         self._row += 1
-        return part.source.label(index)
+        return label
 
 
 def _render(chain: Chain, picture: Any, drawn: Drawn, address: int, last: bool, batch_bytes: int = 0) -> None:
@@ -217,10 +212,23 @@ def _render(chain: Chain, picture: Any, drawn: Drawn, address: int, last: bool, 
         chain.render([decode_in_pillow(picture.data)], drawn, address, last, batch_bytes)
 
 
-def _draft(transform: Any, channels: int) -> Draft:
-    draft = Draft(channels)
-    draft.add(transform)
-    return draft
+def _chain_of(transform: Any, source: Arrays | Files, steps: list[Step]) -> Chain:
+    """Adds the transform's steps to `steps`, also if it raises Declined."""
+    key = id(transform), source.channels, source.size
+    chain = _chains.pop(key, None)
+    if chain is not None and chain.guard.holds():
+        steps += chain.steps
+    else:
+        draft = Draft(source.channels)
+        draft.add(transform)
+        steps += draft.steps
+        if draft.is_declined:
+            raise Declined(f"its step {next(name for name, why in steps if why)} is not")
+        self_check.check(chain := Chain(draft), transform, source.size)
+    _chains[key] = chain
+    for oldest in list(_chains)[:-_KEPT_CHAINS]:
+        _chains.pop(oldest, None)
+    return chain
 
 
 def source_of(dataset: Any, guard: Guard) -> Any:

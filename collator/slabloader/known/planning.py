@@ -5,6 +5,7 @@ from typing import Any
 
 from torch.utils.data import Subset
 
+from slabloader.errors import is_from_a_handler
 from slabloader.known import timm, torchvision  # noqa: F401  They fill the registry.
 from slabloader.known.gather import plan_gather
 from slabloader.known.pictures import NOT_KNOWN, plan_pictures
@@ -26,6 +27,10 @@ def plan_for(dataset: Any, needs: Needs) -> Plan:
         raise Declined(NOT_KNOWN)
     except Declined as reason:
         return left_alone(dataset, str(reason))
+    except Exception as error:  # A program can put anything anywhere, and its library may well accept that.
+        if is_from_a_handler(error):
+            raise
+        return left_alone(dataset, f"it is not built as we expect ({error!r})")
 
 
 def left_alone(dataset: Any, reason: str) -> Plan:

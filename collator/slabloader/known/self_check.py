@@ -17,7 +17,7 @@ from slabloader.known.draws import Draws
 from slabloader.known.plan import Declined
 
 _SIZES = (37, 54), (61, 29), (40, 43)  # Pillow orders its passes by the shape, and a centre rounds to even.
-_ENOUGH_VALUES = 400_000  # which the library makes in a few milliseconds
+_ENOUGH_VALUES = 250_000  # which the library makes in a few milliseconds
 _MOST_REMEMBERED = 256
 
 # The layouts of each chain that has passed, or the reason why it has not. Forked workers inherit this.

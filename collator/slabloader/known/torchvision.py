@@ -212,6 +212,8 @@ def _padding(step: Any, draft: Draft) -> Padding:
         fill = step._fill["others"]
     if mode in ("edge", "reflect", "symmetric"):
         return mode, (0,) * draft.channels
+    if isinstance(fill, list | tuple) and not (draft.is_pillow or _is_v2(step)):
+        raise Declined("its `fill` for a tensor is not one number")
     fill = list(fill) if isinstance(fill, list | tuple) else [fill or 0]
     fill = numbers(fill * draft.channels if len(fill) == 1 else fill, draft.channels)
     if mode != "constant" or not all(each in range(256) for each in fill):

@@ -97,6 +97,17 @@ def worker_count(given: Any) -> Any:
     return AutoWorkers() if text == "auto" else int(text)
 
 
+class _Cache:
+    """It outlasts each epoch's workers and loaders, until uninstall(). The first loader makes it."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+
+    @functools.cached_property
+    def pixels(self) -> PixelCache | None:
+        return PixelCache.of_machine(self._size) if self._size else None
+
+
 @dataclasses.dataclass(frozen=True)
 class Options:
     """Stands in for the drop-in's own arguments, for a loader whose attributes are not ours."""
@@ -117,7 +128,7 @@ class Options:
     pin: str = "copy"
     prefetch_factor: int | None = None  # in place of the loader's own
     fast_samples: bool | str = True
-    cache: int | str | None = None
+    cache: Any = None  # a size, which becomes a _Cache
 
     def __post_init__(self) -> None:
         own_options(self)
@@ -125,14 +136,8 @@ class Options:
             raise ValueError(f"prefetch_factor must be an integer, 1 or more, but got {factor!r}.")
         if self.pin not in ("copy", "in-place"):
             raise ValueError(f'pin must be "copy" or "in-place", but got {self.pin!r}.')
-        self.cache_bytes()
-
-    def cache_bytes(self) -> int | None:
-        return None if self.cache is None else cache_size(self.cache, "install", "cache")
-
-
-# The cache lives while any process holds it, and must outlast each epoch's workers and loaders.
-_pixel_cache = functools.lru_cache(1)(PixelCache.of_machine)
+        if self.cache is not None and not isinstance(self.cache, _Cache):
+            object.__setattr__(self, "cache", _Cache(cache_size(self.cache, "install", "cache")))
 
 
 def own_options(loader: Any) -> dict[str, Any]:
@@ -282,6 +287,6 @@ def read_config(loader: Any, options: Options | None = None) -> Config:
         seeding=seeding,
         scales_workers=is_auto and seeding == "sample",
         has_default_prefetch=factor is None or type(factor) is DefaultPrefetch,
-        cache=_pixel_cache(size) if options and (size := options.cache_bytes()) else None,
+        cache=options.cache.pixels if options and options.cache else None,
         **own_options(options or loader),
     )

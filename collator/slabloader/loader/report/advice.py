@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from slabloader.collate.recipe import OWN_FUNCTION
+from slabloader.known.pictures import DECODING
 from slabloader.loader.report.stats import Setup, Stats
 from slabloader.system.cpus import cpus_of_this_rank
 
@@ -211,7 +212,12 @@ def _dataset(case: _Case) -> Iterator[Advice]:
             yield Advice(min(seconds, case.wait_s) / 2, text)
     if share <= 0.5:
         return
-    if setup.is_stream or setup.is_ours:
+    fast = {step["name"] for step in case.figures["fast_samples"] if step["fast"]}
+    if DECODING in fast:
+        if "cache" in fast or not setup.is_installed:
+            return
+        change = "If the decoded images fit in memory, keep them there with --cache SIZE"
+    elif setup.is_stream or setup.is_ours or fast:
         change = "Move steps that draw no random numbers, such as normalising, to the GPU"
     elif case.sample_s > _COSTLY_SAMPLE_S:
         change = (
