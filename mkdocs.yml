@@ -8,7 +8,7 @@ validation:
   anchors: warn
 nav:
   - index.md
-  - Tasks: [speed-up.md, datasets.md, gpu.md, faults.md, resume.md, long-jobs.md, frameworks.md]
+  - Tasks: [speed-up.md, fast-samples.md, datasets.md, gpu.md, faults.md, resume.md, long-jobs.md, frameworks.md]
   - Reference:
       - reference/loader.md
       - reference/collator.md
