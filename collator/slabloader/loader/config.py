@@ -23,9 +23,17 @@ _CHOICES = {
     "on_error": ("raise", "skip", "replace"),
     "on_worker_death": ("verify", "replace", "raise"),
     "stream_resume": ("auto", "state", "replay", "restart"),
+    "seeding": (None, "torch", "sample"),
+    "prefetch_next_epoch": (True, False),
+    "fast_samples": (True, False, "verify"),
 }
+_AMOUNTS = {"sample_timeout": parse_time, "worker_memory_limit": parse_size, "prefetch_memory": parse_size}
 # Bare numbers in these ranges can only be meant as MB or GB.
 _UNLIKELY_BYTES = {"worker_memory_limit": range(1, 1 << 20), "prefetch_memory": range(1, 1 << 16)}
+
+_AUTO = 'num_workers="auto"'
+_A_STREAM = "an IterableDataset, where each worker reads its own stream and no sample has a position"
+_A_STATE = "a dataset that has a state_dict, since each worker's state depends on which samples it got"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -132,61 +140,56 @@ class Options:
 
     def __post_init__(self) -> None:
         own_options(self)
-        if (factor := self.prefetch_factor) is not None and not _is_count(factor, 1):
-            raise ValueError(f"prefetch_factor must be an integer, 1 or more, but got {factor!r}.")
-        if self.pin not in ("copy", "in-place"):
-            raise ValueError(f'pin must be "copy" or "in-place", but got {self.pin!r}.')
+        _choice(self, "pin", ("copy", "in-place"))
+        if self.prefetch_factor is not None:
+            _count(self, "prefetch_factor", 1)
         if self.cache is not None and not isinstance(self.cache, _Cache):
             object.__setattr__(self, "cache", _Cache(cache_size(self.cache, "install", "cache")))
 
 
-def own_options(loader: Any) -> dict[str, Any]:
-    """The arguments that torch's loader lacks, parsed, from the drop-in or from Options."""
-    retries, fraction, transform = loader.max_retries, loader.max_bad_fraction, loader.batch_transform
-    for name, (*others, last) in _CHOICES.items():
-        if (given := getattr(loader, name)) not in (*others, last):
-            listed = ", ".join(f'"{choice}"' for choice in others)
-            raise ValueError(f'{name} must be {listed} or "{last}", but got {given!r}.')
-    every = loader.snapshot_every_n_steps
-    if every is not None and not _is_count(every, 0):
-        raise ValueError(f"snapshot_every_n_steps must be None or an integer, 0 or more, but got {every!r}.")
-    if not _is_count(retries, 0):
-        raise ValueError(f"max_retries must be an integer, 0 or more, but got {retries!r}.")
-    if not _is_count(loader.concurrency, 1):
-        raise ValueError(f"concurrency must be an integer, 1 or more, but got {loader.concurrency!r}.")
-    if loader.seeding not in (None, "torch", "sample"):
-        raise ValueError(f'seeding must be None, "torch" or "sample", but got {loader.seeding!r}.')
-    if loader.prefetch_next_epoch not in (True, False):
-        raise ValueError(
-            f"prefetch_next_epoch must be True or False, but got {loader.prefetch_next_epoch!r}."
-        )
-    if loader.fast_samples not in (True, False, "verify"):
-        raise ValueError(f'fast_samples must be True, False or "verify", but got {loader.fast_samples!r}.')
+def own_options(own: Any) -> dict[str, Any]:
+    """Checks and parses the arguments that torch's loader lacks. `own` is the drop-in or an Options."""
+    fraction, transform = own.max_bad_fraction, own.batch_transform
     if isinstance(fraction, bool) or not isinstance(fraction, numbers.Real) or not 0 <= float(fraction) <= 1:
         raise ValueError(f"max_bad_fraction must be from 0 to 1, as in 0.05 for 5%, but got {fraction!r}.")
     if transform is not None and not callable(transform):
         raise TypeError(f"batch_transform must be a function of one batch, but got {transform!r}.")
-    options = {
-        "max_retries": int(retries),
-        "on_error": loader.on_error,
-        "on_worker_death": loader.on_worker_death,
+    return {
+        **{name: _choice(own, name, choices) for name, choices in _CHOICES.items()},
+        **{name: _amount(name, getattr(own, name)) for name in _AMOUNTS},
+        "max_retries": _count(own, "max_retries", 0),
+        "concurrency": _count(own, "concurrency", 1),
+        "snapshot_every_n_steps": _count(own, "snapshot_every_n_steps", 0, may_be_none=True),
         "max_bad_fraction": float(fraction),
         "batch_transform": transform,
-        "stream_resume": loader.stream_resume,
-        "snapshot_every_n_steps": every and int(every),
-        "prefetch_next_epoch": bool(loader.prefetch_next_epoch),
-        "concurrency": int(loader.concurrency),
-        "fast_samples": loader.fast_samples,
     }
-    parsers = {"sample_timeout": parse_time, "worker_memory_limit": parse_size, "prefetch_memory": parse_size}
-    for name, parse in parsers.items():
-        given = getattr(loader, name)
-        options[name] = None if given is None else parse(given, name)
-        if options[name] == 0:
-            raise ValueError(f"{name} must be more than zero, but got {given!r}. Use None for the default.")
-        if given is not None and _lacks_its_unit(name, given, options[name]):
-            raise ValueError(f'{name}={given!r} is in bytes. Add the unit, as in "{given}MB" or "{given}GB".')
-    return options
+
+
+def _choice(own: object, name: str, choices: tuple[object, ...]) -> object:
+    if (given := getattr(own, name)) not in choices:
+        *others, last = (f'"{each}"' if isinstance(each, str) else str(each) for each in choices)
+        raise ValueError(f"{name} must be {', '.join(others)} or {last}, but got {given!r}.")
+    return choices[choices.index(given)]
+
+
+def _count(own: object, name: str, least: int, may_be_none: bool = False) -> int | None:
+    if _is_count(given := getattr(own, name), least):
+        return int(given)
+    if given is None and may_be_none:
+        return None
+    wanted = f"{'None or ' * may_be_none}an integer, {least} or more"
+    raise ValueError(f"{name} must be {wanted}, but got {given!r}.")
+
+
+def _amount(name: str, given: Any) -> float | None:
+    if given is None:
+        return None
+    if (amount := _AMOUNTS[name](given, name)) == 0:
+        raise ValueError(f"{name} must be more than zero, but got {given!r}. Use None for the default.")
+    is_meant = (name, given) == ("prefetch_memory", 1)  # That asks for one batch at a time.
+    if amount in _UNLIKELY_BYTES.get(name, ()) and not is_meant and not str(given).strip()[-1].isalpha():
+        raise ValueError(f'{name}={given!r} is in bytes. Add the unit, as in "{given}MB" or "{given}GB".')
+    return amount
 
 
 def _is_count(value: Any, least: int) -> bool:
@@ -196,29 +199,27 @@ def _is_count(value: Any, least: int) -> bool:
 def choose_seeding(loader: Any, own: Any) -> str:
     """Refuses what cannot work together. `own` has the arguments that torch's loader lacks."""
     dataset, is_auto = loader.dataset, isinstance(loader.num_workers, AutoWorkers) and own is loader
-    needs = ["prefetch_next_epoch=True"] * bool(own.prefetch_next_epoch)
-    needs += [f"concurrency={own.concurrency}"] * bool(own.concurrency > 1)
-    if own.seeding != "sample" and not needs and not is_auto:
-        return "torch"
-    asked = needs[0] if needs else 'seeding="sample"' if own.seeding == "sample" else None
-    if isinstance(dataset, IterableDataset):
-        obstacle = "an IterableDataset, where each worker reads its own stream and no sample has a position"
-    elif class_keeps_state(dataset):
-        obstacle = (
-            "a dataset that has a state_dict, since each worker's state depends on which samples it got"
-        )
+    if own.prefetch_next_epoch:
+        asked = "prefetch_next_epoch=True"
+    elif own.concurrency > 1:
+        asked = f"concurrency={own.concurrency}"
+    elif own.seeding == "sample":
+        asked = 'seeding="sample"'
+    elif is_auto:
+        asked = _AUTO
     else:
-        obstacle = None
-    if obstacle and asked:
+        return "torch"
+    if (is_stream := isinstance(dataset, IterableDataset)) or class_keeps_state(dataset):
+        if asked == _AUTO:
+            return "torch"  # The count of workers is then fixed.
         raise ValueError(
-            f"{asked} cannot work with {obstacle}. Leave it out, and load further ahead with num_workers and "
-            "prefetch_factor. Or use a dataset that has a __getitem__ and keeps no state."
+            f"{asked} cannot work with {_A_STREAM if is_stream else _A_STATE}. Leave it out, and load "
+            "further ahead with num_workers and prefetch_factor. Or use a dataset that has a __getitem__ and "
+            "keeps no state."
         )
-    if obstacle:
-        return "torch"  # with a fixed count of workers
     if own.seeding == "torch":
         raise ValueError(
-            f'{asked or "num_workers=" + repr("auto")} needs seeding="sample", but got seeding="torch", '
+            f'{asked} needs seeding="sample", but got seeding="torch", '
             "whose random numbers depend on which worker loads a batch, and when. Leave out one of the two."
         )
     if own.concurrency > 1 and reads_batches(dataset) and loader.batch_sampler is not None:
@@ -238,11 +239,6 @@ def choose_seeding(loader: Any, own: Any) -> str:
             'with num_workers above 0 or "auto".'
         )
     return "sample"
-
-
-def _lacks_its_unit(name: str, given: Any, size: float) -> bool:
-    is_meant = (name, given) == ("prefetch_memory", 1)  # one batch at a time
-    return size in _UNLIKELY_BYTES.get(name, ()) and not is_meant and not str(given).strip()[-1].isalpha()
 
 
 def timeout_in_seconds(timeout: Any) -> Any:
@@ -284,9 +280,8 @@ def read_config(loader: Any, options: Options | None = None) -> Config:
         world_size=world_size,
         rank=rank,
         log_rank=messages.rank(),
-        seeding=seeding,
         scales_workers=is_auto and seeding == "sample",
         has_default_prefetch=factor is None or type(factor) is DefaultPrefetch,
         cache=options.cache.pixels if options and options.cache else None,
-        **own_options(options or loader),
+        **own_options(options or loader) | {"seeding": seeding},
     )
