@@ -1,5 +1,6 @@
 """A wrapper whose __getitem__ is passed over, and those that lose nothing."""
 
+import pytest
 from torch.utils.data import Subset
 
 from tests.loader.helpers import with_and_without_workers
@@ -37,8 +38,9 @@ def batched():
 
 
 @with_and_without_workers
-def test_a_wrapper_that_is_passed_over(warnings_of, workers):
-    (warning,) = warnings_of(Negated(batched()), 4, workers)
+@pytest.mark.parametrize("seeding", ["torch", "sample"])
+def test_a_wrapper_that_is_passed_over(warnings_of, workers, seeding):
+    (warning,) = warnings_of(Negated(batched()), 4, workers, seeding=seeding)
     assert f"Negated.__getitem__ ({__file__}:" in warning and "__getitems__ = None" in warning
 
 

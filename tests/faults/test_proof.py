@@ -117,6 +117,17 @@ def test_a_count_that_would_steer_the_dataset_later(tmp_path):
     until_it_fails(loader, f"dataset.loads changes with each batch.*{WAY_ON}")
 
 
+def test_a_state_that_could_not_be_taken(tmp_path):
+    class Unsaved(Troubled):
+        def state_dict(self):
+            raise OSError("the disk is full")
+
+        def load_state_dict(self, state):
+            pass
+
+    until_it_fails(load(Unsaved(Trouble(tmp_path, [22], datasets.kill))), f"the disk is full.*{WAY_ON}")
+
+
 @pytest.mark.parametrize("at", [2, 22])
 def test_batches_that_cannot_be_compared(at, tmp_path):
     trouble = Trouble(tmp_path, [at], datasets.kill)

@@ -5,6 +5,7 @@ import signal
 import time
 
 import pytest
+import torch
 from torch.utils.data import SubsetRandomSampler
 
 from slabloader import DataLoader
@@ -210,3 +211,16 @@ def test_discard_prefetched_in_torchs_own_workers(persistent, tmp_path, monkeypa
         files.add("version")
         loader.discard_prefetched()
         assert [[*map(int, batch)] for batch in iterator] == [[index, 1] for index in range(1, 8)]
+
+
+def test_under_torchs_seeding_a_discarded_batch_is_refused_and_the_next_epoch_is_whole():
+    with DataLoader(range(8), 2, num_workers=1, persistent_workers=True) as loader:
+        next(iterator := iter(loader))
+        loader.discard_prefetched()
+        for _ in range(2):
+            with pytest.raises(RuntimeError, match=r'discard_prefetched.*seeding="sample"'):
+                next(iterator)
+        for batch in loader:
+            if 7 in batch:  # Nothing is ahead any more.
+                loader.discard_prefetched()
+        assert torch.cat(list(loader)).tolist() == list(range(8))

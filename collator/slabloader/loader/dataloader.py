@@ -210,7 +210,11 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         vars(self)["_iterator"] = None
 
     def discard_prefetched(self) -> None:
-        """Drops what was loaded ahead, after a change to the dataset's files or shared memory."""
+        """Drops what was loaded ahead, after a change to the dataset's files or shared memory.
+
+        Only sample seeding can load a batch again. Under torch's seeding, the rest of an epoch that workers
+        have loaded ahead raises, and `iter()` begins the next.
+        """
         self._runtime.discard_prefetched()
 
     def __enter__(self: _Self) -> _Self:

@@ -94,6 +94,10 @@ class Cursor(NamedTuple):
     failure: str | None = None  # The dataset's state_dict() raised this, so its state is lost.
     counts: dict[str, int] | None = None  # This epoch has raised these attributes of the stream by one.
 
+    def lost_state(self) -> str | None:
+        """Returns the failure, unless that only says that the dataset has no state."""
+        return None if (self.failure or "").startswith("NotImplementedError") else self.failure
+
 
 class WorkerState(NamedTuple):
     """What another process needs to go on for a worker. It lacks generators that are still as seeded."""

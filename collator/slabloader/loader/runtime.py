@@ -127,12 +127,8 @@ class Runtime:
             pool.reclaim_from_dead({pid for each in self._live_executors() for pid in each.pids()})
 
     def discard_prefetched(self) -> None:
-        is_mid_epoch = self.epoch is not None and not self.epoch.finished
-        if not all([each.discard_prefetched() for each in self._live_executors()]) and is_mid_epoch:  # noqa: C419
-            messages.warn(
-                "discard_prefetched() has dropped nothing: with torch's seeding, loading a batch again would "
-                'change its random numbers. Use seeding="sample", or call iter(loader) for a new epoch.'
-            )
+        for executor in self._live_executors():
+            executor.discard_prefetched()
 
     def warn(self, warning: str) -> None:
         if warning not in self._said_once:

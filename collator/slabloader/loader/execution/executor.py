@@ -10,6 +10,12 @@ from slabloader.loader.progress import Diagnostics, Epoch, Outcome, WorkerState
 from slabloader.loader.report.stats import Stats
 from slabloader.slabs.backend import Pool
 
+CANNOT_LOAD_AGAIN = (
+    "discard_prefetched() was called, and this epoch's next batches are from before that. Under torch's "
+    'seeding, to load them again would change their random numbers. Use seeding="sample", or call '
+    "iter(loader) for a new epoch."
+)
+
 
 class Task:
     """One batch that was asked for. It is answered once it has an `outcome`."""
@@ -48,6 +54,7 @@ class Executor:
     """
 
     takes_tasks_ahead = False
+    _is_stale = False  # The batches that were loaded ahead must not be delivered.
     _epoch: Epoch
     processes: Sequence[Any] = ()  # These are its latest workers, each like a multiprocessing.Process.
 
@@ -85,9 +92,9 @@ class Executor:
         self.ready, self.is_broken = task, False
         return True
 
-    def discard_prefetched(self) -> bool:
-        """Has what is undelivered loaded again. False if there is some, and it cannot."""
-        return not self.running_workers()
+    def discard_prefetched(self) -> None:
+        """Has what is undelivered loaded again. Where that cannot be done, the rest of the epoch raises."""
+        self._is_stale = True
 
     def wait(self, task: Task, since: float) -> None:
         """Gives `task` its answer. The trainer has waited `since` that perf_counter."""

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils.data import get_worker_info
 
-from slabloader.loader.execution.executor import Executor, Task
+from slabloader.loader.execution.executor import CANNOT_LOAD_AGAIN, Executor, Task
 from slabloader.loader.execution.worker import OUTCOMES, BeginEpoch, Reply, Worker, WorkerSetup
 from slabloader.loader.fetch import heartbeat
 from slabloader.loader.fetch.seeding import Place
@@ -110,6 +110,8 @@ class TorchExecutor(Executor):
 
     def wait(self, task: Task, since: float) -> None:
         if self._is_stale:
+            if self._epoch.start.seeds is None:
+                raise RuntimeError(CANNOT_LOAD_AGAIN)
             self._iterate()
         self._draw(1)
         payload, pickled = next(self._answers)
@@ -120,10 +122,6 @@ class TorchExecutor(Executor):
         task.outcome = OUTCOMES[reply.outcome]
         failed = task.outcome in (Outcome.ERROR, Outcome.BAD_START)
         task.value = failures.thaw(payload) if failed else payload
-
-    def discard_prefetched(self) -> bool:
-        self._is_stale = self._config.seeding == "sample"
-        return self._is_stale or not self.running_workers()
 
     def running_workers(self) -> int:
         return 0 if self._loader is None else self._config.workers

@@ -109,7 +109,8 @@ class MapFetcher(Fetcher):
                 self._fast.news, self.seeding.warnings = None, []
 
     def _load_afresh(self, number: int, indices: Any, retry: RetryPlan | None) -> Any:
-        self.diagnostics = None  # A batch that is made twice reports its bad samples once.
+        if self.diagnostics is not None:  # A batch that is made twice reports what it met only once.
+            self.diagnostics = self.diagnostics._replace(bad=[], fallbacks=[])
         return self._load(number, indices, retry)
 
     def _load(self, number: int, indices: Any, retry: RetryPlan | None) -> Any:

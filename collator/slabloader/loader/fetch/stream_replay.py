@@ -136,12 +136,11 @@ class Replay:
             # No batch has followed the latest snapshot, so a replay from there would compare nothing.
             origin = cursor.earlier if cursor.earlier.consumed else None
         compares = cursor.checksum is not None and not self._is_trusted
-        if origin is not None:
-            if cursor.start is None and compares:  # The dataset has to come back to where it is now.
-                self._stream.is_used = True
-                saved = saved._replace(cursor=cursor._replace(start=self._stream.epoch_start().start))
-            if self._read_up_to(saved, origin, compares) or self._is_trusted:
-                return
+        if cursor.start is None and compares:  # A replay from the start must find the dataset as it is now.
+            self._stream.is_used = True
+            saved = saved._replace(cursor=cursor._replace(start=self._stream.epoch_start().start))
+        if origin is not None and (self._read_up_to(saved, origin, compares) or self._is_trusted):
+            return
         # Ordinary states often lag by a sample, or lack a buffer or the seed of a shuffle. Nothing shows that
         # before they are tried, so the start of the epoch is the second and last origin.
         if not self._read_up_to(saved, None, compares) and not self._is_trusted:

@@ -8,6 +8,7 @@ from slabloader import messages
 from slabloader.loader.config import Config
 from slabloader.loader.fetch.dataset_state import DatasetState, keeps_state
 from slabloader.loader.fetch.stream_support import support_for
+from slabloader.loader.progress import Cursor
 from slabloader.loader.sampling.index_sources import ArraySource, fingerprint_of
 from slabloader.loader.sampling.order import Order, length_of
 from slabloader.loader.sampling.randomness import GLOBALS, Generators, Snapshot
@@ -183,12 +184,11 @@ def _check_datasets_states(own: dict[str, Any], config: Config, is_foreign: bool
     if config.is_stream and (goes_on or support_for(config.dataset).repeats):
         return  # The stream's place is confirmed when it is read.
     cursors = [each["cursor"].get("previous", each["cursor"]) for each in record["places"]]
-    for failure in filter(None, (each.get("failure") for each in cursors)):
-        if not failure.startswith("NotImplementedError"):
-            raise ValueError(
-                f"This loader state lacks the dataset's own, whose state_dict() had failed with {failure}. "
-                f"Mend that method, and {or_else}."
-            )
+    for failure in filter(None, (Cursor(failure=each.get("failure")).lost_state() for each in cursors)):
+        raise ValueError(
+            f"This loader state lacks the dataset's own, whose state_dict() had failed with {failure}. "
+            f"Mend that method, and {or_else}."
+        )
     states = [each["latest"][0][0] for each in cursors if "latest" in each]
     is_carried = goes_on or config.persistent or not config.workers
     if not any(each is not None for each in states):

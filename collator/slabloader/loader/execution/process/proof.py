@@ -121,6 +121,8 @@ class Prover:
         (expected, first_random, is_whole), fetcher = trail.evidence, self._fetcher
         if expected is None:
             return _UNREADABLE
+        if failure := trail.state.cursor.lost_state():
+            return f"the dataset's state_dict() had failed with {failure}"
         counts = self._counts()
         fetcher.generators.restore(first_random or {})
         fetcher.pending = None if trail.state == START else trail.state

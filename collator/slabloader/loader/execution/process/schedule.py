@@ -11,7 +11,7 @@ import pickle
 from typing import Any
 
 from slabloader.errors import is_from_a_handler
-from slabloader.loader.execution.executor import Executor, Task
+from slabloader.loader.execution.executor import CANNOT_LOAD_AGAIN, Executor, Task
 from slabloader.loader.execution.process.crew import Crew
 from slabloader.loader.execution.process.parts import Joined
 from slabloader.loader.execution.process.protocol import (
@@ -63,6 +63,7 @@ class Schedule(Executor):
 
     def begin(self, epoch: Epoch) -> None:
         self._epoch, self._first, self._drawn = epoch, epoch.progress, epoch.progress.batches
+        self._is_stale = False
         self._upcoming = collections.deque[Any]()  # These are drawn, and beyond the depth.
         self._tasks = collections.deque[Any]()  # These are within the depth, and undelivered.
         if (crew := self._crew) is None:
@@ -78,6 +79,8 @@ class Schedule(Executor):
     def advance(self, since: float) -> bool:
         if self._pid != os.getpid():
             raise RuntimeError("This iterator's workers belong to the parent process. Call iter(loader).")
+        if self._is_stale and self._tasks:
+            raise RuntimeError(CANNOT_LOAD_AGAIN)
         self._draw(1)
         with gate:
             if (crew := self._crew) is None:

@@ -207,13 +207,12 @@ class SharedQueue(Schedule):
             self._jobs.take_back(task)
         self._jobs.redo = [task for task in self._jobs.redo if task not in tasks]
 
-    def discard_prefetched(self) -> bool:
+    def discard_prefetched(self) -> None:
         with gate:
             if self._crew is not None:
                 tasks = [task for task in self._tasks if task.indices is not None]
                 self._take_back([*tasks, *(self._guesses or ())])
                 self._waiting, self._guesses_posted = collections.deque(tasks), 0
-        return True
 
     def _wait(self, crew: Crew, task: Job, since: float) -> None:
         """A trainer that waits while a worker rests has earned a deeper window."""
