@@ -188,12 +188,11 @@ def test_a_worker_gives_what_torchs_does_or_where_that_fails_the_main_processs_r
     results = [outcomes_in_a_worker(collate, names) for collate in (Collator(), default_collate)]
     for name, ours, theirs in zip(names, *results, strict=True):
         print(name)
-        if isinstance(theirs, type) or name.startswith("ruined"):
-            theirs = outcome(default_collate, cases()[name])
-        if isinstance(theirs, Exception):
-            assert issubclass(ours, type(theirs)), name
+        in_main = outcome(default_collate, cases()[name])
+        if isinstance(theirs, type) and isinstance(in_main, Exception):
+            assert issubclass(ours, theirs), name
         else:
-            assert_same(ours, theirs)
+            assert_same(ours, in_main if isinstance(theirs, type) or name.startswith("ruined") else theirs)
 
 
 def test_a_finished_batch_in_place_of_a_list():

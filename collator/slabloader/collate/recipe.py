@@ -84,11 +84,7 @@ def stack_into(pool: "Pool | None") -> None:
         stacked = None if active_mode() else stack_natively(pool, batch)
         if stacked is not None:
             return lend(stacked)
-        try:
-            stacked = stack_in_torch(batch)
-        except TypeError:  # Torch's workers first ask each row for its size, and so fail in that way.
-            sum([row.numel() for row in batch])
-            raise
+        stacked = stack_in_torch(batch)
         if stacked.requires_grad and type(stacked) is not torch.Tensor:  # the transport lets these pass
             raise RuntimeError(HAS_HISTORY)
         return _as_in_a_worker(stacked, batch[0].dtype) if isinstance(stacked, torch.Tensor) else stacked

@@ -1,5 +1,6 @@
 """Torch's collate handlers, what a tensor hides, and pinning."""
 
+import contextlib
 import copy
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
@@ -65,11 +66,15 @@ def replace_tensor_handler(handler: Callable[..., Any]) -> None:
 
 
 def stack_in_torch(batch: Any) -> Any:
-    """Torch's tensor handler as it behaves in the main process, wherever it is called."""
+    """Gives the result of torch's handler in the main process, or else its error in a worker."""
     first = batch[0]
     if (first.is_nested or "sparse" in str(first.layout)) and callable(_TENSOR_HANDLER):
-        return _TENSOR_HANDLER(batch)  # raises torch's own refusal
-    return torch.stack(batch, 0)
+        return _TENSOR_HANDLER(batch)  # This raises torch's own refusal.
+    with contextlib.suppress(TypeError, RuntimeError):
+        return torch.stack(batch, 0)
+    # A worker of torch's asks each row for its size and stacks into a buffer, which fails in other ways.
+    sum([row.numel() for row in batch])
+    return torch.stack(batch, 0, out=first.new_empty(0))
 
 
 _ASKS_FOR_FLAGS = "small tensors are collated more slowly"

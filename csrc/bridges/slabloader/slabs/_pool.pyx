@@ -336,6 +336,7 @@ cdef class Pool:
     cdef Lease lease(self, int index, unsigned hold):
         global live_leases
         cdef Lease lease = Lease.__new__(Lease)
+        slab_note_usage(self.slabs.table)  # Mapping is slow, and the peak may be over after it.
         try:
             lease.mapping = self.slabs.mapping(index)
         except BaseException:
@@ -344,7 +345,6 @@ cdef class Pool:
         lease.slabs, lease.hold = self.slabs, hold
         lease.mapping.held = hold == SLAB_READER
         live_leases += 1
-        slab_note_usage(self.slabs.table)
         if self.pinner is not None and hold == SLAB_READER:
             self.slabs.table.is_pinned = True
             if lease.mapping.release_into is None:
