@@ -72,7 +72,7 @@ def test_any_moves_give_a_plan_inside_the_limits_or_none():
         assert min(size) >= 1 and np.abs(plans).max() <= 1 << 21
         if max(height, width, plans.max(), *size) < 200:
             row = np.empty(size, np.uint8)
-            renderer = pixels.Renderer((1, *size), resizer=pixels.resizer("bilinear"))
+            renderer = pixels.Renderer((1, *size), resizer=pixels.resizer("bilinear", "pillow"))
             assert renderer.write([np.zeros((height, width, 1), np.uint8)], plans[0], row.ctypes.data) == []
             planned += 1
     assert planned > 100

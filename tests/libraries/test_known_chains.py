@@ -67,7 +67,7 @@ def chain(rng, channels):
     if rng.random() < 0.85:
         steps += to_float
         steps += [library.Normalize(MEAN[:channels], STD[:channels], rng.random() < 0.3)] * rng.randint(0, 1)
-    steps += [library.RandomHorizontalFlip()] * (rng.random() < 0.2)
+    steps += [geometry(rng, library, channels)] * (rng.random() < 0.25)
     steps += [v2.ToPureTensor()] * (library is v2 and rng.random() < 0.3)
     return library.Compose(steps)
 

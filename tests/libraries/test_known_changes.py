@@ -9,7 +9,7 @@ import threading
 import pytest
 import torch
 import torchvision
-from PIL import Image, JpegImagePlugin
+from PIL import Image, ImageOps, JpegImagePlugin
 from torch.utils.data import ConcatDataset, Subset
 from torchvision import datasets, tv_tensors
 from torchvision import transforms as v1
@@ -83,6 +83,8 @@ CHANGES = {
     "pil_loader": (wrapped(datasets.folder, "pil_loader", darker), "pil_loader has been replaced"),
     "hflip": (wrapped(torchvision.transforms._functional_pil, "hflip", darker), "hflip has been replaced"),
     "vflip for hflip": (lambda d, p, s: p.setattr(v1._functional_pil, "hflip", functional.vflip), "hflip"),
+    "Pillow's flip": (lambda d, p, s: p.setattr(v1._functional_pil, "hflip", ImageOps.flip), "hflip"),
+    "randn for rand": (lambda d, p, s: p.setattr(torch, "rand", torch.randn), "rand"),
     "randint": (wrapped(torch, "randint", lambda drawn: drawn * 0), "torch.randint has been"),
     "uniform_": (wrapped(torch.Tensor, "uniform_", lambda drawn: drawn / 2), "uniform_ has been"),
     "open": (wrapped(Image, "open", darker), "Image.open has been"),
@@ -163,6 +165,14 @@ def test_a_subclass_of_a_step_is_not_known(folder):
     }
 
 
+@pytest.mark.parametrize(("name", "value"), [("max_size", 20), ("interpolation", "bilinear")])
+def test_an_argument_that_only_the_library_refuses(folder, name, value):
+    dataset = datasets.ImageFolder(folder, v1.Compose([v1.Resize((8, 8)), v1.ToTensor()]))
+    assert is_fast(compared(dataset))
+    setattr(step(dataset, 0), name, value)
+    assert "raises" in compared(dataset)["ImageFolder"]
+
+
 def test_an_unknown_version_is_left_alone(folder, monkeypatch):
     monkeypatch.setattr(torchvision, "__version__", "1.4.0+cpu")
     assert "torchvision is 1.4.0+cpu" in compared(datasets.ImageFolder(folder, usual()))["ImageFolder"]
@@ -178,7 +188,6 @@ def break_rendering(monkeypatch):
         stock = Chain.render
         monkeypatch.setattr(Chain, "render", render)
 
-    monkeypatch.setattr(self_check, "_verdicts", {})
     return break_it
 
 
@@ -199,16 +208,15 @@ def test_verify(folder, break_rendering, collate_fn):
 
 
 def test_workers_inherit_the_self_check(folder, monkeypatch, tmp_path):
-    def objection(*arguments):
+    def check(*arguments):
         with (tmp_path / "log").open("a") as log:
             log.write("checked\n")
         return stock(*arguments)
 
-    stock = self_check._objection
-    monkeypatch.setattr(self_check, "_verdicts", {})
-    monkeypatch.setattr(self_check, "_objection", objection)
+    stock, dataset = self_check.check, datasets.ImageFolder(folder, usual())
+    monkeypatch.setattr(self_check, "check", check)
     for _ in range(2):
-        assert is_fast(compared(datasets.ImageFolder(folder, usual()), num_workers=2))
+        assert is_fast(compared(dataset, num_workers=2))
     assert (tmp_path / "log").read_text() == "checked\n"
 
 

@@ -63,6 +63,16 @@ def test_other_pictures_are_left_alone(data):
     assert "not bytes" in compared(in_memory(datasets.CIFAR10, SMALL, data=data))["CIFAR10"]
 
 
+@pytest.mark.parametrize("library", [v1, v2], ids=["v1", "v2"])
+@pytest.mark.parametrize("mode", ["constant", "reflect"])
+def test_padding_after_the_conversion(library, mode):
+    crop, normalize = library.RandomCrop(32, 4, padding_mode=mode), library.Normalize([0.5], [0.2])
+    first = [v1.ToTensor(), crop, library.RandomHorizontalFlip(), normalize]
+    assert is_fast(compared(in_memory(datasets.CIFAR10, library.Compose(first))))
+    found = compared(in_memory(datasets.CIFAR10, library.Compose([v1.ToTensor(), normalize, crop])))
+    assert is_fast(found) if mode == "reflect" else "no pixel can have" in found["RandomCrop"]
+
+
 def test_imagenet(folder):
     dataset = datasets.ImageFolder(folder, usual())
     dataset.__class__ = datasets.ImageNet
@@ -250,6 +260,26 @@ def test_a_resume_in_either_way(folder, workers):
             second.load_state_dict(state)
             torch.set_rng_state(generator)
             assert (exactly(list(second)) == rest) is True
+
+
+class Numbering:
+    """A collate function whose count a new worker cannot know."""
+
+    count = 0
+
+    def __call__(self, samples):
+        self.count += 1
+        if self.count == 3:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return torch.tensor(self.count)
+
+
+def test_a_new_worker_must_prove_the_collate_function(folder):
+    loader = slabloader.DataLoader(
+        datasets.ImageFolder(folder, usual()), num_workers=1, collate_fn=Numbering()
+    )
+    with loader, pytest.raises(slabloader.WorkerError, match="on_worker_death"):
+        list(loader)
 
 
 def test_a_new_worker_goes_on_with_the_same_draws(folder, tmp_path):

@@ -39,9 +39,6 @@ class Chain:
         self.moves = (*draft.moves, Move("end_stage"))
         self.draws = any(move.kind in _DRAWING for move in self.moves)
         self.has_one_stage = len(draft.stages) == 1
-        # Two chains with the same key do the same.
-        stages = tuple((stage.resizers, stage.padding) for stage in draft.stages)
-        self.key = tuple(draft.kinds), self.moves, stages, self.dtype, table.tobytes()
         # Whether the library's tensor has its channels last, for each history that has been seen to tell.
         self.layouts: dict[int, bool] = {}
         self._planner, self._last = Planner(self.moves), len(draft.stages) - 1

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from slabloader import pixels
+from slabloader.errors import is_from_a_handler
 from slabloader.known.guard import Guard, Kernels, code_of
 from slabloader.known.plan import Declined, Step
 from slabloader.known.registry import STEPS
@@ -49,7 +50,6 @@ class Draft:
     def __init__(self, channels: int) -> None:
         self.channels, self.guard = channels, Guard()
         self.steps: list[Step] = []
-        self.kinds: list[type] = []
         self.moves: list[Move] = []
         self.stages = [Stage()]
         self.draw_box: DrawBox | None = None
@@ -82,7 +82,6 @@ class Draft:
             library, entry = found
             library.require_known_version()
             entry(step, self)
-            self.kinds.append(type(step))
             self.steps += [(name, None)] * (len(self.steps) == before)
         except Declined as reason:
             self.steps.append((name, str(reason)))
@@ -108,6 +107,8 @@ class Draft:
         try:
             self.values = step(self.values)
         except Exception as error:
+            if is_from_a_handler(error):
+                raise
             raise Declined(f"it raises {type(error).__name__} for these pictures") from None
         if not self.is_pillow and self.values.shape != self._bytes.shape:
             raise Declined("it changes the number of channels")
@@ -119,8 +120,8 @@ class Draft:
 
     def pad(self, sides: Sequence[int], padding: Padding) -> None:
         """`sides` are the top, the bottom, the left and the right."""
-        if not self.has_bytes:
-            raise Declined("it pads a tensor whose values are no longer the picture's bytes")
+        if self._in_bytes(padding) is None:
+            raise Declined("it pads a converted tensor with a value that no pixel can have")
         if not self.stages[-1].is_whole:
             self.end_stage()
         self._crop(Move("pad", sizes(sides, 0)), padding)
@@ -159,13 +160,22 @@ class Draft:
             self.moves.append(Move("resize", sizes(size)))
 
     def _crop(self, move: Move, padding: Padding | None) -> None:
-        if padding is not None and self.has_bytes:
+        if padding is not None and (padding := self._in_bytes(padding)) is not None:
             if self.stages[-1].padding not in (None, padding):
                 self.end_stage()
             self.stages[-1].padding = padding
             move = move._replace(pads="again" if padding[0] in ("constant", "edge") else "once")
         self.stages[-1].is_whole = False
         self.moves.append(move)
+
+    def _in_bytes(self, padding: Padding) -> Padding | None:
+        """The engine pads before the table, so it needs the bytes that have become the fill by now."""
+        mode, fill = padding
+        if mode != "constant" or self.has_bytes:
+            return padding
+        values = self.values.as_subclass(torch.Tensor).reshape(self.channels, 256).double()
+        is_fill = (values == torch.tensor(fill)[:, None]) & ~values.signbit()
+        return (mode, tuple(is_fill.byte().argmax(1).tolist())) if is_fill.any(1).all() else None
 
     def end_stage(self) -> None:
         self.moves.append(Move("end_stage"))

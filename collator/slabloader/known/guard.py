@@ -162,7 +162,7 @@ class Guard:
                 yield value
             for kind in (torch.Tensor, getattr(sys.modules.get("PIL.Image"), "Image", object)):
                 if callable(member(kind, name)):
-                    _require_own(self.member(kind, name), f"{kind.__name__}.{name}")
+                    _require_own(self.member(kind, name), f"{kind.__name__}.{name}", name)
         for module in modules:
             for name in filter(vars(module).__contains__, names):
                 value = self.name_in(module, name)
@@ -205,7 +205,8 @@ def _require_own(value: Any, path: str, name: str | None = None) -> None:
     if not callable(value):
         return
     package, is_function = _package_of(value), type(value) is types.FunctionType
-    is_misplaced = is_function and package in _FOLLOWED and name not in (None, value.__name__)
+    is_alias = name == "__call__" and package == "torch"  # which Module gives to an inner method
+    is_misplaced = not is_alias and name not in (None, getattr(value, "__name__", name))
     if package not in _TRUSTED or is_misplaced:
         raise Declined(f"{path} has been replaced")
     if is_function and "__wrapped__" in vars(value):

@@ -95,11 +95,11 @@ class Pictures(Plan):
         else:
             rows = _Rows(self, len(indices), allocate, draws, seeds)
             labels, field = as_labels(self._needs.read(rows, indices.tolist())), rows.field
-        if labels is None or not draws.commit():
+        if labels is None:
             return None
         fields = [field, allocate(labels.shape, torch.int64)]
         fields[1].array()[:] = labels
-        return fields
+        return fields if draws.commit() else None
 
     def _in_one_call(self, indices: Indices, allocate: Allocate, draws: Draws, seeds: Any) -> tuple[Any, Any]:
         ((source, chain, _, _),) = self._parts.values()

@@ -34,7 +34,7 @@ class Plan:
 
     has_batches = False  # It may be called for a whole batch.
     has_samples = False  # It may be indexed in the dataset's place.
-    is_known = False  # None of the program's own code runs.
+    is_known = False  # None of the program's own code runs for a sample.
     is_quick = False  # Several workers would gain nothing by sharing a batch.
     uses_cache = False  # of pixels, if there is one
     keeps_strides = False  # Its samples have even the strides of the dataset's own.

@@ -14,13 +14,14 @@ class Library(NamedTuple):
     """A self-check cannot reach every rare branch, so only versions whose source has been read are known."""
 
     name: str
-    oldest: tuple[int, int]
-    newest: tuple[int, int]
+    oldest: tuple[int, ...]
+    newest: tuple[int, ...]
 
     def require_known_version(self) -> None:
         version = str(getattr(sys.modules[self.name], "__version__", None))
-        if not self.oldest <= tuple(map(int, re.findall(r"\d+", version)[:2])) <= self.newest:
-            known = " to ".join(dict.fromkeys(f"{major}.{minor}" for major, minor in self[1:]))
+        release = tuple(map(int, re.findall(r"\d+", version)[: len(self.newest)]))
+        if not self.oldest <= release <= self.newest:
+            known = " to ".join(".".join(map(str, each)) for each in (self.oldest, self.newest))
             raise Declined(f"{self.name} is {version}, and this slabloader knows {known}")
 
 

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from slabloader.known import torchvision
+from slabloader.known.backend import ABSENT
 from slabloader.known.draft import Draft
 from slabloader.known.guard import Guard
 from slabloader.known.plan import Declined
 from slabloader.known.registry import DATASETS, STEPS, Library
 from slabloader.known.sources import Files
 
-TIMM = Library("timm", (1, 0), (1, 0))
+TIMM = Library("timm", (1, 0, 9), (1, 0, 32))  # Its features come with the last number.
 _TRANSFORMS = "data.transforms"
 
 
@@ -26,6 +27,8 @@ def _image_dataset(dataset: Any, guard: Guard) -> Files:
     guard.reader(reader, folder)
     if guard.attribute(dataset, "load_bytes") or guard.attribute(dataset, "input_img_mode") != "RGB":
         raise Declined("it does not give pictures in RGB")
+    if guard.item(guard.state(dataset), "_consecutive_errors") not in (ABSENT, 0):
+        raise Declined("it is counting bad files, and only a sample of its own ends that")
     return Files(guard.attribute(reader, "samples"), guard)
 
 

@@ -3,7 +3,6 @@
 Each step's entry says where its pixels go. A step that only changes values is run itself, on every byte.
 """
 
-import platform
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -231,8 +230,12 @@ def _filter(step: Any, draft: Draft) -> str:
     name = filter_name(step.interpolation)
     if step.antialias is False or not (draft.is_pillow or step.antialias):
         raise Declined("it has antialias switched off")
-    if not draft.is_pillow:
-        has_kernel = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-        if not _is_v2(step) or not (name == "bicubic" or has_kernel or platform.machine() == "aarch64"):
-            raise Declined("it resizes a tensor in floating point")
+    if not (draft.is_pillow or (_is_v2(step) and _resizes_bytes(name))):
+        raise Declined("it resizes a tensor in floating point")
     return name
+
+
+def _resizes_bytes(name: str) -> bool:
+    """Each version has its own list of the processors on which v2 does."""
+    geometry = sys.modules["torchvision.transforms.v2.functional._geometry"]
+    return bool(geometry._do_native_uint8_resize_on_cpu(geometry.InterpolationMode(name)))

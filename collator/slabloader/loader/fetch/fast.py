@@ -30,15 +30,18 @@ def check_before_forking(config: Config) -> None:
 def _plan(config: Config, **more: Any) -> Plan:
     if not config.fast_samples:
         return left_alone(config.dataset, "fast samples are switched off")
-    if not config.batched:
-        reason = "the loader makes no batches"
-    elif config.recipe.fn is not None or not handlers_are_stock():
-        reason = "the program collates its samples itself"
-    else:
-        reason = None
+    reason = _why_it_shows_samples(config)
     padding = None if config.recipe.pad is None else "its batches are padded"
     needs = Needs(reason or padding, reason is not None, config.concurrency > 1, config.cache, **more)
     return plan_for(config.dataset, needs)
+
+
+def _why_it_shows_samples(config: Config) -> str | None:
+    if not config.batched:
+        return "the loader makes no batches"
+    if config.recipe.fn is not None or not handlers_are_stock():
+        return "the program collates its samples itself"
+    return None
 
 
 class FastPath:
@@ -57,7 +60,8 @@ class FastPath:
         """To be called after worker_init_fn, which may change the dataset."""
         config = self._config
         plan = self._plan = _plan(config, read=functools.partial(_read, self._reader))
-        self.has_batches, self.is_known = plan.has_batches, plan.is_known
+        self.has_batches = plan.has_batches
+        self.is_known = plan.is_known and not _why_it_shows_samples(config)
         if config.fast_samples == "verify":
             self._verifier = Verifier(plan, config.dataset, Generators())
         steps = plan.steps
