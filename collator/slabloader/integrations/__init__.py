@@ -14,7 +14,7 @@ from slabloader.loader.dataloader import DataLoader
 
 
 def register() -> None:
-    """Imports no framework."""
+    """It imports no framework."""
     hooks.REGISTERED[:] = [LightningHooks(), DropInHooks()]
     hooks.RECOGNISERS[:] = [
         StreamsWithOwnLoader.recognise,
@@ -23,4 +23,5 @@ def register() -> None:
     ]
     hooks.BEFORE_LOAD[:] = [make_loaded_states_last_one_iter]
     DataLoader.worker_init_fn = WorkerInitFn()  # type: ignore[assignment]
-    DataLoader.check_worker_number_rationality = ConstructionNotice(DataLoader)  # type: ignore[method-assign, assignment]
+    notice = ConstructionNotice(DataLoader.check_worker_number_rationality)
+    DataLoader.check_worker_number_rationality = notice  # type: ignore[method-assign, assignment]

@@ -42,7 +42,7 @@ def reason_for_no_slabs() -> str | None:
 
 
 def own_iterator(kind: type) -> str | None:
-    """For a class whose __iter__ cannot be expected to reach torch's."""
+    """Gives a reason if the class's __iter__ cannot be expected to reach torch's."""
     for each in _subclasses_in(kind):
         if (method := vars(each).get("__iter__")) is not None and "__iter__" not in _names_in(method):
             return f"{each.__name__} has its own iterator"
@@ -50,7 +50,7 @@ def own_iterator(kind: type) -> str | None:
 
 
 def _subclasses_in(kind: type) -> list[type]:
-    """Without the drop-in, whose __iter__ is ours."""
+    """The drop-in is left out, since its __iter__ is ours."""
     return [
         each for each in kind.__mro__ if each not in DataLoader.__mro__ and each.__module__ != "slabloader"
     ]

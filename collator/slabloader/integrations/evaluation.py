@@ -18,16 +18,16 @@ _EVALUATION_LOOPS = {("transformers.trainer", "evaluation_loop"), ("transformers
 
 
 def why_it_evaluates(loader: Any) -> str | None:
-    """For a loader whose iter() is being called. None if it may be training."""
+    """The loader's iter() is being called. Returns None if it may be for training."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if (frame.f_globals.get("__name__"), frame.f_code.co_name) in _EVALUATION_LOOPS:
             return "the Trainer evaluates or predicts with this loader"
-    if not torch.is_grad_enabled() and not _shuffles(loader):
+    if not torch.is_grad_enabled() and not shuffles(loader):
         return "this loader reads in order, with gradients off"
     return None
 
 
-def _shuffles(holder: Any) -> bool:
+def shuffles(holder: Any) -> bool:
     """Frameworks wrap samplers, and name the inner one as a loader does. In doubt, it does not shuffle."""
     for _ in range(_MOST_WRAPPERS):
         inner = inspect.getattr_static(holder, "batch_sampler", None)

@@ -15,7 +15,7 @@ from typing import Any
 import torch.utils.data
 from accelerate.data_loader import DataLoaderAdapter, DataLoaderDispatcher, DataLoaderShard, SkipBatchSampler
 
-from slabloader.integrations.accelerate_notice import refuse_repeats
+from slabloader.integrations.accelerate_rebuilds import refuse_repeats
 from slabloader.loader import hooks
 from slabloader.loader.dataloader import DataLoader
 from slabloader.loader.hooks import Checkpoint, choose_seeding
@@ -60,7 +60,7 @@ def prepare(accelerator: Any, loader: torch.utils.data.DataLoader[Any]) -> Any:
 
 
 def courier_for(loader: DataLoader[Any], is_skipped: bool) -> Any:
-    """What accelerate gets as the worker_init_fn of a drop-in that was not prepared."""
+    """Returns what accelerate gets as the worker_init_fn of a drop-in that was not prepared."""
     if hooks.unapplied(loader) is not None:
         raise ValueError(f"This loader was given a state, which accelerate would lose. {_OWN_STATE_ONLY}")
     if not is_skipped:
@@ -153,7 +153,7 @@ def _adopt(prepared: Any, template: DataLoader[Any]) -> None:
     vars(base).update(vars(prepared.base_dataloader))
     choose_seeding(base, base)
     prepared.base_dataloader = base
-    vars(object)["__class__"].__set__(prepared, _KINDS[type(prepared)])  # __class__ is a property there
+    vars(object)["__class__"].__set__(prepared, _KINDS[type(prepared)])  # __class__ is a property there.
 
 
 _DISPATCHED = (
@@ -224,7 +224,7 @@ class _Kept:
                 inner.set_epoch(epoch)
 
     def _rest_of_spent_epoch(self) -> Iterator[Any]:
-        """Nothing. accelerate would not count an empty epoch, and its dispatcher would raise."""
+        """Yields nothing. accelerate would not count an empty epoch, and its dispatcher would raise."""
         self.iteration, self._spent_epoch = self.iteration + 1, None
         yield from ()
 
@@ -252,7 +252,7 @@ class _Kept:
             self._spent_epoch = self.iteration if state_dict["at_last_batch"] else None
         elif isinstance(state_dict, Mapping) and "checksum" in state_dict:
             raise ValueError(f"This is the state of a loader that was not prepared. {_OWN_STATE_ONLY}")
-        else:  # {} or a mistake
+        else:  # It is {} or a mistake.
             self.base_dataloader.load_state_dict(state_dict)
             self._spent_epoch = None
 

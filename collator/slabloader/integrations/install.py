@@ -5,35 +5,31 @@ The other replacements only observe, so that the report has the loaders that nev
 
 import dataclasses
 import functools
-import time
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 from torch.utils.data import DataLoader, get_worker_info
 
 from slabloader import messages
-from slabloader.integrations import own_iterators, registry
-from slabloader.integrations.accelerate_notice import refuse_repeats
+from slabloader.integrations import own_iterators, patches, registry
+from slabloader.integrations.accelerate_rebuilds import refuse_repeats
 from slabloader.integrations.eligibility import reason_for_no_slabs, reason_to_stay
 from slabloader.integrations.evaluation import why_it_evaluates
 from slabloader.loader.dataloader import new_iterator
-from slabloader.loader.hooks import Options, Stats
+from slabloader.loader.hooks import Options
 from slabloader.torch_internals import (
     CAN_INSTALL,
     GET_ITERATOR,
-    NEXT_DATA,
     BaseIterator,
     StockLoader,
     is_torchs_own,
     not_compiled,
     warn_of_missing_names,
 )
-from slabwatch import heartbeat
 
-DEFAULTS: dict[str, Any] = {}  # the options of `slabloader run`, which a script's own install() keeps
-_options: Options | None = None  # while installed
-_replaced: dict[tuple[type, str], tuple[Any, Any]] = {}  # what was there, and what we put there
+DEFAULTS: dict[str, Any] = {}  # These are the options of `slabloader run`. A script's own install() keeps them.
+_options: Options | None = None  # It is None unless we are installed.
+_warned: set[str] = set()  # These lines have been told that their loader goes without an option.
 
 
 def install(
@@ -65,10 +61,10 @@ def install(
     _options = Options(**DEFAULTS | {name: value for name, value in given.items() if value is not None})
     warn_of_missing_names()
     if CAN_INSTALL:
-        _replace(DataLoader, GET_ITERATOR, _choosing)
-    _replace(DataLoader, "__iter__", _noting_own_iterators)
-    _replace(BaseIterator, "__init__", _noting_torchs_iterators)
-    _replace(DataLoader, "check_worker_number_rationality", lambda _: registry.ConstructionNotice(DataLoader))
+        patches.replace(DataLoader, GET_ITERATOR, _choosing)
+    patches.replace(DataLoader, "__iter__", _noting_own_iterators)
+    patches.replace(BaseIterator, "__init__", _noting_torchs_iterators)
+    patches.replace(DataLoader, "check_worker_number_rationality", registry.ConstructionNotice)
     own_iterators.watch_subclasses(_is_ours_to_run)
 
 
@@ -76,18 +72,7 @@ def uninstall() -> None:
     """Undoes `install()`. Iterators that exist go on, and so do persistent workers."""
     global _options
     _options = None
-    own_iterators.undo()
-    for (owner, name), (theirs, ours) in list(_replaced.items()):
-        if vars(owner)[name] is ours:  # or else another's wrapper calls ours, which now passes calls on
-            setattr(owner, name, theirs)
-            del _replaced[owner, name]
-
-
-def _replace(owner: type, name: str, wrap: Callable[[Any], Any]) -> None:
-    theirs = vars(owner)[name]
-    if (owner, name) not in _replaced or theirs is _replaced[owner, name][0]:
-        _replaced[owner, name] = theirs, wrap(theirs)
-        setattr(owner, name, _replaced[owner, name][1])
+    patches.undo()
 
 
 def _is_ours_to_run(loader: Any) -> bool:
@@ -113,7 +98,7 @@ def _choosing(theirs: Callable[[Any], Any]) -> Callable[[Any], Any]:
         if options.on_error != "raise" and (why := why_it_evaluates(loader)):
             record.left_out = f'on_error="{options.on_error}" is for training, and was left out: {why}.'
             options = dataclasses.replace(options, on_error="raise")
-        if not loader.num_workers:  # one option for all loaders is no mistake about this one
+        if not loader.num_workers:  # An option for all loaders is no mistake about this one.
             options = dataclasses.replace(options, sample_timeout=None)
         refuse_repeats(loader, options.on_error)
         return new_iterator(loader, options)
@@ -131,9 +116,6 @@ def _note_fallback(loader: Any, reason: str) -> registry.Record:
             f"because {reason}."
         )
     return record
-
-
-_warned: set[str] = set()
 
 
 def _why_passed_by(loader: Any) -> str:
@@ -164,29 +146,7 @@ def _noting_torchs_iterators(theirs: Callable[..., None]) -> Callable[..., None]
         if _is_ours_to_run(loader):
             reason = registry.record_of(loader).reason or _why_passed_by(loader)
             stats = _note_fallback(loader, reason).stats
-            if is_torchs_own(iterator.__getstate__):  # so nothing copies its attributes
-                setattr(iterator, NEXT_DATA, _Stopwatch(iterator, stats))
+            if is_torchs_own(iterator.__getstate__):  # So nothing copies its attributes.
+                own_iterators.Meter(iterator, stats)
 
     return __init__
-
-
-class _Stopwatch:
-    """Counts the batches of one of torch's iterators, and the waiting. That must still die when dropped."""
-
-    def __init__(self, iterator: Any, stats: Stats) -> None:
-        self._iterator, self._stats, self._delivered_at = weakref.ref(iterator), stats, 0.0
-
-    def __call__(self) -> Any:
-        iterator, stats, began = self._iterator(), self._stats, time.perf_counter()
-        last, self._delivered_at = self._delivered_at or began, 0.0  # which stays if the epoch ends here
-        stats.loop_s += began - last
-        batch = getattr(type(iterator), NEXT_DATA)(iterator)
-        heartbeat()  # This also covers the replay that torchdata's loader does inside iter().
-        self._delivered_at = now = time.perf_counter()
-        if last == began:
-            stats.epochs += 1
-            stats.first_batch_s += now - began
-        stats.batches += 1
-        stats.wait_s += now - began
-        stats.loop_s += now - began
-        return batch

@@ -47,7 +47,7 @@ class _Notes:
     lead: int | None = None
 
 
-# For each fit loop: the step of the latest checkpoint, and how many states were gathered at that step.
+# Each fit loop has the step of its latest checkpoint, and how many states were gathered at that step.
 _gathered: "weakref.WeakKeyDictionary[Any, tuple[int, int]]" = weakref.WeakKeyDictionary()
 
 
@@ -150,7 +150,7 @@ def _unused_state(loader: Any, loop: Any) -> Saved | None:
 
 
 def _resume(loop: Any) -> None:
-    """At the first iter() of any of the loop's loaders: loads every state, and has the loop agree."""
+    """Loads every state at the first iter() of any of the loop's loaders, and has the loop agree."""
     loaders = [each for each in loop._combined_loader.flattened if is_stateful(each)]
     states, loop._combined_loader_states_to_load = loop._combined_loader_states_to_load, []
     if states and len(states) != len(loaders):
@@ -261,7 +261,7 @@ def _mark_cycled(loop: Any, states: dict[Any, Any]) -> None:
 
 
 def _checkpoint(loader: Any, loop: Any) -> dict[str, Any]:
-    """The state of every rank."""
+    """On rank 0 the result holds the state of every rank."""
     if saved := hooks.unapplied(loader) or _unused_state(loader, loop):
         return saved.as_given()
     progress = loop.epoch_loop.batch_progress

@@ -38,7 +38,7 @@ def _calling_code() -> Iterator[CodeType]:
 
 
 def _methods_beside(code: CodeType, module: dict[str, object]) -> list[CodeType]:
-    """By way of the module. Reading a frame's locals would keep them alive, and with them old batches."""
+    """It asks the module, since to read a frame's locals would keep them alive, and old batches too."""
     key = code.co_filename, code  # Code that reads the same in two files is equal.
     if (methods := _METHODS.get(key)) is None:
         classes = [value for value in list(module.values()) if issubclass(type(value), type)]

@@ -79,7 +79,7 @@ def record_of(loader: Any) -> Record:
 
 
 def _source_with(dataset: Any) -> str | None:
-    """Of the loader that a framework is rebuilding, which is the one that the user can change."""
+    """Finds the loader that a framework is rebuilding, since that is the one that the user can change."""
     for reference, record in reversed(_by_loader.copy().values()):
         if (other := reference()) is not None and vars(other).get("dataset") is dataset:
             return record.source
@@ -122,8 +122,8 @@ class ConstructionNotice:
     Wrapping __init__ would move its warnings, and Lightning replaces and restores that by itself.
     """
 
-    def __init__(self, owner: type[Any]) -> None:
-        self._method = owner.check_worker_number_rationality
+    def __init__(self, method: Any) -> None:
+        self._method = method
 
     def __get__(self, loader: Any, owner: type | None = None) -> Any:
         if loader is not None and id(loader) not in _by_loader and not isinstance(loader, StockLoader):

@@ -37,15 +37,15 @@ def _inside(value: Any, follow: Callable[[Any], bool], depth: int = _DEEPEST) ->
                 yield from _inside(part, follow, depth - 1)
 
 
-def _streams_in(dataset: Any, package: str) -> Iterator[Any]:
-    """It, and the streams that it wraps or mixes. Nothing if that package is not in use."""
-    if package not in sys.modules:
-        return iter(())
-    return _inside(
-        dataset,
-        lambda part: _is(part, "torch.", "IterableDataset") or _is(part, "datasets.", "IterableDataset"),
-        4,
-    )
+def _streams_in(dataset: Any, package: str, name: str) -> list[Any]:
+    """The streams of that class among the dataset and the streams that it wraps or mixes."""
+
+    def is_stream(part: Any) -> bool:
+        return _is(part, "torch.", "IterableDataset") or _is(part, "datasets.", "IterableDataset")
+
+    if package.partition(".")[0] not in sys.modules:
+        return []
+    return [each for each in _inside(dataset, is_stream, 4) if _is(each, package, name)]
 
 
 class HuggingFaceStreams(StreamSupport):
@@ -68,9 +68,7 @@ class HuggingFaceStreams(StreamSupport):
 
     @classmethod
     def recognise(cls, dataset: Any) -> StreamSupport | None:
-        streams = [
-            each for each in _streams_in(dataset, "datasets") if _is(each, "datasets.", "IterableDataset")
-        ]
+        streams = _streams_in(dataset, "datasets.", "IterableDataset")
         return cls(dataset, streams) if streams else None
 
 
@@ -121,10 +119,10 @@ class StreamsWithOwnLoader(StreamSupport):
 
     @classmethod
     def recognise(cls, dataset: Any) -> StreamSupport | None:
-        for package, workers_meet in (("streaming", True), ("litdata", False)):
-            module = "streaming.base." if workers_meet else "litdata."
-            if any(_is(each, module, "StreamingDataset") for each in _streams_in(dataset, package)):
-                return cls(f"{package}.StreamingDataLoader", workers_meet)
+        if _streams_in(dataset, "streaming.base.", "StreamingDataset"):
+            return cls("streaming.StreamingDataLoader", workers_meet=True)
+        if _streams_in(dataset, "litdata.", "StreamingDataset"):
+            return cls("litdata.StreamingDataLoader", workers_meet=False)
         return None
 
 
@@ -156,9 +154,7 @@ class WebDatasetStreams(StreamSupport):
 
     @classmethod
     def recognise(cls, dataset: Any) -> StreamSupport | None:
-        pipelines = [
-            each for each in _streams_in(dataset, "webdataset") if _is(each, "webdataset.", "DataPipeline")
-        ]
+        pipelines = _streams_in(dataset, "webdataset.", "DataPipeline")
         return cls([stage for each in pipelines for stage in each.pipeline]) if pipelines else None
 
     def pin_order(self, pinned: Any, is_next_epoch: bool) -> Any:
