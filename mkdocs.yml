@@ -15,6 +15,7 @@ nav:
       - reference/datasets.md
       - reference/frameworks.md
       - reference/slabloader.md
+      - reference/scripts.md
       - reference/slabwatch.md
       - reference/jobs.md
   - Background: [benchmarks.md, compatibility.md, how-it-works.md, development.md]

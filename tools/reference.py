@@ -14,6 +14,7 @@ from pathlib import Path
 FOLDER = Path(__file__).parents[1] / "docs" / "reference"
 _LOADER = "slabloader.loader."
 _WIDTH = 100
+_RULES = {"slabloader": "scripts.md", "slabwatch": "jobs.md"}
 
 # Each entry is a public name, a command, or a heading and the module whose docstring is its text.
 PAGES = {
@@ -82,8 +83,10 @@ def _command(words):
         words, add_help=False, formatter_class=lambda prog: argparse.HelpFormatter(prog, width=_WIDTH)
     )
     module.describe(parser)
-    summary, _, details = _text(module).partition("\n\n")
-    return [f"## {words}", summary, f"```text\n{parser.format_help()}```", *filter(None, [details])]
+    program, name = words.split()
+    summary = importlib.import_module(f"{program}.cli").COMMANDS[name]
+    link = f"{summary[0].upper()}{summary[1:]}. See [its rules]({_RULES[program]}#{program}-{name})."
+    return [f"## {words}", link, f"```text\n{parser.format_help()}```"]
 
 
 def page(title, *entries):

@@ -44,8 +44,7 @@ def run(program: str, about: str, commands: Mapping[str, str], words: Sequence[s
         _explain(_Parser(program, description=about), commands, words)
     try:
         module = importlib.import_module(f"{program}.cli.{words[0]}")
-        summary = (module.__doc__ or "").partition("\n")[0]  # The rest is for the manual's reference.
-        parser = _Parser(f"{program} {words[0]}", description=summary, allow_abbrev=False)
+        parser = _Parser(f"{program} {words[0]}", description=commands[words[0]], allow_abbrev=False)
         parser.usage_code = max(failure, _WRONG_USAGE)
         module.describe(parser)
         code = module.execute(parser.parse_args(words[1:]))

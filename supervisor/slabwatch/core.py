@@ -26,7 +26,7 @@ import time
 from collections.abc import Callable, Iterable
 
 from slabwatch import linux
-from slabwatch.errors import printable as printable
+from slabwatch.errors import printable
 
 _SIGINFO = struct.Struct("I 4x i 116x")  # struct signalfd_siginfo: number and code
 _SI_KERNEL = 0x80

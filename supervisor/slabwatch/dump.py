@@ -15,6 +15,7 @@ MEMFD_NAME = "slabwatch-stacks"
 DUMP_SIGNAL = 61
 DUMP_AND_STOP_SIGNAL = 62
 
+_MFD_CLOEXEC = 1
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -35,9 +36,7 @@ _arm = _load_library().stack_dump_arm
 
 def new_memfd(name: str) -> int:
     """Conda's Pythons are built against a C library too old for os.memfd_create."""
-    if hasattr(os, "memfd_create"):
-        return os.memfd_create(name)
-    fd: int = _libc.memfd_create(name.encode(), 1)  # MFD_CLOEXEC
+    fd: int = _libc.memfd_create(name.encode(), _MFD_CLOEXEC)
     if fd < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return fd

@@ -82,9 +82,12 @@ def state_of(pid: int) -> str:
     return found[0] if (found := read_stat(pid)) else ""
 
 
+def processes() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdecimal()]
+
+
 def running_with_tags(tags: range) -> set[int]:
-    everyone = map(int, filter(str.isdecimal, os.listdir("/proc")))
-    return {pid for pid in everyone if tag_of(pid) in tags and start_time(pid) is not None}
+    return {pid for pid in processes() if tag_of(pid) in tags and start_time(pid) is not None}
 
 
 def is_stopped(pid: int) -> bool:
@@ -123,31 +126,31 @@ def is_traced(pid: int) -> bool:
     return field(read(f"/proc/{pid}/status"), "TracerPid:") not in ("", "0")
 
 
-def catches(pid: int, signum: int, *, presumed: bool = False) -> bool:
-    """Whether the signal would run a handler in the process's main thread.
-
-    A sandbox may not show that of another process, and then the answer is the one `presumed`.
-    """
-    status = read(f"/proc/{pid}/status")
-    if status and not field(status, "SigCgt:"):
-        return signum in handled_signals() if pid == os.getpid() else presumed
-    caught, blocked = (int(field(status, name) or "0", 16) for name in ("SigCgt:", "SigBlk:"))
-    return bool((caught & ~blocked) >> (signum - 1) & 1)
+def catches(pid: int, signum: int) -> bool:
+    """Whether the signal would run a handler in the process's main thread. True if a sandbox does not say."""
+    if (masks := _caught_and_blocked(pid, signum)) is None:
+        return pid != os.getpid() or signum in handled_signals()
+    return masks == (True, False)
 
 
 def takes(pid: int, signum: int) -> bool:
-    """Whether it has a handler, or blocks the signal or waits for it. True where a sandbox does not say."""
-    status = read(f"/proc/{pid}/status")
-    if status and not field(status, "SigCgt:"):
-        return True
-    caught, blocked = (int(field(status, name) or "0", 16) for name in ("SigCgt:", "SigBlk:"))
+    """Whether it has a handler, or blocks the signal or waits for it. True if a sandbox does not say."""
+    masks = _caught_and_blocked(pid, signum)
     # sigwait() unblocks its signals while it sleeps.
-    return bool((caught | blocked) >> (signum - 1) & 1) or "sigtimedwait" in read(f"/proc/{pid}/wchan")
+    return masks is None or any(masks) or "sigtimedwait" in read(f"/proc/{pid}/wchan")
 
 
 def blocks_all_signals(pid: int) -> bool:
     """No program blocks SIGSEGV by name."""
-    return bool(int(field(read(f"/proc/{pid}/status"), "SigBlk:") or "0", 16) >> (_signal.SIGSEGV - 1) & 1)
+    return (_caught_and_blocked(pid, _signal.SIGSEGV) or (False, False))[1]
+
+
+def _caught_and_blocked(pid: int, signum: int) -> tuple[bool, ...] | None:
+    status = read(f"/proc/{pid}/status")
+    if status and not field(status, "SigCgt:"):
+        return None
+    masks = (int(field(status, name) or "0", 16) for name in ("SigCgt:", "SigBlk:"))
+    return tuple(bool(mask >> (signum - 1) & 1) for mask in masks)
 
 
 def command_line(pid: int) -> str:
@@ -177,20 +180,18 @@ def open_files(pid: int) -> dict[int, str]:
     return files
 
 
-def memfds_of(pid: int, name: str) -> dict[int, str]:
-    return {fd: path for fd, path in open_files(pid).items() if path.split(" ")[0] == f"/memfd:{name}"}
-
-
 def open_memfds_of(pid: int, name: str) -> Iterator[int]:
     """Opens the memfds of that name that a process of this user holds. It takes no right to trace it."""
-    for fd, path in memfds_of(pid, name).items():
+    for fd, path in open_files(pid).items():
+        if path.split(" ")[0] != f"/memfd:{name}":
+            continue
         try:
             opened = os.open(f"/proc/{pid}/fd/{fd}", os.O_RDWR | os.O_NOCTTY | os.O_NONBLOCK)
         except OSError:
             continue
         if os.readlink(f"/proc/self/fd/{opened}") == path:
             yield opened
-        else:  # the number has just gone to another file
+        else:  # The number has just gone to another file.
             os.close(opened)
 
 

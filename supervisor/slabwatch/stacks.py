@@ -90,7 +90,7 @@ def take(pids: Iterable[int], *, halt: bool = False) -> dict[int, str]:
                 if inode in asked or len(asked) == 32:
                     later.append(pid)
                 # Where the kernel shows no handlers, the memfd vouches for one.
-                elif linux.catches(pid, dump.DUMP_SIGNAL, presumed=True):
+                elif linux.catches(pid, dump.DUMP_SIGNAL):
                     asked[inode] = _StackRequest(pid, fd, halt)
                     continue
                 elif time.monotonic() < patience:

@@ -187,7 +187,8 @@ def in_a_job(tmp_path, train, quiet=False):
 
     def program(pipe):
         os.dup2(os.open(tmp_path / "stderr", os.O_WRONLY | os.O_CREAT), 2)
-        job.join(json.dumps({"options": {}, "report": str(tmp_path / "report"), "quiet": quiet}))
+        settings = {"options": {}, "report": str(tmp_path / "report"), "quiet": quiet, "watcher": None}
+        job.join(json.dumps(settings))
         train(pipe)
 
     return Trainer(program)

@@ -1,27 +1,4 @@
-"""Run your own torch loader beside slabloader's: equal batches, speed, memory, and what to change next.
-
-`compare -- COMMAND` runs the command until it iterates its training loader, and times that loader on torch's
-iterator and on slabs. With several ranks, the first to arrive compares. Then the command and all below it get
-SIGKILL, so that no exit handler saves an untrained model over a checkpoint. What a subclass adds in its own
-`__iter__` is not timed.
-
-Without `--loader`, it takes the first loader that looks like training, by the first rule that applies:
-
-1. Its variable's name says `train`. A name or a line that says `val`, `eval` or `test` rules it out.
-2. It shuffles.
-3. It is passed over if another loader exists that shuffles and is not ruled out.
-4. Its line says `train`, or gradients are enabled.
-
-`compare FILE.py:FUNCTION` does the same for the loader that a function with no arguments returns. It imports
-the file, so keep its training under `if __name__ == "__main__":`.
-
-Batches are compared by their containers, dtypes, shapes and a digest of every field, under one seed. The
-timed rounds follow, in turns and with no training step. Without `--batches`, an epoch is cut off after 2,000
-batches or 5 s. The added memory misses batches in torch's queue that no process has mapped.
-
-The exit code is 1 if batches differ, and 2 if the arguments or your code could not be used. It is 126 or 127
-if the command cannot be run or was not found.
-"""
+"""`slabloader compare` turns either of its forms into a command, which compare_command.py follows."""
 
 import argparse
 import json
@@ -71,7 +48,7 @@ def execute(arguments: argparse.Namespace) -> None:
 
 
 def _source_file(text: str) -> str:
-    """A file, or the name of a module below the working folder."""
+    """`text` is a file, or the name of a module below the working folder."""
     module = text.replace(".", os.sep) + ".py"
     path = existing_path(module if os.path.isfile(module) and not os.path.isfile(text) else text)
     if path.suffix == ".ipynb" or not path.is_file():

@@ -77,7 +77,7 @@ def _messages(process: "subprocess.Popen[bytes]", path: Path) -> Iterator[dict[s
 
 
 def _kill(process: "subprocess.Popen[bytes]") -> None:
-    """With no chance to clean up, since a `finally` may save the untrained model over a checkpoint.
+    """Nothing gets to clean up, since a `finally` may save the untrained model over a checkpoint.
 
     All are stopped first, so that no launcher sees a rank die and starts it again.
     """

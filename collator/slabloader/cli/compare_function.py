@@ -53,4 +53,6 @@ if __name__ == "__main__":
     with compare_inside.reporting_errors(settings, f"{file}:{function_name}"):
         chosen = loader_of(Path(file), function_name)
         compare_inside.compare_at_iter(settings, lambda loader, record: True)
-        iter(chosen)
+        vars(chosen)["_iterator"] = None  # Persistent workers that the function has started would be used.
+        next(iter(chosen), None)  # A subclass's __iter__ may be a generator.
+        raise BadInput(f"{type(chosen).__name__} has its own iterator, so there is nothing to compare.")

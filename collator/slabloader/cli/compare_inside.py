@@ -24,6 +24,7 @@ from slabloader.cli.errors import BadInput, CheckFailed
 from slabloader.cli.run_inside import check_torch
 from slabloader.integrations import registry
 from slabloader.integrations.closing_report import short_source
+from slabloader.integrations.evaluation import shuffles
 from slabloader.integrations.install import install
 
 _EVALUATION = re.compile(r"(?<![a-z])(val|valid|validation|eval|evaluation|test)(set|loader|data)?(?![a-z])")
@@ -106,9 +107,9 @@ def is_for_training(loader: Loader, record: registry.Record) -> bool:
     variable, line = _uses_named_at(record.source)
     if variable is not None or line is False:
         return bool(variable)
-    if _shuffles(loader):
+    if shuffles(loader):
         return True
-    rivals = (each for each in registry.living_loaders() if _shuffles(each))
+    rivals = (each for each in registry.living_loaders() if shuffles(each))
     if any(False not in _uses_named_at(registry.record_of(each).source) for each in rivals):
         return False
     return line or torch.is_grad_enabled()
@@ -126,14 +127,3 @@ def _uses_named_at(source: str) -> tuple[bool | None, bool | None]:
 def _says_training(text: str) -> bool | None:
     says_training = "train" in text
     return None if says_training == bool(_EVALUATION.search(text)) else says_training
-
-
-def _shuffles(loader: Loader) -> bool:
-    """As far as the names of its samplers tell, which frameworks nest."""
-    samplers = [vars(loader).get("sampler"), vars(loader).get("batch_sampler")]
-    for sampler in samplers:
-        if getattr(sampler, "shuffle", None) is True or "Random" in type(sampler).__name__:
-            return True
-        inner = (getattr(sampler, name, None) for name in ("sampler", "batch_sampler"))
-        samplers += [each for each in inner if each is not None and len(samplers) < 16]
-    return False

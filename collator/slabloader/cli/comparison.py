@@ -12,7 +12,7 @@ from slabloader.cli.epochs import Inspection, Timing, inspect_epoch, time_epoch
 from slabloader.cli.errors import BadInput, CheckFailed
 from slabloader.cli.fingerprint import first_difference
 from slabloader.cli.output import counted, milliseconds
-from slabloader.loader.hooks import Machine, advise
+from slabloader.loader.report.advice import Machine, advise
 from slabloader.loader.runtime import Runtime, runtime_of
 from slabloader.slabs import cuda
 from slabloader.torch_internals import StockLoader
@@ -20,8 +20,8 @@ from slabwatch.units import format_size
 
 Loader = torch.utils.data.DataLoader[Any]
 _YOURS, _OURS = "your loader", "loader on slabs"
-_WORTHWHILE = 1.1  # a smaller gain is within the noise of most machines
-_BEYOND_NOISE = 2  # such a gain in the median stands, even with one slow round
+_WORTHWHILE = 1.1  # A smaller gain is within the noise of most machines.
+_BEYOND_NOISE = 2  # Such a gain in the median stands, even with one slow round.
 _HEADER = ["", "median ms", "range", "speed-up", "first batch ms", "added memory"]
 
 
@@ -60,7 +60,7 @@ class Comparison:
 
     @contextlib.contextmanager
     def _copy(self, name: str) -> Iterator[Loader]:
-        """What lies under a subclass's own __iter__, which is the part that `run` replaces."""
+        """Gives what lies under a subclass's own __iter__, since that is the part that `run` replaces."""
         for generator, state in self._states:
             generator.set_state(state)
         copy = object.__new__(StockLoader if name == _YOURS else torch.utils.data.DataLoader)
@@ -95,7 +95,7 @@ class Comparison:
     def _next_steps(self, loader: Loader, count: int) -> list[str]:
         try:
             share = min(count / len(loader), 1.0)
-        except Exception:  # a stream or a sampler without a length
+        except Exception:  # The stream or the sampler has no length.
             share = 1.0
         steps = advise(runtime_of(loader).stats, self._takes_options, Machine.here(), share)
         if cuda.driver.available() and not loader.pin_memory:
@@ -134,10 +134,8 @@ def is_noisy(yours: list[Timing], other: list[Timing], speed_up: float) -> bool:
 
 
 def _row(name: str, rounds: list[Timing], stock_s: float, seen: Inspection) -> list[str]:
-    totals, first = (
-        [each.total_s for each in rounds],
-        statistics.median(each.first_batch_s for each in rounds),
-    )
+    totals = [each.total_s for each in rounds]
+    first = statistics.median(each.first_batch_s for each in rounds)
     spread = f"{milliseconds(min(totals))}-{milliseconds(max(totals))}"
     median, memory = milliseconds(statistics.median(totals)), format_size(seen.added_bytes)
     return [name, median, spread, f"{stock_s / statistics.median(totals):.1f}x", milliseconds(first), memory]

@@ -1,9 +1,4 @@
-"""Time an epoch with and without `slabloader run`, and check that the batches are equal.
-
-The IDX files may lie two folders below `--data`, as under torchvision's `root`. The training set is
-preferred, and naming a file chooses another. At most 60,000 images are used. Where torchvision is
-installed, its own `FashionMNIST` goes first.
-"""
+"""`slabloader demo` races torch's loader against itself under install(), on the datasets of mnist.py."""
 
 import argparse
 import contextlib
@@ -26,7 +21,7 @@ from slabloader.cli.output import counted, milliseconds, say, show_table
 from slabloader.system.cpus import usable_cpus
 
 _BATCH = 512
-_MOST_SAMPLES = 60_000  # of a larger set, such as EMNIST
+_MOST_SAMPLES = 60_000  # A larger set, such as EMNIST, is cut off here.
 _COSTLY_SAMPLES = 10_000
 _ROUNDS = 3
 
@@ -62,7 +57,7 @@ def execute(arguments: argparse.Namespace) -> None:
 
 
 def _workloads(data: mnist.Mnist) -> Iterator[tuple[str, Any, Any]]:
-    """A title, the dataset for stock torch, and that for slabloader."""
+    """Each is a title, the dataset for stock torch, and that for slabloader."""
     if importlib.util.find_spec("torchvision"):
         from torchvision import datasets, transforms  # type: ignore[import-not-found]
 

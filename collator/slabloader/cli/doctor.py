@@ -1,8 +1,4 @@
-"""Check this machine's kernels, shared memory, limits, pinning and versions, with a fix for each problem.
-
-It takes batches from a real worker, compares the vector kernels with NumPy, and pins a batch if there is a
-GPU. It warns below 1 GiB of memory or 1,024 descriptors.
-"""
+"""`slabloader doctor` has one function for each check. All run, even if one raises."""
 
 import argparse
 import dataclasses
@@ -40,7 +36,7 @@ _PATIENCE_S = 30
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
-    """With a fix it is a warning: slabloader works, but could work better. Unless it is `broken`."""
+    """One with a fix is a warning, unless it is `broken`: slabloader works, but could work better."""
 
     detail: str
     fix: str = ""
@@ -68,7 +64,7 @@ def execute(arguments: argparse.Namespace) -> None:
 
 
 def _checks() -> list[tuple[str, Callable[[], Finding], str]]:
-    """Each with the fix for the case that it raises."""
+    """Each comes with the fix for the case that it raises."""
     reinstall = "Install slabloader again, with this Python and this torch."
     if not NATIVE:
         return [("versions", _versions, reinstall), ("platform", _portable, "")]
@@ -104,7 +100,7 @@ def _versions() -> Finding:
     for name, (major, minor) in _OLDEST.items():
         if tuple(int(part) for part in found[name].split(".")[:2]) < (major, minor):
             return Finding(detail, f"Install {name} {major}.{minor} or later.", broken=True)
-    torch.from_numpy(np.zeros(1))  # raises if torch was built for another NumPy
+    torch.from_numpy(np.zeros(1))  # This raises if torch was built for another NumPy.
     if NATIVE and not uses_exchange_api():
         fix = "Upgrade torch: this one has no DLPack 1 exchange API, so tensors are read slowly."
         return Finding(detail, fix)
@@ -215,6 +211,6 @@ def _pinning() -> Finding:
             raise RuntimeError("a batch changed as it was pinned")
         if not batch.is_pinned():
             raise RuntimeError("a batch is not pinned, though pin_memory is on")
-        if _lies_in_a_slab(batch):  # a copy would be pinned too
+        if _lies_in_a_slab(batch):  # A copy would be pinned too.
             return Finding("slabs are pinned in place")
     return Finding("the driver refused to pin a slab, so each batch is copied once more", cuda.TO_PIN_MORE)

@@ -14,13 +14,13 @@ import torch
 from slabloader.cli.fingerprint import Fingerprint, fingerprint
 from slabloader.system.cpus import family_memory
 
-_MEMORY_INTERVAL_S = 0.1  # a reading takes several milliseconds for each process
+_MEMORY_INTERVAL_S = 0.1  # A reading takes several milliseconds for each process.
 
 
 @dataclasses.dataclass(frozen=True)
 class Timing:
     total_s: float
-    first_batch_s: float  # 0 if there was no batch
+    first_batch_s: float  # It is 0 if there was no batch.
 
 
 @dataclasses.dataclass(frozen=True)

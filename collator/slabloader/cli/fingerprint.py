@@ -10,7 +10,7 @@ import torch
 
 from slabloader.introspect.digest import digest
 
-Fingerprint = list[tuple[str, str]]  # (a field's path, what is there)
+Fingerprint = list[tuple[str, str]]  # Each field has its path, and a description of what is there.
 
 
 def fingerprint(batch: Any) -> Fingerprint:

@@ -49,7 +49,7 @@ def command_of(words: list[str], is_module: bool) -> list[str]:
 
 
 def _python_flags(arguments: list[str]) -> Iterator[str]:
-    """The letters of those that Python takes for itself, and that have no value."""
+    """Yields the letters of those that Python takes for itself, and that have no value."""
     words = iter(arguments)
     for word in words:
         if word == "--check-hash-based-pycs":

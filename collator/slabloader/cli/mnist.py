@@ -25,20 +25,20 @@ _UNSIGNED_BYTE = 0x08
 
 @dataclasses.dataclass(frozen=True)
 class Mnist:
-    images: NDArray[np.uint8]  # [samples, height, width, 1]
+    images: NDArray[np.uint8]  # The shape is [samples, height, width, 1].
     labels: NDArray[np.int64]
-    source: Path | None  # None if generated
+    source: Path | None  # It is None if the data was generated.
 
     def first(self, count: int) -> "Mnist":
         return Mnist(self.images[:count], self.labels[:count], self.source)
 
     def fused(self) -> ArrayDataset:
-        """The same samples as Transformed."""
+        """Gives the same samples as Transformed."""
         converted = Convert(self.images, dtype=np.float32, permute=(2, 0, 1), divide=255)
         return ArrayDataset(converted, self.labels)
 
     def save_for_torchvision(self, root: Path) -> None:
-        """As its FashionMNIST(root) would have downloaded them. That also wants a test set."""
+        """Writes what its FashionMNIST(root) would download. That also wants a test set."""
         (folder := root / "FashionMNIST" / "raw").mkdir(parents=True, exist_ok=True)
         for part, data in (("train", self), ("t10k", self.first(1))):
             for kind, array in (("images", data.images[..., 0]), ("labels", data.labels.astype(np.uint8))):
@@ -47,7 +47,7 @@ class Mnist:
 
 
 def load(path: Path | None = None) -> Mnist:
-    """From a folder or one of its files, or else from Debian's package, or else generated."""
+    """Reads a folder or one of its files, or else Debian's package. Without that, it generates the data."""
     if path is None and not DEBIAN_FOLDER.is_dir():
         random = np.random.default_rng(0)
         pixels = random.integers(256, size=(60_000, 28, 28, 1), dtype=np.uint8)
@@ -103,7 +103,7 @@ class Rows(Dataset[Any]):
 
 
 class Transformed(Rows):
-    """Channel first, float32, / 255."""
+    """Each sample is made channel first and float32, and is divided by 255."""
 
     def __getitem__(self, index: int) -> tuple[NDArray[Any], int]:
         return self.images[index].transpose(2, 0, 1).astype(np.float32) / 255, self.labels[index]

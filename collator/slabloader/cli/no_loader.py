@@ -22,7 +22,8 @@ def watch() -> str | None:
     if sys.platform != "linux" or (command := os.getpid()) == 1:
         return None
     with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as inbox:
-        inbox.bind("")  # The kernel chooses an abstract name, which goes with the socket.
+        # The abstract name goes with the socket. It is random, so a late cancel() reaches no stranger.
+        inbox.bind(address := f"\0slabloader-{os.urandom(12).hex()}")
         if (parent := os.fork()) == 0:
             try:
                 if os.fork() == 0:
@@ -31,13 +32,13 @@ def watch() -> str | None:
                 os._exit(0)
         with contextlib.suppress(ChildProcessError):  # SIGCHLD may be ignored.
             os.waitpid(parent, 0)
-        return bytes(inbox.getsockname()).hex()
+        return address
     return None
 
 
 def cancel(address: str) -> None:
     with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
-        sender.sendto(b"1", socket.MSG_DONTWAIT, bytes.fromhex(address))
+        sender.sendto(b"1", socket.MSG_DONTWAIT, address)
 
 
 def _await_end(command: int, inbox: int) -> None:

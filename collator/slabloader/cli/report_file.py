@@ -28,7 +28,7 @@ def report_path(text: str, is_before_dashes: bool) -> str:
 
 
 def empty(path: str) -> None:
-    """Before the training, so that a path that cannot be written does not come to light after it."""
+    """This comes before the training, so a path that cannot be written does not come to light after it."""
     try:
         if not _is_a_stream(path):
             open(path, "wb").close()

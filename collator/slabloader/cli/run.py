@@ -1,25 +1,6 @@
-"""Run a training script or command, unchanged, with every torch DataLoader on slabs.
+"""`slabloader run` checks its arguments and becomes the command. run_inside.py goes on from there.
 
-Options go before the script. `run` replaces itself with the command, so the pid, arguments, streams, signals
-and exit code are the command's own. It sets `SLABLOADER_RUN`, and puts a `sitecustomize.py` in front of
-`PYTHONPATH`. Each Python that inherits both calls `install()` once it has imported torch, and any other
-`sitecustomize` still runs. One that a launcher puts ahead of ours does not turn it off.
-
-`python -I`, `-E` and `-S` skip that file, and are refused. A launcher that replaces `PYTHONPATH` skips it
-too, so there, across `ssh` or in a container, put `slabloader run` inside. A Python that has torch but not
-slabloader says so, and keeps torch's loaders. If no loader was seen at all, `run` says so just after the
-command has ended. For that, a small process waits beside the command until the first loader.
-
-Without an option, batches and errors are torch's. `--on-error` is left out for a loader that reads in order
-with gradients off, and in the Trainer's evaluation, where each row must belong to its own sample.
-
-Each process that iterated a loader reports on stderr when it ends, unless a signal, `os._exit` or `exec` ends
-it. Loaders from one line are summed, and the ten that waited most are shown. The best change is the one with
-the largest estimated gain. None is shown below 5% or 0.1 s of waiting.
-
-The file of `--report` has the dicts of `slabloader.report()`, each with `version` (1), `pid` and `rank`. An
-earlier report is emptied once the command has been found, and a pipe or a device is written to. Any other
-existing file is refused, as is a name that ends in `.py` or is a program's.
+All that can be refused is refused before the report is emptied. docs/reference/scripts.md has the rules.
 """
 
 import argparse

@@ -56,12 +56,12 @@ class _ReportAtExit:
             except OSError as error:
                 messages.warn(f"The report of process {os.getpid()} could not be written: {error}")
         if not self._is_quiet:
-            with contextlib.suppress(OSError):  # sys.stderr may have been closed or replaced by now
+            with contextlib.suppress(OSError):  # sys.stderr may have been closed or replaced by now.
                 os.write(2, closing_report(records).encode(errors="backslashreplace"))
 
 
 def _append(path: str, records: list[registry.Record]) -> None:
-    """In one write, so that the lines of several processes do not mix."""
+    """It takes one write, so that the lines of several processes do not mix."""
     rows = (
         {"version": _REPORT_VERSION, "pid": os.getpid(), "rank": record.rank or 0, **record.as_dict()}
         for record in records

@@ -27,7 +27,7 @@ from slabloader.torch_internals import (
     warn_of_missing_names,
 )
 
-DEFAULTS: dict[str, Any] = {}  # These are the options of `slabloader run`. A script's own install() keeps them.
+DEFAULTS: dict[str, Any] = {}  # `slabloader run` gives these, and a script's own install() keeps them.
 _options: Options | None = None  # It is None unless we are installed.
 _warned: set[str] = set()  # These lines have been told that their loader goes without an option.
 

@@ -1,9 +1,4 @@
-"""Exits with 0 while a job runs and is within its deadline, and else with 1. It serves as a probe.
-
-Run it as the job's user, with the job's `SLABWATCH_DIR`. It also fails if the job's supervisor has been stuck
-for 30 s. In a Kubernetes liveness probe, let `failureThreshold` times `periodSeconds` exceed the grace plus a
-minute, or the pod is killed during slabwatch's own restart. It has not been run under Kubernetes.
-"""
+"""`slabwatch check` turns the verdict of job/health.py into an exit code."""
 
 from __future__ import annotations
 

@@ -1,38 +1,4 @@
-"""Runs a command, restarts it when it fails or hangs, and leaves nothing of it behind.
-
-A time is seconds, or text such as `90s`, `1h30m` or `01:30:00`, and 0 is no timeout. A name is printable text
-of up to 120 bytes, with no `/`, that does not start with `.` or `-`. The name of a running job is refused,
-and a default one gets `-2`, `-3` and so on.
-
-Arguments, streams, other descriptors and the terminal pass through, so `pdb` and pipes work. The job's
-environment gains `SLABWATCH_RESTART_COUNT`, `SLABWATCH_NAME`, `SLABWATCH_GRACE`, `SLABWATCH_PULSES`,
-`SLABWATCH_WARNING_SIGNAL`, `NOTIFY_SOCKET`, `WATCHDOG_USEC` and one folder on `PYTHONPATH`.
-
-Signals:
-
-- Ctrl-C reaches the job once, with no deadline. A second within 10 s kills it. Afterwards `run` dies of
-  SIGINT, so that a shell loop around it stops.
-- SIGTERM and SIGHUP are passed on once, and SIGKILL follows after the grace. If a wrapper script dies of one,
-  the programs below it get SIGTERM and the rest of the grace.
-- The `--warning-signal` is passed on if it has a handler. A program that has none gets SIGTERM in its place.
-  SIGQUIT, and SIGUSR1 or SIGUSR2 where it is not the warning, go to the command as they are.
-- Ctrl-Z works as usual, and counts towards no timeout. A signal that was ignored at the start stays ignored.
-- When the command succeeds, what it left running gets the grace to finish. After `kill -9` of `run`, every
-  process of the job gets SIGKILL.
-
-Limits:
-
-- A process in uninterruptible I/O, or one of another user, survives SIGKILL. It is named and left.
-- Processes that a service starts, as with `docker run` or `srun`, are not below slabwatch. Run it inside the
-  container or the step.
-- If `run` and its `slab-supervisor` process are killed together, only the command itself dies with them.
-- A signal to a whole process group, or to every process, can reach a rank two or three times. So let a
-  handler set a flag, and save outside it.
-- Ctrl-Z does not stop ranks that torchrun put into sessions of their own. A program that stops only itself
-  does not give the shell its prompt back.
-- With `--log-dir`, a program that reads keys from stderr's terminal gets none. A log folder on a mount that
-  has stopped answering holds up the job and its supervision.
-"""
+"""`slabwatch run` turns its arguments into the Options of job/runner.py."""
 
 from __future__ import annotations
 

@@ -1,10 +1,4 @@
-"""Prints the Python stacks of a running job's processes, with identical ones grouped. The job goes on.
-
-Stacks come from Python 3.8 or later, through signal 61, and show no C frames. A Python started with `-I`,
-`-E` or `-S` gives them only after its first beat. A short-lived helper process reads
-them, so asking cannot crash the job. From Python 3.13 on that helper is a fork, which holds a large process
-up for a moment. Like any signal, the request can end a sleep in C early.
-"""
+"""`slabwatch stacks` asks the job's processes itself, so it works while their supervisor is stuck."""
 
 from __future__ import annotations
 

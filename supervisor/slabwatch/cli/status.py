@@ -1,24 +1,4 @@
-"""Shows your jobs on this machine, with their ranks and their loaders' workers.
-
-A rank is a process that has beaten, has a loader, or was started with its own `RANK`. The columns have these
-keys in `--json`, where what is not known is `null`:
-
-- `state`: a job is `running`, `paused`, `restarting` or `stopping`, and then `finished`, `failed`, `hung`,
-  `stopped` or `lost`. A rank is `running`, `paused` or `no_heartbeat`. A worker is `starting`, `busy`,
-  `idle`, `paused` or `ended`.
-- `last_beat_s`: the time since the last beat. For a job, that of its quietest process.
-- `memory_bytes`: resident memory, with shared pages divided among their users.
-- `restarts`, `restart_reason`: of the job (a list), of a rank's workers, or of one worker.
-- `samples_per_s`, `wait_share`: over about the last 10 s. For a job, the sum and the largest.
-
-Each job also has most fields of its record, `healthy`, `heartbeat_timeout_s`, `heartbeat_timeout_auto`,
-`step`, and `ranks` with their `workers`. `unequal_batches` gives the counts in words, once one rank's data
-has ended before another's on this node.
-
-`--prometheus` prints metrics that begin with `slabwatch_job_` or `slabwatch_rank_`, each with its help line,
-and the labels `name`, `state`, `rank` and `pid`. For a textfile collector, write them to another name and
-rename the file, so that it never reads half of one.
-"""
+"""`slabwatch status` shows what job/snapshot.py finds, as a table, as JSON or as metrics."""
 
 from __future__ import annotations
 

@@ -1,8 +1,4 @@
-"""Stops a job for good: SIGTERM, the grace, then SIGKILL. Returns once all of it is gone.
-
-It succeeds for a job that has already ended. Like `status`, `check` and `stacks`, it exits with 1 for an
-unknown name.
-"""
+"""`slabwatch stop` sends the job's supervisor a message, and waits until that process has gone."""
 
 from __future__ import annotations
 

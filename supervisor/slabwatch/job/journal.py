@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from slabwatch import linux
-from slabwatch.errors import printable
+from slabwatch.errors import CommandError, printable
 from slabwatch.job import records
 
 _LIVE_MEMFD = "slabwatch-summary"
@@ -112,7 +112,7 @@ class Journal:
     def _writing(self, what: str) -> Iterator[None]:
         try:
             yield
-        except (OSError, records.CommandError) as error:
+        except (OSError, CommandError) as error:
             if what not in self._failed:
                 self._failed.add(what)
                 self.log(cannot_write(what, error))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from slabwatch import linux, stacks
-from slabwatch.core import printable
+from slabwatch.errors import printable
 
 # From Python 3.14 on, the name of the thread follows, and each worker has another.
 _THREAD = re.compile(r"^(?:Current thread|Thread) 0x[0-9a-f]+(?: \[.*\])?", re.MULTILINE)

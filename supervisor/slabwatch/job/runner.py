@@ -17,7 +17,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NoReturn
 
 from slabwatch import core, linux
-from slabwatch.errors import CommandError
+from slabwatch.errors import CommandError, printable
 from slabwatch.job import records
 from slabwatch.job.attempt import OWN_FAILURE
 from slabwatch.job.journal import Journal, cannot_write
@@ -291,4 +291,4 @@ def _close(*fds: int | None) -> None:
 
 def _log(text: str) -> None:
     with contextlib.suppress(OSError):
-        os.write(2, f"slabwatch: {core.printable(text)}\n".encode())
+        os.write(2, f"slabwatch: {printable(text)}\n".encode())

@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable, Iterable
 
 from slabwatch import core, linux
-from slabwatch.errors import CannotRun
+from slabwatch.errors import CannotRun, printable
 from slabwatch.job import launch, notify
 from slabwatch.job.attempt import OWN_FAILURE, Attempt, Result
 from slabwatch.job.heartbeat_timeout import HeartbeatTimeout
@@ -334,7 +334,7 @@ class JobSupervisor:
         cause = f"The likely cause is that {unequal}. Give every rank as many.\n" if unequal else ""
         path = journal.save_stacks(cause + text)
         journal.log(f"the job hangs: {hang.reason}. {cause}Its stacks:\n\n{text}\n")
-        journal.log("stopping the job" + (f". The stacks are in {core.printable(path)}" if path else ""))
+        journal.log("stopping the job" + (f". The stacks are in {printable(path)}" if path else ""))
         details = {"unequal_batches": unequal} if unequal else {}
         journal.event("hang", reason=hang.reason, stacks=path, **details)
         if hang.silence:

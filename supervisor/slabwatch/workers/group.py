@@ -16,7 +16,8 @@ from collections.abc import Callable, Container
 
 from slabwatch import beats, linux
 from slabwatch._gate import gate
-from slabwatch.core import new_first_tag, printable
+from slabwatch.core import new_first_tag
+from slabwatch.errors import printable
 from slabwatch.units import parse_time
 from slabwatch.workers import mp_private, offsets, supervisor, worker_table
 from slabwatch.workers.events import Exited, Stalled

@@ -1,4 +1,4 @@
-"""This package's Linux calls. Imported on the native path only.
+"""This package's Linux calls. Only the native path imports them.
 
 A MemoryFile has no name in any file system. The kernel frees it with its last descriptor or mapping, however
 their processes end. Data goes through read and write calls, or a brief `view`: a lack of memory is then
@@ -15,6 +15,7 @@ from multiprocessing import context, reduction
 from typing import Any, NamedTuple
 
 from slabloader.datasets.cache._shared import Descriptor, View, sealable_memfd
+from slabwatch import linux
 
 _F_ADD_SEALS, _F_SEAL_SHRINK = 1033, 2  # Conda's Pythons lack these names.
 _PR_GET_DUMPABLE = 3
@@ -41,11 +42,11 @@ class MemoryFile:
         os.posix_fallocate(self._fd, 0, size)
 
     def map(self, size: int, *, private: bool = False) -> mmap.mmap:
-        """Only for bytes that were allocated or written: touching others could raise SIGBUS."""
+        """The bytes must have been allocated or written, since to touch others could raise SIGBUS."""
         return mmap.mmap(self._fd, size, access=mmap.ACCESS_COPY if private else mmap.ACCESS_WRITE)
 
     def view(self, offset: int, size: int) -> Any:
-        """A read-only buffer, for bytes that were written."""
+        """Returns a read-only buffer. The bytes must have been written."""
         return View(self._fd, offset, size)
 
     def read(self, offset: int, size: int) -> bytes:
@@ -72,12 +73,9 @@ class MemoryFile:
     def try_lock(self, byte: int) -> bool:
         """A POSIX lock: it is the process's, is not inherited by a fork, and is dropped on death."""
         try:
-            fcntl.lockf(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, byte)
-        except (BlockingIOError, PermissionError):
-            return False
+            return linux.lock_byte(self._fd, byte)
         except OSError:
-            pass  # A sandbox may have no locks, and they only save work.
-        return True
+            return True  # A sandbox may have no locks, and they only save work.
 
     def unlock(self, byte: int) -> None:
         with contextlib.suppress(OSError):
@@ -95,50 +93,32 @@ def _inherit(passed: Any) -> MemoryFile:
 
 
 def open_memory_files(name: str) -> Iterator[MemoryFile]:
-    """Each memfd of this name that this user owns and one of this user's processes holds, once.
+    """Yields once each memfd of this name that this user owns and one of this user's processes holds.
 
     It goes through /proc, so the holder takes no part, and may be busy or stopped.
     """
-    link = f"/memfd:{name} (deleted)"
     seen = set()
-    for path in _descriptor_paths():
-        try:
-            if os.readlink(path) != link:
-                continue
-            # The holder may reuse the number at any moment. O_PATH pins the file without opening it.
-            pinned = Descriptor(os.open(path, os.O_PATH | os.O_CLOEXEC))
-            own_path, facts = f"/proc/self/fd/{pinned.number}", os.fstat(pinned.number)
-            if os.readlink(own_path) != link or facts.st_uid != os.geteuid() or facts.st_ino in seen:
-                continue
-            file = MemoryFile(os.open(own_path, os.O_RDWR | os.O_CLOEXEC))
-        except (FileNotFoundError, ProcessLookupError, PermissionError):
-            continue
-        seen.add(facts.st_ino)
-        yield file
+    for pid in _own_processes():
+        for file in map(MemoryFile, linux.open_memfds_of(pid, name)):
+            if (facts := file.stat()).st_uid == os.geteuid() and facts.st_ino not in seen:
+                seen.add(facts.st_ino)
+                yield file
 
 
 def memory_file_names(prefix: str) -> set[str]:
-    """Of the memfds that this user's processes hold, the names that begin so."""
-    links = set()
-    for path in _descriptor_paths():
-        with contextlib.suppress(OSError):
-            links.add(os.readlink(path))
+    """Returns the names that begin so, among the memfds that this user's processes hold."""
+    links = (link for pid in _own_processes() for link in linux.open_files(pid).values())
     names = (link.removeprefix("/memfd:").removesuffix(" (deleted)") for link in links)
     return {name for name in names if name.startswith(prefix)}
 
 
-def _descriptor_paths() -> Iterator[str]:
-    try:
-        processes = ["self", *filter(str.isdigit, os.listdir("/proc"))]
-    except OSError:
-        return
-    for process in processes:
-        try:
-            is_ours = process == "self" or os.stat(f"/proc/{process}").st_uid == os.geteuid()
-            numbers = os.listdir(f"/proc/{process}/fd") if is_ours else []
-        except OSError:
-            continue
-        yield from (f"/proc/{process}/fd/{number}" for number in numbers)
+def _own_processes() -> Iterator[int]:
+    yield os.getpid()  # Its folder belongs to root once it has changed its user.
+    with contextlib.suppress(FileNotFoundError):  # /proc may not be mounted.
+        for pid in linux.processes():
+            with contextlib.suppress(OSError):
+                if pid != os.getpid() and os.stat(f"/proc/{pid}").st_uid == os.geteuid():
+                    yield pid
 
 
 def can_be_found() -> bool:
