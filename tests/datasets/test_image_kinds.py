@@ -39,7 +39,9 @@ def tags(orientation):
 @pytest.mark.parametrize("orientation", range(10))
 def test_every_orientation_comes_upright(kind, orientation):
     data = encoded(photo(0, 12, 20), kind, exif=tags(orientation))
-    upright = np.asarray(ImageOps.exif_transpose(Image.open(io.BytesIO(data)))).transpose(2, 0, 1)
+    # Pillow 10.0 turns a TIFF as it loads and leaves the tag, so exif_transpose would turn it twice.
+    same = encoded(photo(0, 12, 20), "PNG", exif=tags(orientation)) if kind == "TIFF" else data
+    upright = np.asarray(ImageOps.exif_transpose(Image.open(io.BytesIO(same)))).transpose(2, 0, 1)
     assert upright.shape == ((3, 20, 12) if 5 <= orientation <= 8 else (3, 12, 20))
     assert np.array_equal(read(data, dtype="uint8"), upright)
     assert np.array_equal(read(data, dtype="uint8", exif=False), by_pillow(data))

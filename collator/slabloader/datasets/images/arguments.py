@@ -151,13 +151,11 @@ def followed(leader: Rendering, source: PixelArray | EncodedFiles, arguments: tu
         raise ValueError(
             f"Images: source has {len(source)} rows, but the column that it follows has {len(leader.source)}."
         )
-    if isinstance(source, PixelArray) and isinstance(leader.source, PixelArray):
-        own, other = source.images().shape[1:3], leader.source.images().shape[1:3]
-        if own != other:
-            raise ValueError(
-                f"Images: each image has height and width {own}, but follows one of {other}. "
-                "They must be the same."
-            )
+    if source.size and leader.source.size not in (None, source.size):
+        raise ValueError(
+            f"Images: each image has height and width {source.size}, but follows one of "
+            f"{leader.source.size}. They must be the same."
+        )
     geometry = leader.geometry
     given = dict(zip(("size", "crop", "resize", "padding", "scale", "ratio", "flip"), arguments, strict=True))
     defaults = {"padding": 0, "scale": SCALE, "ratio": RATIO, "flip": 0}
@@ -177,9 +175,7 @@ def followed(leader: Rendering, source: PixelArray | EncodedFiles, arguments: tu
 
 def fitted(geometry: Geometry, source: PixelArray | EncodedFiles) -> Geometry:
     """Checks what can be known before any file is read."""
-    known = geometry.resize if isinstance(geometry.resize, tuple) else None
-    if isinstance(source, PixelArray):
-        known = geometry.after_resize(*source.images().shape[1:3])
+    known = geometry.known_after_resize(source.size)
     if known and (misfit := geometry.misfit(*known)):
         raise ValueError(f"Images: each image {misfit}")
     if geometry.crop is None and geometry.size not in (None, known):

@@ -206,8 +206,7 @@ class Images:
 
     def stats(self) -> dict[str, int]:
         """As SharedCache's: `cached` images of `samples`, and their `bytes` of `max_bytes`."""
-        source = self._rendering.source
-        found = source.cache.stats() if isinstance(source, EncodedFiles) and source.cache else {}
+        found = cache.stats() if (cache := self._rendering.source.cache) else {}
         return {"samples": len(self), "cached": 0, "bytes": 0, "max_bytes": 0} | found
 
     def __repr__(self) -> str:

@@ -36,6 +36,12 @@ class Geometry(NamedTuple):
         longer = int(self.resize * max(height, width) / min(height, width))
         return (longer, self.resize) if width <= height else (self.resize, longer)
 
+    def known_after_resize(self, size: Size | None) -> Size | None:
+        """The same for a source, whose size is None if each of its images has its own."""
+        if size is not None:
+            return self.after_resize(*size)
+        return self.resize if isinstance(self.resize, tuple) else None
+
     def misfit(self, height: int, width: int) -> str | None:
         """Why an image of this size, after `resize`, cannot be cropped."""
         if self.crop != "random" or min(self._room(height, width)) >= 0:

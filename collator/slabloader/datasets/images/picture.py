@@ -40,6 +40,8 @@ def engines_resizer(interpolation: Any) -> "Resizer | None":
 
 def resized(pixels: Pixels, size: Size, interpolation: str) -> Pixels:
     """As Pillow does it, with antialiasing."""
+    if pixels.shape[:2] == size:
+        return pixels
     if interpolation == "nearest":
         return pixels.take(_nearest(pixels.shape[0], size[0]), 0).take(_nearest(pixels.shape[1], size[1]), 1)
     if pixels.dtype == np.uint16:

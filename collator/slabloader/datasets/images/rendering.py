@@ -3,7 +3,6 @@
 import math
 import threading
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,9 +12,9 @@ from slabloader.datasets.draws import Keys, uniforms
 from slabloader.datasets.images.geometry import FLIP, Geometry, Size
 from slabloader.datasets.images.picture import Picture, Pixels, engines_resizer, resized
 from slabloader.datasets.images.sources import EncodedFiles, PixelArray
-from slabloader.datasets.images.values import Values, table_of, write_in_numpy
+from slabloader.datasets.images.values import Values, renderer_of, write_in_numpy
 from slabloader.errors import is_from_a_handler
-from slabloader.pixels import Renderer, plan
+from slabloader.pixels import plan
 
 
 class BadImageInBatch(Exception):
@@ -38,21 +37,18 @@ class Rendering:
         self.dtype, self.draws = values.dtype, geometry.is_random
         self.reads_files: bool = isinstance(source, EncodedFiles) or bool(leader and leader.reads_files)
         self.last_read = threading.local()  # The columns that follow this one take their keys from it.
-        size = geometry.size or (geometry.resize if isinstance(geometry.resize, tuple) else None)
+        size = geometry.size or geometry.known_after_resize(source.size)
+        self.row_shape = None if size is None else (values.channels, *size)
         resizes = geometry.resize is not None or geometry.crop == "random_resized"
         # It checks itself now, so that forked workers need not.
         self._resizer = engines_resizer(geometry.interpolation) if resizes else None
-        self._has_engine = Renderer is not None and all(0 <= number <= 255 for number in values.fill)
-        self._is_one_call = False  # Then no Python runs for single images.
-        if isinstance(source, PixelArray):
-            size = size or geometry.after_resize(*source.images().shape[1:3])
-            self._is_one_call = (
-                source.images().dtype == np.uint8
-                and (self._resizer is not None or not resizes)
-                and not (geometry.crop == "random_resized" or self.reads_files)
-            )
-        self.row_shape = None if size is None else (values.channels, *size)
-        self._renderer = self._new_renderer(values, size) if size and self._has_engine else None
+        self._is_one_call = (  # Then no Python runs for single images.
+            isinstance(source, PixelArray)
+            and source.images().dtype == np.uint8
+            and not self.reads_files
+            and geometry.crop != "random_resized"
+            and (self._resizer is not None or not resizes)
+        )
 
     def row(self, index: int, keys: Keys | None) -> torch.Tensor:
         numbers = self._numbers(keys, 1)[0].tolist()
@@ -70,14 +66,9 @@ class Rendering:
         count, row_bytes = len(indices), math.prod(self.row_shape) * self.dtype.itemsize
         indices, numbers = indices % max(len(self.source), 1), self._numbers(keys, count)
         size = self.row_shape[1:]
-        if self._is_one_call and self._renderer and isinstance(self.source, PixelArray):
-            images = self.source.images()
-            scaled = self.geometry.after_resize(*(stored := images.shape[1:3]))
-            steps = np.empty((count, plan.COLUMNS), np.int32)
-            steps[:], steps[:, plan.SOURCE] = (0, 0, 0, *stored, *scaled, 0, 0, 0), indices
-            steps[:, plan.WINDOW_TOP], steps[:, plan.WINDOW_LEFT] = self.geometry.corner(*scaled, numbers.T)
-            steps[:, plan.FLIPS] = numbers[:, FLIP] < self.geometry.flip
-            self._renderer.write(images, steps, address, threads=threads)
+        if self._is_one_call and (renderer := renderer_of(self.values, size, self._resizer)):
+            assert isinstance(self.source, PixelArray)
+            renderer.write(self.source.images(), self._plan(indices, numbers), address, threads=threads)
             return
         try:
             for row, (index, own) in enumerate(zip(indices.tolist(), numbers.tolist(), strict=True)):
@@ -88,6 +79,16 @@ class Rendering:
             if is_from_a_handler(error):
                 raise
             raise BadImageInBatch from error
+
+    def _plan(self, indices: NDArray[np.int64], numbers: NDArray[np.float64]) -> plan.Plan:
+        """For whole images of one size."""
+        assert self.source.size is not None
+        scaled = self.geometry.after_resize(*self.source.size)
+        steps = np.empty((len(indices), plan.COLUMNS), np.int32)
+        steps[:], steps[:, plan.SOURCE] = (0, 0, 0, *self.source.size, *scaled, 0, 0, 0), indices
+        steps[:, plan.WINDOW_TOP], steps[:, plan.WINDOW_LEFT] = self.geometry.corner(*scaled, numbers.T)
+        steps[:, plan.FLIPS] = numbers[:, FLIP] < self.geometry.flip
+        return steps
 
     def _open(self, index: int) -> Picture:
         picture = self.source.open(index, self.geometry)
@@ -131,35 +132,23 @@ class Rendering:
             (top, left, tall, wide), scaled, corner = geometry.box(*scaled, numbers), size, (0, 0)
         else:
             (top, left, tall, wide), corner = (0, 0, *picture.size), geometry.corner(*scaled, numbers)
-        step = [0, top, left, tall, wide, *scaled, *map(int, corner), numbers[FLIP] < geometry.flip]
-        renderer = self._renderer
-        if self._has_engine and (renderer is None or values is not self.values):
-            renderer = self._new_renderer(values, size)
-
-        def by_engine(source: Any) -> bool:
-            """False if it has left the row to Pillow's decoder."""
-            assert renderer is not None
-            return not renderer.write([source], np.array([step], np.int32), address, batch_bytes=batch_bytes)
-
-        # The engine does as much as it can: all, the resize and the last pass, the last pass, or nothing.
+        step = np.array(
+            [[0, top, left, tall, wide, *scaled, *corner, numbers[FLIP] < geometry.flip]], np.int32
+        )
+        renderer = renderer_of(values, size, self._resizer)
         can_resize = renderer is not None and (self._resizer is not None or (tall, wide) == scaled)
-        if can_resize and picture.jpeg is not None and by_engine(picture.jpeg):
-            return
+        jpeg = picture.jpeg if can_resize else None
+        if renderer and jpeg and not renderer.write([jpeg], step, address, batch_bytes=batch_bytes):
+            return  # Otherwise the engine has left the file to Pillow's decoder.
         has_bytes = (pixels := picture.pixels()).dtype == np.uint8
         if not (can_resize and has_bytes):
-            pixels = pixels[top : top + tall, left : left + wide]
-            pixels = pixels if (tall, wide) == scaled else resized(pixels, scaled, geometry.interpolation)
-            step[plan.TOP : plan.WIDTH + 1] = 0, 0, *scaled
-        if renderer is not None and has_bytes:
-            by_engine(pixels)
+            pixels = resized(pixels[top : top + tall, left : left + wide], scaled, geometry.interpolation)
+            step[0, plan.TOP : plan.WIDTH + 1] = 0, 0, *scaled
+        if renderer and has_bytes:
+            renderer.write([pixels], step, address, batch_bytes=batch_bytes)
         else:
             self._check_labels(index, pixels)
-            write_in_numpy(values, size, pixels, step, address)
-
-    def _new_renderer(self, values: Values, size: Size) -> "Renderer":
-        return Renderer(
-            (values.channels, *size), table=table_of(values), resizer=self._resizer, fill=values.fill
-        )
+            write_in_numpy(values, size, pixels, step[0].tolist(), address)
 
     def _check_labels(self, index: int, pixels: Pixels) -> None:
         if not self.values.keeps_labels:

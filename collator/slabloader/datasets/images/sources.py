@@ -11,7 +11,7 @@ import torch
 
 from slabloader.datasets.cache.pixels import PixelCache, key_of_bytes
 from slabloader.datasets.images.decode import Reading, check_pixel_limit, open_encoded, pillow
-from slabloader.datasets.images.geometry import Geometry
+from slabloader.datasets.images.geometry import Geometry, Size
 from slabloader.datasets.images.picture import Picture, Pixels
 from slabloader.pixels import why_no_decoder
 
@@ -23,8 +23,14 @@ _TICK_NS, _COARSE_TICK_NS = 20_000_000, 2_000_000_000
 
 
 class PixelArray:
+    cache = None
+
     def __init__(self, array: Pixels | torch.Tensor) -> None:
         self.items = array
+
+    @property
+    def size(self) -> Size:
+        return self.items.shape[1], self.items.shape[2]
 
     def __len__(self) -> int:
         return len(self.items)
@@ -44,6 +50,8 @@ class PixelArray:
 
 class EncodedFiles:
     """Each item is a path or encoded bytes."""
+
+    size = None  # Each file has its own.
 
     def __init__(self, items: Sequence[Any], reading: Reading) -> None:
         pillow()  # If it is missing, that is reported now.

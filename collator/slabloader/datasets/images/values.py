@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from slabloader.datasets.arrays.dtypes import NUMPY_DTYPES, as_array
 from slabloader.datasets.images.geometry import Size
 from slabloader.datasets.images.picture import Pixels
-from slabloader.pixels import plan
+from slabloader.pixels import Renderer, Resizer, plan
 
 
 class Values(NamedTuple):
@@ -40,10 +40,13 @@ class Values(NamedTuple):
 
 
 @functools.lru_cache(maxsize=64)
-def table_of(values: Values) -> NDArray[Any] | None:
-    """For each channel, the results for the 256 bytes. None if they are the bytes themselves."""
+def renderer_of(values: Values, size: Size, resizer: "Resizer | None") -> "Renderer | None":
+    """None where there is no engine, or the fill is not a byte."""
+    if Renderer is None or not all(0 <= number <= 255 for number in values.fill):
+        return None
     every_byte = np.tile(np.arange(256, dtype=np.uint8), (values.channels, 1, 1))
-    return None if values.dtype is torch.uint8 else values.of(every_byte, 255)[:, 0]
+    table = None if values.dtype is torch.uint8 else values.of(every_byte, 255)[:, 0]
+    return Renderer((values.channels, *size), table=table, resizer=resizer, fill=values.fill)
 
 
 def write_in_numpy(values: Values, size: Size, pixels: Pixels, step: list[int], address: int) -> None:
@@ -53,9 +56,8 @@ def write_in_numpy(values: Values, size: Size, pixels: Pixels, step: list[int], 
     white = 255 if values.keeps_labels else np.iinfo(pixels.dtype).max
     window = np.empty((values.channels, *size), np.int64 if values.keeps_labels else pixels.dtype)
     window[:] = np.array(values.fill)[:, None, None] * (white // 255)
-    inside = pixels[max(top, 0) : max(top + height, 0), max(left, 0) : max(left + width, 0)].transpose(
-        2, 0, 1
-    )
+    planes = pixels.transpose(2, 0, 1)
+    inside = planes[:, max(top, 0) : max(top + height, 0), max(left, 0) : max(left + width, 0)]
     window[:, max(-top, 0) :, max(-left, 0) :][:, : inside.shape[1], : inside.shape[2]] = inside
     results = np.ascontiguousarray(values.of(window[:, :, :: -1 if step[plan.FLIPS] else 1], white))
     ctypes.memmove(address, results.ctypes.data, results.nbytes)
