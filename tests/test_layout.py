@@ -102,6 +102,13 @@ def test_hooks_hand_out_no_runtime_and_integrations_reach_for_none():
     assert [each for each in signatures if each.endswith("-> Any")] == []
 
 
+def test_only_these_ask_for_the_name_of_the_seeding():
+    """Two choose its parts, one compares it with a state's, and two go by it for memory and advice."""
+    sources = (ROOT / "collator/slabloader/loader").rglob("*.py")
+    asking = {path.stem for path in sources if "config.seeding" in path.read_text()}
+    assert asking == {"runtime", "seeding", "load", "memory_limits", "stats"}
+
+
 def test_slabwatch_imports_nothing_heavy():
     imported = {
         each.split(".")[0] for used in imports_of("slabwatch", "supervisor").values() for each in used

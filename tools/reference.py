@@ -12,16 +12,14 @@ import textwrap
 from pathlib import Path
 
 FOLDER = Path(__file__).parents[1] / "docs" / "reference"
-_LOADER = "slabloader.loader."
 _WIDTH = 100
 _RULES = {"slabloader": "scripts.md", "slabwatch": "jobs.md"}
 
-# Each entry is a public name, a command, or a heading and the module whose docstring is its text.
+# Each entry is a public name or a command.
 PAGES = {
     "loader": (
         "The loader",
         *("slabloader.DataLoader", "slabloader.rng", "slabloader.WorkerError"),
-        ("Bad samples", _LOADER + "report.bad_samples"),
     ),
     "collator": ("The collator", "slabloader.Collator", "slabloader.Pad", "slabloader.CollateError"),
     "datasets": (
@@ -92,10 +90,7 @@ def _command(words):
 def page(title, *entries):
     parts = [f"# {title}", "<!-- Written from the docstrings by `make reference`. -->"]
     for entry in entries:
-        if isinstance(entry, tuple):
-            parts += [f"## {entry[0]}", _text(importlib.import_module(entry[1]))]
-        else:
-            parts += _command(entry) if " " in entry else _public(entry)
+        parts += _command(entry) if " " in entry else _public(entry)
     return "\n\n".join(parts) + "\n"
 
 

@@ -30,6 +30,13 @@ def seeded(seed=5):
     return torch.Generator().manual_seed(seed)
 
 
+def as_rank(monkeypatch, rank, ranks=2):
+    """A real process group would need a process for each rank."""
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: ranks)
+    monkeypatch.setattr(torch.distributed, "get_rank", lambda: rank)
+
+
 def next_draws():
     return [random.random(), np.random.rand(), torch.rand(1)]
 

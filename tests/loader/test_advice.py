@@ -9,6 +9,7 @@ import pytest
 from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
 from slabloader import DataLoader
+from slabloader.loader.hooks import stats_of
 from slabloader.loader.report.advice import Machine, advise
 from slabloader.loader.report.stats import Setup, Stats
 
@@ -166,7 +167,7 @@ class RemoteWithState(Remote):
 def test_advice_on_real_samples_that_wait_can_be_followed(dataset, batch_size, change):
     loader = DataLoader(dataset(), batch_size)
     assert len(list(loader)) == 16 // (batch_size or 1)
-    advice = advise(loader._runtime.stats, True, Machine(2))
+    advice = advise(stats_of(loader), True, Machine(2))
     assert change in advice[0]
     for name, value in re.findall(r'(\w+)=(\d+|True|"\w+")', " ".join(advice)):
         assert getattr(DataLoader(dataset(), batch_size, **{name: ast.literal_eval(value)}), name)
@@ -178,6 +179,6 @@ def test_set_epoch_is_seen_inside_a_split():
             pass
 
     for dataset, has_it in ((Told([0]), True), ([0], False)):
-        loader = DataLoader(ConcatDataset([[0], Subset(dataset, [0])]))
+        loader = DataLoader(ConcatDataset([[0], Subset(dataset, [0])]), num_workers=1)
         list(loader)
-        assert loader._runtime.stats.setup.has_set_epoch == has_it
+        assert stats_of(loader).setup.has_set_epoch == has_it

@@ -4,11 +4,19 @@ import numpy as np
 import pytest
 from torch.utils.data import DistributedSampler, IterableDataset
 
-from slabloader import DataLoader, WorkerError, messages
+from slabloader import DataLoader, WorkerError
 from tests.collate.helpers import assert_same
 from tests.loader import datasets
 from tests.loader.datasets import Augmented, Calls, Trouble, Troubled, TroubledFinished, TroubledTogether
-from tests.loader.helpers import epochs, indices_of, logged, seed_all, seeded, with_and_without_workers
+from tests.loader.helpers import (
+    as_rank,
+    epochs,
+    indices_of,
+    logged,
+    seed_all,
+    seeded,
+    with_and_without_workers,
+)
 
 BAD = [2, 8, 9, 10, 11, 39]  # the third batch of four is wholly bad
 GOOD = [index for index in range(40) if index not in BAD]
@@ -152,8 +160,7 @@ def test_the_log_names_the_first_few_and_sums_up_the_rest(caplog):
 
 
 def test_a_wholly_bad_batch_is_not_dropped_among_ranks(tmp_path, monkeypatch):
-    monkeypatch.setattr(messages, "distributed", lambda: (2, 0))
-    monkeypatch.setattr(messages, "is_distributed", lambda: True)
+    as_rank(monkeypatch, 0)
     with pytest.raises(RuntimeError, match='on_error="replace"'):
         list(troubled(tmp_path, on_error="skip"))
 

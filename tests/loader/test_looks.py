@@ -1,5 +1,6 @@
 """A look at the data leaves a loaded state as it was. A loop that has trained and broken off uses it up."""
 
+import gc
 import itertools
 
 import pytest
@@ -8,7 +9,6 @@ from torch.optim import optimizer
 from torch.utils.data import DistributedSampler
 
 from slabloader import DataLoader
-from slabloader.loader.state import look
 from tests.collate.helpers import assert_same
 from tests.loader.datasets import Augmented, StatefulStream
 from tests.loader.helpers import every_mode, indices_of, logged, seed_all
@@ -73,7 +73,7 @@ def test_a_long_look_works_beside_an_optimizer_and_is_otherwise_unclear(monkeypa
     list(itertools.islice(loader, 5))
     assert_same(list(itertools.islice(loader, 6)), rest[:6])
     del idle
-    monkeypatch.setattr(look, "_has_an_optimizer", lambda: False)  # Other tests may have left some.
+    monkeypatch.setattr(gc, "get_objects", list)  # Other tests may have left optimizers.
     with pytest.raises(RuntimeError, match="took 6 batches from the loaded state"):
         iter(loader)
     loader.state_dict()

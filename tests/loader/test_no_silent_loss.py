@@ -11,13 +11,14 @@ import pytest
 import torch
 from torch.utils.data import DistributedSampler, IterableDataset
 
-from slabloader import DataLoader, WorkerError, messages
+from slabloader import DataLoader, WorkerError
 from slabloader.loader.fetch import stream_replay
 from tests.collate.helpers import assert_same
 from tests.faults.helpers import FORK
 from tests.loader import datasets, zoo
 from tests.loader.datasets import Augmented, Calls, StatefulSampler, StatefulStream, Stream, Trouble
 from tests.loader.helpers import (
+    as_rank,
     every_mode,
     indices_of,
     logged,
@@ -175,7 +176,7 @@ def test_a_sampler_that_has_lost_its_state_is_refused(saved, other):
 @pytest.mark.parametrize("case", ["stream that rewinds", "sampler that goes on"])
 def test_another_world_size_is_refused(case, monkeypatch):
     def make(world_size):
-        monkeypatch.setattr(messages, "distributed", lambda: (world_size, 0))
+        as_rank(monkeypatch, 0, world_size)
         dataset, options = zoo.ZOO[case]()
         return DataLoader(dataset, 4, **options)
 
@@ -461,7 +462,7 @@ def test_a_worker_whose_stream_had_ended_counts_that_epoch_too():
 )
 def test_another_ranks_state_is_refused_where_it_says_nothing_of_this_rank(case, monkeypatch):
     def make(rank):
-        monkeypatch.setattr(messages, "distributed", lambda: (2, rank))
+        as_rank(monkeypatch, rank)
         dataset, options = zoo.ZOO[case]()
         return DataLoader(dataset, 4, **({} if "dataset" in case else options))
 
@@ -471,7 +472,7 @@ def test_another_ranks_state_is_refused_where_it_says_nothing_of_this_rank(case,
 
 def test_another_ranks_state_serves_a_fixed_order_and_no_other(monkeypatch):
     def make(rank, kind=list):
-        monkeypatch.setattr(messages, "distributed", lambda: (2, rank))
+        as_rank(monkeypatch, rank)
         return DataLoader(Augmented(), 4, sampler=kind(range(rank, 40, 2)))
 
     class Unseeded(list):

@@ -12,12 +12,13 @@ import pytest
 import torch
 from torch.utils.data import DistributedSampler, RandomSampler
 
-from slabloader import DataLoader, messages
+from slabloader import DataLoader
 from tests.collate.helpers import assert_same
 from tests.loader import datasets
 from tests.loader.datasets import Augmented, Calls, StatefulSampler, StatefulStream, Stream, Trouble, Troubled
 from tests.loader.helpers import (
     MODES,
+    as_rank,
     every_mode,
     indices_of,
     logged,
@@ -184,7 +185,7 @@ def test_another_worker_count_keeps_the_order_and_warns(before, after, caplog):
 
 def test_another_ranks_state_keeps_this_ranks_order(monkeypatch, caplog):
     def make(rank):
-        monkeypatch.setattr(messages, "distributed", lambda: (2, rank))
+        as_rank(monkeypatch, rank)
         return DataLoader(Augmented(), 4, sampler=DistributedSampler(range(40), 2, rank), num_workers=1)
 
     first = make(0)

@@ -201,7 +201,7 @@ def test_its_replacements_are_earlier_samples_and_the_same_for_any_worker_count(
 
 @pytest.mark.parametrize("persistent", [False, True])
 def test_discard_prefetched_in_torchs_own_workers(persistent, tmp_path, monkeypatch):
-    monkeypatch.setattr(runtime, "SharedQueue", TorchExecutor)
+    monkeypatch.setitem(runtime.SCHEDULES, "sample", TorchExecutor)
     files = datasets.Tries(tmp_path)
     dataset = datasets.Calls(lambda index: (index, files.count("version"), files.add("loads"))[:2])
     with by_sample(dataset, 1, shuffle=False, num_workers=2, persistent_workers=persistent) as loader:

@@ -4,7 +4,7 @@ import inspect
 import sys
 from typing import Any
 
-from torch.utils.data import ConcatDataset, Subset
+from torch.utils.data import ConcatDataset, Sampler, Subset
 
 _SUBSET_READERS = (Subset.__getitem__, Subset.__getitems__)
 
@@ -26,6 +26,11 @@ def class_keeps_state(dataset: Any) -> bool:
     """Runs no code of the dataset's, such as a __getattr__."""
     methods = (getattr(type(dataset), name, None) for name in ("state_dict", "load_state_dict"))
     return all(map(callable, methods)) and not is_plain_data(dataset)
+
+
+def is_told_the_epoch(value: object) -> bool:
+    """A sampler does not count, since it runs in the trainer."""
+    return hasattr(type(value), "set_epoch") and Sampler not in type(value).__mro__
 
 
 def is_async(dataset: Any) -> bool:

@@ -8,7 +8,7 @@ import numbers
 from collections.abc import Callable
 from typing import Any
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
 from slabloader import messages
 from slabloader.collate.collator import Collator
@@ -18,6 +18,8 @@ from slabloader.datasets.cache.sizes import cache_size
 from slabloader.datasets.protocols import class_keeps_state, reads_batches
 from slabloader.system.cpus import cpus_of_this_rank
 from slabwatch.units import parse_size, parse_time
+
+Loader = DataLoader[Any]  # It is torch's class or the drop-in.
 
 _CHOICES = {
     "on_error": ("raise", "skip", "replace"),
@@ -43,13 +45,13 @@ class Config:
     is_stream: bool
     batched: bool
     batch_size: int | None
-    usual_rows: int  # of a batch, as far as its sampler says
+    usual_rows: int  # The batch sampler says that a batch has so many. It is 1 if that says nothing.
     drop_last: bool
     recipe: Recipe
     has_collator: bool  # The program has given a Collator, so it expects that one's errors.
     pin_memory: bool
     pins_in_place: bool  # Slabs may be registered with the driver. Otherwise pinning copies, as in torch.
-    device: Any  # as it was given
+    device: Any  # It is still as the program gave it.
     workers: int
     worker_init_fn: Callable[[int], None] | None
     persistent: bool
@@ -73,13 +75,17 @@ class Config:
     snapshot_every_n_steps: int | None
 
     seeding: str
-    scales_workers: bool  # `workers` is then the most
+    scales_workers: bool  # `workers` is then the most that may run.
     has_default_prefetch: bool  # Sample seeding may then load further ahead.
     prefetch_next_epoch: bool
     concurrency: int
 
     fast_samples: bool | str
     cache: PixelCache | None
+
+    def roots(self) -> dict[str, object]:
+        """Returns the user's objects that a worker runs. Stored states name generators by these keys."""
+        return {"dataset": self.dataset, "collate": self.recipe.fn, "transform": self.batch_transform}
 
 
 class AutoWorkers(int):
@@ -134,9 +140,9 @@ class Options:
     concurrency: int = 1
     on_worker_death: str = "verify"
     pin: str = "copy"
-    prefetch_factor: int | None = None  # in place of the loader's own
+    prefetch_factor: int | None = None  # It overrides the loader's own.
     fast_samples: bool | str = True
-    cache: Any = None  # a size, which becomes a _Cache
+    cache: Any = None  # It is given as a size, and then becomes a _Cache.
 
     def __post_init__(self) -> None:
         own_options(self)
@@ -254,7 +260,9 @@ def read_config(loader: Any, options: Options | None = None) -> Config:
     world_size, rank = messages.distributed()
     seeding, workers = choose_seeding(loader, options or loader), loader.num_workers
     if is_auto := isinstance(workers, AutoWorkers):
-        workers = min(int(workers), cpus_of_this_rank())  # the other ranks may have been started since
+        workers = min(int(workers), cpus_of_this_rank())  # The other ranks may have been started since.
+    own = own_options(options or loader)
+    own["seeding"] = seeding
     factor = (options and options.prefetch_factor) or loader.prefetch_factor
     rows = inspect.getattr_static(loader.batch_sampler, "batch_size", 1)
     return Config(
@@ -283,5 +291,5 @@ def read_config(loader: Any, options: Options | None = None) -> Config:
         scales_workers=is_auto and seeding == "sample",
         has_default_prefetch=factor is None or type(factor) is DefaultPrefetch,
         cache=options.cache.pixels if options and options.cache else None,
-        **own_options(options or loader) | {"seeding": seeding},
+        **own,
     )

@@ -11,6 +11,7 @@ from slabloader import messages
 from slabloader.loader import hooks
 from slabloader.loader.config import (
     DefaultPrefetch,
+    Loader,
     Options,
     choose_seeding,
     own_options,
@@ -77,7 +78,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
     """
 
     __module__ = "slabloader"
-    # For pickles from before these were arguments.
+    # A pickle from before these were arguments lacks them, and gets these values.
     stream_resume = "auto"
     snapshot_every_n_steps: int | None = None
     seeding: str | None = None
@@ -85,7 +86,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
     concurrency = 1
     on_worker_death = "verify"
     fast_samples: bool | str = True
-    # Only there if it was given: a program or a subclass may have a `device` that means something else.
+    # It is set only if it was given, since a program or a subclass may have a `device` of its own.
     device: Any
     _has_device = False
 
@@ -189,7 +190,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             if (iterator := self._iterator) is not None:
                 iterator._reset(self)
                 return iterator
-            # Not through __setattr__, whose calls Lightning replays on the loader that it rebuilds.
+            # This avoids __setattr__, whose calls Lightning replays on the loader that it rebuilds.
             iterator = vars(self)["_iterator"] = self._get_iterator()
             return iterator
         iterator = self._get_iterator()
@@ -274,8 +275,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             self._runtime.load_state_dict(self, state_dict)
 
 
-def new_iterator(loader: torch.utils.data.DataLoader[Any], options: Options | None = None) -> BaseIterator:
-    """For the drop-in, or with `options` for any other loader."""
+def new_iterator(loader: Loader, options: Options | None = None) -> BaseIterator:
+    """Serves the drop-in, or with `options` any other loader."""
     runtime, config = runtime_of(loader), read_config(loader, options)
     if config.timeout and not config.workers:
         raise AssertionError("timeout needs workers: a loader with num_workers=0 requires timeout == 0")

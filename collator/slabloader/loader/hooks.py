@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from slabloader.loader.config import Config, Options, choose_seeding, read_config
+from slabloader.loader.config import Config, Loader, Options, choose_seeding, read_config
 from slabloader.loader.fetch.stream_support import BEFORE_LOAD, RECOGNISERS, StreamSupport
 from slabloader.loader.progress import Carryover
 from slabloader.loader.report.advice import Machine, advise
@@ -34,14 +34,14 @@ _Notes = TypeVar("_Notes")
 class Hooks:
     """Each is called for every drop-in, so it must first tell whether its framework is the caller."""
 
-    def before_iter(self, loader: Any) -> None:
+    def before_iter(self, loader: Loader) -> None:
         pass
 
-    def checkpoint(self, loader: Any) -> dict[str, Any] | None:
+    def checkpoint(self, loader: Loader) -> dict[str, Any] | None:
         """Returns what state_dict() gives in place of the loader's own state."""
         return None
 
-    def load(self, loader: Any, state: Any) -> bool:
+    def load(self, loader: Loader, state: Any) -> bool:
         """Returns True if it has taken the state in place of load_state_dict()."""
         return False
 
@@ -58,49 +58,49 @@ class Position(NamedTuple):
     is_over: bool  # It has finished, and not in a failure that a resume would try again.
 
 
-def position(loader: Any) -> Position | None:
+def position(loader: Loader) -> Position | None:
     if (epoch := _runtime_of(loader).epoch) is None:
         return None
     return Position(epoch.progress.batches, epoch.progress.samples, epoch.finished, epoch.is_over)
 
 
-def stats_of(loader: Any) -> Stats:
+def stats_of(loader: Loader) -> Stats:
     return _runtime_of(loader).stats
 
 
-def gauge(loader: Any) -> Callable[[], dict[str, Any] | None]:
+def gauge(loader: Loader) -> Callable[[], dict[str, Any] | None]:
     """Returns a function that gives what stats() would, or None once nothing uses the loader."""
     method = weakref.WeakMethod(_runtime_of(loader).statistics)
     return lambda: (statistics := method()) and statistics()
 
 
-def notes(loader: Any, kind: type[_Notes]) -> _Notes:
+def notes(loader: Loader, kind: type[_Notes]) -> _Notes:
     """Returns the loader's one instance of that class. No copy or fork of the loader shares it."""
     return _runtime_of(loader).notes.setdefault(kind, kind())  # type: ignore[no-any-return]
 
 
-def save(loader: Any, caller: Checkpoint) -> dict[str, Any]:
+def save(loader: Loader, caller: Checkpoint) -> dict[str, Any]:
     return _runtime_of(loader).state_dict(loader, caller)
 
 
-def load(loader: Any, state: Any, or_else: str, may_reshard: bool) -> None:
+def load(loader: Loader, state: Any, or_else: str, may_reshard: bool) -> None:
     """`or_else` is the way out that an error offers, besides building the loader as it was."""
     _runtime_of(loader).load_state_dict(loader, state, or_else, may_reshard)
 
 
-def unapplied(loader: Any) -> Saved | None:
+def unapplied(loader: Loader) -> Saved | None:
     """Returns the state that was loaded, until a next() has applied it."""
     return _runtime_of(loader).saved
 
 
-def apply_again(loader: Any, saved: Saved, as_finished: bool = False) -> None:
+def apply_again(loader: Loader, saved: Saved, as_finished: bool = False) -> None:
     """Has the next iter() go on from a state that unapplied() gave, or from the end of its epoch."""
     if as_finished:
         saved = dataclasses.replace(saved, own=saved.own | {"epoch": saved.own["epoch"] | {"finished": True}})
     _runtime_of(loader).saved = saved
 
 
-def expect_read_ahead(loader: Any, allows_looks: bool = False) -> None:
+def expect_read_ahead(loader: Loader, allows_looks: bool = False) -> None:
     """From the next iter() on, a Checkpoint can leave out batches that were delivered.
 
     Without `allows_looks`, the framework itself gives a state back that it has not used.
@@ -109,12 +109,12 @@ def expect_read_ahead(loader: Any, allows_looks: bool = False) -> None:
     runtime.read_ahead, runtime.allows_looks = runtime.read_ahead or ReadAhead(), allows_looks
 
 
-def set_origin(loader: Any, seed: int, epoch: int) -> None:
+def set_origin(loader: Loader, seed: int, epoch: int) -> None:
     """Under sample seeding, iter() draws no seed from now on, and does not count its calls."""
     _runtime_of(loader).origin = Carryover(epoch, seeds=(derive(seed),) * 4)
 
 
-def skip_counter(loader: Any) -> Callable[[int], None]:
+def skip_counter(loader: Loader) -> Callable[[int], None]:
     """Returns a function by which a sampler says how many samples it has left out at the epoch's start."""
     reference = weakref.ref(_runtime_of(loader))
 
@@ -125,7 +125,7 @@ def skip_counter(loader: Any) -> Callable[[int], None]:
     return count
 
 
-def finish_prefetched(loader: Any) -> None:
+def finish_prefetched(loader: Loader) -> None:
     """Has persistent workers run out an epoch that is cut short, so that a state shows their draws."""
     epoch = _runtime_of(loader).epoch
     if epoch is not None and epoch.config.persistent and (executor := epoch.executor()):

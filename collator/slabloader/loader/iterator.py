@@ -15,8 +15,7 @@ from slabloader.loader.config import Config
 from slabloader.loader.device import destination_for, find_device, has_streams
 from slabloader.loader.execution.executor import Task
 from slabloader.loader.progress import Carryover, Diagnostics, Epoch, Outcome, Progress, begin_epoch
-from slabloader.loader.runtime import Runtime, runtime_of
-from slabloader.loader.sampling.order import Order
+from slabloader.loader.runtime import Runtime, order_of, runtime_of
 from slabloader.loader.state.resume import resume_epoch
 from slabloader.torch_internals import BaseIterator, not_compiled, profiler_is_on, promised_length
 from slabwatch.beats import batch_delivered, begin_pass, end_pass
@@ -59,7 +58,7 @@ class EpochIterator(BaseIterator):
     _epoch: Epoch
 
     def __init__(self, loader: Any, config: Config, runtime: Runtime) -> None:
-        self._config, self._order = config, Order(loader, config)
+        self._config, self._order = config, order_of(loader, config)
         self._attach(runtime)
         self._state, self._carryover = State.CLOSED, Carryover()
         if (last := runtime.epoch) is not None:

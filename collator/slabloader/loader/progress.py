@@ -1,6 +1,5 @@
 """One pass over the data: how it began, how far it has come, and the records that its parts exchange."""
 
-import dataclasses
 import enum
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,9 +8,9 @@ from slabloader import messages
 from slabloader.loader.config import Config
 from slabloader.loader.report.bad_samples import BadSampleLog, BadSampleRecord, Limit
 from slabloader.loader.sampling.index_sources import IndexSource
-from slabloader.loader.sampling.order import Order
-from slabloader.loader.sampling.randomness import Snapshot, differing
-from slabloader.loader.sampling.seeds import Seeds, derive
+from slabloader.loader.sampling.order import EpochStart, Order
+from slabloader.loader.sampling.randomness import Snapshot
+from slabloader.loader.sampling.seeds import Place, Seeds
 
 _new = tuple.__new__  # It costs a third of calling a named tuple.
 
@@ -61,10 +60,11 @@ class DatasetSnapshot(NamedTuple):
 
 
 class Cursor(NamedTuple):
-    """Where one worker's dataset is, and what it takes to bring another copy there.
+    """Where one worker's dataset is, and what it takes to bring another copy of it there.
 
-    States store these fields by name, so the names stay. A map-style dataset uses only `latest`, `since` and
-    `failure`, and only if it has a state_dict.
+    Another process loads a snapshot, or starts with the epoch, and reads on until it has consumed as much.
+    Its checksum must then be equal. A map-style dataset uses only `latest`, `since` and `failure`, and only
+    if it has a state_dict. States store these fields by name, so the names stay.
     """
 
     consumed: int = 0  # The stream has given this many samples in this epoch, bad ones included.
@@ -80,19 +80,22 @@ class Cursor(NamedTuple):
     cut_short: bool = False  # `start` was taken after an epoch that was left before the stream's end.
     pinned: Any = None  # These are the seeds of a library's shuffles. See StreamSupport.pin_order.
     previous: "Cursor | None" = None  # The last epoch's cursor is kept until this epoch's stream is open.
-    since: tuple[tuple[int, Any], ...] | None = None  # Each batch after `latest` has its number and indices.
-    # Only a `previous` cursor has this, and only if its epoch may be replayed. Its iter() found these.
+    # A map-style dataset has loaded these batches after `latest`. Each has its number and its indices.
+    since: tuple[tuple[int, Any], ...] | None = None
+    # A `previous` cursor has these generators, as its epoch's iter() found them, if it may be replayed.
     opening: Snapshot | None = None
-    # After loading an older state, this is its version, and up to which sample `checksum` is of that kind.
+    # A state of an older format has another kind of checksum. This is that format's version, and the count
+    # of samples up to which a replay has to use that kind.
     older: tuple[int, int] | None = None
-    # The scheduler gives no task to a worker that has ended. A resumed one may still have to replay its
-    # stream, so this stands in for `ended` until it has answered once.
+    # A worker whose stream has ended gets no task. After a resume it may need one, in which to replay its
+    # stream. So `ended` is then cleared, and this remembers it until that worker has answered.
     had_ended: bool = False
     # With no workers, the training step may draw from the stream's generators. A replay can then repeat only
     # the last batch's draws. This snapshot has the generators from before that batch, and no state.
     before_last: DatasetSnapshot | None = None
     failure: str | None = None  # The dataset's state_dict() raised this, so its state is lost.
-    counts: dict[str, int] | None = None  # This epoch has raised these attributes of the stream by one.
+    # These attributes of the stream rose by one in this epoch, so they may count epochs. See counts.py.
+    counts: dict[str, int] | None = None
 
     def lost_state(self) -> str | None:
         """Returns the failure, unless that only says that the dataset has no state."""
@@ -103,7 +106,7 @@ class WorkerState(NamedTuple):
     """What another process needs to go on for a worker. It lacks generators that are still as seeded."""
 
     random: Snapshot
-    opening_random: Snapshot  # The stream's iter() found the generators so.
+    opening_random: Snapshot  # These are the generators as they were just before the stream's iter().
     cursor: Cursor
 
     def for_next_epoch(self) -> "WorkerState":
@@ -120,7 +123,7 @@ class Progress(NamedTuple):
     """What has been delivered. It is replaced whole, so an interrupt never sees half a step."""
 
     frontier: int  # Every batch numbered below this has been delivered, except for the gaps.
-    gaps: tuple[int, ...]  # Later batches have overtaken these. They are no more than the prefetch.
+    gaps: tuple[int, ...]  # With in_order=False, later batches have overtaken these.
     samples: int
     bad_samples: int
     turn: int  # This worker's batch comes next.
@@ -131,6 +134,7 @@ class Progress(NamedTuple):
         return self.frontier - len(self.gaps)
 
     def undelivered(self, nth: int) -> int:
+        """Returns the number of the first, second or later batch that is still to come, counting from 0."""
         return self.gaps[nth] if nth < len(self.gaps) else self.batches + nth
 
     def after(self, number: int, samples: int, worker: int, state: WorkerState | None) -> "Progress":
@@ -148,28 +152,16 @@ class Progress(NamedTuple):
         )
 
 
-@dataclasses.dataclass
-class EpochStart:
-    number: int
-    base_seed: int
-    datapipe_seed: int | None
-    sampler_epoch: int | None
-    before_iter: Snapshot  # The generators that iter(sampler) drew from were so before it.
-    after_cut_short: bool  # The last epoch was cut short. See Epoch.is_cut_short.
-    offset: int = 0  # Another number of ranks had taken this much of the order. See Shard.
-    seeds: Seeds | None = None  # Under sample seeding, every epoch of a loader has the same ones.
-
-
 class Failure(NamedTuple):
     """A batch that raised. Until the program asks for the next one, a saved state is from before it."""
 
     before: Progress
     after: Progress
-    random: Snapshot  # With no workers, the batch found the generators so.
+    random: Snapshot  # With no workers, these are the generators from before the batch.
 
 
 class Epoch:
-    """It outlives its iterator, so that it can still be saved."""
+    """One pass over the data. It outlives its iterator, so that it can still be saved."""
 
     def __init__(
         self, config: Config, order: Order, start: EpochStart, source: IndexSource, progress: Progress
@@ -180,18 +172,23 @@ class Epoch:
         self.progress = self.previous = self.earlier = progress
         self._failure: Failure | None = None
         self.finished = False
-        self.key = 0 if start.seeds is None else order.key(start.seeds[0], start.number, start.offset)
+        self.key = order.key(start)
         self.resumed_at = progress.batches or None
-        self.resumed_from: Any = None  # The Runtime applies this state again if the pass was only a look.
+        self.resumed_from: Any = None  # The Runtime applies this Saved again if the pass was only a look.
         self.executor: Callable[[], Any] = lambda: None  # The reference is weak, and dies with the iterator.
         self.was_overtaken = False  # A later iter() has begun, and has moved the sampler.
         # The rest is for a loader with no workers.
         self.dataset_lacks_state = False  # A loaded state reaches the dataset only with the first batch.
         self.is_loading = False  # The dataset is then ahead of the progress.
         self.fetcher: Callable[[], Any] = lambda: None  # The reference is weak.
-        self.before_unfinished_batch: Snapshot | None = None  # The batch in hand found the generators so.
+        # These are the generators from before the batch in hand, in case it has to be made again.
+        self.before_unfinished_batch: Snapshot | None = None
         length = None if config.on_error == "raise" else order.samples_per_epoch()
         self.bad_samples = BadSampleLog(config, Limit(config.max_bad_fraction, length))
+
+    def place(self, number: int) -> Place:
+        """Only an Order that `has_places` can tell this."""
+        return Place(self.key, self.source.position(number))
 
     def epoch_config(self) -> EpochConfig:
         start = self.start
@@ -205,7 +202,7 @@ class Epoch:
 
     @property
     def taken(self) -> int:
-        """The batches that its own iterator has delivered."""
+        """Counts the batches that its own iterator has delivered, and so none from before a resume."""
         return self.progress.batches - (self.resumed_at or 0)
 
     @property
@@ -217,7 +214,7 @@ class Epoch:
         return not source.exhausted if source.drawn or source.is_drawing else self.start.after_cut_short
 
     def fatal_error(self, after: Progress, outcome: Outcome | None) -> Exception | None:
-        """The error with which a batch's bad samples end the epoch, if they do."""
+        """Returns the error with which a batch's bad samples end the epoch, if they do."""
         log = self.bad_samples
         if excess := log.excess(after.bad_samples, log.seen(after.samples, after.bad_samples)):
             return excess
@@ -268,39 +265,9 @@ class Carryover(NamedTuple):
 
 
 def begin_epoch(config: Config, order: Order, carryover: Carryover) -> Epoch:
-    """Makes torch's draws from the generators, in torch's order."""
-    if order.is_seeded:
-        return _begin_seeded(config, order, carryover)
-    base_seed, datapipe_seed = carryover.base_seed, None
-    opens_last = config.workers or base_seed is not None
-    if base_seed is None:
-        datapipe_seed = order.draw_datapipe_seed()
-        if config.workers:  # Torch calls iter(sampler) now, and again once its workers are there.
-            iter(order.sampler)
-        else:
-            source, before_iter = _open(order)
-        base_seed = order.draw_base_seed()
-    if opens_last:
-        source, before_iter = _open(order)
-        later_seed = order.draw_datapipe_seed()
-        datapipe_seed = later_seed if datapipe_seed is None else datapipe_seed
-    start = EpochStart(
-        carryover.number, base_seed, datapipe_seed, order.epoch(), before_iter, carryover.cut_short
-    )
+    start = EpochStart(carryover.number, carryover.cut_short)
+    source = order.begin(start, carryover.base_seed, carryover.seeds)
     workers = tuple(each.for_next_epoch() for each in carryover.workers) or (START,) * max(config.workers, 1)
+    if order.has_places:  # Workers have no state of their own then, so one entry stands for all.
+        workers = (START,)
     return Epoch(config, order, start, source, Progress(0, (), 0, 0, 0, workers))
-
-
-def _begin_seeded(config: Config, order: Order, carryover: Carryover) -> Epoch:
-    """Workers have no state of their own here, so one entry stands for all."""
-    seeds, number = carryover.seeds or order.draw_seeds(), carryover.number
-    order.seed_epoch(seeds, number)
-    source, before_iter = _open(order)
-    base_seed = derive(seeds[0], "workers", number) >> 1
-    start = EpochStart(number, base_seed, None, order.epoch(), before_iter, carryover.cut_short, seeds=seeds)
-    return Epoch(config, order, start, source, Progress(0, (), 0, 0, 0, (START,)))
-
-
-def _open(order: Order) -> tuple[IndexSource, Snapshot]:
-    before = order.generators.snapshot()
-    return order.open(), differing(before, order.generators.snapshot())

@@ -7,14 +7,16 @@ from typing import TYPE_CHECKING, Any
 
 from slabloader import messages
 from slabloader.loader.checks.runner import Checks
-from slabloader.loader.config import Config, read_config
+from slabloader.loader.config import Config, Loader, read_config
 from slabloader.loader.execution.executor import Executor, Learned
 from slabloader.loader.execution.inline import InlineExecutor
 from slabloader.loader.progress import Carryover, Epoch, Once
 from slabloader.loader.report.stats import Stats
 from slabloader.loader.sampling.order import Order
+from slabloader.loader.sampling.sampler_state import START_AFRESH
+from slabloader.loader.sampling.seeded_order import SeededOrder
 from slabloader.loader.state.load import Saved, load
-from slabloader.loader.state.look import LONGEST_LOOK, Applied, Place, StepWatch, place_of_call
+from slabloader.loader.state.look import LONGEST_LOOK, Applied, CallStack, StepWatch, call_stack
 from slabloader.loader.state.read_ahead import Checkpoint, ReadAhead
 from slabloader.loader.state.save import save
 from slabloader.slabs.backend import Pool, new_pool
@@ -28,6 +30,11 @@ if TYPE_CHECKING or NATIVE:
 else:
     from slabloader.loader.execution.torch_workers import TorchExecutor as RoundRobin
     from slabloader.loader.execution.torch_workers import TorchExecutor as SharedQueue
+
+# A seeding is an order and a schedule in the trainer, and a Seeding where batches are made. The rest of the
+# loader asks those objects, and never for the seeding's name.
+_ORDERS = {"torch": Order, "sample": SeededOrder}
+SCHEDULES: dict[str, type[Executor]] = {"torch": RoundRobin, "sample": SharedQueue}
 
 _TWO_ITERATORS = (
     "An earlier iterator of this loader is still open, after {} batches, and a later one has come and gone. "
@@ -43,15 +50,15 @@ class Runtime:
         self.pid = os.getpid()
         self.owner = 0  # This is the loader's id, since copy.copy hands its attributes to another loader.
         self.stats, self.checks = Stats(), Checks()
-        self.epoch: Epoch | None = None  # This one began or delivered last.
-        self._outer: Callable[[], Epoch | None] = lambda: None  # This one was running when that began.
-        self._steps: StepWatch | None = None  # It is there while the outer one may be a look that is kept.
+        self.epoch: Epoch | None = None  # This epoch began or delivered last.
+        self._outer: Callable[[], Epoch | None] = lambda: None  # This epoch was running when `epoch` began.
+        self._steps: StepWatch | None = None  # It runs while the outer epoch may be a look that is kept.
         self.saved: Saved | None = None  # This state is loaded, and not yet applied.
         self._applied: Applied | None = None
-        self._place: Place = []  # The latest iter() was called from here, while there was a state to apply.
+        self._stack: CallStack = []  # The latest iter() that found a loaded state was called from here.
         self.allows_looks = True
-        self.origin: Carryover | None = None  # A framework that resumes by itself gives sample seeding this.
-        self.read_ahead: ReadAhead | None = None  # It is there under a framework that takes batches early.
+        self.origin: Carryover | None = None  # A framework that resumes by itself sets the seeds and epoch.
+        self.read_ahead: ReadAhead | None = None  # A framework that takes batches early asks for it.
         self.notes: dict[type, Any] = {}  # Integrations keep theirs here.
         self.pins, self._learned, self._said_once = False, Learned(), set[str]()
         self._pools: dict[bool, Pool | None] = {}
@@ -71,20 +78,18 @@ class Runtime:
             pool = pools[shared] = new_pool(shared)
         if pool is not None and in_place:
             pool.pinner = pinner
-        kind: type[Executor] = InlineExecutor
-        if config.workers:
-            kind = SharedQueue if config.seeding == "sample" else RoundRobin
+        kind = SCHEDULES[config.seeding] if config.workers else InlineExecutor
         executor = kind(config, pool, self.pins, self.stats, self._learned)
         self._executors = [weakref.ref(each) for each in (*self._live_executors(), executor)]
         return executor
 
     def take_back_a_look(self) -> None:
-        """Called by iter(), and by the first next() of an iterator that was made to apply a state."""
+        """Loads the last state again if it was only looked at. iter() and a resuming next() call this."""
         if (applied := self._applied) is None or self.saved is not None:
             return
-        if applied.is_used_up(self.epoch, place := place_of_call()):
+        if applied.is_used_up(self.epoch, stack := call_stack()):
             self._applied = None
-        elif applied.was_a_look(place):
+        elif applied.was_a_look(stack):
             self.saved, self._applied = applied.saved, None
 
     def note_start(self, epoch: Epoch) -> None:
@@ -98,13 +103,13 @@ class Runtime:
         if (saved := epoch.resumed_from) is not None:
             self._applied = epoch.resumed_from = None
             if self.allows_looks and saved.own["epoch"] is not None:
-                self._applied = Applied(saved, epoch, self._place, read_ahead=self.read_ahead is not None)
+                self._applied = Applied(saved, epoch, self._stack, read_ahead=self.read_ahead is not None)
         elif self._applied is not None:
             self._applied.epoch = epoch
         self.epoch = epoch
 
     def _epoch_in_use(self, is_saving: bool) -> Epoch | None:
-        """The latest, unless that was a look from inside a loop that is still running."""
+        """Returns the latest, unless that was a look from inside a loop that is still running."""
         epoch, outer = self.epoch, self._outer()
         if epoch is None or outer is None or outer is epoch or outer.finished or not outer.taken:
             return epoch
@@ -137,7 +142,7 @@ class Runtime:
 
     def note_iter(self, config: Config, has_stock_sampler: bool, seconds: float) -> None:
         if self.saved is not None:
-            self._place = place_of_call()
+            self._stack = call_stack()
         self.stats.note_iter(config, has_stock_sampler, seconds)
         if any(self._pools.values()):
             watcher.watch(self, is_starting=True)
@@ -172,25 +177,29 @@ class Runtime:
         if any(pool is not None and pool.pinner for pool in pools.values()):
             pinner.after_close()
 
-    def state_dict(self, loader: Any, caller: Checkpoint | None = None) -> dict[str, Any]:
+    def state_dict(self, loader: Loader, caller: Checkpoint | None = None) -> dict[str, Any]:
         if self.saved is not None:
             return self.saved.as_given()
         config, self._applied = read_config(loader), None
-        state = save(config, Order(loader, config), self._epoch_in_use(is_saving=True), caller)
+        state = save(config, order_of(loader, config), self._epoch_in_use(is_saving=True), caller)
         return self.read_ahead.amend(state, caller) if caller and self.read_ahead else state
 
     def load_state_dict(
-        self, loader: Any, state: Any, or_else: str = "load {} to start afresh", may_reshard: bool = True
+        self, loader: Loader, state: Any, or_else: str = START_AFRESH, may_reshard: bool = True
     ) -> None:
         config = read_config(loader)
-        self.saved = load(state, config, Order(loader, config), or_else, may_reshard)
+        self.saved = load(state, config, order_of(loader, config), or_else, may_reshard)
         self._applied = None
         if self.saved is None:
             self.epoch = None
 
 
-def runtime_of(loader: Any) -> Runtime:
-    """Made on first use, and anew in a forked child, which keeps only a state that was loaded."""
+def order_of(loader: Loader, config: Config) -> Order:
+    return _ORDERS[config.seeding](loader, config)
+
+
+def runtime_of(loader: Loader) -> Runtime:
+    """It is made on first use, and anew in a forked child, which keeps only a state that was loaded."""
     runtime: Runtime | None = vars(loader).get("_own_runtime")
     if runtime is None or runtime.pid != os.getpid() or runtime.owner != id(loader):
         saved, runtime = runtime.saved if runtime else None, Runtime()

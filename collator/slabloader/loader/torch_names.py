@@ -9,8 +9,9 @@ import operator
 from typing import Any, NoReturn
 
 from slabloader import messages
-from slabloader.loader.config import Config
+from slabloader.loader.config import Config, Loader
 from slabloader.loader.iterator import EpochIterator, State
+from slabloader.loader.runtime import Runtime
 from slabloader.torch_internals import (
     ITERATOR_STATE,
     BaseIterator,
@@ -30,10 +31,10 @@ def _alias(path: str) -> Any:
     return property(operator.attrgetter(path))
 
 
-def _refusal(name: str) -> Any:
-    """Also of an assignment, which would otherwise be ignored, and so change the batches in silence."""
+def _refusal(name: str) -> property:
+    """It refuses an assignment too, which would otherwise be ignored, and change the batches in silence."""
 
-    def refuse(*_: Any) -> NoReturn:
+    def refuse(*_: object) -> NoReturn:
         raise AttributeError(
             f"{name} is a private part of torch's iterator, which slabloader's does not have. Use torch's "
             "DataLoader for this loader. Under slabloader run or install(), call iter(loader) in the "
@@ -58,20 +59,20 @@ class _Common(EpochIterator):
 
     @property
     def next(self) -> Any:
-        """Where a program has given torch's class this old name back."""
+        """It exists only where a program has given torch's class this old name back."""
         if not hasattr(BaseIterator, "next"):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute 'next'")
         return self.__next__
 
-    def __init__(self, loader: Any, *arguments: Any) -> None:
+    def __init__(self, loader: Loader, config: Config, runtime: Runtime) -> None:
         self._collate_fn, self._dataset_kind = loader.collate_fn, dataset_kind(loader)
-        super().__init__(loader, *arguments)
+        super().__init__(loader, config, runtime)
 
     def _next_data(self) -> Any:
         return next(self)
 
     def _due_indices(self) -> tuple[int, Any]:
-        """The number of the batch that comes next, and what the sampler gave for it."""
+        """Returns the number of the batch that comes next, and what the sampler gave for it."""
         if self._state is not State.RUNNING or self._executor.is_broken:
             self._resume_or_raise()
         source, number = self._epoch.source, self._epoch.progress.undelivered(0)
@@ -107,7 +108,7 @@ class MultiProcessEpochIterator(_Common, MultiProcessIterator):
 
     @property
     def _workers(self) -> list[Any]:  # type: ignore[override]
-        """Those that were started, ended or not."""
+        """As in torch, this also lists the workers that have ended."""
         return [process for process in self._executor.processes if process.pid is not None]
 
     @property

@@ -14,11 +14,6 @@ def are_on() -> bool:
     return os.environ.get("SLABLOADER_CHECKS", "").strip(" \t\r\n'\"").lower() not in _OFF
 
 
-def roots_of(config: Config) -> dict[str, Any]:
-    """The user's objects that a worker runs."""
-    return {"dataset": config.dataset, "collate": config.recipe.fn, "transform": config.batch_transform}
-
-
 def with_place(name: str, function: Any) -> str:
     """Adds the file and the line at which the function is defined, if it is written in Python."""
     code = getattr(function, "__code__", None)

@@ -14,7 +14,7 @@ from torch.utils.data import BatchSampler, DistributedSampler, Sampler
 from slabloader.introspect.code import is_library
 from slabloader.introspect.stored import attributes_of, member
 from slabloader.introspect.walk import held, held_by_path
-from slabloader.loader.checks.base import Beginning, Check, Loaded, Probe, roots_of
+from slabloader.loader.checks.base import Beginning, Check, Loaded, Probe
 from slabloader.loader.config import Config
 from slabloader.loader.sampling.randomness import Generators
 
@@ -33,7 +33,7 @@ def _holders(config: Config) -> dict[str, Any]:
             return config.is_stream and (kind is DistributedSampler or not is_library(kind.__module__))
         return not is_library(kind.__module__)  # Libraries have their own ways to tell workers.
 
-    roots = roots_of(config)
+    roots = config.roots()
     return held_by_path(roots, is_holder) if config.persistent and held(roots, is_holder) else {}
 
 

@@ -19,8 +19,7 @@ _Step = tuple[str, int, int]  # These are a generator's name, and checksums of i
 class _Steps(Probe):
     def __init__(self, config: Config, generators: Generators) -> None:
         super().__init__(config, generators)
-        # Sample seeding seeds every generator that this would look at.
-        self.batches = 2 if config.workers > 1 and config.seeding != "sample" else 0
+        self.batches = 2 if config.workers > 1 else 0
         self._first: dict[str, tuple[Any, int]] | None = None
 
     def look(self, loaded: Loaded) -> tuple[int, list[_Step]] | None:

@@ -4,7 +4,7 @@ import re
 from typing import TYPE_CHECKING, Any
 
 from slabloader.introspect.walk import held_by_path
-from slabloader.loader.checks.base import TO_TURN_OFF, are_on, roots_of
+from slabloader.loader.checks.base import TO_TURN_OFF, are_on
 from slabloader.loader.config import Config
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ def _waits_in_vain(stack: str) -> bool:
 
 
 def _pools(config: Config) -> str:
-    return " or ".join(held_by_path(roots_of(config), _is_pool))
+    return " or ".join(held_by_path(config.roots(), _is_pool))
 
 
 def explain_deadlock(config: Config, stack: str) -> str:

@@ -15,14 +15,14 @@ from slabloader.loader.checks.wrappers import BypassedWrapper, is_bypassed
 from slabloader.loader.config import Config
 from slabloader.loader.sampling.randomness import Generators
 
-Evidence = tuple[int, int, Any]  # These are the rule's position in _RULES, the worker, and what it saw.
+Finding = tuple[int, int, Any]  # These are the rule's position in _RULES, the worker, and what it saw.
 
 _RULES = (BypassedWrapper, RepeatedGenerator, UnshardedStream, StaleEpoch, UnchangedOrder, OneCore)
 # Many programs make a new loader for each epoch, so a process warns once for each class of dataset.
 _SAID: set[tuple[str, str, str]] = set()
 
 
-def evidence_of_getitems(dataset: Any) -> list[Evidence]:
+def evidence_of_getitems(dataset: Any) -> list[Finding]:
     """A fetcher calls this once it has found a __getitems__, since only the lookup shows a bypass."""
     return [(_RULES.index(BypassedWrapper), 0, None)] if is_bypassed(dataset) else []
 
@@ -39,13 +39,13 @@ class Probes:
         """An epoch that another process began is not looked at, since its first batches are gone."""
         self._epoch, self._batches = self._epoch + 1, self._wanted if is_taken_over else 0
 
-    def after_batch(self, samples: int, indices: Any) -> list[Evidence] | None:
+    def after_batch(self, samples: int, indices: Any) -> list[Finding] | None:
         if self._batches >= self._wanted or not samples:
             return None
         self._batches += 1
         return self._ask(Loaded(self._epoch, self._batches - 1, samples, indices))
 
-    def _ask(self, loaded: Loaded) -> list[Evidence]:
+    def _ask(self, loaded: Loaded) -> list[Finding]:
         evidence = []
         for at, probe in enumerate(self._probes):
             try:
@@ -68,7 +68,7 @@ class Checks:
         for at, check in list(self._checks.items()):
             self._run(at, check.begin, config, Beginning(sampler, follows_a_whole_epoch))
 
-    def weigh(self, evidence: list[Evidence], batch: Any) -> None:
+    def weigh(self, evidence: list[Finding], batch: Any) -> None:
         """Empties the list, so that a call that was interrupted can be repeated."""
         while evidence:
             at, worker, seen = evidence.pop()

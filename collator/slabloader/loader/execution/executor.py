@@ -6,6 +6,7 @@ from typing import Any
 
 from slabloader.errors import is_from_a_handler
 from slabloader.loader.config import Config
+from slabloader.loader.fetch.concurrent import EventLoop
 from slabloader.loader.progress import Diagnostics, Epoch, Outcome, WorkerState
 from slabloader.loader.report.stats import Stats
 from slabloader.slabs.backend import Pool
@@ -31,7 +32,7 @@ class Task:
         self.outcome: Outcome | None = None
         self.value: Any = None  # This is the batch or the exception.
         self.diagnostics: Diagnostics | None = None
-        self.state: WorkerState | None = None  # It has left its worker here.
+        self.state: WorkerState | None = None  # Its worker was in this state after it.
         self.packed: Any = None  # An answer from another process waits here for Executor.unpack.
         self.copy: Any = None  # This copy of the batch is on its way to the device.
 
@@ -41,14 +42,14 @@ class Learned:
     """What a loader's executors have found out about its work, and hand on from epoch to epoch."""
 
     workers: int | None = None  # So many ran last under num_workers="auto".
-    splitter: Any = None
-    start_methods: dict[str, str] = dataclasses.field(default_factory=dict)  # Each default came to this.
+    splitter: Any = None  # This is the SharedQueue's, whose module exists only on Linux.
+    start_methods: dict[str, str] = dataclasses.field(default_factory=dict)  # See start_workers.
     # The dataset may have opened connections on these.
-    event_loops: list[Any] = dataclasses.field(default_factory=list)
+    event_loops: list[EventLoop] = dataclasses.field(default_factory=list)
 
 
 class Executor:
-    """As it stands, it loads each batch when that is asked for, in wait(). A Schedule loads ahead.
+    """The base class asks wait() for each batch when that is due. A Schedule loads ahead instead.
 
     Any method may be interrupted and called again, unless that has left it `is_broken`.
     """
@@ -104,7 +105,7 @@ class Executor:
         """Returns those of the `count` tasks after the ready one that have their answer."""
         return []
 
-    def unpack(self, task: Any) -> None:
+    def unpack(self, task: Task) -> None:
         """Turns `packed` into the task's value and diagnostics."""
 
     def end_epoch(self) -> tuple[WorkerState, ...]:
@@ -112,7 +113,7 @@ class Executor:
         return ()
 
     def pids(self) -> list[int]:
-        """Of the workers whose slabs may still be claimed, dead or alive."""
+        """Returns those of the workers whose slabs may still be claimed, dead or alive."""
         return []
 
     def running_workers(self) -> int:

@@ -10,7 +10,6 @@ from slabloader.loader.execution.executor import Executor, Task
 from slabloader.loader.fetch import heartbeat
 from slabloader.loader.fetch.fetcher import Fetcher
 from slabloader.loader.fetch.kinds import fetcher_for
-from slabloader.loader.fetch.seeding import Place
 from slabloader.loader.progress import START, Epoch, Outcome, WorkerState
 from slabloader.loader.report import failures
 from slabloader.loader.sampling.index_sources import IndexSource
@@ -46,7 +45,7 @@ class InlineExecutor(Executor):
         fetcher.pending, epoch.fetcher = saved if epoch.dataset_lacks_state else None, weakref.ref(fetcher)
         self._held, self._opening, self._dataset_draws = saved.random, Snapshot(), False
         self._watches_left, self._next_watch, self._held_then = _ALWAYS_WATCHED, 0.0, Snapshot()
-        self._is_placed = not fetcher.seeding.carries_generators
+        self._is_placed = epoch.order.has_places
         # The generators need no watching if nothing can be saved, or if each batch is seeded by its place.
         if config.is_installed or self._is_placed:
             self._watches_left, self._next_watch, epoch.dataset_lacks_state = 0, math.inf, False
@@ -66,9 +65,8 @@ class InlineExecutor(Executor):
             if saved is not None and "torch" in saved.opening_random:  # The draws of that iter() are past.
                 fetcher.generators.restore(now | saved.random)
         self._note_draws(fetcher, now)
-        workers = (
-            WorkerState(self._held, self._opening, fetcher.cursor or epoch.progress.workers[0].cursor),
-        )
+        cursor = fetcher.cursor or epoch.progress.workers[0].cursor
+        workers = (WorkerState(self._held, self._opening, cursor),)
         epoch.progress = epoch.previous = epoch.earlier = epoch.progress._replace(workers=workers)
 
     def stop(self) -> None:
@@ -81,7 +79,7 @@ class InlineExecutor(Executor):
         if self._replaces:
             fetcher.spares = functools.partial(_spares, self._epoch.source, number)
         if self._is_placed:
-            fetcher.place = Place(self._epoch.key, self._epoch.source.position(number))
+            fetcher.place = self._epoch.place(number)
         self._epoch.is_loading = True  # It stays so until the batch is delivered.
         try:
             if self._dataset_draws or self._watches_left or since > self._next_watch:
@@ -134,9 +132,7 @@ class InlineExecutor(Executor):
         if fetcher.generators.own or not self._dataset_draws:
             # A generator that the dataset holds may also have moved in a batch that was not watched.
             now, known = fetcher.generators.snapshot(), before | self._held_then
-            drawn, self._held_then = (
-                differing(now, known),
-                {name: now[name] for name in fetcher.generators.own},
-            )
+            drawn = differing(now, known)
+            self._held_then = {name: now[name] for name in fetcher.generators.own}
             self._held = self._held | {name: drawn[name] for name in drawn if name not in GLOBALS}
             self._dataset_draws |= bool(drawn or self._held)

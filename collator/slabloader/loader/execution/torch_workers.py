@@ -11,7 +11,6 @@ from torch.utils.data import get_worker_info
 from slabloader.loader.execution.executor import CANNOT_LOAD_AGAIN, Executor, Task
 from slabloader.loader.execution.worker import OUTCOMES, BeginEpoch, Reply, Worker, WorkerSetup
 from slabloader.loader.fetch import heartbeat
-from slabloader.loader.fetch.seeding import Place
 from slabloader.loader.progress import Epoch, Outcome
 from slabloader.loader.report import failures
 from slabloader.torch_internals import StockLoader, worker_processes
@@ -36,7 +35,7 @@ class _Messages:
             if number >= source.drawn:
                 return
             indices = source.get(number)
-            place = self.epoch.start.seeds and Place(self.epoch.key, source.position(number))
+            place = self.epoch.place(number) if self.epoch.order.has_places else None
             spares = source.spares_for(number) if self.epoch.config.on_error == "replace" else None
             listed = indices.tolist() if type(indices) is memoryview else indices
             yield number, listed, None, spares and pickle.dumps(spares), place
@@ -110,7 +109,7 @@ class TorchExecutor(Executor):
 
     def wait(self, task: Task, since: float) -> None:
         if self._is_stale:
-            if self._epoch.start.seeds is None:
+            if not self._epoch.order.has_places:
                 raise RuntimeError(CANNOT_LOAD_AGAIN)
             self._iterate()
         self._draw(1)

@@ -17,11 +17,11 @@ from slabloader.loader.config import Config
 from slabloader.loader.fetch import heartbeat
 from slabloader.loader.fetch.fetcher import RetryPlan
 from slabloader.loader.fetch.kinds import fetcher_for
-from slabloader.loader.fetch.seeding import Place
 from slabloader.loader.progress import START, Cursor, EpochConfig, Outcome, WorkerState
 from slabloader.loader.report import failures
 from slabloader.loader.report.stats import Slowest, Stats
 from slabloader.loader.sampling.randomness import GLOBALS, Snapshot, differing
+from slabloader.loader.sampling.seeds import Place
 from slabloader.slabs.backend import Pool
 from slabloader.torch_internals import become_worker, seed_datapipe, shard_datapipe
 
@@ -61,7 +61,7 @@ class Reply(NamedTuple):
     slowest: list[tuple[Any, float]] | None  # They come only if they have changed.
 
     def applied_to(self, state: WorkerState, stats: Stats) -> WorkerState:
-        """The state of the worker after this reply. Its times go into `stats`."""
+        """Returns the state of the worker after this reply. Its times go into `stats`."""
         stats.busy_s += self.busy_s
         stats.fetch_s += self.fetch_s
         stats.cpu_s += self.cpu_s
@@ -139,7 +139,7 @@ class Worker:
         spares: bytes | None,
         place: Place | None = None,
     ) -> tuple[Any, ...]:
-        """The fields of a Reply. `spares` is a pickle of those of this batch, if it has its own."""
+        """Returns the fields of a Reply. `spares` is a pickle, and comes only if this batch has its own."""
         began, fetcher, slowest = time.perf_counter(), self._fetcher, self._slowest
         cpu_before = time.process_time()
         if place is not None:

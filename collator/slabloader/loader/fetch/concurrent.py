@@ -5,6 +5,7 @@ owner, so dropping that ends them. All are daemons, since a request may hang for
 """
 
 import asyncio
+import concurrent.futures
 import contextlib
 import inspect
 import os
@@ -24,12 +25,12 @@ from slabloader.system.native import NATIVE
 if NATIVE:
     from slabwatch.stacks import show_instead
 
-_TICK_S = 0.05  # how often a wait looks whether the loader closes
-_JOIN_S = 0.2  # for threads to end. One that is inside a sample ends after it.
+_TICK_S = 0.05  # A wait looks this often whether the loader is closing.
+_JOIN_S = 0.2  # Threads get this long to end. One that is inside a sample ends after it.
 
 
 class EventLoop:
-    """One for the process, since datasets keep connections that belong to it, and loaders share datasets."""
+    """A process has one, since datasets keep connections that belong to it, and loaders share datasets."""
 
     _latest: Callable[[], "EventLoop | None"] = staticmethod(lambda: None)
 
@@ -76,8 +77,8 @@ class Flight:
         self.value: Any = None
         self.error: BaseException | None = None
         self.thread: int | None = None
-        self.awaited: Any = None  # the dataset's coroutine
-        self.task: Any = None  # the future that awaits that
+        self.awaited: Any = None  # This is the dataset's coroutine.
+        self.task: concurrent.futures.Future[None] | None = None  # It awaits that coroutine.
 
     def cancel(self) -> None:
         """A thread that has begun it goes on to its end."""
@@ -88,7 +89,7 @@ class Flight:
     def stack(self, loop: EventLoop | None) -> str:
         frames, awaited, thread = [], self.awaited, self.thread if self.awaited is None else None
         while (frame := getattr(awaited, "cr_frame", None) or getattr(awaited, "gi_frame", None)) is not None:
-            if getattr(awaited, "cr_running", False) and loop is not None:  # it blocks the event loop
+            if getattr(awaited, "cr_running", False) and loop is not None:  # It blocks the event loop.
                 thread = loop.thread.ident
             frames.append((frame, frame.f_lineno))
             awaited = getattr(awaited, "cr_await", None) or getattr(awaited, "gi_yieldfrom", None)
@@ -99,12 +100,12 @@ class Flight:
 
 
 class _Runner:
-    """What the threads and coroutines know."""
+    """Holds all that the threads and coroutines need, so that they never refer to their source."""
 
     def __init__(self, dataset: Any, concurrency: int) -> None:
         self.dataset, self.room, self.lock = dataset, asyncio.Semaphore(concurrency), threading.Lock()
         self.due: queue.SimpleQueue[Flight | None] = queue.SimpleQueue()
-        self.landed: queue.SimpleQueue[None] = queue.SimpleQueue()  # one for each flight, to wake the reader
+        self.landed: queue.SimpleQueue[None] = queue.SimpleQueue()  # Each flight wakes the reader by this.
         self.loops: list[EventLoop] = []
 
     def loop(self) -> asyncio.AbstractEventLoop:
@@ -124,7 +125,7 @@ class _Runner:
         current_sample.set(flight.sample)
         try:
             value = self.dataset[flight.index]
-            if inspect.isawaitable(value):  # from a wrapper around an async dataset
+            if inspect.isawaitable(value):  # It comes from a wrapper around an async dataset.
                 flight.task = asyncio.run_coroutine_threadsafe(_finish(flight, lambda: value), self.loop())
                 flight.task.result()
             else:
@@ -166,12 +167,12 @@ class ConcurrentSource:
         self._threads: list[threading.Thread] = []
         self._stop_words: list[None] = []
         self._due: dict[int, Flight] = {}  # The key is the sample's position.
-        self.on_room: Callable[[], bool] | None = None  # may start more, and says whether it has
+        self.on_room: Callable[[], bool] | None = None  # It may start more samples, and says if it did.
         stop = self._runner.due.put
         weakref.finalize(self, _end, os.getpid(), stop, self._stop_words, self._threads).atexit = False
 
     def keep_loop_in(self, loops: list[EventLoop]) -> None:
-        """So that the event loop, if one is needed, lasts as long as this list."""
+        """Makes the event loop, if one is needed, last as long as this list."""
         self._runner.loops = loops
 
     def start(self, indices: Iterable[Any], samples: Iterable[Sample | None]) -> list[Flight]:
@@ -191,7 +192,7 @@ class ConcurrentSource:
 
     @contextlib.contextmanager
     def handing_over(self, flights: list[Flight]) -> Iterator[None]:
-        """Those that have not been read by the end are cancelled."""
+        """Serves reads from these flights. Those that have not been read by the end are cancelled."""
         self._due = {flight.sample.position: flight for flight in flights if flight.sample}
         try:
             yield
@@ -226,7 +227,8 @@ class ConcurrentSource:
                 was_queued = flight.thread is None and flight.awaited is None
                 landed.get(timeout=_TICK_S)
                 self._in_flight -= 1
-                self._heartbeat[heartbeat.PROGRESS] += was_queued  # as a spare is, behind a whole batch
+                # A spare queues behind a whole batch, and that is no stall.
+                self._heartbeat[heartbeat.PROGRESS] += was_queued
             if self._heartbeat[heartbeat.STOP]:
                 raise heartbeat.Stopped
             # The supervisor sees threads, and not whose turn it is.

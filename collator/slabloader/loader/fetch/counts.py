@@ -5,20 +5,19 @@ numbers, and a resume that finds others is refused.
 """
 
 import functools
-import inspect
-from typing import Any
 
 from slabloader.introspect.code import codes_of, mentioned_from, uses_in
+from slabloader.introspect.stored import member
 
 
-def counts_of(thing: Any, only_increments: bool = False) -> dict[str, int]:
-    """Those that iterating assigns. It runs none of the user's code."""
+def counts_of(thing: object, only_increments: bool = False) -> dict[str, int]:
+    """Returns the whole numbers that its code for iterating assigns. It runs none of that code."""
     stores = _stores(type(thing))  # type: ignore[arg-type]
     names = (name for name, is_increment in stores.items() if is_increment or not only_increments)
     return {name: value for name in names if type(value := _read(thing, name)) is int}
 
 
-def starts_over(what: str, name: str, saved: int) -> str:
+def lost_count(what: str, name: str, saved: int) -> str:
     return (
         f"The {what} carries `{name}` from one epoch into the next, and has no state_dict() to restore it "
         "from, so to go on could lose or repeat samples. Give it a state_dict() and a load_state_dict() that "
@@ -26,8 +25,8 @@ def starts_over(what: str, name: str, saved: int) -> str:
     )
 
 
-def _read(thing: Any, name: str) -> Any:
-    if hasattr(type(inspect.getattr_static(type(thing), name, None)), "__get__"):
+def _read(thing: object, name: str) -> object:
+    if hasattr(type(member(type(thing), name)), "__get__"):
         return None
     try:
         return object.__getattribute__(thing, name)
@@ -37,7 +36,7 @@ def _read(thing: Any, name: str) -> Any:
 
 @functools.lru_cache(256)
 def _stores(kind: type) -> dict[str, bool]:
-    """For each attribute, whether it is read before every assignment, as by `+=`."""
+    """Tells for each assigned attribute whether it is read before every assignment, as by `+=`."""
     stores: dict[str, bool] = {}
     for method in sorted(mentioned_from(kind, ["__iter__", "__next__"]) - {"__init__"}):
         for code in codes_of(kind, method):

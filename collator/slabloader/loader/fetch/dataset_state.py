@@ -8,7 +8,6 @@ from typing import Any
 
 from slabloader.errors import is_from_a_handler
 from slabloader.introspect.walk import held_generators
-from slabloader.loader.checks.base import roots_of
 from slabloader.loader.config import Config
 from slabloader.loader.fetch.stream_support import BEFORE_LOAD, StreamSupport, support_for
 from slabloader.loader.report import failures
@@ -21,7 +20,7 @@ from slabloader.loader.sampling.stateful import (
 )
 
 _CREDIT_S, _STEP_S = 0.01, 25e-6  # A state as quick as a position is then taken after every batch.
-_SEARCH_PAUSE = 200  # This many times its length passes between searches, but for an epoch's first batch.
+_SEARCH_PAUSE = 200  # After an epoch's first batch, a search waits this many times the last one's length.
 
 
 def keeps_state(config: Config) -> bool:
@@ -32,11 +31,9 @@ def keeps_state(config: Config) -> bool:
 class DatasetGenerators(Generators):
     """The global ones, and those that the dataset and the functions of a batch hold. Some are made late."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, roots: dict[str, object]) -> None:
         super().__init__()
-        # Under install() and with no workers, nothing is ever resumed or replaced.
-        is_needed = config.workers or not config.is_installed or config.seeding == "sample"
-        self.roots = roots_of(config) if is_needed else {}
+        self.roots = roots
         self.search()
 
     def search(self) -> None:
@@ -97,14 +94,14 @@ class DatasetState:
             return None
 
     def of_trainer(self) -> bytes | None:
-        """The dataset's own state, outside any iter()."""
+        """Returns the dataset's own state, outside any iter()."""
         return self.take(at_any_cost=True) if self.is_kept() and not self.support.repeats else None
 
     def restore_trainers(self, own: Any) -> None:
         """Loads what of_trainer() gave."""
         if self._config.is_stream:
             with contextlib.suppress(Exception):  # A stream may run in workers alone, and allow no trial.
-                return self.restore_between_epochs(own, True, DatasetGenerators(self._config))
+                return self.restore_between_epochs(own, True, DatasetGenerators(self._config.roots()))
         self._load(own)
 
     def load(self, state: bytes) -> Any:

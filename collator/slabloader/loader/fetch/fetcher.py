@@ -9,12 +9,14 @@ from slabloader.collate.placement import lend_all
 from slabloader.datasets.epochs import note_epoch
 from slabloader.errors import WorkerError, is_from_a_handler
 from slabloader.loader.config import Config
-from slabloader.loader.fetch.dataset_state import DatasetGenerators, DatasetState
-from slabloader.loader.fetch.seeding import Place, seeding_for
+from slabloader.loader.fetch.concurrent import ConcurrentSource
+from slabloader.loader.fetch.dataset_state import DatasetState
+from slabloader.loader.fetch.seeding import seeding_for
 from slabloader.loader.progress import Cursor, Diagnostics, EpochConfig, Outcome, WorkerState
 from slabloader.loader.report import failures
 from slabloader.loader.report.stats import Slowest
 from slabloader.loader.sampling.randomness import Snapshot
+from slabloader.loader.sampling.seeds import Place
 from slabloader.slabs.backend import Pool
 from slabloader.system.native import NATIVE
 
@@ -37,19 +39,19 @@ class RetryPlan(NamedTuple):
 
 
 class Fetcher:
-    """After fetch(): `samples` is 0 if it gave an Outcome and no batch, and `doing` says what raised.
+    """fetch() returns a batch, or else an Outcome, and then `samples` is 0. If it raises, doing() says where.
 
-    With `bare`, a batch may hold Fields in the place of tensors, and then `is_plain` says that it
-    holds no tensor at all.
+    With `bare`, a batch may hold Fields in the place of tensors. `is_plain` then says that it holds no
+    tensor at all.
     """
 
     cursor: Cursor | None = None
-    source: Any = None  # It is a ConcurrentSource, if the dataset is read through one.
+    source: ConcurrentSource | None = None  # The dataset is read through this, if samples overlap or await.
     place = Place(0, 0)  # The executor sets it before each fetch() under sample seeding.
     windows: list[Any] | None = None  # If the next rows are a part of a batch, they are written into these.
     pending: WorkerState | None = None  # It is another process's state, which this one has yet to take over.
     is_known = False  # Only our own code runs, so a batch follows from its indices and the generators.
-    is_replacement = False  # That other process died or was retired, and did not save.
+    is_replacement = False  # `pending` is from a worker that died or was retired, and not from a checkpoint.
 
     def __init__(
         self, config: Config, pool: "Pool | None", heartbeat: memoryview, slowest: Slowest, bare: bool
@@ -65,9 +67,13 @@ class Fetcher:
         self.samples, self.is_plain = 0, False
         self.labels: Any = None
         self._doing: str | None = None
-        self.generators, self.dataset_state = DatasetGenerators(config), DatasetState(config, messages.warn)
-        self.seeding = seeding_for(config, self.generators)
+        self.seeding, self.dataset_state = seeding_for(config), DatasetState(config, messages.warn)
+        self.generators = self.seeding.generators
         self.reader.before_sample = self.seeding.before_sample
+        self._prepare()
+
+    def _prepare(self) -> None:
+        """A subclass sets up its own parts here."""
 
     def begin(self, epoch_config: EpochConfig, spares: Callable[[], list[Any]]) -> None:
         note_epoch()
@@ -85,7 +91,7 @@ class Fetcher:
         """Puts the dataset's state into the cursor."""
 
     def stop_snapshots(self) -> None:
-        """For when another iter() has begun on this same dataset, whose state may now be of that one."""
+        """Is called once another iter() has begun on this dataset, whose state may now be of that pass."""
 
     def can_be_replaced(self, is_new: bool) -> bool:
         """Whether another process could go on from here, for sure."""
@@ -134,7 +140,7 @@ class Fetcher:
         return Builder(self._pool, capacity, self._config.recipe.pad, True) if self._writes_rows else []
 
     def _finish(self, sink: Any, labels: Any) -> Any:
-        """The batch of the samples in a sink."""
+        """Makes the batch of the samples in a sink."""
         self.labels = labels
         if self._writes_rows:
             return self._built(sink.finish(labels, self._bare), sink, len(sink))

@@ -17,11 +17,12 @@ from slabloader.loader.checks.runner import evidence_of_getitems
 from slabloader.loader.fetch.concurrent import ConcurrentSource, Flight
 from slabloader.loader.fetch.fast import FastPath
 from slabloader.loader.fetch.fetcher import FatalSamples, Fetcher, RetryPlan
-from slabloader.loader.fetch.seeding import Place, samples_in_flight
+from slabloader.loader.fetch.seeding import samples_in_flight
 from slabloader.loader.progress import Cursor, DatasetSnapshot, EpochConfig, Once, Outcome
 from slabloader.loader.report import failures
 from slabloader.loader.sampling.index_sources import plain_indices
 from slabloader.loader.sampling.randomness import GLOBALS
+from slabloader.loader.sampling.seeds import Place
 
 _NO_DEATHS: FatalSamples = {}
 _MOST_REPLAYED = 64  # The indices of the batches since a snapshot travel with each reply.
@@ -67,8 +68,7 @@ class MapFetcher(Fetcher):
 
     started: list[Flight] | None = None  # These are the next batch's samples, if start() has begun them.
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def _prepare(self) -> None:
         self._fast = FastPath(self._config, self._pool, self.reader, self._bare)
         if self.seeding.carries_generators and self.dataset_state.is_kept():
             self.cursor = Cursor(since=())
@@ -90,7 +90,8 @@ class MapFetcher(Fetcher):
     def start(self, indices: Any, place: Place) -> list[Flight]:
         """Under `concurrency`, puts the samples of a batch in flight."""
         rows = indices if self._config.batched else [indices]
-        return self.source.start(rows, samples_in_flight(place, len(rows)))  # type: ignore[no-any-return]
+        assert self.source is not None
+        return self.source.start(rows, samples_in_flight(place, len(rows)))
 
     def fetch(self, number: int, indices: Any, retry: RetryPlan | None = None) -> Any:
         try:

@@ -12,10 +12,10 @@ class PlainReader:
         self._timings, self._none_is_bad = timings, none_is_bad
         self._error: Exception | None = None
         self.fetch_s = 0.0
-        self.before_sample: Callable[[int], None] | None = None  # is given what the heartbeat shows
+        self.before_sample: Callable[[int], None] | None = None  # It is given each sample's position.
 
     def take_error(self) -> Exception | None:
-        """Why read() stopped early. None if it was for a sample that is None."""
+        """Returns the error at which read() stopped, or None if it stopped at a sample that is None."""
         error, self._error = self._error, None
         return error
 
@@ -23,7 +23,7 @@ class PlainReader:
         """Announces a step that may take as long as this many samples."""
 
     def timed(self, load: Callable[[Any], Any], indices: Any) -> Any:
-        """`load(indices)`, counted as time spent fetching."""
+        """Calls `load(indices)`, and counts that as time spent fetching."""
         began = time.perf_counter()
         try:
             return load(indices)

@@ -1,7 +1,7 @@
 """Where the random numbers of a batch come from. A fetcher is given one Seeding, and tells it each step."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from slabloader.datasets.draws import Sample, current_sample
 from slabloader.introspect.walk import AttributeWatch
@@ -9,7 +9,7 @@ from slabloader.loader.config import Config
 from slabloader.loader.fetch.dataset_state import DatasetGenerators
 from slabloader.loader.progress import Once
 from slabloader.loader.sampling.randomness import GLOBALS, Snapshot, differing
-from slabloader.loader.sampling.seeds import SampleSeeder, Seeder, derive, torch_seeds
+from slabloader.loader.sampling.seeds import Place, SampleSeeder, Seeder, derive, torch_seeds
 
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15  # This is the usual multiplier for mixing 64 bits.
 _MOST_WATCHES = 32  # A dataset that fills a cache changes its attributes again and again, to no purpose here.
@@ -24,23 +24,17 @@ _SHARED = (
 )
 
 
-class Place(NamedTuple):
-    """Under sample seeding, the random numbers of some rows follow from their place."""
-
-    key: int  # It stands for the epoch and the rank.
-    position: int  # This many samples of the rank's order come before the first row.
-    is_guess: bool = False  # Their epoch has not begun.
-
-
 class Seeding:
     """Torch's seeding: a process is seeded once, and its generators go on from batch to batch."""
 
-    carries_generators = True  # So they belong to a worker's state, and somebody has to watch them.
+    carries_generators = True  # The generators are part of a worker's state, so their changes are recorded.
     before_sample: Callable[[int], None] | None = None  # The reader calls it with each row.
     replaced_row: int | None = None  # The fetcher sets it while it reads a spare for that row.
 
-    def __init__(self, config: Config, generators: DatasetGenerators) -> None:
-        self._config, self._generators = config, generators
+    def __init__(self, config: Config) -> None:
+        # Under install() and with no workers, nothing is ever resumed or replaced.
+        is_never_restored = self.carries_generators and config.is_installed and not config.workers
+        self._config, self.generators = config, DatasetGenerators({} if is_never_restored else config.roots())
         self.warnings: list[str] = []
 
     def run(self, load: Callable[[], Any], place: Place, rows: Any) -> Any:
@@ -68,8 +62,8 @@ class SampleSeeding(Seeding):
 
     carries_generators = False
 
-    def __init__(self, config: Config, generators: DatasetGenerators) -> None:
-        super().__init__(config, generators)
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
         self._place = Place(-1, 0)
         self._rows: Any = None
         self._seeders: dict[str, Any] = {}
@@ -82,7 +76,7 @@ class SampleSeeding(Seeding):
             self._seeders = {}
         self._place, self._rows = place, rows
         if self._is_new:  # worker_init_fn may have made generators.
-            self._generators.search()
+            self.generators.search()
         batch = self._apart_from_the_trainer(load)
         if not self._has_drawn_unseeded():
             return batch
@@ -92,11 +86,11 @@ class SampleSeeding(Seeding):
     def _apart_from_the_trainer(self, load: Callable[[], Any]) -> Any:
         if self._config.workers:
             return load()
-        of_trainer, outer = self._generators.snapshot(), current_sample.get()
+        of_trainer, outer = self.generators.snapshot(), current_sample.get()
         try:
             return load()
         finally:
-            self._generators.restore(of_trainer)
+            self.generators.restore(of_trainer)
             current_sample.set(outer)
 
     def _has_drawn_unseeded(self) -> bool:
@@ -104,7 +98,7 @@ class SampleSeeding(Seeding):
 
         A new attribute shows at once. A generator inside a container shows only at the next search.
         """
-        generators, held = self._generators, self._generators.own
+        generators, held = self.generators, self.generators.own
         is_new, self._is_new = self._is_new, False
         if has_changed := self._watch is not None and self._watch.has_changed():
             generators.search()
@@ -126,12 +120,12 @@ class SampleSeeding(Seeding):
 
     def before(self, step: str) -> None:
         if (seeder := self._seeders.get(step)) is None:
-            seeder = self._seeders[step] = Seeder(derive(self._place.key, step), self._generators.own)
+            seeder = self._seeders[step] = Seeder(derive(self._place.key, step), self.generators.own)
         seeder(self._place.position)
 
     def before_sample(self, row: int) -> None:
         if (seeder := self._seeders.get("sample")) is None:
-            key, held = derive(self._place.key, "sample"), self._generators.own
+            key, held = derive(self._place.key, "sample"), self.generators.own
             seeder = self._seeders["sample"] = SampleSeeder(key, held, self._config.dataset)
         if self.replaced_row is not None:
             seeder(self._place.position + self.replaced_row, None)
@@ -149,7 +143,7 @@ class SampleSeeding(Seeding):
 class ConcurrentSeeding(SampleSeeding):
     """Samples in flight share the generators, so only `rng()` is their own. Other draws are reported."""
 
-    _shared: Snapshot | None = None  # The generators were so when the samples began.
+    _shared: Snapshot | None = None  # These are the generators from before the samples began.
     _has_warned = False
 
     def _apart_from_the_trainer(self, load: Callable[[], Any]) -> Any:
@@ -165,7 +159,7 @@ class ConcurrentSeeding(SampleSeeding):
         self._check_for_draws()
         super().before(step)
         if step == "shared" and not self._has_warned:
-            self._shared = self._generators.snapshot()
+            self._shared = self.generators.snapshot()
 
     def before_sample(self, row: int) -> None:
         key, position, _ = self._place
@@ -174,7 +168,7 @@ class ConcurrentSeeding(SampleSeeding):
 
     def _check_for_draws(self) -> None:
         before, self._shared = self._shared, None
-        if before is not None and (moved := differing(before, self._generators.snapshot())):
+        if before is not None and (moved := differing(before, self.generators.snapshot())):
             name, self._has_warned = next(iter(moved)), True
             what = f"the global generator of {name}" if name in GLOBALS else name
             self.warnings.append(Once(_SHARED.format(self._config.concurrency, what)))
@@ -187,7 +181,7 @@ def samples_in_flight(place: Place, count: int) -> list[Sample]:
     return [Sample(key, place.position + row, seed_of(row)) for row in range(count)]
 
 
-def seeding_for(config: Config, generators: DatasetGenerators) -> Seeding:
+def seeding_for(config: Config) -> Seeding:
     if config.seeding == "torch":
-        return Seeding(config, generators)
-    return (ConcurrentSeeding if config.concurrency > 1 else SampleSeeding)(config, generators)
+        return Seeding(config)
+    return (ConcurrentSeeding if config.concurrency > 1 else SampleSeeding)(config)

@@ -31,7 +31,7 @@ class Stream:
         self.seeded = generators.snapshot() if config.workers else {}
         can_be_needed = not config.is_installed or (config.workers > 0 and config.on_worker_death == "verify")
         self.has_checksum = config.stream_resume in ("auto", "replay") and can_be_needed
-        # Otherwise a replay always starts with the epoch, and no snapshots are needed.
+        # A stream that does not go by its state is replayed from the epoch's start, and needs no snapshots.
         is_whole = not state.support.state_loses_samples
         self.goes_by_state = config.stream_resume == "state" or (config.stream_resume == "auto" and is_whole)
 
@@ -55,7 +55,7 @@ class Stream:
         return state.is_kept() and not state.support.repeats and self.config.stream_resume != "restart"
 
     def epoch_start(self, pinned: Any = None) -> Cursor:
-        """The cursor from before iter(). `pinned` is the last epoch's, if this process did not run that."""
+        """Returns the cursor from before iter(). `pinned` is the last epoch's, if another process ran it."""
         start = self.state.take(at_any_cost=self.is_used) if self.carries_state else None
         return Cursor(
             start=None if start is None else DatasetSnapshot(start, 0, 0, {}),
@@ -68,12 +68,8 @@ class Stream:
         """Calls iter() on the dataset, which goes on from the snapshot if there is one."""
         config, state = self.config, self.state
         seed_datapipe(config.dataset, self.epoch.datapipe_seed)
-        self.cursor, self.iterator, self.opening, self.is_used = (
-            cursor,
-            None,
-            self.generators.snapshot(),
-            True,
-        )
+        self.cursor, self.iterator, self.is_used = cursor, None, True
+        self.opening = self.generators.snapshot()
         self.error_in_generator: tuple[int, str] | None = None  # It has the position and the summary.
         outlasts_the_epoch = config.persistent or not config.workers
         if self.has_checksum and outlasts_the_epoch and not (config.is_installed or state.is_kept()):
@@ -83,7 +79,7 @@ class Stream:
         self.takes_snapshots = self.goes_by_state and state.is_kept()
 
     def add_to_checksum(self, content: Any, is_last_chance: bool) -> bool:
-        """Returns False if nothing in it could be read, and there is another chance."""
+        """Returns False if nothing in it could be read, and the caller has something else to offer."""
         consumed, ended, before, first, *rest = self.cursor
         if before is None:
             return True

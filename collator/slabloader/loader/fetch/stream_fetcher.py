@@ -24,11 +24,10 @@ _LOSES_ITS_BUFFER = (
 
 
 class StreamFetcher(Fetcher):
-    _refusal: str | None = None  # It holds for later epochs too, since the dataset may be in any state.
+    _refusal: str | None = None  # A failed replay leaves the dataset in any state, so later epochs fail too.
     _was_replayed_whole = _checks_the_batch = False
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def _prepare(self) -> None:
         self._stream = Stream(self._config, self.generators, self.dataset_state)
 
     @property
@@ -170,7 +169,7 @@ class StreamFetcher(Fetcher):
 
 
 def _generators_left_by(error: Exception) -> list[bool]:
-    """For each generator that the error has ended, whether it is the stream's, and not one sample's.
+    """Tells for each generator that the error has ended whether it is the stream's, and not one sample's.
 
     It is if only iterators lie between it and the loader. Any other is known by the stream's ending next.
     """

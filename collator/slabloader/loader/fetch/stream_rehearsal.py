@@ -8,11 +8,12 @@ import os
 from typing import Any
 
 from slabloader.introspect.checksum import evidence
+from slabloader.loader.fetch.plain_reader import PlainReader
 from slabloader.loader.fetch.stream import Stream
 
 
-def first_sample_repeats(stream: Stream, pinned: Any, reader: Any) -> bool:
-    """False also for a stream that is empty, since the old worker may have emptied it."""
+def first_sample_repeats(stream: Stream, pinned: Any, reader: PlainReader) -> bool:
+    """An empty stream does not pass, since the old worker may have emptied it."""
     found = []
     for _ in range(2):
         found.append(_first_sample(stream, pinned))

@@ -11,11 +11,12 @@ one is replayed, since a stream may count its epochs. Otherwise stream_rehearsal
 import pickle
 import time
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import slabwatch
 from slabloader import messages
-from slabloader.loader.fetch.counts import counts_of, starts_over
+from slabloader.loader.fetch.counts import counts_of, lost_count
+from slabloader.loader.fetch.plain_reader import PlainReader
 from slabloader.loader.fetch.stream import Stream
 from slabloader.loader.fetch.stream_rehearsal import first_sample_repeats
 from slabloader.loader.progress import Cursor, DatasetSnapshot, WorkerState
@@ -36,12 +37,12 @@ class Unconfirmed(Exception):
 
 
 class Replay:
-    """`skip` makes a batch of that many samples, and drops it."""
+    """It serves one take-over. `skip` makes a batch of a given size, and drops it."""
 
     began_at_the_start = False
 
     def __init__(
-        self, stream: Stream, skip: Callable[[int], None], reader: Any, is_replacement: bool
+        self, stream: Stream, skip: Callable[[int], None], reader: PlainReader, is_replacement: bool
     ) -> None:
         self._stream, self._skip, self._reader, self._is_replacement = stream, skip, reader, is_replacement
         self._config, self._generators, self._state = stream.config, stream.generators, stream.state
@@ -58,6 +59,7 @@ class Replay:
         return is_resumed and not (self._is_trusted or self._state.is_kept() or self._support.repeats)
 
     def take_over(self, saved: WorkerState) -> None:
+        """Leaves the stream open, just before the first sample that the other process did not deliver."""
         stream, cursor = self._stream, saved.cursor
         if self._is_replacement and self._support.workers_meet:
             raise Unconfirmed(
@@ -70,7 +72,7 @@ class Replay:
         elif cursor.consumed or cursor.ended:
             self._go_to(saved, _DIFFERS)
             self._generators.restore(stream.opening | saved.random)
-        elif cursor.start is None and cursor.pinned is None:
+        elif cursor.start is None and cursor.pinned is None:  # Nothing is known of this epoch's start.
             self._follow_last_epoch(saved)
         else:
             self._open_at_start(saved)
@@ -106,10 +108,10 @@ class Replay:
         for name, saved in counts.items():
             if now.get(name, saved) != saved and not (self._is_trusted or self._support.repeats):
                 trust = 'If its order does not depend on that, pass stream_resume="restart".'
-                raise Unconfirmed(f"{starts_over('stream', name, saved)} {trust}")
+                raise Unconfirmed(f"{lost_count('stream', name, saved)} {trust}")
 
     def _restore_end_of(self, last: Cursor) -> None:
-        """Only the state that the epoch left is wanted, so other random numbers do no harm."""
+        """Gives the dataset the state that the last epoch left. Nothing of that epoch is compared."""
         latest, random = last.latest, self._generators.snapshot()
         if latest is not None and latest.consumed == last.consumed:
             self._state.restore_between_epochs(
@@ -121,6 +123,7 @@ class Replay:
         self._generators.restore(random)
 
     def _go_to(self, saved: WorkerState, difference: str) -> None:
+        """Chooses where to read from, and reads up to the cursor. A refusal gives `difference` as cause."""
         cursor, mode = saved.cursor, self._config.stream_resume
         origin = cursor.latest if self._stream.goes_by_state else None
         # Version 1 of the state has no checksum, and must still load. "replay" asks for no more than that.
@@ -147,7 +150,7 @@ class Replay:
             self._refuse(difference)
 
     def _read_up_to(self, saved: WorkerState, origin: DatasetSnapshot | None, compares: bool) -> bool:
-        """Reads up to the saved cursor, from a snapshot or else from the start. False if it cannot."""
+        """Reads up to the saved cursor, from a snapshot or else from the start, and says if it arrived."""
         stream, target, self.began_at_the_start = self._stream, saved.cursor, origin is None
         if origin is None:
             self._open_at_start(saved)
@@ -155,7 +158,7 @@ class Replay:
             self._open_at(origin, saved)
         report_at, last = time.monotonic() + _FIRST_REPORT_S, target.before_last
         while not stream.cursor.ended and (done := stream.cursor.consumed) < target.consumed + target.ended:
-            if last is not None and done == last.consumed:
+            if last is not None and done == last.consumed:  # See Cursor.before_last.
                 self._generators.restore(last.random)
                 stream.cursor = stream.cursor._replace(checksum=last.checksum)
             self._skip(self._size if target.ended else min(self._size, target.consumed - done))
@@ -168,9 +171,8 @@ class Replay:
                     f"The stream is being read again up to where it stopped: {done:,} of {target.consumed:,} "
                     f"samples ({done / max(target.consumed, 1):.0%})."
                 )
-        if stream.cursor.consumed != target.consumed or (
-            compares and stream.cursor.checksum != target.checksum
-        ):
+        differs = compares and stream.cursor.checksum != target.checksum
+        if differs or stream.cursor.consumed != target.consumed:
             return False
         stream.cursor = target._replace(opening=None)
         return True

@@ -5,7 +5,7 @@ from typing import Any
 
 
 class StreamSupport:
-    """As it stands, that of a stream about which nothing is known."""
+    """The base class describes a stream about which nothing is known."""
 
     state_is_exact = False  # Then the state needs no check, and means nothing in a later epoch.
     state_loses_samples = False  # Then the stream is replayed from the start of its epoch.
@@ -14,7 +14,7 @@ class StreamSupport:
     workers_meet = False  # Its workers wait for each other in iter(), and share their count of epochs.
 
     def pin_order(self, pinned: Any, is_next_epoch: bool) -> Any:
-        """Called before iter(). Returns plain values that fix the order, and sets those of `pinned`."""
+        """Is called before iter(). It applies `pinned`, and returns plain values that fix the order."""
 
 
 RECOGNISERS: list[Callable[[Any], StreamSupport | None]] = []

@@ -16,15 +16,15 @@ from slabloader.known.pictures import DECODING
 from slabloader.loader.report.stats import Setup, Stats
 from slabloader.system.cpus import cpus_of_this_rank
 
-_NOTICEABLE = 0.02  # of the loop. A smaller gain is within the noise.
+_NOTICEABLE = 0.02  # A gain below this share of the loop is within the noise.
 _LARGE_SHARE = 0.3
-_OUTLIER_S = 0.05  # the scheduler alone can hold a sample up for less than this
-_COSTLY_SAMPLE_S = 1e-4  # well above the cost of a read from SharedCache
-_WORKERS_START_S, _TRANSPORT_S = 0.02, 1e-4  # what workers add to an epoch, and to a batch
-_HEADROOM = 1.5  # over the workers or threads that would just keep up on average
+_OUTLIER_S = 0.05  # The scheduler alone can hold a sample up for less than this.
+_COSTLY_SAMPLE_S = 1e-4  # This is well above the cost of a read from SharedCache.
+_WORKERS_START_S, _TRANSPORT_S = 0.02, 1e-4  # Workers add this much to an epoch, and to a batch.
+_HEADROOM = 1.5  # So many workers or threads are advised for each that is needed on average.
 _MOST_LANES = 32
 _PREFETCH_FACTORS = (8, 16, 32)
-_FEW_BATCHES = 4  # for each worker in an epoch
+_FEW_BATCHES = 4  # An epoch is short if no worker gets more than this.
 
 
 class Advice(NamedTuple):
@@ -34,8 +34,8 @@ class Advice(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Machine:
-    cpus: int  # this rank's
-    load: float = 0.0  # runnable processes for each core
+    cpus: int  # These are this rank's.
+    load: float = 0.0  # So many processes are runnable for each core.
 
     @classmethod
     def here(cls) -> "Machine":
@@ -44,7 +44,7 @@ class Machine:
 
 
 def advise(stats: Stats, takes_options: bool, machine: Machine, share_of_epoch: float = 1.0) -> list[str]:
-    """The changes that are worth making, best first.
+    """Returns the changes that are worth making, best first.
 
     `takes_options` says that the loader is slabloader.DataLoader, or could be. With a `share_of_epoch`, the
     measured epochs were cut short, so their starts count for less.
@@ -85,7 +85,7 @@ class _Case:
         return max(max(self.work_s / workers, self.serial_s) - self.step_s, 0.0)
 
     def use(self, options: str) -> str:
-        """The start of a sentence about options that need sample seeding."""
+        """Returns the start of a sentence about options that need sample seeding."""
         change = "" if self.setup.is_seeded else " (its random numbers differ from torch's)"
         return f"Use slabloader.DataLoader with {options}{change}"
 
@@ -97,7 +97,7 @@ def _in_flight(case: _Case) -> Iterator[Advice]:
     if not (case.do_samples_wait and case.can_seed and wants_several):
         return
     enough = _HEADROOM * (case.work_s / case.lanes / case.step_s if setup.workers else _MOST_LANES)
-    times = min(enough, 1 / case.computing)  # threads share one core
+    times = min(enough, 1 / case.computing)  # Threads share one core.
     count = min(2 ** math.ceil(math.log2(max(times * setup.concurrency, 1))), _MOST_LANES * setup.concurrency)
     if count > setup.concurrency:
         times = min(count / setup.concurrency, 1 / case.computing)
@@ -135,10 +135,10 @@ def _workers(case: _Case) -> Iterator[Advice]:
 
 def _starts(case: _Case) -> Iterator[Advice]:
     setup = case.setup
-    if not setup.workers or case.epochs < 2 or setup.has_set_epoch:  # which lasting workers would not see
+    if not setup.workers or case.epochs < 2 or setup.has_set_epoch:  # Persistent workers would miss that.
         return
     later_s = case.start_s * (1 - 1 / case.epochs)
-    loading_s = min(case.work_s / case.batches * (case.epochs - 1), later_s)  # of the first batches
+    loading_s = min(case.work_s / case.batches * (case.epochs - 1), later_s)  # First batches take this.
     why = f"{case.start_s / (case.wait_s or 1):.0%} of the waiting is at the starts of epochs"
     can_prefetch = case.can_seed and setup.has_stock_sampler and not setup.prefetches_next_epoch
     if not setup.is_persistent and (loading_s < _LARGE_SHARE * later_s or not can_prefetch):
@@ -153,7 +153,7 @@ def _prefetch(case: _Case) -> Iterator[Advice]:
     setup = case.setup
     if not setup.workers or setup.is_seeded or case.epoch_batches <= _FEW_BATCHES * setup.workers:
         return
-    turn_s = max(case.step_s * setup.workers, case.work_s) / case.batches  # between a worker's batches
+    turn_s = max(case.step_s * setup.workers, case.work_s) / case.batches  # A worker has this per batch.
     slowest_s = max((seconds for _, seconds in case.figures["slowest_samples"]), default=0.0)
     needed = (slowest_s + case.work_s / case.batches) / turn_s
     factor = next((each for each in _PREFETCH_FACTORS if each >= needed), _PREFETCH_FACTORS[-1])

@@ -1,19 +1,4 @@
-"""A sample is bad if loading it raises, returns None, or keeps killing or hanging its worker.
-
-Under `on_error="raise"`, None is a sample like any other, as in torch. Otherwise the log names the first five
-bad samples, and sums up the rest.
-
-- One bad sample is always allowed. Where the epoch's length is unknown, `max_bad_fraction` is taken of the
-  samples so far, but of at least 1,000, and checked again at the end.
-- A replacement is chosen by the seed, the epoch and the row, from up to 16,384 of this rank's indices. With
-  torch's samplers they are spread over the epoch. With any other they come from the same batch and earlier
-  ones, so nothing is drawn ahead.
-- Under `"skip"` and `"replace"`, a `__getitems__` that fails is called for single samples, to find the bad
-  one. With a collate function it is then called once more, for the good ones. So such a batch costs two or
-  three times as much.
-- In a stream, the next sample is the replacement. A sample that keeps killing its worker ends the stream with
-  a `WorkerError`.
-"""
+"""The trainer's record of an epoch's bad samples, and the errors for too many of them."""
 
 import dataclasses
 import math
@@ -39,7 +24,7 @@ class BadSample:
     description: str | None
 
 
-BadSampleRecord = tuple[Any, Frozen, str | None]  # a BadSample on its way, with the error frozen
+BadSampleRecord = tuple[Any, Frozen, str | None]  # A BadSample crosses processes in this form.
 
 
 class Limit(NamedTuple):
@@ -60,7 +45,7 @@ class BadSampleLog:
 
     @property
     def records(self) -> list[BadSample]:
-        """Thawed only when somebody looks."""
+        """The errors are unpickled only when somebody looks."""
         for number in [number for number in self._batches if number not in self._thawed]:
             self._thawed[number] = [
                 BadSample(at, thaw(error), text) for at, error, text in self._batches[number]
@@ -86,7 +71,7 @@ class BadSampleLog:
         return delivered if replaces_rows else delivered + bad
 
     def excess(self, count: int, seen: int, ended: bool = False) -> RuntimeError | None:
-        """The error that ends the epoch, if too many of the samples seen are bad."""
+        """Returns the error that ends the epoch, if too many of the samples seen are bad."""
         allowed = (self.limit._replace(length=seen) if ended else self.limit).allowed(seen)
         if count <= allowed:
             return None

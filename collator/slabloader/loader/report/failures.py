@@ -6,6 +6,7 @@ import pickle
 import reprlib
 import threading
 import traceback
+from collections.abc import Iterator
 from typing import Any
 
 from torch.utils.data import get_worker_info
@@ -22,7 +23,7 @@ from slabloader.errors import (
 from slabloader.known.pictures import path_of
 from slabloader.loader.config import Config
 
-Frozen = tuple[bytes, str, str, str]  # a pickle, its type and message, and what to add to that
+Frozen = tuple[bytes, str, str, str]  # It has an error's pickle, type and message, and what to add to that.
 
 _SIMPLE_TYPES = (ValueError, RuntimeError, OSError, KeyError, IndexError, TypeError, EOFError, AssertionError)
 
@@ -37,7 +38,7 @@ _brief.maxstring = _brief.maxother = 200
 
 
 def describe(config: Config, index: Any) -> str | None:
-    """What the dataset's own describe(index) says, or else the path of a known dataset's file."""
+    """Returns what the dataset's own describe(index) says, or else the path of a known dataset's file."""
     if config.is_stream:
         return None
     is_unchanged = config.is_installed and config.on_error == "raise"  # There the name may mean anything.
@@ -45,14 +46,14 @@ def describe(config: Config, index: Any) -> str | None:
         method = None if is_unchanged else getattr(config.dataset, "describe", None)
         description = path_of(config.dataset, index) if method is None else method(index)
         return None if description is None else str(description)
-    except Exception as error:  # it may fail as the sample did
+    except Exception as error:  # It may fail as the sample did.
         if get_worker_info() is None and is_from_a_handler(error):
             raise
         return None
 
 
 def describe_within(seconds: float, config: Config, index: Any) -> str | None:
-    """For a sample that hung its worker: describing it may touch the same stuck file."""
+    """To describe a sample that hung its worker may touch the same stuck file, so this gives up in time."""
     found: list[str | None] = []
     thread = threading.Thread(target=lambda: found.append(describe(config, index)), daemon=True)
     thread.start()
@@ -82,7 +83,7 @@ def name_process(config: Config, worker: int | None) -> str:
 
 
 def whereabouts(error: Exception, config: Config, worker: int | None, doing: str) -> str:
-    """What to add to its message. A worker adds the traceback too, which cannot be pickled."""
+    """Returns what to add to its message. A worker adds the traceback too, which cannot be pickled."""
     text = _caught(error, config, worker, doing)
     return text if worker is None else f"{text}\n{original_traceback(error)}"
 
@@ -95,7 +96,7 @@ def _caught(error: Exception, config: Config, worker: int | None, doing: str) ->
 
 
 def raised_here(error: Exception, config: Config, doing: str) -> Exception:
-    """What the program gets for an error in the trainer. Under install() it only gains a note."""
+    """Returns what the program gets for an error in the trainer. Under install() it only gains a note."""
     if not config.is_installed:
         return annotate(error, _caught(error, config, None, doing))
     return add_note(*_as_under_torch(error, config, None, doing))
@@ -114,7 +115,7 @@ def raised_in_worker(error: Exception, config: Config, worker: int, doing: str) 
 def _as_under_torch(
     error: Exception, config: Config, worker: int | None, doing: str
 ) -> tuple[Exception, str]:
-    """The error that torch would have caught, and all that we have to say about it."""
+    """Returns the error that torch would have caught, and all that we have to say about it."""
     is_our_collator = config.batched and config.recipe.fn is None and not config.has_collator
     error, ours = in_torchs_words(error) if is_our_collator and doing.startswith("collating") else (error, "")
     return error, f"{ours}\n{_caught(error, config, worker, doing)}".lstrip()
@@ -159,7 +160,7 @@ def _picklable(value: Any) -> bool:
 
 
 def _rebuilt(kind: type[Exception], arguments: tuple[Any, ...], attributes: dict[str, Any]) -> Exception:
-    error = kind.__new__(kind)  # its __init__ may take other arguments than it stores
+    error = kind.__new__(kind)  # Its __init__ may take other arguments than it stores.
     error.args = arguments
     vars(error).update(attributes)
     return error
@@ -175,9 +176,9 @@ class _Call:
         return self._call
 
 
-def _forms(error: Exception, message: str) -> Any:
+def _forms(error: Exception, message: str) -> Iterator[object]:
     yield error
-    # None and not missing, since a __getattr__ may count on it, as that of urllib's HTTPError does.
+    # An attribute becomes None and is not dropped, since a __getattr__ may need it, as HTTPError's does.
     attributes = {name: value if _picklable(value) else None for name, value in vars(error).items()}
     yield _Call(_rebuilt, type(error), error.args, attributes)
     for kind in type(error).__mro__:
@@ -191,9 +192,9 @@ def _is_simple(error: Exception) -> bool:
 
 
 def freeze(error: Exception, addition: str = "") -> Frozen:
-    """The closest likeness that loads again with its message. It holds no frames."""
+    """Pickles the closest likeness that loads again with its message. It holds no frames."""
     message = message_of(error)
-    if _is_simple(error):  # as most bad samples' are, and the trial below would cost more than a good one
+    if _is_simple(error):  # Most are, and the trials below would cost more than a good sample does.
         return pickle.dumps(error), type(error).__name__, message, addition
     for form in _forms(error, message):
         with contextlib.suppress(Exception):
@@ -209,7 +210,7 @@ def thaw(frozen: Frozen) -> Exception:
     pickled, kind, message, addition = frozen
     try:
         error: Exception = pickle.loads(pickled)
-    except Exception as failure:  # its class may exist in the worker alone
+    except Exception as failure:  # Its class may exist in the worker alone.
         if is_from_a_handler(failure):
             raise
         error = RuntimeError(f"{kind}: {message}")

@@ -3,15 +3,14 @@
 import collections
 import copy
 import dataclasses
-import inspect
 from typing import Any
 
 from slabloader.collate.recipe import WHOLE_BATCH, report_fallback
-from slabloader.datasets.protocols import class_keeps_state
+from slabloader.datasets.protocols import class_keeps_state, is_told_the_epoch
+from slabloader.introspect.walk import held
 from slabloader.loader.config import Config
 
 _KEPT = 10
-_MOST_PARTS = 10  # of a ConcatDataset, that each iter() looks into
 
 
 class Slowest:
@@ -25,7 +24,7 @@ class Slowest:
         """Returns the time that a sample must exceed to be worth noting."""
         samples = self.samples
         if len(samples) < _KEPT or seconds > samples[-1][1]:
-            name = index if type(index) in (int, str) else repr(index)[:200]  # the index itself may be large
+            name = index if type(index) in (int, str) else repr(index)[:200]  # An index may be large.
             best = dict(samples)
             best[name] = max(seconds, best.get(name, 0.0))
             samples = self.samples = sorted(best.items(), key=lambda item: -item[1])[:_KEPT]
@@ -50,16 +49,20 @@ class Setup:
     is_seeded: bool = False
     scales_workers: bool = False
     prefetches_next_epoch: bool = False
-    can_split: bool = True  # a batch among workers
+    can_split: bool = True  # Several workers could fill one batch.
     is_stream: bool = False
-    is_ours: bool = False  # the dataset
+    is_ours: bool = False  # The dataset is one of slabloader's.
     keeps_state: bool = False
     has_set_epoch: bool = False
-    has_stock_sampler: bool = True  # whose next epoch can be guessed
+    has_stock_sampler: bool = True  # Its next epoch can then be guessed.
 
     @classmethod
-    def of(cls, config: Config, has_stock_sampler: bool) -> "Setup":
+    def of(cls, config: Config, has_stock_sampler: bool, last: "Setup | None") -> "Setup":
         kind, recipe = type(config.dataset), config.recipe
+        if last is not None and last.workers:  # The search may take milliseconds, so it is not repeated.
+            has_set_epoch = last.has_set_epoch
+        else:
+            has_set_epoch = bool(config.workers and held(config.roots(), is_told_the_epoch))
         return cls(
             is_installed=config.is_installed,
             workers=int(config.workers),
@@ -74,46 +77,34 @@ class Setup:
             is_stream=config.is_stream,
             is_ours=kind.__module__.partition(".")[0] == "slabloader",
             keeps_state=class_keeps_state(config.dataset),
-            has_set_epoch=_has_set_epoch(config.dataset),
+            has_set_epoch=has_set_epoch,
             has_stock_sampler=has_stock_sampler,
         )
 
 
-def _has_set_epoch(dataset: Any, depth: int = 4) -> bool:
-    """Also inside a Subset, a ConcatDataset or a wrapper that is built like them."""
-    if hasattr(type(dataset), "set_epoch"):
-        return True
-    parts = inspect.getattr_static(dataset, "datasets", None)
-    parts = (
-        parts[:_MOST_PARTS]
-        if type(parts) in (list, tuple)
-        else [inspect.getattr_static(dataset, "dataset", None)]
-    )
-    return depth > 0 and any(_has_set_epoch(part, depth - 1) for part in parts if part is not None)
-
-
 class Stats:
     def __init__(self) -> None:
-        self.setup: Setup | None = None  # at the latest iter()
+        self.setup: Setup | None = None  # This is as of the latest iter().
         self.batches = self.samples = self.restarts = self.bad_samples = 0
         self.wait_s = self.busy_s = self.fetch_s = 0.0
-        self.loop_s = 0.0  # from each epoch's first next() to its latest
+        self.loop_s = 0.0  # It runs from each epoch's first next() to its latest.
         self.epochs = 0
-        self.iter_s = self.first_batch_s = 0.0  # in iter(), and the part of wait_s before first batches
-        self.cpu_s = self.clock_s = 0.0  # of the batches for which both were read
+        self.iter_s = self.first_batch_s = 0.0  # The second is a part of wait_s, and the first is not.
+        self.cpu_s = self.clock_s = 0.0  # They cover only the batches for which both were read.
         self.slowest = Slowest()
-        self.steps: list[tuple[str, str | None]] = []  # as last planned, each with why it is not fast
-        self._collate_fn: tuple[str | None, int] = None, 0  # and the batches that came before it
+        self.steps: list[tuple[str, str | None]] = []  # Each step of the last plan has why it is not fast.
+        # This says why this epoch's collate function is a fallback, and how many batches came before.
+        self._collate_fn: tuple[str | None, int] = None, 0
         self._fallbacks: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
 
     def note_iter(self, config: Config, has_stock_sampler: bool, seconds: float) -> None:
-        self.setup = Setup.of(config, has_stock_sampler)
+        self.setup = Setup.of(config, has_stock_sampler, self.setup)
         self.epochs += 1
         self.iter_s += seconds
         self._fallbacks, self._collate_fn = self._all_fallbacks(), (config.recipe.bypass, self.batches)
 
     def add(self, other: "Stats") -> None:
-        """For a sum over loaders that were made alike."""
+        """Adds the figures of a loader that was made alike."""
         for name, value in vars(other).items():
             if isinstance(value, int | float):
                 setattr(self, name, getattr(self, name) + value)

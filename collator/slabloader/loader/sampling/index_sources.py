@@ -55,7 +55,7 @@ class IndexSource:
         self.asked = 0  # This is the most batches that reach() was asked for.
         self.drawn = sys.maxsize  # get() works for the numbers below this.
         self.exhausted = False
-        self.before_draw: Snapshot = {}  # The generators that the first draw used were so before it.
+        self.before_draw: Snapshot = {}  # These are the generators that the first draw used, from before it.
         self.spares_so_far: list[Any] = []
         self.sizes: list[tuple[int, int, int]] = []  # Each change of size has (number, position, size).
 
@@ -63,10 +63,10 @@ class IndexSource:
         """Draws until there are `count` batches, or no more."""
 
     def get(self, number: int) -> Any:
-        """What the sampler gave. A memoryview stands for a list of ints."""
+        """Returns what the sampler gave. A memoryview stands for a list of ints."""
 
     def position(self, number: int) -> int:
-        """How many samples come before this batch. Only sample seeding asks."""
+        """Counts the samples that come before this batch. Only sample seeding asks."""
         raise NotImplementedError
 
     def anchor(self, number: int, position: int) -> None:
@@ -76,18 +76,23 @@ class IndexSource:
         pass
 
     def spares(self) -> list[Any]:
-        """The indices that may stand in for bad samples, where all batches have the same."""
+        """Returns the indices that may stand in for bad samples, where all batches have the same."""
         return []
 
     def spares_for(self, number: int) -> list[Any] | None:
-        """Those of one batch, where each has its own."""
+        """Returns the spares of one batch, where each has its own."""
 
     def inherit_spares(self, spares: list[Any], drawn: int) -> None:
         """Takes over those that a saved loader had found in its first `drawn` batches."""
 
 
+def _has_another_size(batches: BatchSampler, size: int | None, drawn: int) -> bool:
+    """A program may change the size in mid-epoch. With drop_last, torch reads it only once."""
+    return batches.batch_size != size and not (drawn and batches.drop_last)
+
+
 class StreamSource(IndexSource):
-    """Endless, and with no indices. get() gives a batch's size, if that is not the loader's `batch_size`."""
+    """It never ends, and has no indices. get() gives a batch's size, if that is not the loader's own."""
 
     def __init__(self, sampler: Any, usual: int | None) -> None:
         super().__init__()
@@ -97,12 +102,7 @@ class StreamSource(IndexSource):
     def reach(self, count: int) -> None:
         if count > self.asked:
             batches = self._batches
-            # With drop_last, torch reads the size only once.
-            if (
-                batches is not None
-                and batches.batch_size != self._size
-                and not (self.asked and batches.drop_last)
-            ):
+            if batches is not None and _has_another_size(batches, self._size, self.asked):
                 self._changes.append((self.asked, int(batches.batch_size)))
                 self._size = batches.batch_size
             self.asked = count
@@ -145,10 +145,7 @@ class ArraySource(IndexSource):
             self.before_draw = differing(before, self._generators.snapshot())
             self._cut(len(indices), *(self.sizes[-1] if self.sizes else (0, 0, self._batches.batch_size)))
             self._indices = indices
-        elif (
-            self._batches.batch_size != self._size and self.asked < self.drawn and not self._batches.drop_last
-        ):
-            # With drop_last, torch reads the size only once.
+        elif _has_another_size(self._batches, self._size, self.asked) and self.asked < self.drawn:
             self._cut(len(self._indices), self.asked, self.position(self.asked), self._batches.batch_size)
         if self.asked <= self._full_batches < count and self._runs_out and self._shuffler is not None:
             self._run_out()
@@ -208,7 +205,7 @@ def starts_over(sampler: Any) -> bool:
 
 
 def _all_indices(sampler: Any) -> tuple[memoryview | range, torch.Generator | None]:
-    """The same draws as the sampler's own __iter__, and the generator if it is a RandomSampler."""
+    """Makes the same draws as the sampler's own __iter__. It also returns a RandomSampler's generator."""
     kind, generator = type(sampler), None
     if kind is SequentialSampler:
         return range(len(sampler.data_source)), None
@@ -246,11 +243,8 @@ class SamplerSource(IndexSource):
         self._batched, self._needs_spares = config.batched, config.on_error == "replace"
         self._batches: dict[int, Any] = {}
         self._spared = first  # The batches below this have given their spares.
-        self._next, self._has_positions, self._positions = (
-            generators.isolated(next),
-            has_positions,
-            {first: 0},
-        )
+        self._next = generators.isolated(next)
+        self._has_positions, self._positions = has_positions, {first: 0}
 
     def take_over(self, batches: list[Any]) -> None:
         """Puts batches that a saved loader had drawn before those of the iterator."""
@@ -318,7 +312,7 @@ class SamplerSource(IndexSource):
             self.state.forget(below)
 
     def spares_for(self, number: int) -> list[Any]:
-        """From this batch and earlier ones: a sampler that goes on across epochs would lose later ones."""
+        """They come from no later batch, which a sampler that goes on across epochs would then lose."""
         batches = max(number + 1, 2)  # The first may be all bad.
         self.reach(batches)
         count = min(batches * _SPARES_FROM_A_BATCH, len(self.spares_so_far))
@@ -339,7 +333,7 @@ class SamplerSource(IndexSource):
 
 
 def plain_indices(indices: Any) -> Any:
-    """As numbers, strings, lists and tuples, which a state can hold. None if there is anything else."""
+    """Returns them as numbers, strings, lists and tuples, which a state can hold, or else None."""
     indices = indices.tolist() if hasattr(indices, "tolist") else indices
     if type(indices) in (list, tuple, range):
         values = [value if type(value) is int else plain_indices(value) for value in indices]
@@ -348,7 +342,7 @@ def plain_indices(indices: Any) -> Any:
 
 
 def fingerprint_of(indices: Any) -> int:
-    """To tell whether a sampler has repeated its order. It goes into stored states."""
+    """It tells whether a sampler has repeated its order. Stored states hold it, so it never changes."""
     if (values := plain_indices(indices)) is None:
         return checksum(indices)
 

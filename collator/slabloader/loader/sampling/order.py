@@ -1,7 +1,6 @@
 """A loader's samplers and generators: all that decides the order of its samples."""
 
-import copy
-import itertools
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,9 +16,9 @@ from slabloader.loader.sampling.index_sources import (
     StreamSource,
     is_stock,
 )
-from slabloader.loader.sampling.randomness import Generators
+from slabloader.loader.sampling.randomness import Generators, Snapshot, differing
 from slabloader.loader.sampling.sampler_state import SamplerState
-from slabloader.loader.sampling.seeds import SamplerGenerators, Seeds, derive, draw_loader_seeds
+from slabloader.loader.sampling.seeds import Seeds, derive
 from slabloader.loader.sampling.shards import shard_of
 from slabloader.loader.sampling.stateful import attribute, epoch_of
 from slabloader.torch_internals import index_sampler, share_datapipe_seed
@@ -35,7 +34,7 @@ def length_of(thing: Any) -> int | None:
 
 
 def _layers(sampler: Any) -> list[Any]:
-    """A sampler, and those that it wraps."""
+    """Returns the sampler, and then those that it wraps."""
     layers: list[Any] = []
     while sampler is not None and len(layers) < _MAX_LAYERS:
         layers.append(sampler)
@@ -53,7 +52,26 @@ def _samplers_generators(layers: list[Any]) -> dict[str, Any]:
     }
 
 
+@dataclasses.dataclass
+class EpochStart:
+    """How an epoch began. Order.begin() fills in what it draws."""
+
+    number: int
+    after_cut_short: bool = False  # The last epoch was cut short. See Epoch.is_cut_short.
+    base_seed: int = 0
+    datapipe_seed: int | None = None
+    sampler_epoch: int | None = None
+    # These are the generators that iter(sampler) drew from, as they were before it.
+    before_iter: Snapshot = dataclasses.field(default_factory=dict)
+    offset: int = 0  # Another number of ranks had taken this much of the order. See Shard.
+    seeds: Seeds | None = None  # Only sample seeding has them, and they last for the loader's life.
+
+
 class Order:
+    """This is torch's order. SeededOrder is that of sample seeding."""
+
+    has_places = False  # Whether a batch follows from its Place alone, so that workers have no state.
+
     def __init__(self, loader: DataLoader[Any], config: Config) -> None:
         self.sampler, self.generator, self._config = index_sampler(loader), loader.generator, config
         self._layers = [] if config.is_stream else _layers(self.sampler)
@@ -63,8 +81,7 @@ class Order:
         for name, generator in found.items():
             if generator not in own.values():
                 own[name] = generator
-        self.is_seeded = config.seeding == "sample"  # Then each epoch's order follows from Seeds.
-        self.generators = SamplerGenerators(own, self.is_stock()) if self.is_seeded else Generators(own)
+        self.generators = Generators(own)
         self.shuffling = [name for name, generator in own.items() if generator in found.values()]
         # Only a sampler can say how much of the dataset is this rank's.
         self.knows_length = not config.is_stream and (
@@ -72,48 +89,44 @@ class Order:
         )
         self._datapipe_group: list[Any] = []
 
-    def draw_datapipe_seed(self) -> int | None:
-        return share_datapipe_seed(self._config.dataset, self.generator, self._datapipe_group)
+    def begin(self, start: EpochStart, base_seed: int | None, seeds: Seeds | None) -> IndexSource:
+        """Makes torch's draws, in torch's order. The seeds are those that the last epoch hands on, if any."""
+        config, opens_last = self._config, self._config.workers or base_seed is not None
+        if base_seed is None:
+            start.datapipe_seed = share_datapipe_seed(config.dataset, self.generator, self._datapipe_group)
+            if opens_last:  # Torch calls iter(sampler) now, and again once its workers are there.
+                iter(self.sampler)
+            else:
+                source = self._open_for(start)
+            base_seed = int(torch.empty((), dtype=torch.int64).random_(generator=self.generator))
+        if opens_last:
+            source = self._open_for(start)
+            later = share_datapipe_seed(config.dataset, self.generator, self._datapipe_group)
+            start.datapipe_seed = later if start.datapipe_seed is None else start.datapipe_seed
+        start.base_seed = base_seed
+        return source
 
-    def draw_base_seed(self) -> int:
-        return int(torch.empty((), dtype=torch.int64).random_(generator=self.generator))
+    def _open_for(self, start: EpochStart) -> IndexSource:
+        before, source = self.generators.snapshot(), self.open()
+        start.before_iter, start.sampler_epoch = differing(before, self.generators.snapshot()), self.epoch()
+        return source
 
-    def draw_seeds(self) -> Seeds:
-        own = (each for each in self.generators.own.values() if each is not self.generator)
-        return draw_loader_seeds(self.generator, next(own, None), self.is_stock())
+    def seed_epoch(self, start: EpochStart) -> None:
+        """Prepares the generators from which the sampler will draw. Torch's simply go on."""
 
-    def seed_epoch(self, seeds: Seeds | None, number: int) -> None:
-        if seeds is not None and isinstance(self.generators, SamplerGenerators):
-            self.generators.seed_epoch(seeds, number)
-
-    def key(self, seed: int, number: int, offset: int = 0) -> int:
-        """What the random numbers of this rank's samples follow from, in that epoch."""
-        shard = shard_of(self.sampler)
-        return derive(seed, number, int(shard.rank) if shard else self._config.log_rank or 0, offset)
+    def key(self, start: EpochStart) -> int:
+        """Returns the key of this rank's Places in that epoch."""
+        if start.seeds is None:
+            return 0
+        rank = int(shard.rank) if (shard := shard_of(self.sampler)) else self._config.log_rank or 0
+        return derive(start.seeds[0], start.number, rank, start.offset)
 
     def own_layers(self) -> list[Any]:
-        """The samplers that are not torch's."""
+        """Returns the samplers that are not torch's."""
         return [layer for layer in self._layers if not is_stock(layer)]
 
     def is_stock(self) -> bool:
         return all(map(is_stock, self._layers))
-
-    def guess(self, seeds: Seeds, number: int, epoch: int | None, count: int) -> IndexSource:
-        """The first batches of a coming epoch, from copies of stock samplers. It changes nothing."""
-        twin = copy.copy(self)
-        twin._told_the_epoch = twin._layers = [copy.copy(layer) for layer in self._layers]
-        for outer, inner in itertools.pairwise(twin._layers):
-            outer.sampler = inner
-        twin.sampler, twin.generators = twin._layers[0], SamplerGenerators(self.generators.own, True)
-        before = twin.generators.snapshot()
-        try:
-            twin.set_epoch(epoch)
-            twin.seed_epoch(seeds, number)
-            source = twin.open()
-            source.reach(count)
-        finally:
-            twin.generators.restore(before)
-        return source
 
     def state(self) -> SamplerState:
         config = self._config
@@ -127,13 +140,12 @@ class Order:
             return StreamSource(self.sampler, self._config.batch_size)
         state = self.state()
         if self._config.batched and not state.is_kept and ArraySource.can_stand_for(self.sampler):
-            return ArraySource(self.sampler, self.generators, not self.is_seeded)
+            return ArraySource(self.sampler, self.generators, not self.has_places)
         state.note_step(0)
         return self.source_of(state.iterate(self.sampler), state)
 
     def source_of(self, batches: Iterator[Any], state: SamplerState | None, first: int = 0) -> SamplerSource:
-        config = self._config
-        return SamplerSource(batches, self.generators, first, state, config, self.is_seeded)
+        return SamplerSource(batches, self.generators, first, state, self._config, self.has_places)
 
     def ran_out_in(self, indices: Any) -> bool:
         """Whether drawing this batch took the sampler to its end."""
@@ -143,7 +155,7 @@ class Order:
         return next((epoch for epoch in map(epoch_of, self._told_the_epoch) if epoch is not None), None)
 
     def replicas(self) -> int | None:
-        """Among how many ranks a sampler says that it shares out the samples."""
+        """Returns the count of ranks among which a sampler says that it shares out the samples."""
         counts = (attribute(layer, "num_replicas") for layer in self._layers)
         return next((count for count in counts if type(count) is int), None)
 

@@ -41,7 +41,7 @@ def _memory(address: int, size: int) -> "ctypes.Array[ctypes.c_char]":
 
 
 def _body(value: Any) -> "ctypes.Array[ctypes.c_char]":
-    """The memory of an object, without its count of references."""
+    """Returns the memory of an object, without its count of references."""
     return _memory(id(value) + object.__basicsize__, type(value).__basicsize__ - object.__basicsize__)
 
 
@@ -175,7 +175,7 @@ def _is_twister(generator: np.random.RandomState) -> bool:
 
 
 def twister_filler(generator: Any) -> Callable[[bytes], object] | None:
-    """What gives a Mersenne Twister all its words, as seeding would. None for any other generator."""
+    """Returns a function that sets all the words of a Mersenne Twister, or None for another generator."""
     _, write = _access(generator)
     if isinstance(generator, random.Random):
         return lambda words: write(words + _USED_UP)
@@ -211,14 +211,14 @@ class Generators:
                 access[1](state)
 
     def isolated(self, function: _Function) -> _Function:
-        """`function`, which runs a sampler, as it must be called to draw from these."""
+        """Wraps a function that runs a sampler, so that it draws from these generators."""
         return function
 
     def private(self) -> Snapshot:
-        """The part of a snapshot that no other Generators can see."""
+        """Returns the part of a snapshot that no other Generators can see."""
         return {}
 
 
 def differing(snapshot: Snapshot, other: Snapshot) -> Snapshot:
-    """The part of `snapshot` that `other` does not share."""
+    """Returns the part of `snapshot` that `other` does not share."""
     return {name: state for name, state in snapshot.items() if other.get(name) != state}

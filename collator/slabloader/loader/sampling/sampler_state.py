@@ -12,6 +12,7 @@ from slabloader.loader.sampling.stateful import Pacer, can_give_state, copy_of, 
 
 SamplerDict = dict[str, Any]  # "samplers": the state of each stateful layer. "iterator": its own, or None.
 
+START_AFRESH = "load {} to start afresh"
 STATELESS_NOW = (
     "This loader state was saved with a sampler that has a state_dict, and this loader's sampler is another "
     "kind, so samples would be lost or repeated. Build the loader as it was, or {}."
@@ -41,7 +42,7 @@ class SamplerState:
         return len(state["samplers"]) == len(self._layers)
 
     def iterate(self, sampler: Any, state: SamplerDict | None = None) -> Iterator[Any]:
-        """`iter(sampler)`, going on from `state`."""
+        """Calls iter() on the sampler, which goes on from `state` if there is one."""
         self._loaded = state
         if state is not None:
             self._load(state)
@@ -58,7 +59,7 @@ class SamplerState:
             self._load(state)
         elif state is not None and state["iterator"] is not None:
             if self._iterator is None:
-                raise ValueError(STATELESS_NOW.format("load {} to start afresh"))
+                raise ValueError(STATELESS_NOW.format(START_AFRESH))
             self._iterator.load_state_dict(copy_of(state["iterator"]))
         return iterator  # type: ignore[no-any-return]
 
@@ -99,7 +100,7 @@ class SamplerState:
         return None if pickled is None else pickle.loads(pickled)
 
     def note_step(self, drawn: int | None) -> None:
-        """Takes a snapshot if one is due. That of an epoch's start always is. None is for the end."""
+        """Takes a snapshot if one is due, as it always is at an epoch's start. None means the epoch's end."""
         self._loaded = None
         if drawn is not None and (not drawn or self._pacer.is_due()):
             pickled = self._pickled(at_any_cost=not drawn)
@@ -109,7 +110,7 @@ class SamplerState:
                 )
 
     def snapshot_before(self, number: int) -> SamplerSnapshot | None:
-        """The latest from which that batch can be drawn again."""
+        """Returns the latest from which that batch can be drawn again."""
         return next((each for each in reversed(self.snapshots) if each.drawn <= max(number, 0)), None)
 
     def forget(self, below: int) -> None:

@@ -5,9 +5,8 @@ Stored states rely on the values of these seeds, so they never change.
 
 import bisect
 import hashlib
-import random
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,30 +14,31 @@ from torch.utils.data import ConcatDataset
 
 from slabloader.datasets.draws import Sample, current_sample
 from slabloader.introspect.walk import held, is_own_generator
-from slabloader.loader.sampling.randomness import (
-    GLOBAL,
-    Generators,
-    Snapshot,
-    twister_filler,
-)
+from slabloader.loader.sampling.randomness import GLOBAL, twister_filler
 from slabloader.system.native import NATIVE
 from slabloader.torch_internals import numpy_bit_generator
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-Seeds = tuple[int, ...]  # See draw_loader_seeds.
+Seeds = tuple[int, ...]  # They are the loader's, and those for a sampler's Python, NumPy and torch draws.
 _WORDS = 312  # A Mersenne Twister has this many of 64 bits.
 _FEW_GENERATORS = 8  # To seed so many costs less than to look for those of a part.
 _CONCATENATES = ConcatDataset.__getitem__
-_PRIVATE = "private "
+
+
+class Place(NamedTuple):
+    """Under sample seeding, the random numbers of some rows follow from their place."""
+
+    key: int  # It stands for the epoch and the rank.
+    position: int  # This many samples of the rank's order come before the first row.
+    is_guess: bool = False  # Their epoch has not begun.
 
 
 def derive(*parts: int | str) -> int:
-    """A key of 63 bits."""
+    """Returns a key of 63 bits."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little") >> 1
 
 
 def plain_twister_words(key: int, position: int) -> bytes:
-    """SplitMix64, from a stretch of its sequence that no other position has."""
+    """The words come from SplitMix64, from a stretch of its sequence that no other position has."""
     words = np.arange(position * _WORDS, (position + 1) * _WORDS, dtype=np.uint64)
     words = words * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
     words = (words ^ words >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
@@ -57,7 +57,7 @@ def _torch_seed(key: int, position: int) -> int:
     return (key + (key >> 31 | 1) * position) & 0xFFFFFFFF
 
 
-def _seeder(generator: Any, key: int) -> Callable[[int], object]:
+def seeder_of(generator: Any, key: int) -> Callable[[int], object]:
     if isinstance(generator, torch.Generator):
         seed = generator.manual_seed
         return lambda position: seed(_torch_seed(key, position))
@@ -75,7 +75,7 @@ def _seeder(generator: Any, key: int) -> Callable[[int], object]:
 
 
 def torch_seeds(key: int, first: int) -> Callable[[int], int]:
-    """For each row from position `first` on, what a Seeder of this key gives torch's global generator."""
+    """Returns a function from a row to the seed that a Seeder of this key gives torch's global generator."""
     key = derive(key, "torch")
     return lambda row: _torch_seed(key, first + row)
 
@@ -101,7 +101,7 @@ class Seeder:
 
     def __init__(self, key: int, held: Mapping[str, Any]) -> None:
         self._key = key
-        self._seeders = [_seeder(each, derive(key, name)) for name, each in (GLOBAL | dict(held)).items()]
+        self._seeders = [seeder_of(each, derive(key, name)) for name, each in (GLOBAL | dict(held)).items()]
 
     def __call__(self, position: int) -> None:
         for seed in self._seeders:
@@ -139,65 +139,3 @@ class SampleSeeder:
             )
             self._by_part[number] = part, seeder
         return seeder
-
-
-def draw_loader_seeds(generator: torch.Generator | None, of_sampler: Any, is_stock: bool) -> Seeds:
-    """The loader's seed, and one each for what a sampler draws from Python, from NumPy and from torch.
-
-    Those follow the generators that it would draw from, since ranks may agree on an order by seeding just
-    one of them alike. `of_sampler` is a stock sampler's own.
-    """
-    seed = draw_seed(generator)
-    if is_stock:
-        return seed, seed, seed, seed if of_sampler is None else draw_seed(of_sampler)
-    of_numpy = int(np.random.randint(1 << 62, dtype=np.int64))
-    return seed, random.getrandbits(63), of_numpy, seed if generator is None else draw_seed(None)
-
-
-class SamplerGenerators(Generators):
-    """After seed_epoch(), the sampler draws from private states of the generators that others can reach.
-
-    Those are the global ones, the loader's and a stock sampler's. So neither the training step nor the depth
-    of the prefetch can change an order.
-    """
-
-    def __init__(self, own: Mapping[str, Any], is_stock: bool) -> None:
-        super().__init__(own)
-        self._shared = Generators({name: own[name] for name in own if is_stock or name == "generator"})
-        self._private: Snapshot = {}
-        self._is_inside = False
-
-    def seed_epoch(self, seeds: Seeds, number: int) -> None:
-        def seed() -> None:
-            by_name = {"generator": seeds[0], "python": seeds[1], "numpy": seeds[2]}
-            for name, generator in (GLOBAL | dict(self._shared.own)).items():
-                _seeder(generator, derive(by_name.get(name, seeds[3]), "order", name))(number)
-
-        self.isolated(seed)()
-
-    def isolated(self, function: _Function) -> _Function:
-        def call(*arguments: Any) -> Any:
-            if self._is_inside:
-                return function(*arguments)
-            outer = self._shared.snapshot()
-            try:
-                self._is_inside = True
-                self._shared.restore(self._private)
-                return function(*arguments)
-            finally:
-                self._private, self._is_inside = self._shared.snapshot(), False
-                self._shared.restore(outer)
-
-        return call  # type: ignore[return-value]
-
-    def private(self) -> Snapshot:
-        return {_PRIVATE + name: state for name, state in self._private.items()}
-
-    def snapshot(self) -> Snapshot:
-        return super().snapshot() | self.private()
-
-    def restore(self, snapshot: Snapshot) -> None:
-        super().restore(snapshot)
-        self._private |= {
-            name: snapshot[_PRIVATE + name] for name in self._private if _PRIVATE + name in snapshot
-        }

@@ -23,7 +23,7 @@ _BYTES_PER_S = 200e6  # This is a low guess at pickling a state and sending it t
 
 
 def attribute(thing: object, name: str) -> Any:
-    """None also where a __getattr__ raises something odd: torch would never have asked."""
+    """Returns None also where a __getattr__ raises something odd, since torch would never have asked."""
     try:
         return getattr(thing, name, None)
     except Exception:
@@ -49,7 +49,7 @@ def can_give_state(thing: object) -> bool:
 
 
 def epoch_of(thing: object) -> int | None:
-    """What its set_epoch was last given, as far as that can be seen."""
+    """Returns what its set_epoch was last given, as far as that can be seen."""
     for name in ("epoch", "_epoch", "current_epoch"):
         if attribute(thing, "set_epoch") and isinstance(epoch := attribute(thing, name), Integral):
             return int(epoch)
@@ -67,10 +67,8 @@ def is_same(one: Any, other: Any) -> bool:
     if type(one) is type(other) is list and one and type(one[0]) is type(one[-1]) is int:  # It is an order.
         return one == other
     if isinstance(one, Mapping) and isinstance(other, Mapping):
-        return is_same(
-            *({str(key): each[key] for key in sorted(each, key=str)}.items() for each in (one, other))
-        )
-    if all(isinstance(each, list | tuple | type({}.items())) for each in (one, other)):
+        return is_same(*([(str(key), each[key]) for key in sorted(each, key=str)] for each in (one, other)))
+    if isinstance(one, list | tuple) and isinstance(other, list | tuple):
         return len(one) == len(other) and all(map(is_same, one, other))
     return bool(one == other if type(one) in (int, float, str) else pickle.dumps(one) == pickle.dumps(other))
 
@@ -102,9 +100,8 @@ def _pickle_within(state: Any, size: float) -> bytes | None:
 class Pacer:
     """Takes a state every so many steps, or with None as often as a small share of the time pays for.
 
-    With 0, none is ever due.
-
-    `credit_s` may be spent at once, and `step_s` at each step. Large states are `spacing` steps apart.
+    With 0, none is ever due. Beyond that share, it may spend `credit_s` once and `step_s` at each step.
+    Large states are at least `spacing` steps apart.
     """
 
     def __init__(self, every: int | None, credit_s: float = 0, step_s: float = 0, spacing: int = 1) -> None:
@@ -125,7 +122,7 @@ class Pacer:
         return self._steps_left <= 0 and (self._every is not None or self._credit() >= self._cost_s)
 
     def take(self, read: Callable[[], Any], at_any_cost: bool = False) -> bytes | None:
-        """A pickle of the state. None if it turns out too large for now."""
+        """Returns a pickle of the state, or None if that turns out too large for now."""
         began = time.perf_counter()
         if at_any_cost or self._every or self._small_in_a_row > 2:
             pickled: bytes | None = pickle.dumps(read(), pickle.HIGHEST_PROTOCOL)

@@ -53,7 +53,7 @@ def decode_worker(encoded: dict[str, Any]) -> WorkerState:
 
 
 def _encode_cursor(cursor: Cursor) -> dict[str, Any]:
-    """Its fields by name, without those that are at their defaults."""
+    """Stores its fields by name, without those that are at their defaults."""
     fields = {
         name: value for name, value in cursor._asdict().items() if value != Cursor._field_defaults[name]
     }
@@ -82,7 +82,7 @@ def _decode_cursor(encoded: dict[str, Any]) -> Cursor:
 
 
 def upgraded(state: dict[str, Any]) -> dict[str, Any]:
-    """One rank's state, in the form of the current version."""
+    """Returns one rank's state in the form of the current version."""
     if state["version"] == VERSION:
         return state
     version, state = state["version"], _from_version_1(state) if state["version"] == 1 else state
@@ -133,7 +133,7 @@ def is_in_mid_epoch(state: Mapping[str, Any]) -> bool:
 
 
 def _canonical(value: Any) -> Any:
-    """The same after a trip through JSON or YAML. What a user's state holds beyond that is not checked."""
+    """The result survives a trip through JSON or YAML. What else a user's state holds is not checked."""
     if isinstance(value, Mapping):
         return {str(key): _canonical(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

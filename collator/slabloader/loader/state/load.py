@@ -38,7 +38,7 @@ class Saved:
     shard: Shard | None  # With one, the rest of the epoch is cut from a DistributedSampler's whole order.
     random: Snapshot
     sampler_epoch_at_load: int | None
-    random_at_load: Snapshot  # Of the global generators, it has those that a resume may set.
+    random_at_load: Snapshot  # These are the global generators that a resume may set, as the load found them.
 
     def random_to_restore(self, now: Snapshot) -> Snapshot:
         """A global generator that the program has restored or seeded by itself is the program's business."""
@@ -46,7 +46,7 @@ class Saved:
         return {name: state for name, state in self.random.items() if name not in GLOBALS or name in ours}
 
     def once_more(self, used: Snapshot) -> "Saved":
-        """To be applied again by a later iter(), with the generators that this one has gone on from."""
+        """Returns the state for a later iter(), with the generators that this one has gone on from."""
         at_load = {name: used[name] for name in used if name in GLOBALS}
         return dataclasses.replace(self, random=used, random_at_load=at_load)
 
@@ -112,7 +112,7 @@ def _check_shape(
 def _check_places(
     own: dict[str, Any], config: Config, order: Order, is_foreign: bool, is_resharded: bool, or_else: str
 ) -> None:
-    """For an epoch of which batches were delivered."""
+    """These checks apply only to an epoch of which batches were delivered."""
     record = own["epoch"]
     if config.is_stream and config.stream_resume == "restart":
         return
@@ -179,7 +179,7 @@ def _check_own_loader(own: dict[str, Any], config: Config, or_else: str) -> None
 
 
 def _check_datasets_states(own: dict[str, Any], config: Config, is_foreign: bool, or_else: str) -> None:
-    """Each worker's goes to the same worker of the same rank, unless loading has not changed it."""
+    """A worker's state must go to the same worker of the same rank, unless loading has not changed it."""
     record, goes_on = own["epoch"], is_in_mid_epoch(own)
     if config.is_stream and (goes_on or support_for(config.dataset).repeats):
         return  # The stream's place is confirmed when it is read.

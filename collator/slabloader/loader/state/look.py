@@ -9,8 +9,8 @@ in the program is the next turn of a loop, and one from elsewhere shows a look.
 import gc
 import sys
 import traceback
+import types
 import weakref
-from typing import Any
 
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
@@ -26,11 +26,11 @@ _UNCLEAR = (
     "state_dict() once after them, and the next epoch begins."
 )
 
-Place = list[tuple[Any, int]]
+CallStack = list[tuple[types.CodeType, int]]
 
 
-def place_of_call() -> Place:
-    """The program's call stack."""
+def call_stack() -> CallStack:
+    """Our own frames are left out, so that iter() and the first next() of a loop have the same stack."""
     return [
         (frame.f_code, line)
         for frame, line in traceback.walk_stack(sys._getframe())
@@ -45,7 +45,7 @@ class StepWatch:
         # Torch holds the hook, so that must hold neither this object nor the epoch.
         seen, reference = [False, 0], weakref.ref(epoch)
 
-        def hook(*arguments: Any) -> None:
+        def hook(*arguments: object) -> None:
             running = reference()
             seen[:] = True, seen[1] or (running.taken if running and not running.finished else 0)
 
@@ -64,18 +64,18 @@ class StepWatch:
 class Applied:
     """A state that an iter() has applied, while that may yet turn out to have been a look."""
 
-    def __init__(self, saved: Saved, epoch: Epoch, place: Place, read_ahead: int) -> None:
-        self.saved, self.epoch, self._place = saved, epoch, place
+    def __init__(self, saved: Saved, epoch: Epoch, stack: CallStack, read_ahead: bool) -> None:
+        self.saved, self.epoch, self._stack = saved, epoch, stack
         self._longest, self._turns, self._steps = LONGEST_LOOK + read_ahead, 0, StepWatch(epoch)
 
-    def is_used_up(self, latest: Epoch | None, place: Place) -> bool:
-        """For an iter() at `place`. It raises where that cannot be told."""
+    def is_used_up(self, latest: Epoch | None, stack: CallStack) -> bool:
+        """Answers for an iter() that was called from `stack`, and raises where that cannot be told."""
         epoch, told = self.epoch, self.epoch.order.epoch()
         if self._steps.has_stepped or latest is not epoch or epoch.finished:
             return True
         if epoch.resumed_at and told is not None and told > (epoch.start.sampler_epoch or 0):
             return True
-        if place == self._place:
+        if stack == self._stack:
             return epoch.taken > self._longest or self._turns >= _MOST_TURNS
         if epoch.taken <= self._longest or _has_an_optimizer():
             return False
@@ -83,13 +83,13 @@ class Applied:
             raise RuntimeError(_UNCLEAR.format(epoch.taken))
         return True  # Either way the next epoch is a whole one.
 
-    def was_a_look(self, place: Place) -> bool:
-        """For a state that is not used up. If not, the loop at `place` gets its next epoch."""
-        is_next_turn = place == self._place and self.epoch.taken > 0 and not self.epoch.failure
+    def was_a_look(self, stack: CallStack) -> bool:
+        """Is asked while the state is not used up. If it was no look, the loop gets its next epoch."""
+        is_next_turn = stack == self._stack and self.epoch.taken > 0 and not self.epoch.failure
         self._turns += is_next_turn
         return not is_next_turn
 
 
 def _has_an_optimizer() -> bool:
-    """Then it would have made a step. Torch keeps no list of them."""
+    """A program that has one would have made a step, had it trained. Torch keeps no list of them."""
     return any(issubclass(type(each), Optimizer) for each in gc.get_objects())

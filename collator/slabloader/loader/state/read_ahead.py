@@ -26,12 +26,12 @@ class ReadAhead:
         self.before_latest: Snapshot = {}
         self.before_previous: Snapshot = {}
 
-    def watch(self, iterator: Any, resumed: dict[str, Any] | None) -> Any:
-        """For an iterator without workers, which will go on from the state `resumed`."""
+    def watch(self, iterator: BaseIterator, resumed: dict[str, Any] | None) -> BaseIterator:
+        """Wraps an iterator without workers, which will go on from the state `resumed`."""
         resumed = resumed or {"random": {}}
         after = decode_random(resumed.get("random_after_held_batch", {}))
         self.before_latest = decode_random({name: resumed["random"][name] for name in after})
-        return _Watched(iterator, self, after)
+        return _NotingIterator(iterator, self, after)
 
     def amend(self, state: dict[str, Any], caller: Checkpoint) -> dict[str, Any]:
         if caller.epoch_is_over or not caller.batches_held or not self.before_latest:
@@ -43,8 +43,8 @@ class ReadAhead:
         return seal({**state, "random": {**state["random"], **before}, "random_after_held_batch": after})
 
 
-class _Watched(BaseIterator):
-    def __init__(self, iterator: Any, notes: ReadAhead, after_first: Snapshot) -> None:
+class _NotingIterator(BaseIterator):
+    def __init__(self, iterator: BaseIterator, notes: ReadAhead, after_first: Snapshot) -> None:
         self._iterator, self._notes, self._after_first = iterator, notes, after_first
         self._generators = Generators()
 

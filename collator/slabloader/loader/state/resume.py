@@ -5,16 +5,8 @@ from typing import Any
 
 from slabloader import messages
 from slabloader.loader.config import Config
-from slabloader.loader.progress import (
-    START,
-    Carryover,
-    Epoch,
-    EpochStart,
-    Progress,
-    WorkerState,
-    begin_epoch,
-)
-from slabloader.loader.sampling.order import Order, length_of
+from slabloader.loader.progress import START, Carryover, Epoch, Progress, WorkerState, begin_epoch
+from slabloader.loader.sampling.order import EpochStart, Order, length_of
 from slabloader.loader.sampling.randomness import GLOBALS, Snapshot, differing
 from slabloader.loader.sampling.seeds import Seeds
 from slabloader.loader.sampling.shards import WholeOrder
@@ -53,8 +45,8 @@ def _begin(config: Config, order: Order, saved: Saved, random: Snapshot) -> Epoc
     elif record is not None and "counts" in record:
         require_counts(order, record)
     number = 0 if record is None else record["number"] + 1
-    carryover = Carryover(number, cut_short=cut_short, seeds=_seeds(saved) if order.is_seeded else None)
-    has_lasting_workers = not order.is_seeded and (config.persistent or not config.workers)
+    carryover = Carryover(number, cut_short=cut_short, seeds=_seeds(saved))
+    has_lasting_workers = not order.has_places and (config.persistent or not config.workers)
     if has_lasting_workers and record and record["places"] and "seeds" not in record:
         base_seed, workers = _inherit(config, saved)
         workers = tuple(map(_with_no_history, workers))
@@ -89,7 +81,7 @@ def _seeds(saved: Saved) -> Seeds | None:
 
 
 def _inherit(config: Config, saved: Saved) -> tuple[int, tuple[WorkerState, ...]]:
-    """The base seed, and each worker's state."""
+    """Returns the base seed, and each worker's state."""
     record = saved.own["epoch"]
     if "seeds" in record:
         return record["base_seed"], (START,)
@@ -121,16 +113,16 @@ def _go_on(config: Config, order: Order, saved: Saved, random: Snapshot) -> Epoc
     order.set_epoch(record["sampler_epoch"])
     start = EpochStart(
         record["number"],
+        record["after_cut_short"],
         base_seed,
         record["datapipe_seed"],
         record["sampler_epoch"],
         decode_random(record["before_iter"]),
-        record["after_cut_short"],
         seeds=_seeds(saved),
     )
     position, beyond, untouched = record["position"], record["beyond"], order.generators.snapshot()
     untouched = differing(untouched, order.generators.private())
-    order.seed_epoch(start.seeds, start.number)
+    order.seed_epoch(start)
     try:
         if saved.shard is None:
             source = replay_sampler(order, record, saved.is_foreign)

@@ -15,11 +15,17 @@ import numpy as np
 
 import slabwatch
 from slabloader.introspect.checksum_v2 import checksum_v2
-from slabloader.loader.fetch.counts import counts_of, starts_over
-from slabloader.loader.sampling.index_sources import IndexSource, fingerprint, fingerprint_of, plain_indices
+from slabloader.loader.fetch.counts import counts_of, lost_count
+from slabloader.loader.sampling.index_sources import (
+    IndexSource,
+    SamplerSource,
+    fingerprint,
+    fingerprint_of,
+    plain_indices,
+)
 from slabloader.loader.sampling.order import Order
-from slabloader.loader.sampling.randomness import Generators
-from slabloader.loader.sampling.sampler_state import SamplerSnapshot
+from slabloader.loader.sampling.randomness import Generators, Snapshot
+from slabloader.loader.sampling.sampler_state import SamplerDict, SamplerSnapshot
 from slabloader.loader.sampling.stateful import attribute, is_same
 from slabloader.loader.state.format import decode_random
 
@@ -54,7 +60,7 @@ def replay_sampler(order: Order, record: dict[str, Any], is_foreign: bool) -> In
 
 
 def require_counts(order: Order, record: dict[str, Any]) -> None:
-    """Between epochs, for a sampler with no state. A number that each iter() sets anew does no harm."""
+    """Refuses a sampler with no state whose count of epochs would start over, and change its order."""
     layers = order.own_layers()
     lost = [
         (at, name, saved)
@@ -67,11 +73,11 @@ def require_counts(order: Order, record: dict[str, Any]) -> None:
     (one, after_one), (other, after_other) = _two_trial_epochs(order, layers, record["asked"] + 1)
     for at, name, saved in lost:
         if one != other and after_one[at].get(name) != after_other[at].get(name):
-            raise RuntimeError(starts_over("sampler", name, saved))
+            raise RuntimeError(lost_count("sampler", name, saved))
 
 
 def _two_trial_epochs(order: Order, layers: list[Any], most: int) -> list[tuple[int, list[dict[str, int]]]]:
-    """A hash of each one's order, and the counts after it. The samplers' attributes are put back."""
+    """Returns a hash of each one's order, and the counts after it. The samplers' attributes are put back."""
     generators, found = Generators(order.generators.own), []
     tables = [table for layer in layers if type(table := attribute(layer, "__dict__")) is dict]
     random, kept = generators.snapshot(), [dict(table) for table in tables]
@@ -142,17 +148,17 @@ def _from_last_state(order: Order, record: dict[str, Any]) -> IndexSource:
     return _drawn_as_far(order, source, record, decode_random(record["before_draw"]))
 
 
-def _opened_at(order: Order, record: dict[str, Any], saved: Any, first: int) -> Any:
+def _opened_at(order: Order, record: dict[str, Any], saved: SamplerDict | None, first: int) -> SamplerSource:
     order.generators.restore(decode_random(record["before_iter"]))
     state = order.state()
     return order.source_of(state.iterate(order.sampler, saved), state, first)
 
 
-def _drawn_as_far(order: Order, source: IndexSource, record: dict[str, Any], generators: Any) -> IndexSource:
+def _drawn_as_far(order: Order, source: IndexSource, record: dict[str, Any], random: Snapshot) -> IndexSource:
     source.forget(record["position"] - 1)
     source.sizes = [(number, position, size) for number, position, size in record.get("sizes", ())]
     source.inherit_spares(record["spares"], record["asked"])
-    order.generators.restore(generators)
+    order.generators.restore(random)
     for count in range(source.asked + 1, record["asked"], _BATCHES_PER_BEAT):
         source.reach(count)
         slabwatch.heartbeat()

@@ -103,7 +103,7 @@ def _save_epoch(epoch: Epoch, caller: Checkpoint | None, sampler_now: Any) -> di
 
 
 def _save_sampler(epoch: Epoch, progress: Progress, now: Any) -> dict[str, Any]:
-    """Two ways back: a snapshot to replay from, and the present state with the batches drawn ahead of it."""
+    """Stores a snapshot to replay from, and also the present state with the batches drawn ahead of it."""
     source, position = epoch.source, progress.undelivered(0)
     if now is None or source.state is None:
         return {"sampler": None, "sampler_ran_out": False, "pending": [], "snapshot": None, "spares": []}

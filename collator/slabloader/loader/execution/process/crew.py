@@ -22,8 +22,15 @@ from slabloader.errors import WorkerError
 from slabloader.loader.execution.process import recovery
 from slabloader.loader.execution.process._channel import Channel
 from slabloader.loader.execution.process.memory_limits import Window
-from slabloader.loader.execution.process.proof import Proof
-from slabloader.loader.execution.process.protocol import Dispatch, Job, Trail, WorkerHandle, give_error
+from slabloader.loader.execution.process.protocol import (
+    Dispatch,
+    Evidence,
+    Job,
+    Proof,
+    Trail,
+    WorkerHandle,
+    give_error,
+)
 from slabloader.loader.execution.process.start_method import start_workers
 from slabloader.loader.execution.process.worker import WorkerMain
 from slabloader.loader.execution.worker import OUTCOMES, BeginEpoch, Reply
@@ -55,7 +62,7 @@ class Crew:
         self,
         main: WorkerMain,
         count: int,
-        dispatch: Dispatch,
+        dispatch: Dispatch[Any],
         window: Window,
         stats: Stats,
         start_methods: dict[str, str],
@@ -158,7 +165,8 @@ class Crew:
         self._decisions = [
             recovery.Decision(config, each, out, self._spares, unpickles) for each in self._dead
         ]
-        recovery.announce(config, self._decisions, sum(worker.is_running for worker in self.workers))
+        running = sum(worker.is_running for worker in self.workers)
+        recovery.announce(config, self._decisions, running if self._dispatch.shares_jobs else 0)
 
     def _give_up(self, error: failures.Frozen) -> None:
         self.failure, self.is_sound = self.failure or error, False
@@ -205,7 +213,7 @@ class Crew:
         slabs: list[tuple[int, int, int]],
         nbytes: int,
         retiring: str | None,
-        evidence: Any,
+        evidence: Evidence | None,
     ) -> None:
         """The arguments after the first are what ProcessWorker has sent."""
         job, reply = self._dispatch.out[serial], tuple.__new__(Reply, fields)
@@ -267,12 +275,8 @@ class Crew:
             self._give_up(decision.error)
             return
         if decision.is_lost:
-            self.is_sound, worker.is_running, worker.is_lost, worker.error = (
-                False,
-                False,
-                True,
-                decision.error,
-            )
+            self.is_sound = worker.is_running = False
+            worker.is_lost, worker.error = True, decision.error
             self._probations.pop(worker.index, None)
         else:
             self._replace(decision)
@@ -331,14 +335,12 @@ class Crew:
             self._last_moved = {worker.index: (-1, 0.0) for worker in self.workers}
 
     def _kill_the_stuck(self) -> None:
-        dispatch, now = self._dispatch, time.perf_counter()
+        held_by, now = self._dispatch.held_by, time.perf_counter()
         for index, (seen, since) in self._last_moved.items():
             if (progress := self.workers[index].heartbeat[heartbeat.PROGRESS]) != seen or not progress:
                 self._last_moved[index] = progress, now
-            elif now - since > _PATIENCE_AFTER_BREAK_S and any(
-                job.abandoned for job in dispatch.held_by(index)
-            ):
+            elif now - since > _PATIENCE_AFTER_BREAK_S and any(job.abandoned for job in held_by(index)):
                 self.workers[index].retiring = "was still stuck in an abandoned epoch"
                 self.group.kill(index)
-        if not any(job.abandoned for job in dispatch.out.values()):
+        if not any(job.abandoned for job in self._dispatch.out.values()):
             self._last_moved = {}

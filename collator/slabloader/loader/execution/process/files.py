@@ -13,7 +13,6 @@ import weakref
 from typing import Any
 
 from slabloader.introspect.walk import held
-from slabloader.loader.checks.base import roots_of
 from slabloader.loader.config import Config
 from slabwatch.workers import offsets
 
@@ -22,7 +21,7 @@ _SHARED_UNTIL_A_SEEK = weakref.WeakSet[io.FileIO]()
 
 
 def shared_files(config: Config) -> set[int]:
-    """The descriptors whose offsets the workers share when they start."""
+    """Returns the descriptors whose offsets the workers share when they start."""
     files, has_lock = _unbuffered_and_lock(config)
     if not has_lock:
         if config.workers == 1:
@@ -32,7 +31,7 @@ def shared_files(config: Config) -> set[int]:
 
 
 def unbuffered(config: Config) -> set[int]:
-    """The descriptors of the dataset's files whose offset alone says where reading goes on."""
+    """Returns the descriptors of the dataset's files whose offset alone says where reading goes on."""
     return {file.fileno() for file in _unbuffered_and_lock(config)[0]}
 
 
@@ -53,7 +52,7 @@ def _unbuffered_and_lock(config: Config) -> tuple[list[io.FileIO], bool]:
     def is_wanted(value: Any) -> bool:
         return type(value) in (io.FileIO, io.BufferedReader) or _is_of_multiprocessing(value)
 
-    found = held(roots_of(config), is_wanted)
+    found = held(config.roots(), is_wanted)
     # A buffer's raw file is no unbuffered one, and the lock inside a Value or a Queue guards no file.
     parts = gc.get_referents(*found)
     inner = {*map(id, parts), *(id(each) for part in parts if type(part) is dict for each in part.values())}

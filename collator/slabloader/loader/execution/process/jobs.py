@@ -11,11 +11,16 @@ from slabloader.loader.config import Config
 from slabloader.loader.execution.autoscale import Autoscaler
 from slabloader.loader.execution.process._work_table import WorkTable
 from slabloader.loader.execution.process.memory_limits import Window
-from slabloader.loader.execution.process.parts import PartReply, SharedBatch, Splitter, layout_of
-from slabloader.loader.execution.process.protocol import (
-    Dispatch,
+from slabloader.loader.execution.process.parts import (
+    PartReply,
     Piece,
     QueuedTask,
+    SharedBatch,
+    Splitter,
+    layout_of,
+)
+from slabloader.loader.execution.process.protocol import (
+    Dispatch,
     WorkerHandle,
     slice_indices,
 )
@@ -27,7 +32,8 @@ from slabwatch.workers import Exited
 _BATCH = Outcome.BATCH
 
 
-class Jobs(Dispatch):
+class Jobs(Dispatch[Piece]):
+    shares_jobs = True
     epoch = 0  # This is the serial number of the latest BeginEpoch.
 
     def __init__(
@@ -64,11 +70,8 @@ class Jobs(Dispatch):
     def _posted(self, job: Piece) -> Piece:
         assert job.task is not None
         key, position, is_guess = job.task.place
-        job.serial, job.epoch, job.place = (
-            next(self.serials),
-            self.epoch,
-            (key, position + job.start, is_guess),
-        )
+        job.serial, job.epoch = next(self.serials), self.epoch
+        job.place = key, position + job.start, is_guess
         job.slot = self.table.post(job.serial, job.task.priority, pickle.dumps(job.request()))
         self.out[job.serial] = job
         self.fresh += 1
@@ -84,7 +87,7 @@ class Jobs(Dispatch):
                 job.shared.is_haunted = True
 
     def hand_on(self, worker: WorkerHandle) -> None:
-        """No part is run twice at once."""
+        """A part is posted again only if its process is gone, so that no two write into one window."""
         for job in (job for job in self._left.pop(worker.index, ()) if job.serial in self.out):
             if job.shared is not None and job.shared.is_haunted:
                 self._load_whole(job.task)

@@ -14,11 +14,13 @@ import dataclasses
 import io
 import math
 import pickle
+import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from slabloader.loader.config import Config
-from slabloader.loader.execution.process.protocol import Piece, load_payload
+from slabloader.loader.execution.process.protocol import Indices, Job, load_payload
+from slabloader.loader.sampling.seeds import Place
 from slabloader.slabs._field import SMALL_BYTES, Field, received
 from slabloader.slabs._loans import blank, end_loan, lend
 from slabloader.slabs._pool import Pool
@@ -28,8 +30,41 @@ _SHORTEST_PART_S = 0.005  # A job costs the trainer and its worker about 1% of t
 Layout = list[tuple[int, tuple[int, ...]]]  # It has the code of each column's dtype, and a row's shape.
 
 
+class QueuedTask(Job):
+    """A batch under sample seeding. It is posted as one or several Pieces."""
+
+    is_posted = False
+
+    def __init__(self, number: int, rows: int, place: Place, priority: int) -> None:
+        super().__init__(number, None)
+        self.rows = rows  # This is 0 if it must be loaded whole.
+        self.place, self.priority = place, priority
+        self.jobs: list[Piece] = []  # They stay until it is answered.
+
+
+class Piece(Job):
+    """What one worker does of a QueuedTask: all of it, or the `rows` from `start` on."""
+
+    shared: "SharedBatch | None" = None
+    start = rows = slot = epoch = 0
+    place: tuple[int, int, bool]  # This is as it was posted.
+
+    def __init__(self, task: QueuedTask, indices: Indices) -> None:
+        super().__init__(task.number, indices)
+        self._task = weakref.ref(task)  # A cycle would keep an abandoned batch's slabs until a collection.
+        self.spares = task.spares
+
+    def request(self) -> tuple[Any, ...]:
+        part = self.shared and (self.start, self.rows, self.shared.loans)
+        return self.serial, self.number, self.indices, self.retry, self.spares, self.place, self.epoch, part
+
+    @property
+    def task(self) -> QueuedTask | None:
+        return None if self.abandoned else self._task()
+
+
 class PartReply(NamedTuple):
-    """Sent as a plain tuple. With no `outline`, such samples cannot be collated in parts."""
+    """It is sent as a plain tuple. With no `outline`, such samples cannot be collated in parts."""
 
     outline: bytes | None
     columns: list[tuple[int, tuple[int, ...], Any]]  # Field.travel gives these. In a window, Any is None.
@@ -37,7 +72,7 @@ class PartReply(NamedTuple):
 
 
 def freeze_outline(outline: Any) -> bytes:
-    """Equal for equal outlines, so that the trainer can compare them without running user code."""
+    """Equal outlines give equal bytes, so that the trainer can compare them without running user code."""
     file = io.BytesIO()
     pickler = pickle.Pickler(file)
     pickler.fast = True  # A memo would tell equal keys from identical ones.
@@ -68,7 +103,7 @@ class Splitter:
         return self.whole_for <= 0 and not is_quick
 
     def cuts(self, config: Config, rows: int, workers: int, slack: float) -> list[int]:
-        """The rows at which a batch's parts begin, if it may take as long as `slack` others.
+        """Returns the rows at which a batch's parts begin, if it may take as long as `slack` others.
 
         The sooner it is needed, the more workers share it. Far ahead, whole batches keep all of them busy.
         """
@@ -118,7 +153,7 @@ class SharedBatch:
         self.rows, self.running = rows, 0
         self.loans: list[Any] = []  # There is one for each column.
         self.layout: Layout | None = None  # The loans were made for this one.
-        self.is_haunted = False
+        self.is_haunted = False  # A worker that had a part was killed, but is not gone, and may still write.
         self._fields: list[Field | None] = []
 
     def lend(self, pool: Pool, layout: Layout, guardian: int) -> None:
@@ -138,7 +173,7 @@ class SharedBatch:
                 end_loan(field)
 
     def join(self, pool: Pool, parts: list[Piece]) -> Joined:
-        """For the parts that have samples, all with one outline. It closes the gaps of skipped samples."""
+        """The parts all have samples, and one outline. The gaps that skipped samples have left are closed."""
         replies = [PartReply._make(part.packed[0]) for part in parts]
         total, columns = sum(part.samples for part in parts), []
         for at, (code, row) in enumerate(layout_of(replies[0])):

@@ -18,25 +18,26 @@ A dataset that has a `state_dict` goes on from that state, and is spared those t
 import dataclasses
 import time
 import types
-from typing import Any, NamedTuple
+from typing import Any
 
 from slabloader.introspect.checksum import evidence
 from slabloader.introspect.code import is_library_code
+from slabloader.introspect.stored import attributes_of
 from slabloader.introspect.walk import held_by_path
 from slabloader.loader.config import Config
 from slabloader.loader.execution.process.protocol import (
     Evidence,
+    Proof,
     Request,
     Trail,
     decode_indices,
     decode_spares,
 )
-from slabloader.loader.execution.worker import BeginEpoch
 from slabloader.loader.fetch.fetcher import Fetcher
-from slabloader.loader.fetch.seeding import Place
 from slabloader.loader.progress import START
 from slabloader.loader.report import failures
 from slabloader.loader.sampling.randomness import Snapshot
+from slabloader.loader.sampling.seeds import Place
 
 _PAUSE = 200  # This many times the cost of a checksum passes before the next.
 _ALWAYS_FIRST = 2  # An epoch's first batches all get one, so that none is left from the epoch before.
@@ -46,7 +47,7 @@ _WHY = "The dataset or collate_fn keeps state, reads what has changed since, or 
 
 
 class Witness:
-    """In a worker: takes the evidence."""
+    """Takes the evidence, in a worker."""
 
     def __init__(self, config: Config, fetcher: Fetcher) -> None:
         self._config, self._fetcher, self._is_new = config, fetcher, True
@@ -69,7 +70,7 @@ class Witness:
         self._first_random = None
 
     def look(self, batch: Any) -> Evidence | None:
-        """None if none is due."""
+        """Returns None unless a checksum is due."""
         if not self._owed and time.perf_counter() < self._due:
             return None
         began = time.thread_time()
@@ -80,28 +81,19 @@ class Witness:
         return found, random, random is not None and not self._fetcher.is_replacement
 
 
-class Proof(NamedTuple):
-    """Sent to a new worker before its BeginEpoch. It answers with its objection and why it retires."""
-
-    serial: int  # What its heartbeat shows meanwhile. A death in a trial is blamed on that task.
-    begin: BeginEpoch
-    trail: Trail | None  # With None it is a trial of `lost`.
-    lost: tuple[Any, ...] | None  # This is a Request.
-
-
 @dataclasses.dataclass(frozen=True)
 class _NoBatch:
     reason: str
 
 
 class Prover:
-    """In the new worker. It leaves the generators as it found them."""
+    """Runs in the new worker, and leaves the generators as it found them."""
 
     def __init__(self, config: Config, fetcher: Fetcher, spares: list[Any]) -> None:
         self._config, self._fetcher, self._spares = config, fetcher, spares
 
     def objection(self, proof: Proof) -> str | None:
-        """Goes on from "Its replacement cannot go on for it: "."""
+        """Returns None if the proof holds, or else the end of the sentence in Decision.refusal()."""
         fetcher = self._fetcher
         fetcher.begin(proof.begin.epoch_config, lambda: self._spares)
         if not _needs_proof(self._config, fetcher):
@@ -173,13 +165,13 @@ class Prover:
         return {
             f"{path}.{name}": value
             for path, holder in held_by_path(self._fetcher.generators.roots, _is_the_programs).items()
-            for name, value in {**vars(type(holder)), **object.__getattribute__(holder, "__dict__")}.items()
+            for name, value in (vars(type(holder)) | attributes_of(holder)).items()
             if type(value) is int
         }
 
 
 def _needs_proof(config: Config, fetcher: Fetcher) -> bool:
-    """A stream brings its own."""
+    """A stream is confirmed by its replay, and a known dataset runs none of the user's code."""
     return not (config.is_stream or fetcher.is_known)
 
 

@@ -6,14 +6,12 @@ nothing. What may hold the user's objects is a pickle within the pickle, and is 
 
 import itertools
 import pickle
-import weakref
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from slabloader.loader.execution.executor import Task
 from slabloader.loader.execution.process._channel import Channel
 from slabloader.loader.execution.worker import BeginEpoch
 from slabloader.loader.fetch.fetcher import RetryPlan
-from slabloader.loader.fetch.seeding import Place
 from slabloader.loader.progress import START, Outcome, WorkerState
 from slabloader.loader.report.failures import Frozen
 from slabloader.loader.sampling.randomness import Snapshot
@@ -23,8 +21,8 @@ from slabloader.slabs.transport import pack
 from slabwatch.workers import Exited, WorkerGroup
 
 Indices = bytes | tuple[Any, ...]  # These are raw int64s, or a pickle and perhaps a range of its items.
-# A checksum, or None if nothing could be read. For a process's first batch, the generators that it found.
-# And whether that batch began all that this worker has ever loaded.
+# The first item is a batch's checksum, or None if nothing could be read. A process's first batch adds the
+# generators that it found, and whether no other process came before it in that worker's place.
 Evidence = tuple[int | None, Snapshot | None, bool]
 
 TRIAL_IS_OVER = "has ended its trial"  # A worker retires so if it has only loaded the lost batch twice.
@@ -50,6 +48,15 @@ class Trail(NamedTuple):
     state: WorkerState  # This is from before that batch.
     begin: BeginEpoch
     requests: list[tuple[Any, ...]]
+
+
+class Proof(NamedTuple):
+    """A new worker gets this before its BeginEpoch. It answers with its objection and why it retires."""
+
+    serial: int  # Its heartbeat shows this meanwhile, so a death in a trial is blamed on that task.
+    begin: BeginEpoch
+    trail: Trail | None  # With None it is a trial of `lost`.
+    lost: tuple[Any, ...] | None  # This is a Request.
 
 
 def encode_indices(indices: Any, batched: bool) -> Indices:
@@ -103,37 +110,7 @@ class Job(Task):
         return self.serial, self.number, self.indices, self.retry, self.spares
 
 
-class QueuedTask(Job):
-    """A batch under sample seeding. It is posted as one or several Pieces."""
-
-    is_posted = False
-
-    def __init__(self, number: int, rows: int, place: Place, priority: int) -> None:
-        super().__init__(number, None)
-        self.rows = rows  # This is 0 if it must be loaded whole.
-        self.place, self.priority = place, priority
-        self.jobs: list[Piece] = []  # They stay until it is answered.
-
-
-class Piece(Job):
-    """What one worker does of a QueuedTask: all of it, or the `rows` from `start` on."""
-
-    shared: Any = None  # It is a part of this SharedBatch.
-    start = rows = slot = epoch = 0
-    place: tuple[int, int, bool]  # This is as it was posted.
-
-    def __init__(self, task: QueuedTask, indices: Indices) -> None:
-        super().__init__(task.number, indices)
-        self._task = weakref.ref(task)  # A cycle would keep an abandoned batch's slabs until a collection.
-        self.spares = task.spares
-
-    def request(self) -> tuple[Any, ...]:
-        part = self.shared and (self.start, self.rows, self.shared.loans)
-        return self.serial, self.number, self.indices, self.retry, self.spares, self.place, self.epoch, part
-
-    @property
-    def task(self) -> QueuedTask | None:
-        return None if self.abandoned else self._task()
+AnyJob = TypeVar("AnyJob", bound=Job)
 
 
 class WorkerHandle:
@@ -145,7 +122,7 @@ class WorkerHandle:
         self.state = START  # Its last reply has left it here.
         self.is_running = self.channel.fd >= 0  # This also holds for one that is about to be replaced.
         self.trail: Trail | None = None
-        self.proof: Any = None  # It has yet to answer this Proof.
+        self.proof: Proof | None = None  # It has yet to answer this.
         self.untried: Job | None = None  # It died in this, and no trial has shown that that loads again.
         self.retiring: str | None = None  # This says why it ends.
         self.is_dismissed = False  # It was asked to end, and is not replaced then.
@@ -159,19 +136,20 @@ class WorkerHandle:
             self._backlogged.add(self.index)
 
 
-class Dispatch:
+class Dispatch(Generic[AnyJob]):
     """How a schedule's jobs reach the workers, as far as the Crew must know. It is used inside the gate."""
 
     guardian = 0  # This is the supervisor, in whose name slabs are lent.
+    shares_jobs = False  # Any worker may take any job, so the others can go on without a lost one.
 
     def __init__(self) -> None:
-        self.out: dict[int, Any] = {}  # These jobs are posted and not answered. The key is the serial number.
+        self.out: dict[int, AnyJob] = {}  # These are posted and not answered. The key is the serial number.
         self.serials = itertools.count(1)
 
-    def held_by(self, index: int) -> list[Any]:
+    def held_by(self, index: int) -> list[AnyJob]:
         raise NotImplementedError
 
-    def settle(self, job: Any, busy_s: float = 0.0) -> None:
+    def settle(self, job: AnyJob, busy_s: float = 0.0) -> None:
         """Is called for a job that has its outcome, or is abandoned and held by no process."""
         del self.out[job.serial]
 

@@ -14,8 +14,10 @@ from slabloader.loader.execution.process.protocol import Request, decode_indices
 from slabloader.loader.execution.process.worker import ProcessWorker, WorkerMain
 from slabloader.loader.execution.worker import BeginEpoch
 from slabloader.loader.fetch import heartbeat
-from slabloader.loader.fetch.seeding import Place
+from slabloader.loader.fetch.concurrent import Flight
+from slabloader.loader.fetch.map_fetcher import MapFetcher
 from slabloader.loader.progress import Outcome
+from slabloader.loader.sampling.seeds import Place
 from slabloader.slabs._field import SMALL_BYTES
 from slabloader.slabs._loans import borrow
 from slabloader.slabs.transport import pack
@@ -29,15 +31,16 @@ _UNJOINABLE = None, (), None  # This is a PartReply.
 class _Claim:
     priority: int
     job: Request
-    started: Any = None  # These are its samples, if they are in flight already.
+    started: list[Flight] | None = None  # These are its samples, if they are in flight already.
 
 
 class QueueWorker(ProcessWorker):
     """Under `concurrency` it claims further jobs while it waits for the last samples of one."""
 
-    _fetcher: Any
+    _fetcher: MapFetcher
 
     def __init__(self, main: WorkerMain, context: WorkerContext) -> None:
+        assert main.table is not None
         self._table, self._epoch, self._is_dismissed = main.table, 0, False
         self._claims: collections.deque[_Claim] = collections.deque()  # The first is in hand.
         super().__init__(main, context)

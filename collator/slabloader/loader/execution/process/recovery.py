@@ -24,7 +24,7 @@ from slabwatch import stacks
 from slabwatch.units import format_time
 from slabwatch.workers import Exited, Stalled
 
-# On top of max_retries. Something that kills every idle worker must not make a loop without end.
+# These come on top of max_retries. Something that kills every idle worker must not make an endless loop.
 _BLAMELESS_DEATHS = 10
 _DESCRIBE_S = 1.0
 _STUCK = ("stalled", "deadlocked")
@@ -36,7 +36,7 @@ _LONGEST_STEP_S = 1.0  # A longer wait was a stop of the whole job.
 def _activity(
     config: Config, event: Exited | Stalled, job: Job | None, spares: list[Any]
 ) -> tuple[str, str | None]:
-    """What a worker was doing, going by its heartbeat, and the dataset's description of that sample."""
+    """Says what a worker was doing, going by its heartbeat, and how the dataset describes that sample."""
     if event.heartbeat[heartbeat.TASK] == heartbeat.PROVING:
         return "loading again what an earlier worker had delivered", None
     if job is None:
@@ -150,7 +150,7 @@ class Decision:
             )
 
     def refusal(self, objection: str) -> failures.Frozen:
-        """The error for a replacement that has failed its proof."""
+        """Returns the error for a replacement that has failed its proof."""
         return self.error_with(
             f"Its replacement cannot go on for it: {objection}.\nTo go on could change or lose samples. If "
             'that does no harm, as with a mosaic buffer or unseeded noise, use on_worker_death="replace" '
@@ -188,7 +188,7 @@ class Probation:
         self._progress = [0] * len(workers)  # All workers stood here when this one last moved.
 
     def overdue(self, waited_s: float) -> failures.Frozen | None:
-        """The error, once the worker has stood still for too long."""
+        """Returns the error, once the worker has stood still for too long."""
         words = self.death.worker.heartbeat
         seen, self._seen = self._seen, (words[heartbeat.PID], words[heartbeat.PROGRESS])
         is_still = seen == self._seen and words[heartbeat.ALLOWANCE] > 0
@@ -207,7 +207,7 @@ class Probation:
         )
 
     def stuck_with_it(self) -> list[int]:
-        """The workers that have stood still as long, itself included."""
+        """Returns the workers that have stood still as long, itself included."""
         return [
             each.index
             for each, progress in zip(self._workers, self._progress, strict=True)
@@ -226,8 +226,8 @@ def _in_torchs_words(event: Exited) -> str:
     )
 
 
-def announce(config: Config, decisions: list[Decision], running: int) -> None:
-    """One warning for all workers that are replaced for the same reason."""
+def announce(config: Config, decisions: list[Decision], sharing: int) -> None:
+    """Gives one warning for all who are replaced for one reason. `sharing` workers can take any job."""
     replaced: dict[str, list[int]] = {}
     for each in (each for each in decisions if not (each.is_lost or each.is_routine)):
         what = "lost the supervisor, which was killed" if each.event.cause == "supervisor" else each.what
@@ -240,11 +240,7 @@ def announce(config: Config, decisions: list[Decision], running: int) -> None:
             f"{_condition(config)}."
         )
     lost = [each.error for each in decisions if each.is_lost and each.error]
-    if (
-        config.seeding == "sample"
-        and 0 < len(lost) < running
-        and not any(each.stops_all for each in decisions)
-    ):
+    if 0 < len(lost) < sharing and not any(each.stops_all for each in decisions):
         messages.warn(f"{failures.thaw(lost[0])}\nThe other workers go on without it.")
 
 

@@ -17,7 +17,7 @@ from slabloader.system.native import gate
 from slabwatch.workers import Exited
 
 
-class _Channels(Dispatch):
+class _Channels(Dispatch[Job]):
     """Each job belongs to one worker and its replacements, which get theirs in order on their channel."""
 
     def __init__(self, is_stream: bool) -> None:
@@ -55,16 +55,11 @@ class RoundRobin(Schedule):
         config, start = self._config, epoch.start
         self._depth = config.prefetch_factor * config.workers
         self._window = Window(config, self._pool, self._depth, self._depth)
-        self._channels, self._watches_all = (
-            _Channels(config.is_stream),
-            not config.in_order or config.timeout > 0,
-        )
-        main = WorkerMain(
-            ProcessWorker, WorkerSetup(config, start.base_seed, start.datapipe_seed), self._pool
-        )
-        return Crew(
-            main, config.workers, self._channels, self._window, self._stats, self._learned.start_methods
-        )
+        self._channels = channels = _Channels(config.is_stream)
+        self._watches_all = not config.in_order or config.timeout > 0
+        setup = WorkerSetup(config, start.base_seed, start.datapipe_seed)
+        main = WorkerMain(ProcessWorker, setup, self._pool)
+        return Crew(main, config.workers, channels, self._window, self._stats, self._learned.start_methods)
 
     def _open(self, epoch: Epoch) -> None:
         self._turn, self._loads = epoch.progress.turn, [0] * self._config.workers

@@ -19,8 +19,8 @@ from slabloader.loader.execution.process._work_table import WorkTable
 from slabloader.loader.execution.process.crew import LONGEST_WAIT_S, Crew
 from slabloader.loader.execution.process.jobs import Jobs
 from slabloader.loader.execution.process.memory_limits import Window, workers_that_fit
-from slabloader.loader.execution.process.parts import Splitter
-from slabloader.loader.execution.process.protocol import Job, QueuedTask, give_error
+from slabloader.loader.execution.process.parts import QueuedTask, Splitter
+from slabloader.loader.execution.process.protocol import Job, give_error
 from slabloader.loader.execution.process.queue_worker import DISMISSED, WAKE_UP, QueueWorker
 from slabloader.loader.execution.process.schedule import Schedule
 from slabloader.loader.execution.process.steering import Unwatchable, shared_contents
@@ -28,9 +28,11 @@ from slabloader.loader.execution.process.worker import WorkerMain
 from slabloader.loader.execution.worker import WorkerSetup
 from slabloader.loader.fetch import heartbeat
 from slabloader.loader.fetch.kinds import can_fill_in_parts
-from slabloader.loader.fetch.seeding import Place
 from slabloader.loader.progress import Epoch, WorkerState
 from slabloader.loader.sampling.index_sources import starts_over
+from slabloader.loader.sampling.order import EpochStart
+from slabloader.loader.sampling.seeded_order import SeededOrder
+from slabloader.loader.sampling.seeds import Place
 from slabloader.system.native import gate
 
 _LEAST_QUEUE = 32  # With so many batches, others can run past a sample that takes as long as a dozen steps.
@@ -112,7 +114,7 @@ class SharedQueue(Schedule):
         return [*super().pids(), self._jobs.guardian] if self._crew else []
 
     def _new_task(self, number: int, indices: Any) -> Job:
-        place = Place(self._epoch.key, self._epoch.source.position(number))
+        place = self._epoch.place(number)
         task, guessed = self._queued(number, indices, place), self._guessed
         if number < len(guessed) and task.outcome is None:
             guess = guessed[number]
@@ -129,8 +131,9 @@ class SharedQueue(Schedule):
 
     def _look_ahead(self) -> None:
         start, order = self._epoch.start, self._epoch.order
-        if not self._config.prefetch_next_epoch or self._guesses is not None or start.seeds is None:
+        if not self._config.prefetch_next_epoch or self._guesses is not None:
             return
+        assert isinstance(order, SeededOrder)
         guesses, obstacle = [], None if order.is_stock() else _ODD_SAMPLER
         try:
             self._shared = shared_contents(self._config)
@@ -139,12 +142,11 @@ class SharedQueue(Schedule):
         if obstacle is None:
             told = start.sampler_epoch
             told = told + 1 if told is not None and self._sampler_moves else told
-            source = order.guess(start.seeds, start.number + 1, told, self._depth)
-            key = order.key(start.seeds[0], start.number + 1)
+            coming = EpochStart(start.number + 1, sampler_epoch=told, seeds=start.seeds)
+            source, key = order.guess(coming, self._depth), order.key(coming)
             for number in range(min(source.drawn, self._depth)):
-                guesses.append(
-                    self._queued(number, source.get(number), Place(key, source.position(number), True))
-                )
+                place = Place(key, source.position(number), True)
+                guesses.append(self._queued(number, source.get(number), place))
         elif not self._has_warned:
             self._has_warned = True
             messages.warn(_CANNOT_GUESS.format(obstacle))
@@ -217,6 +219,7 @@ class SharedQueue(Schedule):
     def _wait(self, crew: Crew, task: Job, since: float) -> None:
         """A trainer that waits while a worker rests has earned a deeper window."""
         table, has_more = crew.main.table, self._waiting or self._guesses_posted < len(self._guesses or ())
+        assert table is not None
         is_held_back = self._window.can_deepen and has_more
         began, is_starved = time.perf_counter(), table.has_backlog()
         if is_held_back and began - since >= _GLANCE_S and table.resting(0, False) >= 0 and not is_starved:

@@ -13,10 +13,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import Sampler
 
+from slabloader.datasets.protocols import is_told_the_epoch
 from slabloader.introspect.walk import held
-from slabloader.loader.checks.base import roots_of
 from slabloader.loader.config import Config
 from slabloader.torch_internals import tensor_version
 
@@ -31,9 +30,9 @@ class Unwatchable(Exception):
 def shared_contents(config: Config) -> dict[int, Any]:
     """The result stays equal for as long as nothing is written to the shared memory of the dataset."""
     contents = {}
-    for holder in held(roots_of(config), _may_steer):
+    for holder in held(config.roots(), _may_steer):
         kind = type(holder)
-        if _is_told_the_epoch(kind):
+        if is_told_the_epoch(holder):
             raise Unwatchable(f"is told the epoch by {kind.__name__}.set_epoch")
         if issubclass(kind, BaseProxy):
             raise Unwatchable("reads from a multiprocessing.Manager")
@@ -45,11 +44,7 @@ def shared_contents(config: Config) -> dict[int, Any]:
 def _may_steer(value: Any) -> bool:
     """To want everything would let a long list of records use up the search."""
     kind = type(value)
-    return issubclass(kind, (torch.Tensor, np.ndarray, BaseProxy, *_BUFFERS)) or _is_told_the_epoch(kind)
-
-
-def _is_told_the_epoch(kind: type) -> bool:
-    return hasattr(kind, "set_epoch") and Sampler not in kind.__mro__
+    return issubclass(kind, (torch.Tensor, np.ndarray, BaseProxy, *_BUFFERS)) or is_told_the_epoch(value)
 
 
 def _content(value: Any) -> Any:

@@ -16,8 +16,8 @@ from slabloader.loader.execution.process._channel import Channel
 from slabloader.loader.execution.process._work_table import WorkTable
 from slabloader.loader.execution.process.files import take_own_offsets_on_seek
 from slabloader.loader.execution.process.memory_limits import MemoryLimit, RoomWaiter
-from slabloader.loader.execution.process.proof import Proof, Prover, Witness
-from slabloader.loader.execution.process.protocol import TRIAL_IS_OVER, Evidence, decode_indices
+from slabloader.loader.execution.process.proof import Prover, Witness
+from slabloader.loader.execution.process.protocol import TRIAL_IS_OVER, Evidence, Proof, decode_indices
 from slabloader.loader.execution.worker import BUSY_S, BeginEpoch, Worker, WorkerSetup
 from slabloader.loader.fetch import heartbeat
 from slabloader.loader.fetch.fetcher import RetryPlan
@@ -38,7 +38,7 @@ class WorkerMain:
     was_pickled = False
 
     def __init__(
-        self, kind: "type[ProcessWorker]", setup: WorkerSetup, pool: Pool, table: Any = None
+        self, kind: "type[ProcessWorker]", setup: WorkerSetup, pool: Pool, table: WorkTable | None = None
     ) -> None:
         self._kind, self.setup, self.pool, self.table = kind, setup, pool, table
 
@@ -59,13 +59,8 @@ class WorkerMain:
         assert is_spawning()
         self.was_pickled = True
         (fd, *owner), duplicate = self.pool.handle, multiprocessing.reduction.DupFd
-        return _attached, (
-            self._kind,
-            self.setup,
-            duplicate(fd),
-            owner,
-            self.table and duplicate(self.table.fd),
-        )
+        table = self.table and duplicate(self.table.fd)
+        return _attached, (self._kind, self.setup, duplicate(fd), owner, table)
 
 
 def _attached(
@@ -93,13 +88,11 @@ class ProcessWorker(Worker):
         setup, pool = main.setup, main.pool
         self._pool, self._channel, self._nbytes = pool, Channel(context.fd, True), 0
         context.heartbeat[heartbeat.PID] = os.getpid()
-        # With no cycle, so that a stream's `finally` runs when serve() returns.
+        # There must be no cycle, so that a stream's `finally` runs when serve() returns.
         is_needed = functools.partial(type(self)._is_needed, weakref.proxy(self))
         self._sent: list[tuple[int, int, int]] = []
-        pool.sent, pool.wait_for_room = (
-            self._sent,
-            RoomWaiter(setup.config, pool, context.heartbeat, is_needed),
-        )
+        pool.sent = self._sent
+        pool.wait_for_room = RoomWaiter(setup.config, pool, context.heartbeat, is_needed)
         limit = setup.config.worker_memory_limit
         self._memory_limit = None if limit is None else MemoryLimit(limit)
         began = time.perf_counter()
@@ -115,7 +108,7 @@ class ProcessWorker(Worker):
         return self._is_proving or self._heartbeat[heartbeat.AWAITED] == self._heartbeat[heartbeat.TASK]
 
     def serve(self) -> bool:
-        """True if it retires, and false if the loader closes."""
+        """Returns True if it retires, and False if the loader closes."""
         words = self._heartbeat
         while not words[heartbeat.STOP] and (frame := self._channel.receive()) is not None:
             message = pickle.loads(frame)
