@@ -81,7 +81,7 @@ def compared(dataset, batch_size=4, seed=0, ours=None, **options):
     with slabloader.DataLoader(dataset, batch_size, **options, **ours or {}) as loader:
         mine = epoch(loader, seed)
         if mine != theirs:  # Pytest would take minutes to show how the bytes differ.
-            raise AssertionError(f"other batches or draws than torch's, for {dataset}")
+            raise AssertionError(f"other batches or draws than torch's, for {vars(dataset).get('transform')}")
         return reasons(loader)
 
 

@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
+import gc
 import subprocess
 import sys
 import threading
+import weakref
 
 import pytest
 import torch
@@ -173,6 +175,31 @@ def test_an_argument_that_only_the_library_refuses(folder, name, value):
     assert "raises" in compared(dataset)["ImageFolder"]
 
 
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [v1.RandomCrop(22, pad_if_needed=True, fill="red", padding_mode="edge"), v1.ToTensor()],
+        [v1.RandomCrop(22, pad_if_needed=True, fill=""), v1.ToTensor()],
+        [v2.ToImage(), v2.RandomCrop(22, pad_if_needed=True, fill=(1, 2, 3), padding_mode="edge")],
+        [v1.Resize((8, 8)), v2.ToImage(), v1.RandomHorizontalFlip(0.02), v1.RandomVerticalFlip(0.02)],
+    ],
+)
+def test_what_only_rare_samples_show(folder, steps):
+    """The first three raise for a small picture, and the last changes its type when it flips."""
+    dataset = datasets.ImageFolder(folder, v1.Compose(steps))
+    compared(dataset, 1)
+    compared(ConcatDataset([dataset] * 5), collate_fn=as_seen)
+
+
+def test_a_transform_goes_with_its_dataset(folder):
+    dataset = datasets.ImageFolder(folder, usual())
+    transform = weakref.ref(dataset.transform)
+    assert is_fast(compared(dataset))
+    del dataset
+    gc.collect()
+    assert transform() is None
+
+
 def test_an_unknown_version_is_left_alone(folder, monkeypatch):
     monkeypatch.setattr(torchvision, "__version__", "1.4.0+cpu")
     assert "torchvision is 1.4.0+cpu" in compared(datasets.ImageFolder(folder, usual()))["ImageFolder"]
@@ -188,6 +215,7 @@ def break_rendering(monkeypatch):
         stock = Chain.render
         monkeypatch.setattr(Chain, "render", render)
 
+    monkeypatch.setattr(self_check, "_verdicts", {})
     return break_it
 
 
@@ -208,15 +236,16 @@ def test_verify(folder, break_rendering, collate_fn):
 
 
 def test_workers_inherit_the_self_check(folder, monkeypatch, tmp_path):
-    def check(*arguments):
+    def objection(*arguments):
         with (tmp_path / "log").open("a") as log:
             log.write("checked\n")
         return stock(*arguments)
 
-    stock, dataset = self_check.check, datasets.ImageFolder(folder, usual())
-    monkeypatch.setattr(self_check, "check", check)
+    stock = self_check._objection
+    monkeypatch.setattr(self_check, "_verdicts", {})
+    monkeypatch.setattr(self_check, "_objection", objection)
     for _ in range(2):
-        assert is_fast(compared(dataset, num_workers=2))
+        assert is_fast(compared(datasets.ImageFolder(folder, usual()), num_workers=2))
     assert (tmp_path / "log").read_text() == "checked\n"
 
 

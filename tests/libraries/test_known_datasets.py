@@ -73,6 +73,13 @@ def test_padding_after_the_conversion(library, mode):
     assert is_fast(found) if mode == "reflect" else "no pixel can have" in found["RandomCrop"]
 
 
+@pytest.mark.parametrize("second", [True, 1.5, torch.tensor([2]), np.uint64(2), 2**70], ids=repr)
+def test_any_index_in_mid_batch(folder, second):
+    dataset = datasets.ImageFolder(folder, usual())
+    for each in (dataset, Subset(dataset, np.arange(12))):
+        compared(each, 1, batch_sampler=[[1, second], [1, 2]])
+
+
 def test_imagenet(folder):
     dataset = datasets.ImageFolder(folder, usual())
     dataset.__class__ = datasets.ImageNet

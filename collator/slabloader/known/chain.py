@@ -39,6 +39,8 @@ class Chain:
         self.moves = (*draft.moves, Move("end_stage"))
         self.draws = any(move.kind in _DRAWING for move in self.moves)
         self.has_one_stage = len(draft.stages) == 1
+        # Two chains with the same key do the same, and so do their transforms.
+        self.key = tuple(draft.calls), self.moves, self.dtype, table.tobytes()
         # Whether the library's tensor has its channels last, for each history that has been seen to tell.
         self.layouts: dict[int, bool] = {}
         self._planner, self._last = Planner(self.moves), len(draft.stages) - 1

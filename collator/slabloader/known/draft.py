@@ -50,6 +50,8 @@ class Draft:
     def __init__(self, channels: int) -> None:
         self.channels, self.guard = channels, Guard()
         self.steps: list[Step] = []
+        # The code and the arguments of each step. A library may refuse some that make no difference to us.
+        self.calls: list[tuple[Any, ...]] = []
         self.moves: list[Move] = []
         self.stages = [Stage()]
         self.draw_box: DrawBox | None = None
@@ -88,16 +90,19 @@ class Draft:
 
     def read(self, step: Any, kernels: Kernels, but: str | None = None) -> dict[str, Any]:
         """The step's arguments, once it is sure that calling it runs its library's code and nothing else."""
-        kind = type(step)
         self.guard.arguments(step, but)
-        self.guard.include(code_of(kind, "__call__", kernels))
+        codes = [code_of(type(step), "__call__", kernels)]
         if isinstance(step, torch.nn.Module):
-            self.guard.include(code_of(kind, "forward", kernels))
+            codes.append(code_of(type(step), "forward", kernels))
             for hooks in global_module_hooks():
                 self.guard.contents(hooks)
                 if hooks:
                     raise Declined("a hook is registered for all modules")
-        return self.guard.state(step)
+        for code in codes:
+            self.guard.include(code)
+        arguments = self.guard.state(step)
+        self.calls.append((*codes, *(_text_of(value) for name, value in arguments.items() if name != but)))
+        return arguments
 
     def convert(self, step: Callable[[Any], Any]) -> None:
         """For a step that gives each value a new one, which follows from that value and its channel alone."""
@@ -180,6 +185,11 @@ class Draft:
     def end_stage(self) -> None:
         self.moves.append(Move("end_stage"))
         self.stages.append(Stage())
+
+
+def _text_of(argument: Any) -> str:
+    """A tensor's numbers are in the moves or the table, and take long to print."""
+    return str(argument.shape) if isinstance(argument, torch.Tensor) else f"{type(argument)} {argument!r}"
 
 
 def sizes(values: Sequence[Any], least: int = 1) -> tuple[int, ...]:

@@ -4,7 +4,9 @@ Nothing is drawn for real until a sample or a batch is finished. So whenever any
 own __getitem__ does the work, and raises what it raises.
 """
 
+import functools
 import math
+import weakref
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,8 +32,9 @@ DECODING = "JPEG decoding"  # its name among the steps
 NOT_KNOWN = "it is not a dataset that slabloader knows"
 _KEPT_CHAINS = 16
 
-# The latest, by the id of the transform, which each one's guard keeps alive. Forked workers inherit them.
-_chains: dict[Any, Chain] = {}
+# The latest, by the id of the transform, which each one's guard keeps alive. So each goes with its dataset,
+# to which it has a weak reference. Forked workers inherit them.
+_chains: dict[Any, tuple[Chain, Any]] = {}
 
 
 class _Part(NamedTuple):
@@ -74,7 +77,7 @@ class Pictures(Plan):
                 raise Declined("with `concurrency`, several threads draw at once")
             if reason := why_torch_is_not_plain():
                 raise Declined(reason)
-            chain = _chain_of(transform, source, steps)
+            chain = _chain_of(dataset, transform, source, steps)
             if self._needs.shows_samples and not chain.layouts:
                 raise Declined("the program gets single samples, and these are views of larger tensors")
             self._parts[id(dataset)] = _Part(source, chain, target_transform, guard)
@@ -212,10 +215,10 @@ def _render(chain: Chain, picture: Any, drawn: Drawn, address: int, last: bool, 
         chain.render([decode_in_pillow(picture.data)], drawn, address, last, batch_bytes)
 
 
-def _chain_of(transform: Any, source: Arrays | Files, steps: list[Step]) -> Chain:
+def _chain_of(dataset: Any, transform: Any, source: Arrays | Files, steps: list[Step]) -> Chain:
     """Adds the transform's steps to `steps`, also if it raises Declined."""
     key = id(transform), source.channels, source.size
-    chain = _chains.pop(key, None)
+    chain, _ = _chains.pop(key, (None, None))
     if chain is not None and chain.guard.holds():
         steps += chain.steps
     else:
@@ -225,7 +228,8 @@ def _chain_of(transform: Any, source: Arrays | Files, steps: list[Step]) -> Chai
         if draft.is_declined:
             raise Declined(f"its step {next(name for name, why in steps if why)} is not")
         self_check.check(chain := Chain(draft), transform, source.size)
-    _chains[key] = chain
+    # The callback is all C: a Ctrl-C that lands in a Python one is swallowed.
+    _chains[key] = chain, weakref.ref(dataset, functools.partial(_chains.pop, key))
     for oldest in list(_chains)[:-_KEPT_CHAINS]:
         _chains.pop(oldest, None)
     return chain

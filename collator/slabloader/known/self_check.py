@@ -1,8 +1,7 @@
 """Before its first use, a chain must give what the program's own transform gives, for pictures of noise.
 
 That covers the arguments that this program uses, on this machine, and it needs no inputs for each step.
-A verdict is never carried over to another transform with the same moves, since the library may refuse
-arguments that make no difference to us. The engine has checked its own kernels. No global generator moves.
+The engine has checked its own kernels. No global generator moves.
 """
 
 from collections.abc import Callable
@@ -20,10 +19,25 @@ from slabloader.known.plan import Declined
 
 _SIZES = (37, 54), (61, 29), (40, 43)  # Pillow orders its passes by the shape, and a centre rounds to even.
 _ENOUGH_VALUES = 250_000  # which the library makes in a few milliseconds
+_MOST_REMEMBERED = 256
+
+# The layouts of each chain that has passed, or the reason why it has not. Forked workers inherit this.
+_verdicts: dict[Any, dict[int, bool] | str] = {}
 
 
 def check(chain: Chain, transform: Callable[[Any], Any], size: tuple[int, int] | None) -> None:
     """Raises Declined. `size` is that of all the dataset's pictures, if they have one."""
+    key = chain.key, size
+    if (verdict := _verdicts.get(key)) is None:
+        if len(_verdicts) >= _MOST_REMEMBERED:
+            _verdicts.clear()
+        verdict = _verdicts[key] = _objection(chain, transform, size) or chain.layouts
+    if isinstance(verdict, str):
+        raise Declined(verdict)
+    chain.layouts = verdict
+
+
+def _objection(chain: Chain, transform: Callable[[Any], Any], size: tuple[int, int] | None) -> str | None:
     noise, compared = np.random.default_rng(0), 0
     largest = max(max(move.whole, default=0) for move in chain.moves)
     sizes = [size] * len(_SIZES) if size else [*_SIZES, (largest + 5, largest + 18)]
@@ -43,17 +57,16 @@ def check(chain: Chain, transform: Callable[[Any], Any], size: tuple[int, int] |
         except Exception as error:
             if is_from_a_handler(error):
                 raise
-            raise Declined(f"its transform raises {type(error).__name__} in the self-check") from None
+            return f"its transform raises {type(error).__name__} in the self-check"
         finally:
             draws.give_up()
         chain.render([picture], drawn, (ours := chain.new_tensor(drawn, False)).data_ptr())
         draws_alike = draws.commit() and our_generator.get_state().equal(their_generator.get_state())
         if not (draws_alike and type(theirs) is chain.kind and is_same_tensor(ours, theirs)):
-            raise Declined("its transform gives other pixels or draws than ours in the self-check")
+            return "its transform gives other pixels or draws than ours in the self-check"
         chain.learn_layout(drawn, theirs)
         compared += ours.numel()
-    if not compared:
-        raise Declined("its transform does not suit the size of the pictures")
+    return None if compared else "its transform does not suit the size of the pictures"
 
 
 def is_same_tensor(ours: torch.Tensor, theirs: torch.Tensor) -> bool:

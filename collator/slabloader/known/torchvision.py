@@ -92,6 +92,13 @@ def read(step: Any, draft: Draft, but: str | None = None) -> dict[str, Any]:
     return arguments
 
 
+def _read_geometry(step: Any, draft: Draft) -> dict[str, Any]:
+    """The type that v1 returns for a subclass would depend on what it draws."""
+    if not (_is_v2(step) or draft.is_pillow or type(draft.values) is torch.Tensor):
+        raise Declined("it is a step of v1, and gets a tv_tensors.Image")
+    return read(step, draft)
+
+
 def _kernels(function: Any) -> list[Any]:
     """A function of v2 looks up its kernel by the type of the picture. Programs cannot replace these."""
     if (utils := sys.modules.get("torchvision.transforms.v2.functional._utils")) is None:
@@ -134,30 +141,30 @@ def _normalize(step: Any, draft: Draft) -> None:
 
 @_step("RandomHorizontalFlip")
 def _mirror(step: Any, draft: Draft) -> None:
-    draft.flip(COLUMNS, *numbers([read(step, draft)["p"]], 1))
+    draft.flip(COLUMNS, *numbers([_read_geometry(step, draft)["p"]], 1))
 
 
 @_step("RandomVerticalFlip")
 def _turn_over(step: Any, draft: Draft) -> None:
-    draft.flip(ROWS, *numbers([read(step, draft)["p"]], 1))
+    draft.flip(ROWS, *numbers([_read_geometry(step, draft)["p"]], 1))
 
 
 @_step("CenterCrop")
 def _center_crop(step: Any, draft: Draft) -> None:
-    draft.center_crop(_pair(read(step, draft)["size"]))
+    draft.center_crop(_pair(_read_geometry(step, draft)["size"]))
 
 
 @_step("Pad")
 def _pad(step: Any, draft: Draft) -> None:
-    arguments = read(step, draft)
+    arguments = _read_geometry(step, draft)
     draft.pad(_sides(arguments["padding"]), _padding(step, draft))
 
 
 @_step("RandomCrop")
 def _random_crop(step: Any, draft: Draft) -> None:
-    arguments = read(step, draft)
+    arguments = _read_geometry(step, draft)
     if (sides := arguments["padding"]) is not None:
-        if _is_v2(step) and isinstance(sides, list) and len(sides) == 4:  # It has reordered them.
+        if _is_v2(step) and isinstance(sides, list | tuple) and len(sides) == 4:  # It has reordered them.
             sides = sides[0], sides[2], sides[1], sides[3]
         draft.pad(_sides(sides), _padding(step, draft))
     if_needed = _padding(step, draft) if arguments["pad_if_needed"] else None
@@ -166,7 +173,7 @@ def _random_crop(step: Any, draft: Draft) -> None:
 
 @_step("Resize")
 def _resize(step: Any, draft: Draft) -> None:
-    arguments = read(step, draft)
+    arguments = _read_geometry(step, draft)
     size = arguments["size"]
     size = size if isinstance(size, list | tuple) and len(size) in (1, 2) else [size]
     draft.resize(size, arguments["max_size"], [_filter(step, draft)])
@@ -174,7 +181,7 @@ def _resize(step: Any, draft: Draft) -> None:
 
 @_step("RandomResizedCrop")
 def _random_resized_crop(step: Any, draft: Draft) -> None:
-    arguments = read(step, draft)
+    arguments = _read_geometry(step, draft)
     scale, ratio = numbers(arguments["scale"], 2), numbers(arguments["ratio"], 2)
     logarithms = arguments["_log_ratio"] if _is_v2(step) else torch.log(torch.tensor(ratio))
     draft.random_box(scale, numbers(logarithms.tolist(), 2), ratio)
@@ -209,15 +216,16 @@ def _padding(step: Any, draft: Draft) -> Padding:
         if list(step._fill) != ["others"]:
             raise Declined("its `fill` depends on the type of the picture")
         fill = step._fill["others"]
-    if mode in ("edge", "reflect", "symmetric"):
-        return mode, (0,) * draft.channels
-    if isinstance(fill, list | tuple) and not (draft.is_pillow or _is_v2(step)):
+    if mode not in ("constant", "edge", "reflect", "symmetric"):
+        raise Declined(f"its `padding_mode` is {mode!r}")
+    # The library judges a fill that it does not use too, and only once a picture needs padding.
+    if isinstance(fill, list | tuple) and not (draft.is_pillow or (_is_v2(step) and mode == "constant")):
         raise Declined("its `fill` for a tensor is not one number")
-    fill = list(fill) if isinstance(fill, list | tuple) else [fill or 0]
+    fill = list(fill) if isinstance(fill, list | tuple) else [0 if fill is None else fill]
     fill = numbers(fill * draft.channels if len(fill) == 1 else fill, draft.channels)
-    if mode != "constant" or not all(each in range(256) for each in fill):
+    if not all(each in range(256) for each in fill):
         raise Declined("its `fill` is not a byte for each channel")
-    return mode, tuple(map(int, fill))
+    return mode, tuple(map(int, fill)) if mode == "constant" else (0,) * draft.channels
 
 
 def filter_name(interpolation: Any) -> str:

@@ -15,6 +15,8 @@ from slabloader.loader.sampling.randomness import Generators
 from slabloader.slabs.backend import Pool, allocate
 from slabloader.torch_internals import handlers_are_stock
 
+_INTEGERS = {int, *(np.dtype(code).type for code in np.typecodes["AllInteger"])}
+
 
 def gives_whole_batches(config: Config) -> bool:
     """Whether a batch is so quick that several workers would gain nothing by sharing it."""
@@ -122,7 +124,7 @@ def _as_int64(indices: Any) -> Any:
     """None unless they are plain integers."""
     if type(indices) is memoryview and indices.format == "q" and indices.contiguous and len(indices):
         return np.frombuffer(indices, np.int64)
-    if type(indices) is list and indices and (type(indices[0]) is int or isinstance(indices[0], np.integer)):
+    if type(indices) is list and set(map(type, indices)) <= _INTEGERS:
         indices = np.array(indices)
     elif type(indices) is memoryview:
         indices = np.asarray(indices)
