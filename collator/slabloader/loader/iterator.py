@@ -174,8 +174,8 @@ class EpochIterator(BaseIterator):
                 after = epoch.progress.after(task.number, task.samples * is_batch, task.worker, task.state)
                 if not task.number % _FORGET_EVERY:
                     epoch.source.forget(epoch.earlier.undelivered(0) - 1)  # No state goes further back.
-                if task.diagnostics is not None:
-                    after = self._report(task, task.diagnostics, after)
+                if task.diagnostics is not None and (bad := self._report(task, task.diagnostics)):
+                    after = after._replace(bad_samples=after.bad_samples + bad)
                 elif is_batch:
                     break
                 if self._is_deliverable(task, after):
@@ -219,7 +219,8 @@ class EpochIterator(BaseIterator):
             )
         return batch
 
-    def _report(self, task: Task, diagnostics: Diagnostics, after: Progress) -> Progress:
+    def _report(self, task: Task, diagnostics: Diagnostics) -> int:
+        """Passes on what loading has found. Returns the number of bad samples."""
         self._epoch.bad_samples.add(task.number, diagnostics.bad)
         self._stats.note_fallbacks(diagnostics.fallbacks)
         if diagnostics.fast_samples:
@@ -227,7 +228,7 @@ class EpochIterator(BaseIterator):
         self._runtime.checks.weigh(diagnostics.evidence, task.value)
         while diagnostics.warnings:
             self._runtime.warn(diagnostics.warnings.pop(0))
-        return after._replace(bad_samples=after.bad_samples + len(diagnostics.bad))
+        return len(diagnostics.bad)
 
     def _is_deliverable(self, task: Task, after: Progress) -> bool:
         """If not, this moves past the task, and raises its error if it has one."""
