@@ -1,1 +1,1 @@
-"""Samples into slabs: the Collator, the layout of a batch, and padding."""
+"""Turns samples into batches in slabs. It has the Collator, the layout of a batch, and padding."""

@@ -1,4 +1,4 @@
-"""The collate_fn plug-in for torch's own DataLoader."""
+"""A Collator plugs into torch's own DataLoader as its collate_fn."""
 
 import collections
 import contextlib
@@ -27,8 +27,8 @@ from slabloader.slabs.spare import watcher
 from slabloader.system.native import warn_portable
 from slabloader.torch_internals import is_spawning
 
-_SEPARATOR = "\x1f"  # between field and reason in the name of a fallback's counter
-_FIELD_BYTES = 140  # leaves room for the reason in that name
+_SEPARATOR = "\x1f"  # It parts the field from the reason in the name of a fallback's counter.
+_FIELD_BYTES = 140  # This leaves room for the reason in that name.
 
 
 @functools.lru_cache(maxsize=1024)
@@ -37,7 +37,7 @@ def _counter_name(field: str, reason: str) -> str:
 
 
 class _Memory:
-    """A Collator's pools, as the watcher of spare slabs sees them."""
+    """Shows a Collator's pools to the watcher of spare slabs."""
 
     def __init__(self, shared: "PerProcessPool | None") -> None:
         self._shared = shared
@@ -99,7 +99,7 @@ class Collator:
         self.recipe = Recipe(self.fn, self.pad)
         self._worker_pid = 0
         self._portable_batches = 0
-        self._can_pin: bool | None = None  # asked at the first batch: a fork after that cannot use CUDA
+        self._can_pin: bool | None = None  # The first batch asks, since a fork after that cannot use CUDA.
         self._shared_pools = new_per_process_pool(pinner if self.pin_memory else None)
         self._memory = _Memory(self._shared_pools)
         if self._shared_pools is not None:
@@ -121,7 +121,7 @@ class Collator:
     def _local_pool(self, pins: bool) -> "Pool | None":
         if self._shared_pools is None:
             return None
-        if pins:  # after a fork, copy-on-write could part private memory from its pinned pages
+        if pins:  # After a fork, copy-on-write could part private memory from its pinned pages.
             return self._shared_pools.current()
         if (pool := self._memory.private) is None or not pool.usable_here:
             pool = self._memory.private = new_pool(shared=False)
@@ -139,11 +139,11 @@ class Collator:
             return self._collate(samples, self._local_pool(pins=False))
         batch = self._collate(samples, pool)
         if self.recipe.fn is not None:
-            # Copied now, since fn may reuse its buffers before the queue's thread gets to them. What
+            # It is copied now, since fn may reuse its buffers before the queue's thread gets to them. What
             # cannot be pickled stays as it is: a function around this one may still take it out.
             with contextlib.suppress(pickle.PicklingError, TypeError, AttributeError):
                 batch, nbytes = copy_to_slabs(batch, pool)
-                if LENT:  # with the first batch dropped, this is what fn has kept
+                if LENT:  # The first batch has been dropped, so fn has kept these.
                     batch, nbytes = copy_to_slabs(batch, pool, copies_lent=True)
                 pool.count("bytes", nbytes)
         return batch
@@ -184,7 +184,7 @@ class Collator:
         return stats
 
     def __getstate__(self) -> dict[str, Any]:
-        """The settings alone, and the pool only for a process that is being started."""
+        """Gives the settings alone, and the pool only to a process that is being started."""
         local = ("recipe", "_memory", "_shared_pools", "_worker_pid", "_portable_batches", "_can_pin")
         state = {name: value for name, value in vars(self).items() if name not in local}
         if self._shared_pools and is_spawning():

@@ -1,4 +1,4 @@
-"""What the compiled collator leaves to Python: odd types, odd containers, and the wording of errors."""
+"""The compiled collator leaves odd types, odd containers and the wording of errors to this module."""
 
 import copy
 import enum
@@ -32,7 +32,7 @@ class Kind(enum.Enum):
 
 
 class LengthMismatch(Exception):
-    """(found, expected), noted where it is seen and worded by `located`."""
+    """Has the length that was found and the one that was expected. `located` puts it into words."""
 
 
 def _handler_key(item: Any) -> Any:
@@ -83,7 +83,7 @@ def quoted(key: Any) -> str:
     return json.dumps(key, ensure_ascii=False) if isinstance(key, str) else repr(key)
 
 
-@functools.lru_cache(maxsize=1024)  # a fallback is named for every batch
+@functools.lru_cache(maxsize=1024)  # A fallback is named for every batch.
 def field_name(path: Path) -> str:
     return "batch" + "".join(f"[{quoted(key)}]" for key in path)
 
@@ -109,7 +109,7 @@ def nested_too_deeply(path: Path) -> NestingError:
 
 
 def located(error: Exception, path: Path, labels: Labels, row: int) -> Exception:
-    """The error to raise for one that was noted while a sample's container was read."""
+    """Returns the error to raise for one that was noted while a sample's container was read."""
     if isinstance(error, LengthMismatch):
         found, expected = error.args
         misfit = _misfit(path, labels, row, f"has length {found}", f"has {expected}")
@@ -124,7 +124,7 @@ def located(error: Exception, path: Path, labels: Labels, row: int) -> Exception
 
 
 def _description(item: Any) -> str:
-    """What decides whether an item can join a column."""
+    """Describes what decides whether an item can join a column."""
     name = type(item).__name__
     if isinstance(item, np.ndarray):
         return f"{name} of {item.dtype}"
@@ -169,7 +169,7 @@ def _explained(error: Exception, items: Sequence[Any], path: Path, labels: Label
 
 
 def reason(items: Sequence[Any]) -> str:
-    """Why these went to torch, for the statistics."""
+    """Says why these went to torch, for the statistics."""
     kind = type(items[0])
     if not (kind in (int, float) and is_stock_handler(kind)) and classify(items[0]) is Kind.OTHER:
         return f"a registered handler for {kind.__name__}"
@@ -181,7 +181,7 @@ def reason(items: Sequence[Any]) -> str:
 
 
 def collate_in_torch(items: Any, path: Path, labels: Labels) -> Any:
-    """Torch's own result for one field. Its errors gain the field and the sample."""
+    """Returns torch's own result for one field. Its errors gain the field and the sample."""
     try:
         return default_collate(items)
     except Exception as error:

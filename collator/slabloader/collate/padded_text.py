@@ -20,7 +20,7 @@ from slabloader.torch_internals import active_mode
 _STOCK_METHODS = "pad", "_pad", "_get_padding_truncation_strategies"
 _MASK = "attention_mask"
 _LABELS = "label", "label_ids"
-_agrees: dict[tuple[Any, ...], bool] = {}  # by the settings and the samples' keys
+_agrees: dict[tuple[Any, ...], bool] = {}  # The key is the settings and the samples' keys.
 
 
 def pads_text(fn: Any) -> bool:
@@ -43,7 +43,7 @@ def _is_stock(tokenizer: Any, method: str) -> bool:
 
 
 def pad_text(fn: Any, samples: Any, pool: "Pool | None") -> Any:
-    """None where the collator itself must run."""
+    """Returns None where the collator itself must run."""
     if type(samples) is not list or not samples or not isinstance(samples[0], Mapping) or active_mode():
         return None
     tokenizer = fn.tokenizer
@@ -54,7 +54,7 @@ def pad_text(fn: Any, samples: Any, pool: "Pool | None") -> Any:
         return None
     try:
         batch = _padded(samples, pool, names[0], _pads(names, fillers, side, fn.pad_to_multiple_of))
-    except Exception:  # the collator has its own words for these
+    except Exception:  # The collator has its own words for these.
         return None
     if batch is None or kind in _agrees:
         return batch
@@ -104,7 +104,7 @@ def _padded(samples: list[Any], pool: "Pool | None", ids: str, pads: dict[str, P
             continue
         elif kinds == {torch.Tensor} and not are_lists and column[0].is_floating_point():
             if len({(value.shape, value.dtype) for value in column}) > 1 or not column[0].numel():
-                return None  # after an empty first row, torch.tensor would drop the others
+                return None  # After an empty first row, torch.tensor would drop the others.
             batch[key] = torch.tensor([value.tolist() for value in column])
             continue
         elif kinds != {int} and (kinds != {torch.Tensor} or are_lists):

@@ -1,4 +1,4 @@
-"""What to pad and with what. The rows themselves are written by the compiled collator."""
+"""Says what to pad, and with what. The rows themselves are written by the compiled collator."""
 
 import dataclasses
 import functools
@@ -60,7 +60,7 @@ PadTree = Pad | dict[Any, Any]
 
 
 def pad_tree(pad: Mapping[Any, Any] | None) -> PadTree | None:
-    """The `pad` argument as nested dicts that follow the structure of a sample."""
+    """Turns the `pad` argument into nested dicts that follow the structure of a sample."""
     if pad is None:
         return None
     if not isinstance(pad, Mapping):
@@ -115,7 +115,7 @@ def is_whole(value: Any) -> bool:
 
 
 def filler(value: Any, dtype: torch.dtype, path: Path) -> bytes:
-    """The bytes of one padding item."""
+    """Returns the bytes of one padding item."""
     return _filler(value, repr(value), dtype, path)
 
 
@@ -143,7 +143,7 @@ def cannot_pad(row: torch.Tensor, path: Path) -> CollateError:
 
 
 def _holds_tensors(item: Any) -> bool:
-    kinds = set(map(type, item))  # far quicker than asking each number
+    kinds = set(map(type, item))  # This is far quicker than asking each number.
     if any(issubclass(kind, torch.Tensor) for kind in kinds):
         return True
     return (
@@ -152,13 +152,13 @@ def _holds_tensors(item: Any) -> bool:
 
 
 def _converted(item: Any) -> torch.Tensor:
-    if isinstance(item, np.ndarray):  # torch refuses negative strides and foreign byte order
+    if isinstance(item, np.ndarray):  # Torch refuses negative strides and foreign byte order.
         item = np.array(item, item.dtype.newbyteorder("="))
-    elif isinstance(item, list | tuple) and _holds_tensors(item):  # as_tensor would detach them
+    elif isinstance(item, list | tuple) and _holds_tensors(item):  # as_tensor would detach them.
         return torch.stack(list(map(_converted, item)))
     tensor = torch.as_tensor(item, device="cpu")
     if not tensor.numel() and isinstance(item, list | tuple):
-        np.array(item)  # refuses [[], [1]], whose second part torch drops
+        np.array(item)  # This refuses [[], [1]], whose second part torch drops.
     return tensor
 
 
@@ -175,7 +175,7 @@ def _as_tensor(item: Any, where: str) -> torch.Tensor:
 
 
 def as_uniform_tensors(items: list[Any], path: Path, labels: Labels) -> list[torch.Tensor]:
-    """Plain tensors of one dtype. An empty row, such as `[]`, takes the others' dtype and columns."""
+    """Makes plain tensors of one dtype. An empty row, such as `[]`, takes the others' dtype and columns."""
     name = field_name(path)
     tensors = [_as_tensor(item, f"{name}: {sample_name(labels, row)}") for row, item in enumerate(items)]
     rows = [row for row, tensor in enumerate(tensors) if len(tensor)]
@@ -204,7 +204,7 @@ def as_uniform_tensors(items: list[Any], path: Path, labels: Labels) -> list[tor
 def pad_in_torch(
     rows: list[torch.Tensor], pad: Pad, path: Path
 ) -> tuple[torch.Tensor, dict[Any, torch.Tensor]]:
-    """The batch of uniform rows, and the fields beside it. Autograd sees every step."""
+    """Returns the batch of uniform rows, and the fields beside it. Autograd sees every step."""
     filler(pad.value, rows[0].dtype, path)
     lengths = torch.tensor([len(row) for row in rows], device="cpu")
     width = -(-int(lengths.max()) // pad.multiple_of) * pad.multiple_of

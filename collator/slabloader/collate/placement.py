@@ -23,17 +23,17 @@ from slabloader.slabs.backend import CAN_GROW, DTYPES, LENT, SMALL_BYTES, Pool, 
 from slabloader.slabs.subclasses import is_ordinary_subclass
 from slabloader.torch_internals import Interception, active_mode, replace_shared_allocator, without_subclasses
 
-_BYTES_PER_CALL = 64 << 10  # an intercepted call costs about as much as copying this
-_PAUSE = 64  # batches without interception, after one in which it did not pay
-_MOST_DROPPED = 2  # results in one call, beyond one for each that it still has
+_BYTES_PER_CALL = 64 << 10  # An intercepted call costs about as much as copying this.
+_PAUSE = 64  # So many batches go without interception, after one in which it did not pay.
+_MOST_DROPPED = 2  # A call may drop so many results, beyond one for each that it still has.
 _in_worker = False
 
 
 class _Thread(threading.local):
     pool: "Pool | None" = None
     calls = nbytes = placed = pause = 0
-    stacked: tuple[Sequence[Any], torch.Tensor] | None = None  # rows, and the tensor that they view
-    forked: Sequence[tuple[Any, bytes]] = ()  # during a fork, each lent field and its contents
+    stacked: tuple[Sequence[Any], torch.Tensor] | None = None  # These rows view that tensor.
+    forked: Sequence[tuple[Any, bytes]] = ()  # During a fork, this has each lent field and its contents.
 
 
 _this = _Thread()
@@ -65,7 +65,7 @@ def lend(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def lend_all(batch: Any, depth: int = 0) -> None:
-    """For a batch that the program's code gets next. The containers are those that collation makes."""
+    """Lends a batch that the program's code gets next. It looks into the containers that collation makes."""
     if not _in_worker or depth > MAX_DEPTH:
         return
     if isinstance(batch, torch.Tensor) and is_ordinary_subclass(type(batch)):
@@ -94,7 +94,7 @@ def _empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor | None:
 
 
 def _is_in_c_order(tensor: torch.Tensor) -> bool:
-    """Whether torch would surely not keep a channels-last layout for it."""
+    """Tells whether torch would surely not keep a channels-last layout for it."""
     return tensor.ndim not in (4, 5) or tensor.stride(1) > tensor.stride(-1)
 
 
@@ -124,7 +124,7 @@ def _cat(tensors: list[torch.Tensor], dim: int = 0) -> torch.Tensor | None:
 def _clone(tensor: torch.Tensor, **options: Any) -> torch.Tensor | None:
     _this.calls += 1
     if options or tensor.requires_grad or not tensor.is_contiguous() or 1 in tensor.shape:
-        return None  # an axis of size 1 can have any stride, and a clone keeps it
+        return None  # An axis of size 1 can have any stride, and a clone keeps it.
     out = _empty(tensor.shape, tensor.dtype)
     return out if out is None else out.copy_(tensor)
 
@@ -187,7 +187,7 @@ def stacking(pool: "Pool | None", rows: Sequence[Any], whole: torch.Tensor | Non
 
 
 def begin_lending() -> None:
-    """For workers alone: elsewhere there is no second copy to save."""
+    """Only workers call this, since elsewhere there is no second copy to save."""
     global _in_worker
     if LENT is not None and not _in_worker:
         os.register_at_fork(

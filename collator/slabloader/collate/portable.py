@@ -1,4 +1,4 @@
-"""The Builder for platforms that have no compiled collator: torch stacks each field.
+"""On platforms that have no compiled collator, this Builder has torch stack each field.
 
 It reads a sample's containers, and copies its values, at the same moments as the compiled one. So both give
 the same batch, or the same error, when a dataset writes its next sample into the same objects.
@@ -18,7 +18,7 @@ _IMMUTABLE = (int, float, str)
 
 
 class Builder:
-    """One batch of at most `capacity` samples. With `streaming`, a sample may change once it is added."""
+    """Builds a batch of up to `capacity` samples. With `streaming`, a sample may change once added."""
 
     def __init__(self, pool: None, capacity: int, pad: PadTree | None, streaming: bool) -> None:
         self._capacity, self._pad = capacity, pad
@@ -63,7 +63,7 @@ def stack_natively(pool: None, tensors: Any) -> None:
 
 
 class _Node:
-    """One place in the structure of a sample. An error waits for finish(), which keeps torch's order."""
+    """Stands for one place in a sample's structure. An error waits for finish(), to keep torch's order."""
 
     path: Path
     error: tuple[Exception, int] | None = None
@@ -108,13 +108,13 @@ class _Padded(_Leaf):
     def build(self, labels: Labels) -> torch.Tensor:
         rows = padding.as_uniform_tensors(self.items, self.path, labels)
         if padding.is_whole(self._pad.value) and all(type(item) is list and not item for item in self.items):
-            rows = [row.long() for row in rows]  # lists are taken for ints until something says otherwise
+            rows = [row.long() for row in rows]  # Lists are taken for ints until something says otherwise.
         values, self.beside = padding.pad_in_torch(rows, self._pad, self.path)
         return values
 
 
 class _Keyed(_Node):
-    """Any mapping: as in torch, the first sample's keys are looked up in every other."""
+    """Takes any mapping. As in torch, the first sample's keys are looked up in every other."""
 
     def __init__(self, path: Path, first: Any, children: dict[Any, _Node]) -> None:
         self.path, self._first, self._children = path, first, children
@@ -139,7 +139,7 @@ class _Keyed(_Node):
 
 
 class _Positional(_Node):
-    """Any sequence. A namedtuple is `named`: torch cuts it to its shortest sample, with no check."""
+    """Takes any sequence. A namedtuple is `named`: torch cuts it to its shortest sample, with no check."""
 
     def __init__(self, path: Path, first: Any, children: list[_Node], named: bool) -> None:
         self.path, self._first, self._children, self._named = path, first, children, named

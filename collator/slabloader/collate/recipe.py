@@ -1,4 +1,4 @@
-"""How samples become a batch. The Collator and the DataLoader both go through this."""
+"""A Recipe says how samples become a batch. The Collator and the DataLoader both go through this."""
 
 import functools
 import inspect
@@ -23,7 +23,7 @@ from slabloader.torch_internals import (
     warn_of_missing_names,
 )
 
-WHOLE_BATCH, OWN_FUNCTION = "batch", "collate_fn "  # a fallback's field, and how its reason begins
+WHOLE_BATCH, OWN_FUNCTION = "batch", "collate_fn "  # A custom function's fallback has this field and prefix.
 
 
 class Recipe:
@@ -38,7 +38,7 @@ class Recipe:
 
     @property
     def bypass(self) -> str | None:
-        """The reason to give in `fallbacks`, if the user's function runs in the place of our collator."""
+        """This is the reason in `fallbacks`, if the user's function runs in the place of our collator."""
         if self.fn is None or self.fn is default_convert or pads_text(self.fn):
             return None
         fn = self.fn.func if isinstance(self.fn, functools.partial) else self.fn
@@ -47,16 +47,16 @@ class Recipe:
     def collate(
         self, samples: Any, pool: "Pool | None", labels: Labels = None, bare: bool = False
     ) -> tuple[Any, Builder | None]:
-        """The batch, and the Builder that knows about it, unless another function made it."""
+        """Returns the batch, and the Builder that knows about it, unless another function made it."""
         if self.fn is not None:
             padded = pad_text(self.fn, samples, pool) if pads_text(self.fn) else None
             return call_collate(self.fn, samples, pool) if padded is None else padded, None
-        if not isinstance(samples, list | tuple):  # what __getitems__ returns can be anything
+        if not isinstance(samples, list | tuple):  # What __getitems__ returns can be anything.
             if self.pad is None:
                 return default_collate(samples), None
             samples = list(samples)
         elif type(samples) is list and samples and type(samples[0]) is str and self.pad is None:
-            return default_collate(samples), None  # which is the list itself
+            return default_collate(samples), None  # That is the list itself.
         builder = Builder(pool, len(samples), self.pad, False)
         builder.extend(samples)
         return builder.finish(labels, bare), builder
@@ -85,7 +85,7 @@ def stack_into(pool: "Pool | None") -> None:
         if stacked is not None:
             return lend(stacked)
         stacked = stack_in_torch(batch)
-        if stacked.requires_grad and type(stacked) is not torch.Tensor:  # the transport lets these pass
+        if stacked.requires_grad and type(stacked) is not torch.Tensor:  # The transport lets these pass.
             raise RuntimeError(HAS_HISTORY)
         return _as_in_a_worker(stacked, batch[0].dtype) if isinstance(stacked, torch.Tensor) else stacked
 

@@ -17,7 +17,7 @@ from slabloader.errors import CollateError
 from slabloader.slabs.subclasses import as_subclass
 from slabloader.torch_internals import tensor_version, without_subclasses
 
-Watched = dict[int, tuple[int, int]]  # by row: where its tensor lies, and how often that had been changed
+Watched = dict[int, tuple[int, int]]  # A row has its tensor's address, and how often that had changed.
 _HOLD_BUFFERS = (list, np.ndarray, torch.Tensor)
 
 
@@ -52,19 +52,19 @@ def _snapshot_of_tensor(tensor: torch.Tensor, row: int, watched: Watched) -> tor
     if tensor.is_cpu and (kind is torch.Tensor or _is_storage_and_attributes(kind)):
         copy = tensor.clone()
         return as_subclass(copy, kind, vars(tensor)) if kind is not torch.Tensor or vars(tensor) else copy
-    with contextlib.suppress(LookupError, RuntimeError):  # an inference tensor counts no changes
+    with contextlib.suppress(LookupError, RuntimeError):  # An inference tensor counts no changes.
         watched[row] = _place(tensor), tensor_version(tensor)
     return tensor
 
 
 def _place(tensor: torch.Tensor) -> int:
-    with contextlib.suppress(RuntimeError):  # it has no storage
+    with contextlib.suppress(RuntimeError):  # It may have no storage.
         return tensor.data_ptr() or id(tensor)
     return id(tensor)
 
 
 def restored(item: Any, noted: bytes, path: Path, labels: Labels, row: int) -> Any:
-    """A copy of an array or a tensor that has been overwritten, with the bytes that it had."""
+    """Copies an array or a tensor that has been overwritten, with the bytes that it had."""
     copy = snapshot(item, row, {})
     with without_subclasses():
         if copy is item or copy.nbytes != len(noted):

@@ -14,12 +14,12 @@ def _words(address: int, count: int) -> list[int]:
 
 
 def _find(addresses: list[int], values: list[int], limit: int) -> int:
-    """The first word at which each of these objects holds its value, or 0."""
+    """Returns the first word at which each of these objects holds its value, or 0."""
     return next((at for at in range(limit) if [_words(each, at + 1)[at] for each in addresses] == values), 0)
 
 
 def probe() -> tuple[int, int, int, int]:
-    """A tensor_layout. All zero unless every word is found."""
+    """Returns the fields of a tensor_layout. All are zero unless every word is found."""
     with torch.inference_mode(False):
         plain, tracked = (torch.zeros(2, dtype=torch.complex64, device="cpu") for _ in range(2))
         samples = [plain, plain.conj(), plain.conj().imag, tracked]
@@ -27,7 +27,7 @@ def probe() -> tuple[int, int, int, int]:
         if not all(impls + keys):
             return 0, 0, 0, 0
         impl_at = _find(list(map(id, samples)), impls, torch.Tensor.__basicsize__ // 8)
-        keys_at = _find(impls, keys, _MOST_IMPL_WORDS)  # they come last, so nothing is read past them
+        keys_at = _find(impls, keys, _MOST_IMPL_WORDS)  # They come last, so nothing is read past them.
         before = _words(impls[3], keys_at)
         tracked.requires_grad_()
     changed = [at for at, word in enumerate(_words(impls[3], keys_at)) if word and not before[at]]

@@ -20,7 +20,7 @@ _PROGRAM = (
     *(type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, types.MethodType),
     *(types.FrameType, types.GeneratorType, torch.nn.Module, torch.utils.data.Dataset),
 )
-_MAPPINGS = (dict, collections.UserDict)  # their own `to`, if any, is only a loop over their values
+_MAPPINGS = (dict, collections.UserDict)  # Their own `to`, if any, is only a loop over their values.
 _BUILT_IN = frozenset({
     *(dict, collections.OrderedDict, collections.defaultdict, list, set, collections.deque),
     *(tuple, frozenset, types.MappingProxyType, types.SimpleNamespace, np.ndarray, object),
@@ -28,7 +28,7 @@ _BUILT_IN = frozenset({
 
 
 def _edges(root: Any, is_leaf: Callable[[Any], bool]) -> Iterator[tuple[Any, Any]]:
-    """Each holder with each thing that it holds, from [root] down to the leaves."""
+    """Yields each holder with each thing that it holds, from [root] down to the leaves."""
     pending, seen = [[root]], set()
     while pending:
         holder: Any = pending.pop()
@@ -50,18 +50,19 @@ def _is_tensor(value: Any) -> bool:
 
 
 def _is_leaf(value: Any) -> bool:
-    """A tensor, or an object that knows how to move its own, such as a graph or a PackedSequence."""
+    """A leaf is a tensor, or an object that moves its own, such as a graph or a PackedSequence."""
     if (kind := type(value)) in _BUILT_IN:
         return False
     return _is_tensor(value) or (
         callable(getattr(kind, "to", None))
         and not issubclass(kind, _MAPPINGS)
-        and any(_is_tensor(child) for _, child in _edges(value, _is_tensor))  # `to` may convert units
+        # Another `to` may convert units.
+        and any(_is_tensor(child) for _, child in _edges(value, _is_tensor))
     )
 
 
 class Tree:
-    """A batch, taken apart into its leaves and the objects that lead to them. It is never changed."""
+    """Takes a batch apart into its leaves and the objects that lead to them. It never changes the batch."""
 
     def __init__(self, batch: Any, is_leaf: Callable[[Any], bool] = _is_leaf) -> None:
         self.batch, self.leaves = batch, list[Any]()
@@ -81,17 +82,17 @@ class Tree:
             self._branches |= new
 
     def repeated(self, matters: Callable[[Any], bool]) -> bool:
-        """Whether two paths lead to one holder of leaves, or to one leaf that matters."""
+        """Tells whether two paths lead to one holder of leaves, or to one leaf that matters."""
         wanted = self._branches.union(map(id, filter(matters, self.leaves)))
         reached = [id(child) for _, child in self._edges if id(child) in wanted]
         return len(reached) > len(set(reached))
 
     def holder_types(self) -> set[type]:
-        """Of the objects that lead to a leaf."""
+        """Returns the types of the objects that lead to a leaf."""
         return {type(holder) for holder, _ in self._edges if id(holder) in self._branches}
 
     def with_leaves(self, leaves: list[Any]) -> Any:
-        """Whatever holds no leaf is shared with the batch."""
+        """Returns a copy with these leaves. Whatever holds no leaf is shared with the batch."""
         return self._copy(self.batch, dict(zip(map(id, self.leaves), leaves, strict=True)))
 
     def _copy(self, value: Any, copies: dict[int, Any]) -> Any:
@@ -103,9 +104,9 @@ class Tree:
             return base(self._copy(gc.get_referents(value)[0], copies))
         if base in (tuple, frozenset):
             items = [self._copy(item, copies) for item in base.__iter__(value)]
-            if hasattr(kind, "n_sequence_fields"):  # a named tuple of C's, such as torch.max returns
+            if hasattr(kind, "n_sequence_fields"):  # It is a named tuple of C's, as from torch.max.
                 return kind(items)
-            new = copies.setdefault(id(value), _new(base, kind, items))  # a cycle may have made it by now
+            new = copies.setdefault(id(value), _new(base, kind, items))  # A cycle may have made it by now.
         else:
             new = copies[id(value)] = value.copy() if base is np.ndarray else _new(base, kind)
             self._copy_items(base, value, new, copies)
@@ -135,7 +136,7 @@ class Tree:
             if type(slot) is types.MemberDescriptorType and name != "__dict__":
                 try:
                     item = slot.__get__(value)
-                except AttributeError:  # it was never set
+                except AttributeError:  # It was never set.
                     continue
                 slot.__set__(new, self._copy(item, copies))
 
@@ -151,11 +152,11 @@ def _new(base: Any, kind: Any, *arguments: Any) -> Any:
 
 
 def tensors_of(value: Any) -> Tree:
-    """With every tensor as a leaf, also those in an object that has its own `to`."""
+    """Takes every tensor for a leaf, also those in an object that has its own `to`."""
     return Tree(value, _is_tensor)
 
 
 def copy_around_tensors(value: Any) -> Any:
-    """A deep copy of just those parts that lead to a tensor."""
+    """Makes a deep copy of just those parts that lead to a tensor."""
     tree = tensors_of(value)
     return copy.deepcopy(value, {id(each): each for _, each in tree._edges if id(each) not in tree._branches})

@@ -1,4 +1,4 @@
-"""What becomes of a batch between its executor and the trainer: it is pinned, or goes on to a device."""
+"""Between its executor and the trainer, a batch is pinned or goes on to a device."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +15,7 @@ from slabloader.slabs import cuda
 from slabloader.slabs.backend import SMALL_BYTES
 from slabloader.slabs.pinning import pinner, storage_of
 
-_PINNED = object()  # as a task's copy, once its value is the pinned batch
+_PINNED = object()  # This is a task's copy once its value is the pinned batch.
 
 
 class Destination:
@@ -26,33 +26,33 @@ class Destination:
         self._thread: PinThread | None = None
 
     def begin(self) -> None:
-        """Once the workers run, so that they were forked before CUDA began."""
+        """Is called once the workers run, so that they were forked before CUDA began."""
 
     def keep_pace(self) -> None:
-        """At the start of next(). What it waits for is the accelerator, and so no wait for data."""
+        """Is called first in next(). It waits for the accelerator, which is no wait for data."""
 
     def batches_ahead(self) -> int:
-        """How many of the next tasks copy_ahead() wants now."""
+        """Says how many of the next tasks copy_ahead() wants now."""
         return 0
 
     def copy_ahead(self, tasks: list[Task], unpack: Callable[[Task], None]) -> None:
         """Is given the answered tasks that are next in line."""
 
     def prepare(self, task: Task) -> None:
-        """For a batch that is due. It may turn the batch into an error, which then counts as delivered."""
+        """Is given the batch that is due. It may turn that into an error, which counts as delivered."""
 
     def deliver(self, task: Task) -> Any:
         """If this raises, the next next() tries the same batch again."""
         return task.value
 
     def close(self) -> None:
-        """Until the next batch."""
+        """Ends the thread. The next batch starts it again."""
         if self._thread is not None:
             self._thread.stop()
 
 
 class CopiedToPinned(Destination):
-    """Torch's way. While the thread has a batch, the task's `copy` is the job, and its `value` is None."""
+    """Pins as torch does. While the thread has a batch, the task's `copy` is the job, and `value` is None."""
 
     def begin(self) -> None:
         if self._loads_ahead and self._thread is None:

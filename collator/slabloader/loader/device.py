@@ -34,7 +34,7 @@ _IN_A_CAPTURE = (
 
 
 def find_device(given: Any) -> torch.device | None:
-    """None for the CPU. A number is the accelerator with that index, as in LOCAL_RANK."""
+    """Returns None for the CPU. A number is the accelerator with that index, as in LOCAL_RANK."""
     if given is None:
         return None
     name = given.strip().lower() if isinstance(given, str) else given
@@ -48,7 +48,7 @@ def find_device(given: Any) -> torch.device | None:
     if device.type == "cpu":
         return None
     if device.type != "meta":
-        _require(given, device.type, int(str(name).partition(":")[2] or 0))  # torch's own wraps at 128
+        _require(given, device.type, int(str(name).partition(":")[2] or 0))  # Torch's own index wraps at 128.
     return device
 
 
@@ -72,7 +72,7 @@ def has_streams(device: torch.device | None) -> bool:
 
 
 class Device(Destination):
-    """One without streams, such as MPS."""
+    """Serves a device that has no streams, such as MPS."""
 
     def __init__(self, config: Config, loads_ahead: bool, device: torch.device) -> None:
         super().__init__(config, loads_ahead)
@@ -83,23 +83,24 @@ class Device(Destination):
         return separated(tree.with_leaves([self._moved(leaf, may_be_late=False) for leaf in tree.leaves]))
 
     def _moved(self, leaf: Any, may_be_late: bool) -> Any:
-        """On the trainer's own stream."""
+        """Moves a leaf on the trainer's own stream."""
         if isinstance(leaf, torch.Tensor):
             return leaf.to(self._device)
         options = {"non_blocking": True} if may_be_late and _takes_non_blocking(type(leaf).to) else {}
-        own = leaf if self._has_workers else copy_around_tensors(leaf)  # `to` may change the dataset's own
+        # Without workers, `to` could change the dataset's own object.
+        own = leaf if self._has_workers else copy_around_tensors(leaf)
         return own if (moved := own.to(self._device, **options)) is None else moved
 
 
 class Staged(NamedTuple):
     tree: Tree
-    sources: dict[int, tuple[torch.Tensor, bool]]  # by the leaf's number, as _pinned() gives them
+    sources: dict[int, tuple[torch.Tensor, bool]]  # Each leaf's number gives what _pinned() returned.
 
 
 class Copy(NamedTuple):
-    tree: Tree  # of the task's value, which changes if the batch is loaded again
-    moved: dict[int, torch.Tensor]  # by the leaf's number, made on the side stream. The rest go at delivery.
-    done: Any  # an event
+    tree: Tree  # It is of the task's value, which changes if the batch is loaded again.
+    moved: dict[int, torch.Tensor]  # The side stream moves these leaves. The rest go at delivery.
+    done: Any  # This event follows the copies.
 
 
 class StreamedDevice(Device):
@@ -108,16 +109,18 @@ class StreamedDevice(Device):
     def __init__(self, config: Config, loads_ahead: bool, device: torch.device) -> None:
         super().__init__(config, loads_ahead, device)
         self._module = getattr(torch, device.type)
-        self._steps: collections.deque[Any] = collections.deque()  # events, each at the end of a step
+        self._steps: collections.deque[Any] = collections.deque()  # Each of these events ends a step.
 
     def keep_pace(self) -> None:
         if cuda.driver.capturing():
             raise RuntimeError(_IN_A_CAPTURE)
-        if self._device.index is None:  # only now, so that the workers were forked before CUDA began
+        # This is asked late, so that the workers were forked before CUDA began.
+        if self._device.index is None:
             self._device = torch.device(self._device.type, self._module.current_device())
         if self._loads_ahead and self._thread is None:
             self._thread = PinThread(self._device.index)
-        event = self._module.Event(blocking=True) if self._device.type == "cuda" else None  # no spinning
+        # A blocking event does not spin while it waits.
+        event = self._module.Event(blocking=True) if self._device.type == "cuda" else None
         self._steps.append(self._module.current_stream(self._device).record_event(event))
         while len(self._steps) > _STEPS_QUEUED:
             self._steps.popleft().synchronize()
@@ -126,7 +129,8 @@ class StreamedDevice(Device):
     def deliver(self, task: Task) -> Any:
         copied, stream = self._copy_of(task), self._module.current_stream(self._device)
         stream.wait_event(copied.done)
-        for tensor in copied.moved.values():  # or its memory could take another copy while a step reads it
+        # Otherwise its memory could take another copy while a step reads it.
+        for tensor in copied.moved.values():
             torch.Tensor.as_subclass(tensor, torch.Tensor).record_stream(stream)
         # Without workers, an object's tensors may be pinned buffers that the dataset fills again.
         leaves = [
@@ -146,17 +150,17 @@ class StreamedDevice(Device):
         ]
         for at, task in enumerate(waiting[: room + (not pinner.can_register)]):
             try:
-                with torch.inference_mode(False):  # the next() that delivers it may be a training step's
+                with torch.inference_mode(False):  # The next() that delivers it may be a training step's.
                     unpack(task)
                     if task.outcome is Outcome.BATCH and self._is_staged(task) and at < room:
                         self._copy_of(task)
-            except Exception as error:  # such as a full device. If it lasts, that batch's next() raises it.
+            except Exception as error:  # The device may be full. If that lasts, the batch's next() raises.
                 if is_from_a_handler(error):
                     raise
                 return
 
     def _is_staged(self, task: Task) -> bool:
-        """Whether its copy to the device can start without one on the CPU. If not, the thread makes that."""
+        """Tells whether its copy to the device can start. If it needs one on the CPU, the thread makes it."""
         if task.copy is None and self._thread is not None and not pinner.can_register:
             task.copy = self._thread.submit(_staged, task.value)
         return not isinstance(job := task.copy, Job) or job.is_done
@@ -191,20 +195,20 @@ def _staged(batch: Any) -> Staged:
 
 
 def _pinned(leaf: torch.Tensor) -> tuple[torch.Tensor, bool]:
-    """With whether its copy may end later. Pinned memory that came from the dataset has no fence."""
-    can_be_pinned = type(leaf) is torch.Tensor and 0 not in leaf.stride()  # an expanded one cannot
+    """Also tells whether its copy may end later. Pinned memory that came from the dataset has no fence."""
+    can_be_pinned = type(leaf) is torch.Tensor and 0 not in leaf.stride()  # An expanded tensor cannot be.
     pinned = cuda.driver.pin_copy(leaf) if can_be_pinned else leaf
     return pinned, pinned is not leaf or hasattr(leaf.untyped_storage(), "slab_field")
 
 
 @functools.cache
 def _side_stream(module: Any, device: torch.device) -> Any:
-    """One for the process, because torch keeps the freed memory of each stream apart."""
+    """The process has only one, because torch keeps the freed memory of each stream apart."""
     return module.Stream(device)
 
 
 def _is_dense_on_the_cpu(leaf: Any) -> bool:
-    """Whether one copy of one storage moves it, so that record_stream can cover the result."""
+    """Tells whether one copy of one storage moves it, so that record_stream can cover the result."""
     return storage_of(leaf) is not None and leaf.is_cpu and not (leaf.is_quantized or leaf.requires_grad)
 
 

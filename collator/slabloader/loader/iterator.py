@@ -1,4 +1,4 @@
-"""The one place where batches are delivered. It holds no loader, so dropping either cleans up."""
+"""All batches are delivered here. An iterator holds no loader, so dropping either cleans up."""
 
 import enum
 import os
@@ -53,7 +53,7 @@ _RUNNING, _BATCH = State.RUNNING, Outcome.BATCH  # Looking up a member of an enu
 
 
 class EpochIterator(BaseIterator):
-    """A subclass of torch's for the frameworks that check, but with none of its state."""
+    """It is a subclass of torch's for the frameworks that check, but has none of its state."""
 
     _epoch: Epoch
 
@@ -231,7 +231,7 @@ class EpochIterator(BaseIterator):
         return len(diagnostics.bad)
 
     def _is_deliverable(self, task: Task, after: Progress) -> bool:
-        """If not, this moves past the task, and raises its error if it has one."""
+        """Moves past a task that gives no batch, and raises its error if it has one."""
         epoch, error, fatal = self._epoch, task.value, None
         before = epoch.progress
         try:
@@ -264,7 +264,7 @@ class EpochIterator(BaseIterator):
         self._begin()
 
     def _finish_or_raise(self, began: float) -> None:
-        """For an executor that has no task left."""
+        """Ends the epoch once the executor has no task left."""
         if self._executor.is_closed:
             return
         if not (self._epoch.source.exhausted or self._config.is_stream):

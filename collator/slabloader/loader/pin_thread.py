@@ -1,4 +1,4 @@
-"""The thread that copies batches into pinned memory while the training step runs, as torch's does.
+"""A thread copies batches into pinned memory while the training step runs, as torch's does.
 
 It belongs to one iterator, and refers to nothing but weakly. So dropping the iterator drops the batches that
 wait here, and ends the thread after the copy that it has in hand. It never touches the executor, which only
@@ -57,7 +57,7 @@ class _Thread(threading.Thread):
         self._device, self._is_ending = device, False
 
     def run(self) -> None:
-        torch.set_num_threads(1)  # for this thread alone, or each copy would take every core
+        torch.set_num_threads(1)  # This holds for this thread alone. Each copy would take every core.
         cuda.driver.use_device(self._device)
         while (due := self.jobs.get()) is not self._owner and not self._is_ending:
             if (job := due()) is not None:

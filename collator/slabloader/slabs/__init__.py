@@ -1,4 +1,4 @@
-"""Memory: the pool, its leases, pinning, and how a slab crosses processes.
+"""This package holds the pool, its leases, pinning, and the way in which a slab crosses processes.
 
 A lease keeps one slab out of use. It hangs on the tensor's storage, because slices, `.numpy()`, DLPack
 exports and autograd all outlive the tensor.

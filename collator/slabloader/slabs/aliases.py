@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import torch
 
-_ALIGNMENT = 16  # of the widest dtype
+_ALIGNMENT = 16  # This is the size of the widest dtype.
 # The bytes between a view's elements travel with it. Beyond this, views of a dataset's one huge tensor
 # would carry all of it in every batch.
 _MOST_GROWTH, _ALWAYS_AFFORDABLE = 4, 1 << 20
 
 
 class Span(NamedTuple):
-    """Bytes of one storage, and the tensors that lie in them."""
+    """A span is a range of one storage's bytes, with the tensors that lie in it."""
 
     start: int
     stop: int

@@ -1,4 +1,4 @@
-"""The one seam to the accelerator. Tests put a simulated driver in its place."""
+"""This is the one seam to the accelerator. Tests put a simulated driver in its place."""
 
 import contextlib
 import importlib.metadata
@@ -10,7 +10,7 @@ from torch.torch_version import TorchVersion
 
 from slabloader.torch_internals import pin_in_torch
 
-_FENCE_VERSION = 12050  # the driver that brought cuCtxRecordEvent
+_FENCE_VERSION = 12050  # This version of the driver brought cuCtxRecordEvent.
 _LEAST_BINDINGS = "12.9.1"  # Earlier ones keep the GIL while they wait, which stops every other thread.
 
 # Earlier, torch's pinned allocator queries events and calls cudaHostAlloc, which both end a capture.
@@ -36,10 +36,10 @@ class CudaDriver:
     _api: Any
 
     def __init__(self) -> None:
-        self._registered_on: dict[int, int] = {}  # address -> the device whose context registered it
+        self._registered_on: dict[int, int] = {}  # This has the device that registered each address.
 
     def available(self) -> bool:
-        """Whether there is an accelerator that pinned memory helps."""
+        """Tells whether there is an accelerator that pinned memory helps."""
         accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
         return accelerator is not None and accelerator.type != "mps"
 
@@ -51,7 +51,7 @@ class CudaDriver:
         torch.accelerator.set_device_index(index)
 
     def why_no_fence(self) -> str | None:
-        """None if slabs can be registered and fenced, else what is missing."""
+        """Says what is missing, or returns None if slabs can be registered and fenced."""
         if not torch.cuda.is_available() or torch.version.hip:
             return "the accelerator is not a CUDA device"
         try:
@@ -68,7 +68,7 @@ class CudaDriver:
             if self._call("cuDriverGetVersion") < _FENCE_VERSION:
                 return "the NVIDIA driver is older than CUDA 12.5"
             self._home_device()
-            self._destroy(self.fence())  # a sandbox or a virtual GPU may refuse what the version promises
+            self._destroy(self.fence())  # A sandbox or a virtual GPU may refuse what the version promises.
         except DriverError as error:
             return f"the driver cannot tell when copies have finished ({error})"
         return None
@@ -149,10 +149,10 @@ class CudaDriver:
             self._call("cuDevicePrimaryCtxRelease", device)
 
     def _call(self, name: str, *arguments: Any, harmless: str = "") -> Any:
-        """The call's last result."""
+        """Returns the last result of the call, and raises DriverError if that failed."""
         try:
             status, *results = getattr(self._api, name)(*arguments)
-        except RuntimeError as error:  # the driver lacks the function
+        except RuntimeError as error:  # The driver lacks the function.
             raise DriverError(str(error)) from error
         if status != self._api.CUresult.CUDA_SUCCESS and status.name != harmless:
             raise DriverError(f"{name} failed with {status.name}")

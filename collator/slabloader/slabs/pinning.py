@@ -24,7 +24,7 @@ from slabloader.torch_internals import in_pin_thread
 if TYPE_CHECKING:
     from slabloader.slabs._pool import Lease, Mapping
 
-_MAX_FENCES = 8  # a trainer that runs far ahead of its GPU would otherwise pin a new slab for each batch
+_MAX_FENCES = 8  # A trainer that runs far ahead of its GPU would otherwise pin a new slab for each batch.
 
 _NOT_PINNED_IN_A_CAPTURE = (
     "A batch was fetched during a CUDA graph capture, and pinning memory would break that capture before "
@@ -37,7 +37,7 @@ def _is_main_thread() -> bool:
 
 
 class Pinner:
-    """One for each process: a slab may outlive its pool, and must still be fenced and unregistered."""
+    """Each process has one, since a slab may outlive its pool and must still be fenced and unregistered."""
 
     def __init__(self) -> None:
         self._reset()
@@ -45,8 +45,8 @@ class Pinner:
     def _reset(self) -> None:
         self._pid = os.getpid()
         self._lock = threading.RLock()
-        self._arrived: list[weakref.ref[Mapping]] = []  # held by the consumer, and not registered
-        self._registered: dict[int, Mapping] = {}  # holding a mapping keeps it mapped
+        self._arrived: list[weakref.ref[Mapping]] = []  # These are held, and not yet registered.
+        self._registered: dict[int, Mapping] = {}  # Holding a mapping keeps it mapped.
         self._released: list[Lease] = []
         self._fenced: collections.deque[tuple[Any, list[Lease]]] = collections.deque()
         self._registers: bool | None = None
@@ -54,11 +54,11 @@ class Pinner:
 
     @property
     def can_register(self) -> bool:
-        """Whether a batch that this thread takes may be pinned where it lies."""
+        """Tells whether a batch that this thread takes may be pinned where it lies."""
         return self._registers is not False and _is_main_thread()
 
     def note_arrival(self, mapping: "Mapping") -> None:
-        """Called by a pool for each slab that the consumer takes hold of, unless it is registered."""
+        """A pool calls this for each slab that the consumer takes hold of, unless it is registered."""
         if self._pid != os.getpid():
             self._reset()
         if self._registers is not False:
@@ -69,7 +69,7 @@ class Pinner:
         return [mapping for each in self._arrived if (mapping := each()) is not None and mapping.held]
 
     def pin(self, batch: Any) -> Any:
-        """The batch in pinned memory. Only what lies in no registered slab is copied."""
+        """Returns the batch in pinned memory. Only what lies in no registered slab is copied."""
         if not cuda.driver.capturing():
             self.register_arrivals()
         elif not cuda.PINS_IN_A_CAPTURE:
@@ -102,7 +102,7 @@ class Pinner:
                 self._copy_from_now_on(f"Slabs cannot be pinned, because {reason}.", cuda.TO_PIN_IN_PLACE)
             self._registers = not reason
         if self._registers and mapping.address not in self._registered:
-            # In this order, so that no Ctrl-C can leave a slab registered without its fence.
+            # In this order, no Ctrl-C can leave a slab registered without its fence.
             mapping.release_into = self._released
             self._registered[mapping.address] = mapping
             try:
@@ -122,7 +122,7 @@ class Pinner:
         self._exclusively(lambda: self._collect(wait))
 
     def after_close(self) -> None:
-        """For a pool that is closed or dropped, and so has no next batch at which to unpin its slabs.
+        """Unpins the slabs of a pool that is closed or dropped, and so has no next batch at which to do so.
 
         It never waits, since the GPU may be stuck in a collective that another rank has left.
         """
@@ -194,7 +194,7 @@ def can_pin(stacklevel: int) -> bool:
 
 
 def storage_of(value: Any) -> torch.UntypedStorage | None:
-    """None for anything but a tensor that is one view of one storage."""
+    """Returns None for anything but a tensor that is one view of one storage."""
     is_dense = (
         isinstance(value, torch.Tensor)
         and type(value).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
@@ -205,7 +205,7 @@ def storage_of(value: Any) -> torch.UntypedStorage | None:
 
 
 def separated(batch: Any) -> Any:
-    """The batch with a clone for each field on an earlier one's storage, as torch's pinning leaves it.
+    """Clones each field that lies on an earlier one's storage, as torch's pinning would part them.
 
     It looks into dicts, lists and tuples, and copies only those in which something changes.
     """

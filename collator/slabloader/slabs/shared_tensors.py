@@ -28,7 +28,7 @@ def is_shared_with_trainer(storage: torch.UntypedStorage) -> bool:
 
 
 def reduce_shared(storage: torch.UntypedStorage) -> Any:
-    """None unless the process that started this one can see what is written to `storage`."""
+    """Returns None unless the process that started this one can see what is written to `storage`."""
     return (reducer := _reducer(storage)) and reducer(storage)
 
 
@@ -61,7 +61,7 @@ def _find(pid: int, fd: int, wanted: _FileId) -> str | None:
 
 
 def _descriptors(pid: int, likeliest: int) -> Iterator[str]:
-    yield f"/proc/{pid}/fd/{likeliest}"  # after a fork
+    yield f"/proc/{pid}/fd/{likeliest}"  # A fork has kept the number.
     yield from (entry.path for entry in list(os.scandir(f"/proc/{pid}/fd")))
 
 

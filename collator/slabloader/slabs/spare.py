@@ -72,14 +72,15 @@ class _Watcher:
         self._pid = 0
 
     def watch(self, holder: Holder, is_starting: bool) -> None:
-        if self._pid != os.getpid():  # a forked child has none of its parent's slabs, and no thread
+        if self._pid != os.getpid():  # A forked child has none of its parent's slabs, and no thread.
             self._lock, self._wakeups = threading.RLock(), queue.SimpleQueue[object]()
             self._watched: dict[int, Watched] = {}
             self._is_running, self._pid = False, os.getpid()
         with self._lock:
             now, each = time.monotonic(), self._watched.get(id(holder))
             if each is None or each.holder() is not holder:
-                reference = weakref.ref(holder, self._wakeups.put)  # in C, so it cannot swallow a Ctrl-C
+                # The callback is C, so it cannot swallow a Ctrl-C.
+                reference = weakref.ref(holder, self._wakeups.put)
                 each = self._watched[id(holder)] = Watched(reference, now)
             each.active_at = now
             if not self._is_running:
@@ -98,11 +99,11 @@ class _Watcher:
         return list(self._watched.values())
 
     def _start(self) -> None:
-        """Not a threading.Thread, since some programs join all of those. Its mask keeps signals from it."""
+        """It is no threading.Thread, since some programs join all of those. Its mask keeps signals away."""
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
         try:
             signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-            with contextlib.suppress(RuntimeError):  # no more threads: the next iter() tries again
+            with contextlib.suppress(RuntimeError):  # If no thread can start, the next iter() tries again.
                 _thread.start_new_thread(self._run, ())
                 self._is_running = True
         finally:
@@ -110,7 +111,7 @@ class _Watcher:
 
     def _run(self) -> None:
         with contextlib.suppress(OSError), open("/proc/thread-self/comm", "w") as name:
-            name.write("slabloader idle")  # for top and gdb
+            name.write("slabloader idle")  # This name shows in top and gdb.
         swept_at = time.monotonic()
         while True:
             with contextlib.suppress(queue.Empty):

@@ -19,15 +19,15 @@ def _impl(tensor: torch.Tensor) -> bytes:
 
 
 def probe() -> tuple[int, int, int]:
-    """The offsets in a StorageImpl of the flag and the allocator, and the CPU's allocator. Or three zeros."""
+    """Returns where a StorageImpl has the flag and the allocator, and the CPU's allocator, or three zeros."""
     own, other = (torch.empty(size, dtype=torch.uint8, device="cpu") for size in (64, 128))
     foreign = torch.from_numpy(np.empty(64, np.uint8))
     if not hasattr(own.untyped_storage(), "_cdata"):
         return 0, 0, 0
     before = _impl(own)
-    own.numpy()  # which clears the flag for good
+    own.numpy()  # This clears the flag for good.
     after, others, foreigns = map(_impl, (own, other, foreign))
-    flags = [at for at in range(2 * _WORD, len(before)) if before[at] != after[at]]  # past the counts
+    flags = [at for at in range(2 * _WORD, len(before)) if before[at] != after[at]]
     if len(flags) != 1 or [each[flags[0]] for each in (before, after, others, foreigns)] != [1, 0, 1, 0]:
         return 0, 0, 0
     # The padding after the flags holds anything, so only whole words count.

@@ -8,7 +8,7 @@ import torch
 
 @functools.lru_cache(maxsize=256)
 def is_ordinary_subclass(kind: type[torch.Tensor]) -> bool:
-    """Whether those three are all there is to its instances."""
+    """Tells whether a plain tensor, the type and the attributes are all there is to its instances."""
     hooks = "__reduce_ex__", "__torch_dispatch__", "__setstate__", "__getstate__"
     return (
         kind is not torch.Tensor

@@ -30,7 +30,7 @@ def connect_worker(pool: Pool, pin: bool) -> None:
     _connected_pid = os.getpid()
     if (queue := result_queue()) is None:
         return
-    may_warn = iter([getattr(get_worker_info(), "id", 0) == 0])  # once for all workers
+    may_warn = iter([getattr(get_worker_info(), "id", 0) == 0])  # The first worker speaks for all.
 
     def reducer_override(pickler: Any, value: Any) -> Any:
         if not is_feeding(queue):

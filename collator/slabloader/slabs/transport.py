@@ -1,4 +1,4 @@
-"""How a batch crosses processes: its structure by pickle, its tensors and arrays by slab.
+"""Carries a batch between processes: its structure by pickle, and its tensors and arrays by slab.
 
 A tensor that already lies in a slab is sent as a reference. Any other is copied into one with its strides,
 unless the gaps between its elements would cost far more than they do. Tensors that overlap are copied as one,
@@ -36,21 +36,21 @@ from slabloader.slabs.subclasses import as_subclass, is_ordinary_subclass
 from slabloader.torch_internals import forking_reducers
 
 Reduction = tuple[Callable[..., Any], tuple[Any, ...]]
-Layout = tuple[int, tuple[int, ...], tuple[int, ...]]  # offset, shape, strides
+Layout = tuple[int, tuple[int, ...], tuple[int, ...]]  # These are the offset, the shape and the strides.
 
-# That of torch's queues. Under 5, NumPy would keep an array read-only, or in a foreign byte order.
+# Torch's queues use this one. Under 5, NumPy would keep an array read-only, or in a foreign byte order.
 _PROTOCOL = 4
 
-# By their address, the slabs that the program's own code was given and can still write to.
+# The program's own code was given these slabs, and can still write to them. The key is the address.
 LENT: weakref.WeakValueDictionary[int, torch.UntypedStorage] = weakref.WeakValueDictionary()
 
-# What the pickle that is being loaded names by position.
+# The pickle that is being loaded names these by position.
 _tensors: ContextVar[list[torch.Tensor]] = ContextVar("tensors")
 _kept_by_copy: ContextVar[list[Any]] = ContextVar("kept_by_copy")
 
 
 class _FieldReference:
-    """A Field that arrives as a Field. One that is pickled bare arrives as its tensor."""
+    """Makes a Field arrive as a Field. One that is pickled bare arrives as its tensor."""
 
     def __init__(self, field: Field) -> None:
         self.field = field
@@ -73,10 +73,12 @@ class Reducer:
 
     def __init__(self, pool: Pool | None) -> None:
         self._pool = pool
-        self._references: dict[int, _FieldReference] = {}  # so that two views of one slab still share it
-        self._aliases: dict[int, tuple[_FieldReference, int]] = {}  # by tensor: its span's copy and start
-        self._storages: dict[torch.UntypedStorage, _Later | None] = {}  # those in shared memory
-        self.deferred: list[torch.Tensor] | None = None  # while it is a list, tensors are only put there
+        # Two views of one slab get one, and so still share it.
+        self._references: dict[int, _FieldReference] = {}
+        # A tensor that overlaps another has the copy of their span here, and where that starts.
+        self._aliases: dict[int, tuple[_FieldReference, int]] = {}
+        self._storages: dict[torch.UntypedStorage, _Later | None] = {}  # These lie in shared memory.
+        self.deferred: list[torch.Tensor] | None = None  # While it is a list, tensors are only put there.
         self.nbytes = 0
 
     def reduce(self, value: Any) -> Any:
@@ -93,7 +95,8 @@ class Reducer:
                 _array(field, value.shape, dtype, order)[...] = value
             rebuild = _private_array if self._arrays_leave_slabs else _array
             return rebuild, (_FieldReference(field), value.shape, dtype, order)
-        if type(value) is torch.UntypedStorage and value.device.type == "cpu":  # torch reduced its tensor
+        # Torch has reduced its tensor.
+        if type(value) is torch.UntypedStorage and value.device.type == "cpu":
             return _storage, (torch.empty(0, dtype=torch.uint8, device="cpu").set_(value),)
         return NotImplemented
 
@@ -112,7 +115,7 @@ class Reducer:
             if not is_ordinary_subclass(kind):
                 return NotImplemented
             plain = torch.Tensor.as_subclass(tensor, torch.Tensor)
-            if plain.requires_grad:  # torch lets a subclass pass with any history
+            if plain.requires_grad:  # Torch lets a subclass pass with any history.
                 plain = plain.detach().requires_grad_()
             return as_subclass, (plain, kind, vars(tensor))
         if tensor.is_quantized:
@@ -209,18 +212,18 @@ def _field_under(storage: torch.UntypedStorage) -> Field | None:
 
 
 def _layout(tensor: torch.Tensor, start: int = 0) -> Layout:
-    """Within its storage's bytes from `start` on."""
+    """Returns its layout within its storage's bytes from `start` on."""
     return int(tensor.storage_offset()) - start // tensor.element_size(), tuple(tensor.shape), tensor.stride()
 
 
 def _is_simple(tensor: torch.Tensor) -> bool:
-    """Whether its bytes, its shape and its dtype are all there is to it."""
+    """Tells whether its bytes, its shape and its dtype are all there is to it."""
     flagged = tensor.requires_grad or tensor.is_neg() or tensor.is_conj()
     return not flagged and tensor.is_contiguous() and tensor.data_ptr() != 0 and _has_c_strides(tensor)
 
 
 def _has_c_strides(tensor: torch.Tensor) -> bool:
-    """For a contiguous one. An axis of size 1 can have any stride, which may tell of a memory format."""
+    """In a contiguous tensor, an axis of size 1 can still have any stride, which may tell of a format."""
     if 1 not in (shape := tensor.shape):
         return True
     strides = tensor.stride()
@@ -248,7 +251,7 @@ def _view(storage: Any, dtype: torch.dtype, layout: Layout, requires_grad: bool)
 
 def _alias(field: Field, dtype: torch.dtype, layout: Layout, requires_grad: bool) -> torch.Tensor:
     tensor = _tensor(field, dtype, layout, requires_grad)
-    tensor.untyped_storage().has_aliases = True  # type: ignore[attr-defined]  # in case it travels on
+    tensor.untyped_storage().has_aliases = True  # type: ignore[attr-defined]
     return tensor
 
 
@@ -267,7 +270,7 @@ def _private_array(field: Field, *layout: Any) -> np.ndarray[Any, Any]:
 
 class _Pickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO, reducer: Reducer) -> None:
-        self.dispatch_table = forking_reducers()  # read by the constructor, so set before it
+        self.dispatch_table = forking_reducers()  # The constructor reads this.
         super().__init__(file, _PROTOCOL)
         self.reducer_override = reducer.reduce  # type: ignore[method-assign]
 
@@ -279,7 +282,7 @@ def _pickled(value: Any, reducer: Reducer) -> bytes:
 
 
 class Parcel:
-    """A value that is half pickled, and no longer needed. Drop it before `seal`, or what is LENT is copied.
+    """Pickles a value in two steps. Drop the value before `seal`, or whatever is LENT gets copied.
 
     The structure comes first, since only then is it known which tensors overlap.
     """
@@ -294,7 +297,7 @@ class Parcel:
         self._tensors = [_Later(reducer.reduce_plain(tensor)) for tensor in tensors]
 
     def seal(self) -> bytes:
-        """A pickle that the pool's owner can load once. With no pool, it holds all the bytes itself."""
+        """Returns a pickle that the pool's owner can load once. With no pool, it holds all the bytes."""
         payload = self._structure
         if self._tensors:
             payload = _pickled(_Later((_loads_with, (payload, self._tensors))), self._reducer)
@@ -349,7 +352,7 @@ def _kept_here(position: int) -> Any:
 
 
 def copy_to_slabs(value: Any, pool: Pool, copies_lent: bool = False) -> tuple[Any, int]:
-    """A copy of `value` whose tensors lie in slabs, in this same process, and their size in bytes."""
+    """Returns a copy of `value` for this same process, whose tensors lie in slabs, and their bytes."""
     reducer = _LocalReducer(pool, copies_lent)
     token = _kept_by_copy.set(reducer.kept)
     try:

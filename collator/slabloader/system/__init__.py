@@ -1,1 +1,1 @@
-"""What the operating system offers: the native path, the signal gate, and limits on memory and CPUs."""
+"""Asks the operating system for the native path, the signal gate, and the limits on memory and CPUs."""

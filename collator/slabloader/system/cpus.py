@@ -1,4 +1,4 @@
-"""What the system says about CPUs and memory. Outside Linux each answer is the nearest that there is."""
+"""Counts the CPUs, and the ranks that share them. Outside Linux each answer is the nearest that there is."""
 
 import contextlib
 import math
@@ -24,9 +24,9 @@ def usable_cpus() -> int:
 
 
 def local_ranks() -> int:
-    """How many ranks run on this machine: as a launcher says, or else all, up to one for each GPU."""
+    """Counts the ranks on this machine. Unless a launcher says, all are here, up to one for each GPU."""
     for name in _LOCAL_RANKS:
-        if count := re.match(r"\d+", os.environ.get(name, "")):  # SLURM writes 4(x2)
+        if count := re.match(r"\d+", os.environ.get(name, "")):  # SLURM writes 4(x2).
             return max(int(count[0]), 1)
     text = os.environ.get("WORLD_SIZE", "")
     ranks = max(int(text) if text.isdecimal() else 1, messages.distributed()[0])
@@ -44,7 +44,7 @@ def cpus_of_this_rank() -> int:
 
 
 def family_memory(pid: int | None = None) -> int:
-    """The resident bytes of a process and those below it, with each shared page counted once."""
+    """Counts the resident bytes of a process and those below it, with each shared page counted once."""
     total, own = 0, psutil.Process(pid)
     for process in (own, *own.children(recursive=True)):
         with contextlib.suppress(psutil.Error):

@@ -1,4 +1,4 @@
-"""The memory that this process may still use."""
+"""Measures the memory that this process may still use."""
 
 import psutil
 
@@ -8,5 +8,5 @@ __all__ = ["available_memory", "cgroup_limits"]
 
 
 def available_memory() -> int:
-    """The lesser of the machine's available memory and the cgroups' headroom."""
+    """Returns the lesser of the machine's available memory and the cgroups' headroom."""
     return min([int(psutil.virtual_memory().available), *(each.headroom for each in cgroup_limits())])

@@ -1,4 +1,4 @@
-"""Every private name of torch and multiprocessing that the collator and the loader rely on.
+"""Holds every private name of torch and multiprocessing that the collator and the loader rely on.
 
 Each of torch's is found through lookup.py, and has a fallback beside its use.
 """

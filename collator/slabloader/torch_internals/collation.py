@@ -1,4 +1,4 @@
-"""Torch's collate handlers, what a tensor hides, and pinning."""
+"""Reaches torch's collate handlers, its pinning, and what a tensor hides."""
 
 import contextlib
 import copy
@@ -46,7 +46,7 @@ def handlers_are_stock() -> bool:
 
 
 def active_mode() -> str | None:
-    """What makes torch's batch more than its samples' bytes on the CPU just now, if anything does."""
+    """Names what makes torch's batch more than its samples' bytes on the CPU just now, if anything does."""
     if _has_levels and forward_ad._current_level >= 0:
         return "forward-mode AD"
     # A worker inherits a default device that it cannot use.
@@ -60,7 +60,7 @@ def is_stock_handler(key: Any) -> bool:
 
 
 def replace_tensor_handler(handler: Callable[..., Any]) -> None:
-    """For workers alone. A handler that the user has registered stays."""
+    """Only workers call this. A handler that the user has registered stays."""
     if is_stock_handler(torch.Tensor):
         HANDLERS[torch.Tensor] = _STOCK_HANDLERS[torch.Tensor] = handler
 
@@ -84,17 +84,17 @@ _version = private("Tensor._version", "a dataset that overwrites its samples on 
 
 
 def tensor_impl_address(tensor: torch.Tensor) -> int:
-    """0 where this torch does not tell."""
+    """Returns 0 where this torch does not tell."""
     return int(tensor._cdata) if _impl_address else 0
 
 
 def dispatch_keys(tensor: torch.Tensor) -> int:
-    """0 where this torch does not tell."""
+    """Returns 0 where this torch does not tell."""
     return int(getattr(_dispatch_keys(tensor), "raw_repr", int)()) if _dispatch_keys else 0
 
 
 def tensor_version(tensor: torch.Tensor) -> int:
-    """How often it has been changed in place. Raises LookupError where this torch does not tell."""
+    """Counts its changes in place. Raises LookupError where this torch does not tell."""
     if _version is None:
         raise LookupError("this torch does not count the changes of a tensor")
     return int(tensor._version)

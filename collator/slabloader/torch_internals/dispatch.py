@@ -34,7 +34,7 @@ class Interception:
 
     def __init__(self, kernels: Mapping[str, Callable[..., Any]]) -> None:
         self._key = None
-        with contextlib.suppress(RuntimeError, TypeError, AttributeError):  # a torch that cannot
+        with contextlib.suppress(RuntimeError, TypeError, AttributeError):  # Such a torch goes without.
             self._register(kernels)
 
     def _register(self, kernels: Mapping[str, Callable[..., Any]]) -> None:
@@ -55,7 +55,7 @@ class Interception:
             torchs = getattr(torch.ops.aten, name).default
             ours.impl(name, functools.partial(call, torchs, kernel), _KEY, with_keyset=True)
         with _including(key):
-            torch.zeros(0, device="cpu")  # so that a torch that calls kernels otherwise fails here
+            torch.zeros(0, device="cpu")  # A torch that calls kernels in another way fails here.
         self._key = key
 
     def active(self) -> Any:
@@ -63,7 +63,7 @@ class Interception:
 
 
 def replace_shared_allocator(allocate: Callable[[int], torch.UntypedStorage | None]) -> None:
-    """For workers alone. Collate functions ask for a batch's memory in this way, after torch's example."""
+    """Only workers call this. Collate functions ask for memory in this way, after torch's example."""
 
     def new_shared(cls: Any, size: int, *, device: Any = "cpu") -> Any:
         storage = allocate(size) if str(device) == "cpu" else None

@@ -1,4 +1,4 @@
-"""How code that torch's loader calls can tell one epoch from the next."""
+"""Lets code that torch's loader calls tell one epoch from the next."""
 
 import sys
 from types import FrameType
@@ -10,7 +10,7 @@ _module = private(f"{UTILS}.fetch", "a SharedCache may notice a changed dataset 
 
 
 def running_fetcher() -> object | None:
-    """The fetcher of torch's that is calling, if any. Each epoch has a new one, in persistent workers too."""
+    """Returns torch's fetcher, if one is calling. Each epoch has a new one, in persistent workers too."""
     names = vars(_module) if _module else None
     frame: FrameType | None = sys._getframe(1)
     for _ in range(_DEEPEST):

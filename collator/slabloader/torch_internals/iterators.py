@@ -1,4 +1,4 @@
-"""What it takes to stand in for torch's iterators."""
+"""Has what it takes to stand in for torch's iterators."""
 
 import contextlib
 import functools
@@ -18,7 +18,7 @@ from slabloader.torch_internals.lookup import LOADER, OWN_WAY, UTILS, expect, is
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 GET_ITERATOR, NEXT_DATA, NEXT_INDEX = "_get_iterator", "_next_data", "_next_index"
-# The workings of torch's iterator that programs read or replace, and of which ours has no likeness.
+# Programs read or replace these workings of torch's iterator, and ours has nothing like them.
 ITERATOR_STATE = frozenset(
     {"_dataset_fetcher", "_sampler_iter", "_try_put_index", "_index_queues", "_data_queue", "_task_info"}
     | {"_worker_result_queue", "_tasks_outstanding", "_send_idx", "_rcvd_idx", "_workers_status"}
@@ -29,10 +29,10 @@ ITERATOR_PARTS = ITERATOR_STATE | {NEXT_DATA, NEXT_INDEX, "_get_data", "_process
 
 
 class _Iterator:
-    """What ours take from torch's base class."""
+    """Has what ours take from torch's base class, for a torch that lacks it."""
 
     def __init__(self) -> None:
-        """For install() to wrap."""
+        """install() wraps this."""
 
     def __iter__(self) -> Any:
         return self
@@ -84,7 +84,7 @@ _REPLACEABLE = [
 
 
 def replaced_loader_code() -> str | None:
-    """The name of a function that torch's iterators call and ours do not, if a program has replaced it."""
+    """Names a function that torch's iterators call and ours do not, if a program has replaced it."""
     for name, kind in ((_SINGLE, SingleProcessIterator), (_MULTI, MultiProcessIterator)):
         if look_up(f"{LOADER}.{name}") not in (kind, None):
             return name
@@ -107,7 +107,7 @@ _KNOWN_ATTRIBUTES = _KNOWN_ARGUMENTS | {
 
 
 def unknown_argument(loader: DataLoader[Any]) -> str | None:
-    """An argument that a later torch has added, if this loader does not leave it at its default."""
+    """Names an argument that a later torch has added, if this loader does not leave it at its default."""
     for name, default in _unknown_defaults(inspect.unwrap(DataLoader.__init__)).items():
         value = vars(loader).get(name, default)
         if type(value) is not type(default) or value != default:
@@ -117,7 +117,7 @@ def unknown_argument(loader: DataLoader[Any]) -> str | None:
 
 @functools.lru_cache(maxsize=1)
 def _unknown_defaults(constructor: Callable[..., None]) -> dict[str, Any]:
-    """As a loader stores them, which may be under other names or as other values than it is given them."""
+    """Returns them as a loader stores them, which may be under other names or as other values."""
     parameters = inspect.signature(constructor).parameters.values()
     if all(each.name in _KNOWN_ARGUMENTS or each.default is each.empty for each in parameters):
         return {}
@@ -196,7 +196,7 @@ def dataset_kind(loader: DataLoader[Any]) -> Any:
 
 
 def reads_as(loader: DataLoader[Any]) -> tuple[bool, bool]:
-    """Whether torch's iterators would take the dataset for a stream, and whether they would batch it."""
+    """Tells whether torch's iterators would take the dataset for a stream, and whether they batch it."""
     batches = getattr(loader, "_auto_collation", loader.batch_sampler is not None)
     return dataset_kind(loader) == _STREAM_KIND, bool(batches)
 
@@ -206,7 +206,7 @@ def is_stream_sampler(sampler: Any) -> bool:
 
 
 def worker_processes(iterator: Any) -> list[Any]:
-    """Only to answer for the same name on our iterator, which no program can ask of a torch without it."""
+    """Our iterator offers these under torch's name, so a torch without that name needs none."""
     return list(getattr(iterator, "_workers", ()))
 
 
@@ -217,7 +217,7 @@ def index_sampler(loader: DataLoader[Any]) -> Any:
 
 
 def promised_length(loader: DataLoader[Any]) -> int | None:
-    """What a stream's __len__ said when len(loader) was last called."""
+    """Returns what a stream's __len__ said when len(loader) was last called."""
     return getattr(loader, "_IterableDataset_len_called", None)
 
 

@@ -17,12 +17,12 @@ from slabloader import messages
 LOADER, UTILS = "utils.data.dataloader", "utils.data._utils"
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 OWN_WAY = "slabloader does the same in its own way"
-NEEDED: set[str] = set()  # each as its path below `torch`
-_missing: dict[str, list[str]] = {}  # by the consequence
+NEEDED: set[str] = set()  # Each is a path below `torch`.
+_missing: dict[str, list[str]] = {}  # The key is the consequence.
 
 
 def look_up(path: str) -> Any:
-    """What is at this path below `torch` just now, or None."""
+    """Returns what is at this path below `torch` just now, or None."""
     try:
         return operator.attrgetter(path)(torch)
     except AttributeError:
@@ -30,14 +30,14 @@ def look_up(path: str) -> Any:
 
 
 def private(path: str, consequence: str) -> Any:
-    """None if it is missing. `consequence` tells the user what the caller then does."""
+    """Returns None if it is missing. `consequence` tells the user what the caller then does."""
     found = look_up(path)
     expect(path, found is not None, consequence)
     return found
 
 
 def private_function(path: str, consequence: str, *arguments: Any, **keywords: Any) -> Any:
-    """None also if it no longer takes such arguments, which would otherwise show first in a worker."""
+    """Returns None also if it no longer takes such arguments, which only a worker would find out."""
     found = look_up(path)
     try:
         found(*arguments, **keywords)
@@ -48,7 +48,7 @@ def private_function(path: str, consequence: str, *arguments: Any, **keywords: A
 
 
 def expect(path: str, is_there: bool, consequence: str) -> bool:
-    """For a name that no path leads to, such as an instance's attribute."""
+    """Records a name that no path leads to, such as an instance's attribute."""
     NEEDED.add(path)
     if not is_there:
         _missing.setdefault(consequence, []).append(f"torch.{path}")
@@ -56,11 +56,11 @@ def expect(path: str, is_there: bool, consequence: str) -> bool:
 
 
 def is_torchs_own(function: Any) -> bool:
-    """By its code, since functools.wraps copies the names."""
+    """Goes by its code, since functools.wraps copies the names."""
     return str(getattr(getattr(function, "__code__", None), "co_filename", "")).startswith(TORCH_FOLDER)
 
 
-# The globals of torch's worker module. Those of get_worker_info may be of a program that has wrapped it.
+# These are the globals of torch's worker module. A program that wraps get_worker_info gives that others.
 WORKER_NAMES: dict[str, Any] = getattr(look_up(f"{UTILS}.worker"), "__dict__", None) or getattr(
     get_worker_info, "__globals__", {}
 )
@@ -68,7 +68,7 @@ WORKER_NAMES: dict[str, Any] = getattr(look_up(f"{UTILS}.worker"), "__dict__", N
 
 @functools.cache
 def warn_of_missing_names() -> None:
-    """Not in a worker, nor in what may become one: a spawned process that is importing the main module."""
+    """Is silent in a worker, and in a spawned process that is importing the main module to become one."""
     is_starting = getattr(multiprocessing.current_process(), "_inheriting", False)
     if _missing and not is_starting and get_worker_info() is None:
         lines = (f"\n  Without {', '.join(paths)}, {consequence}." for consequence, paths in _missing.items())

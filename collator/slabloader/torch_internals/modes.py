@@ -1,4 +1,4 @@
-"""What can make a transform do more than its own code says: hooks for all modules, and modes."""
+"""Modes, and hooks for all modules, can make code do more than it says."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ def global_module_hooks() -> list[dict[Any, Any]]:
 
 
 def why_torch_is_not_plain() -> str | None:
-    """None if operators do in this thread what they do by default."""
+    """Returns None if operators do in this thread what they do by default."""
     if not _CAN_TELL:
         return "this torch does not tell of its hooks and modes"
     if has_torch_function_unary(None) or _count_dispatch_modes():

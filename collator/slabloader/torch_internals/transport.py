@@ -1,4 +1,4 @@
-"""How a batch leaves one of torch's own workers, whose loop is known by what it holds and not by name."""
+"""Follows a batch out of one of torch's own workers, whose loop is known by what it holds and not by name."""
 
 import contextlib
 import copyreg
@@ -32,7 +32,7 @@ expect(
 
 
 def result_queue() -> Any:
-    """The queue through which this torch worker's batches leave, or None in any other process."""
+    """Returns the queue through which this torch worker's batches leave, or None in any other process."""
     frame: Any = sys._current_frames().get(threading.main_thread().ident or 0)
     while frame is not None:
         if frame.f_code.co_filename.startswith(TORCH_FOLDER) and _QUEUE in frame.f_code.co_varnames:
@@ -42,7 +42,7 @@ def result_queue() -> Any:
 
 
 def is_feeding(queue: Any) -> bool:
-    """Whether this is the thread that pickles what is put on `queue`."""
+    """Tells whether this is the thread that pickles what is put on `queue`."""
     return threading.current_thread() is queue._thread
 
 
@@ -52,7 +52,7 @@ def in_pin_thread() -> bool:
 
 
 def forking_reducers() -> dict[type, Any]:
-    """How multiprocessing pickles what pickle cannot, such as a CUDA tensor or a Connection."""
+    """With these, multiprocessing pickles what pickle cannot, such as a CUDA tensor or a Connection."""
     return {**copyreg.dispatch_table, **ForkingPickler._extra_reducers}  # type: ignore[attr-defined]
 
 
@@ -68,7 +68,7 @@ _get_shared_fd, _share_filename, _rebuild_storage, reduce_named_storage = _shari
 
 
 def shared_storage_fd(storage: torch.UntypedStorage) -> int:
-    """Negative for a mapped file, which torch also calls shared."""
+    """Returns -1 for a mapped file, which torch also calls shared."""
     with contextlib.suppress(RuntimeError):
         if all(_sharing):
             return int(_get_shared_fd(storage))
@@ -76,7 +76,7 @@ def shared_storage_fd(storage: torch.UntypedStorage) -> int:
 
 
 def shared_storage_name(storage: torch.UntypedStorage) -> str | None:
-    """For one that was shared under the strategy "file_system", which has no descriptor."""
+    """Only a storage that was shared under the strategy "file_system" has a name, and no descriptor."""
     is_named = torch.multiprocessing.get_sharing_strategy() == "file_system" and storage.filename is None
     if not (is_named and all(_sharing)) or shared_storage_fd(storage) >= 0:
         return None
@@ -91,5 +91,5 @@ def map_shared_storage(fd: int, nbytes: int) -> torch.UntypedStorage:
 
 
 def is_spawning() -> bool:
-    """Whether the pickle in progress starts a process, and so may carry descriptors."""
+    """Tells whether the pickle in progress starts a process, and so may carry descriptors."""
     return multiprocessing.context.get_spawning_popen() is not None

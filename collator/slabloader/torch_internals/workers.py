@@ -1,4 +1,4 @@
-"""Our workers and generators, set up as torch sets up its own."""
+"""Sets up our workers and generators as torch sets up its own."""
 
 import ctypes
 import os
@@ -27,7 +27,7 @@ from slabloader.torch_internals.lookup import (
 
 
 def _seed_torch(seed: int) -> None:
-    """For each kind of device, manual_seed would format the stack: milliseconds of a worker's start."""
+    """manual_seed would format the stack for each kind of device, which costs a new worker milliseconds."""
     limit, sys.tracebacklimit = getattr(sys, "tracebacklimit", None), 0
     try:
         torch.manual_seed(seed)
@@ -60,7 +60,7 @@ def _set_worker_info(info: Any) -> None:
     if _torchs_code is not None and _get_worker_info() is not info:
         names = _get_worker_info.__globals__
         ask_torch = types.FunctionType(_torchs_code, names)
-        inherited = ask_torch()  # any other is that of a worker of torch's below this one
+        inherited = ask_torch()  # Any other is that of a worker of torch's below this one.
         names["_ours"] = lambda: info if (theirs := ask_torch()) is inherited else theirs
         _get_worker_info.__code__ = eval("lambda: _ours()").__code__
 
@@ -85,7 +85,7 @@ def shard_datapipe(dataset: Any, world_size: int, rank: int, worker_id: int = 0,
 
 
 def share_datapipe_seed(dataset: Any, generator: torch.Generator | None, group: list[Any]) -> int | None:
-    """The seed that all ranks give an IterDataPipe for one epoch. `group` keeps their process group."""
+    """Returns the seed that all ranks give an IterDataPipe this epoch. `group` keeps their process group."""
     if not isinstance(dataset, IterDataPipe):
         return None
     if not group and torch.distributed.is_available() and torch.distributed.is_initialized():
@@ -103,7 +103,7 @@ _default_store = torch.distributed.is_available() and private(
 
 
 def distributed_store() -> Any:
-    """None where this torch does not tell."""
+    """Returns None where this torch does not tell."""
     return _default_store() if _default_store else None
 
 
@@ -111,7 +111,7 @@ _set_openmp_threads = getattr(ctypes.CDLL(None), "omp_set_num_threads", None) if
 
 
 def randperm(count: int, generator: torch.Generator | None) -> "np.ndarray[Any, Any]":
-    """Torch's, on this thread alone.
+    """Calls torch's, on this thread alone.
 
     It would wake OpenMP's threads only to count to n, and they then spin for milliseconds on the cores
     that the workers need. torch.set_num_threads would also reach other threads, and empty caches.

@@ -1,4 +1,4 @@
-"""The supervised workers of one loader. Linux only.
+"""Starts, watches and ends the workers of one loader. It needs Linux.
 
 Starting:
 

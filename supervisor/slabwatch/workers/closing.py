@@ -1,4 +1,4 @@
-"""How long a supervisor waits for the workers of a group that is closed. The times are those of torch.
+"""When a group is closed, its supervisor waits for the workers as long as torch does.
 
 - Each worker in turn gets the whole grace, for its sample, its finalizers and its threads. None is killed
   until the last has had its turn.
@@ -21,7 +21,7 @@ from slabwatch.workers import worker, worker_table
 from slabwatch.workers.worker import GroupConfig
 
 _SAMPLE_AT_EXIT_S, _ALL_AT_EXIT_S = 0.25, 2.0
-_LONGEST_WAIT_S = 0.2  # a debugger's thread can take our SIGCHLD
+_LONGEST_WAIT_S = 0.2  # A debugger's thread can take our SIGCHLD.
 
 
 def let_workers_finish(
@@ -44,9 +44,10 @@ def let_workers_finish(
 
     for pid, index in indices.items():
         if table.row(index)[worker_table.PHASE] == worker_table.UNPICKLING:
-            core.send_signal(pid, signal.SIGKILL)  # it has begun nothing that it should finish
+            core.send_signal(pid, signal.SIGKILL)  # It has begun nothing that it should finish.
         elif table.header[worker_table.INTERRUPTED] and config.hears_ctrl_c:
-            core.send_signal(-pid, signal.SIGINT)  # for its programs, and for a handler of the dataset's
+            # This is for its programs, and for a handler of the dataset's.
+            core.send_signal(-pid, signal.SIGINT)
             with contextlib.suppress(OSError):
                 linux.signal_main_thread(pid, worker.NUDGE)
     began = time.monotonic()

@@ -16,7 +16,7 @@ from slabwatch import dump, linux
 from slabwatch.workers import worker
 
 _FUTEX = {"x86_64": "202", "aarch64": "98"}.get(os.uname().machine)
-_PRIVATE_WAITS = (0x80, 0x89)  # FUTEX_WAIT and FUTEX_WAIT_BITSET, which no other process can end
+_PRIVATE_WAITS = (0x80, 0x89)  # No other process can end such a FUTEX_WAIT or FUTEX_WAIT_BITSET.
 _WITHOUT_CLOCK = 0xFF
 _FAULTS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT)
 _OF_THE_C_LIBRARY = (32, 33)
@@ -25,7 +25,7 @@ _WAKE_NOBODY = sum(1 << (signum - 1) for signum in (*_FAULTS, *_OF_THE_C_LIBRARY
 
 
 def _sleepers(pid: int) -> list[str] | None:
-    """Each thread's status, which counts its context switches. None if one of them can wake."""
+    """Returns each thread's count of context switches, or None if one of them can wake."""
     statuses = []
     for thread in sorted(Path(f"/proc/{pid}/task").iterdir()):
         number, _, operation, _, timeout, *_ = (thread / "syscall").read_text().split()
@@ -40,9 +40,9 @@ def _sleepers(pid: int) -> list[str] | None:
 
 
 def is_deadlocked(pid: int) -> bool:
-    """Whether all its threads wait, with no time limit, for one another. False if the kernel will not say."""
+    """Is true if the kernel shows that all its threads wait, with no time limit, for one another."""
     try:
         first = _sleepers(pid)
-        return bool(first) and first == _sleepers(pid)  # the threads are not all read at one instant
+        return bool(first) and first == _sleepers(pid)  # The threads are not all read at one instant.
     except (OSError, ValueError):
         return False

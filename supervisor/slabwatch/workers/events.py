@@ -1,4 +1,4 @@
-"""What a worker group reports about its workers."""
+"""A worker group reports on its workers with these events."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ class Exited:
     """
 
     index: int
-    pid: int | None  # None if it was never started
+    pid: int | None  # It is None if the worker was never started.
     exit_code: int | None
     signal: int | None
     cause: Literal["died", "stalled", "deadlocked", "killed", "supervisor"]

@@ -1,4 +1,4 @@
-"""The trainer's side of a worker group.
+"""This is the trainer's side of a worker group.
 
 The compiled SupervisorHandle owns the supervisor and every descriptor, and ends them when it is dropped. So a
 WorkerGroup has no finalizer of its own, and must stay out of reference cycles.
@@ -28,7 +28,7 @@ atexit.register(linux.end_all_groups)
 
 
 class WorkerGroup:
-    """`count` workers that each run `target(context)`, under a supervisor. For one thread at a time.
+    """Runs `target(context)` in `count` workers, under a supervisor. One thread at a time may use it.
 
     With `started`, only so many begin at once. restart() starts any of the others. closing.py explains
     `grace` and `is_patient_at_exit`. Forked workers go on sharing the offsets of the descriptors that
@@ -59,7 +59,7 @@ class WorkerGroup:
         if stall_timeout is not None:
             stall_timeout = parse_time(stall_timeout, "stall_timeout")
         report_after, grace = parse_time(report_after, "report_after"), parse_time(grace, "grace")
-        self._target = target  # also keeps alive what its pickle only names, such as semaphores
+        self._target = target  # This also keeps alive what its pickle only names, such as semaphores.
         self._shared_files, self._continued_files = shared_files, continued_files
         started = count if started is None else started
         self._exits: list[Exited | None] = [
@@ -104,7 +104,7 @@ class WorkerGroup:
                 else:
                     self._table.note_exit(index, 0)
         except BaseException:
-            handle.close()  # now, and not when the traceback is dropped
+            handle.close()  # Otherwise it would stay open until the traceback is dropped.
             raise
 
     @property
@@ -112,19 +112,19 @@ class WorkerGroup:
         return self._handle.supervisor or None
 
     def channel(self, index: int) -> int:
-        """The trainer's end of a worker's socket. The group closes it."""
+        """Returns the trainer's end of a worker's socket. The group closes it."""
         return self._open().channel(index)
 
     def fileno(self) -> int:
-        """Readable when events() has news."""
+        """This descriptor is readable when events() has news."""
         return self._open().fds[0]
 
     def heartbeat(self, index: int) -> memoryview:
-        """The live words of WorkerContext.heartbeat. After close() they stand still."""
+        """Returns the live words of WorkerContext.heartbeat. After close() they stand still."""
         return self._table.heartbeat(index)
 
     def pids(self) -> list[int | None]:
-        """None for a worker that is not yet, or no longer, running."""
+        """Gives None for a worker that is not yet, or no longer, running."""
         if not self._handle.supervisor:
             return [None] * len(self._exits)
         return [self._table.row(index)[worker_table.PID] or None for index in range(len(self._exits))]
@@ -133,19 +133,19 @@ class WorkerGroup:
         return [WorkerProcess(self, index, self._table.row(index)) for index in range(len(self._exits))]
 
     def supervises(self, index: int) -> bool:
-        """Whether a living supervisor of this process was asked to start that worker. For any thread."""
+        """Tells any thread whether a living supervisor of this process was asked to start that worker."""
         handle = self._handle
         return handle.usable and handle.channel(index) >= 0 and not handle.supervisor_ended()
 
     def events(self) -> list[Exited | Stalled]:
-        """What has happened since the last call. It waits only to clear up after a dead supervisor."""
+        """Returns the news since the last call. It waits only to clear up after a dead supervisor."""
         handle = self._handle
         if handle.usable and handle.supervisor:
-            ended = handle.supervisor_ended()  # asked first, so that its last packets are still read
+            ended = handle.supervisor_ended()  # This comes first, so that its last packets are still read.
             control = handle.fds[1]
             while (received := linux.receive(control, True)) is not None and received[0]:
                 self._record(*marshal.loads(received[0]))
-                linux.receive(control)  # only now, so that Ctrl-C loses no packet
+                linux.receive(control)  # It is taken out only now, so that Ctrl-C loses no packet.
             if ended or received is not None:
                 handle.reap_supervisor()
         if handle.usable and not handle.supervisor:
@@ -154,7 +154,7 @@ class WorkerGroup:
         return events
 
     def exited(self, index: int) -> Exited | None:
-        """The Exited that events() gave for this worker, until restart(): Ctrl-C can lose the list."""
+        """Keeps this worker's Exited until restart(), since Ctrl-C can lose the list from events()."""
         return self._exits[index]
 
     def restart(self, index: int) -> None:
@@ -177,11 +177,11 @@ class WorkerGroup:
         """Kills a worker and all that it started. An Exited follows, unless one was already given."""
         handle = self._open()
         if self._exits[index] is None and handle.supervisor:
-            with contextlib.suppress(ConnectionError):  # events() reports a dead supervisor
+            with contextlib.suppress(ConnectionError):  # events() reports a dead supervisor.
                 linux.send(handle.fds[1], marshal.dumps(("kill", int(index))), True)
 
     def note_restart(self, index: int, reason: str) -> None:
-        """For `slabwatch status`."""
+        """Records it for `slabwatch status`."""
         self._table.note_restart(index, reason)
         beats.worker_restarted(f"worker {index} {reason}")
 
@@ -205,7 +205,7 @@ class WorkerGroup:
 
     def _launch(self) -> None:
         handle, config = self._handle, self._config
-        mp_private.flush_std_streams()  # or each fork would write the buffer again
+        mp_private.flush_std_streams()  # Otherwise each fork would write the buffer again.
         handle.open_control()
         control, in_fork = handle.fds[2], config.start_method == "fork"
         self._table.header[worker_table.BOOTING] = not in_fork
@@ -221,7 +221,7 @@ class WorkerGroup:
             )
             launch = functools.partial(supervisor.run, config, control, self._table, self._target)
         elif config.start_method == "forkserver":
-            # Outside the gate, since the server may first import the script. If we lose this supervisor's
+            # This is outside the gate, since the server may import the script. If we lose this supervisor's
             # pid, it ends with its socket, and the server reaps it.
             pid = mp_private.fork_from_server(functools.partial(supervisor.main_in_fork_server, config), fds)
             launch = functools.partial(int, pid)

@@ -17,7 +17,7 @@ from slabwatch import core, linux
 from slabwatch.workers import mp_private
 from slabwatch.workers.worker import GroupConfig
 
-_LONGEST_WAIT_S = 1.0  # without pidfds, nothing tells of the end of a trainer that is not our parent
+_LONGEST_WAIT_S = 1.0  # Without pidfds, nothing tells of the end of a trainer that is not our parent.
 
 
 class GroupReaper(core.Reaper):

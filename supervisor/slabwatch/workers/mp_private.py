@@ -1,4 +1,4 @@
-"""Every use of a private name of multiprocessing or threading. A worker is a multiprocessing.Process."""
+"""All private names of multiprocessing and threading are used here. A worker is a multiprocessing.Process."""
 
 from __future__ import annotations
 
@@ -22,11 +22,11 @@ _process: Any = process
 _util: Any = util
 
 _ROOT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
-_inherited: list[int] = []  # in a worker that unpickles
+_inherited: list[int] = []  # A worker that unpickles finds its descriptors here.
 
 
 class _InheritedFd:
-    """By its position, since a fork server hands descriptors on under other numbers."""
+    """Names a descriptor by its position, since a fork server hands descriptors on under other numbers."""
 
     def __init__(self, position: int) -> None:
         self._position = position
@@ -46,7 +46,7 @@ class _Popen:
         self.fds: list[int] = []
 
     def duplicate_for_child(self, fd: int) -> int:
-        # A copy, because a replacement may be started long after the original was closed.
+        # It is copied, because a replacement may be started long after the original was closed.
         self.fds.append(self._keep_copy(fd))
         return len(self.fds) - 1
 
@@ -71,7 +71,7 @@ def pickle_for_workers(target: object, fd: int, keep_copy: Callable[[int], int])
     with _default_left_open():
         preparation = spawn.get_preparation_data(process.current_process().name)
     if preparation["start_method"] not in ("fork", "spawn", "forkserver"):
-        del preparation["start_method"]  # such as joblib's "loky", which a new interpreter does not know
+        del preparation["start_method"]  # A new interpreter does not know others, such as joblib's "loky".
     outer = _context.get_spawning_popen()
     try:
         _context.set_spawning_popen(popen)
@@ -90,7 +90,7 @@ def unpickle_in_worker(fd: int, inherited: Iterable[int]) -> Any:
     current = _process.current_process()
     current._inheriting = True
     try:
-        # Mapped, because every worker shares this descriptor's offset.
+        # It is mapped, because every worker shares this descriptor's offset.
         with mmap.mmap(fd, 0, access=mmap.ACCESS_READ) as payload:
             os.close(fd)
             preparation, tracker = pickle.load(payload)
@@ -102,7 +102,7 @@ def unpickle_in_worker(fd: int, inherited: Iterable[int]) -> Any:
 
 
 def platform_default() -> str:
-    """The start method of a program that sets none."""
+    """Returns the start method of a program that sets none."""
     return str(_context._default_context._default_context.get_start_method())
 
 
@@ -152,10 +152,10 @@ def spawn_python(python: list[str], module: str, argument: object, fds: Iterable
 
 
 def become_python(module: str, argument: object) -> None:
-    """The same in this process. It returns in a frozen application, which has no interpreter to start."""
+    """Does the same in this process. It returns in a frozen application, which has no interpreter."""
     if sys.executable and not getattr(sys, "frozen", False):
         command = [*python_command(), "-c", _program(module, argument)]
-        posix.execv(command[0], command)  # a debugger replaces the one of `os`
+        posix.execv(command[0], command)  # A debugger replaces the one of `os`.
 
 
 def flush_std_streams() -> None:
@@ -163,7 +163,7 @@ def flush_std_streams() -> None:
 
 
 def forget_exit_functions() -> None:
-    """They are the trainer's."""
+    """The exit functions that a fork inherits are the trainer's."""
     atexit._clear()
 
 
@@ -191,7 +191,7 @@ def run_as_process(
     code = int(worker._bootstrap(parent_sentinel=sentinel))
     # Older Pythons end a forked process without them.
     if not is_like_torchs or method == "spawn" or hasattr(popen_fork, "atexit"):
-        atexit._run_exitfuncs()  # only those that this worker registered
+        atexit._run_exitfuncs()  # This worker has registered all of them.
     _util._exit_function()
     return code
 

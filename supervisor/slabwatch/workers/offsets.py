@@ -17,7 +17,7 @@ from collections.abc import Iterable
 
 from slabwatch import linux
 
-OpenFile = tuple[int, int, int]  # its descriptor, inode and offset
+OpenFile = tuple[int, int, int]  # These are its descriptor, inode and offset.
 
 
 def read_only_files() -> list[OpenFile]:
@@ -28,7 +28,7 @@ def read_only_files() -> list[OpenFile]:
                 found = os.fstat(fd)
                 if stat.S_ISREG(found.st_mode) or stat.S_ISBLK(found.st_mode):
                     files.append((fd, found.st_ino, os.lseek(fd, 0, os.SEEK_CUR)))
-        except OSError:  # the listing's own, or a file that has no offset
+        except OSError:  # It is the listing's own, or a file that has no offset.
             continue
     return files
 
@@ -49,7 +49,7 @@ def take_own(files: Iterable[OpenFile]) -> None:
 
 
 def keep(files: Iterable[OpenFile]) -> dict[int, int]:
-    """A duplicate of each descriptor, which goes on sharing the trainer's offset."""
+    """Makes a duplicate of each descriptor, which goes on sharing the trainer's offset."""
     kept = {}
     for fd, _, _ in files:
         with contextlib.suppress(OSError):
@@ -58,9 +58,9 @@ def keep(files: Iterable[OpenFile]) -> dict[int, int]:
 
 
 def hand_back(kept: dict[int, int]) -> None:
-    """So that the trainer, or the next epoch's worker, reads on from where this one stopped."""
+    """Lets the trainer, or the next epoch's worker, read on from where this one stopped."""
     for fd, trainers in kept.items():
-        with contextlib.suppress(OSError):  # the dataset has closed it
+        with contextlib.suppress(OSError):  # The dataset may have closed it.
             if os.path.sameopenfile(fd, trainers):
                 os.lseek(trainers, os.lseek(fd, 0, os.SEEK_CUR), os.SEEK_SET)
 

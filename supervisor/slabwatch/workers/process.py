@@ -1,4 +1,4 @@
-"""A worker with the face of a multiprocessing.Process, for programs that watch or end a loader's workers."""
+"""Makes a worker look like a multiprocessing.Process, for programs that watch or end a loader's workers."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Protocol
 
 from slabwatch.workers import worker_table
 
-_POLL_S = 0.001  # a worker is the supervisor's child, so there is nothing of ours to wait on
+_POLL_S = 0.001  # A worker is the supervisor's child, so there is nothing of ours to wait on.
 
 
 class _Group(Protocol):
@@ -34,7 +34,7 @@ class WorkerProcess:
 
     @property
     def pid(self) -> int | None:
-        """Waits for a start that is under way. None if there was none."""
+        """Waits for a start that is under way. It is None if there was none."""
         self._wait(lambda: self._pid() is not None, None)
         return self._pid()
 
@@ -42,7 +42,8 @@ class WorkerProcess:
 
     @property
     def exitcode(self) -> int | None:
-        is_supervised = self._is_supervised()  # asked first: the supervisor writes the code before it ends
+        # This comes first: a supervisor writes the code, and then ends.
+        is_supervised = self._is_supervised()
         if (code := worker_table.exit_code(self._row)) is not None:
             return code
         # A supervisor takes its workers with it.
@@ -58,7 +59,7 @@ class WorkerProcess:
         if (group := self._group()) is not None and group.supervises(self._index):
             group.kill(self._index)
 
-    terminate = kill  # workers leave SIGTERM to the trainer
+    terminate = kill  # Workers leave SIGTERM to the trainer.
 
     def __repr__(self) -> str:
         return f"<WorkerProcess {self._index} pid={self._pid()} exitcode={self.exitcode}>"

@@ -1,4 +1,4 @@
-"""The start method for workers whose owner names none.
+"""Chooses the start method for workers whose owner names none.
 
 That is fork, unless the program has set another. From Python 3.14 on, Python's own default is forkserver,
 and whatever makes a lock, such as a progress bar, sets it as if the program had. So once we have gone by an

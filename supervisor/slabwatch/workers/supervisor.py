@@ -1,4 +1,4 @@
-"""A worker group's supervisor: it starts workers, watches their heartbeats, and outlives none of them.
+"""A worker group's supervisor starts workers, watches their heartbeats, and outlives none of them.
 
 The trainer sends marshalled (verb, index) packets: "start", with the worker's end of its channel,
 and "kill". Each "start" is answered, some day, by exactly one "exited". The end of the trainer's
@@ -26,7 +26,7 @@ from slabwatch.workers import closing, deadlock, keeper, mp_private, offsets, te
 from slabwatch.workers.worker import GroupConfig, WorkerContext, WorkerSpec
 
 _STACK_BYTES = linux.MAX_PACKET - 4096
-_DEADLOCK_AFTER_S = 2.0  # of no progress. Until then /proc is not read.
+_DEADLOCK_AFTER_S = 2.0  # /proc is read only after so long without progress.
 
 
 class _Worker:
@@ -35,11 +35,11 @@ class _Worker:
         self.stall = core.Stall()
         self.stopped = self.seemed_deadlocked = False
         self.cause, self.stack = "died", ""
-        self.give_up_at: float | None = None  # set once we have killed it
+        self.give_up_at: float | None = None  # It is set once we have killed the worker.
 
 
 def main(arguments: tuple[tuple[Any, ...], int]) -> NoReturn:
-    """Where the supervisor of a spawn or forkserver group begins."""
+    """The supervisor of a spawn or forkserver group begins here."""
     config = GroupConfig(*arguments[0])._replace(files=tuple(offsets.read_only_files()))
     run(config, arguments[1], worker.map_table(config), None)
 
@@ -109,7 +109,8 @@ class _Supervisor:
         heirs: Callable[[int], bool] = _nobody
         try:
             while self._handle_requests() and not self._reaper.parent_gone:
-                self._oom = self._oom or linux.OomKills()  # after the first workers are on their way
+                # This waits until the first workers are on their way.
+                self._oom = self._oom or linux.OomKills()
                 self._record_statuses(self._reaper.reap())
                 if self._clock.due_in() <= 0:
                     self._check_heartbeats(self._clock.tick())
@@ -193,7 +194,7 @@ class _Supervisor:
                     core.send_signal(pid, signal.SIGKILL)
 
     def _may_stay(self, child: int) -> bool:
-        """Whether it is a worker, or was started by one that is alive or has ended cleanly."""
+        """Tells whether it is a worker, or was started by one that is alive or has ended cleanly."""
         index = linux.tag_of(child) - self._config.first_tag
         is_living = child in self._workers or any(each.index == index for each in self._workers.values())
         return is_living or index in self._ended_cleanly
@@ -248,7 +249,7 @@ class _Supervisor:
                 row[worker_table.MOVED_NS] = time.monotonic_ns()
                 continue
             if not busy and progress:
-                each.stall.seconds, each.stall.reported = 0.0, False  # it may have been stopped before
+                each.stall.seconds, each.stall.reported = 0.0, False  # It may have been stopped before.
                 continue
             if excused is None:
                 excused = linux.is_stopped(config.trainer) or linux.is_traced(config.trainer)

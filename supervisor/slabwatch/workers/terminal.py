@@ -25,7 +25,7 @@ def _has_terminal() -> bool:
 
 
 def leave_the_trainers_group() -> None:
-    """For the supervisor. A session of its own is one more way to find what a dead one has left."""
+    """The supervisor calls this. A session of its own is one more way to find what a dead one has left."""
     if _has_terminal():
         os.setpgid(0, 0)
     else:
@@ -33,15 +33,16 @@ def leave_the_trainers_group() -> None:
 
 
 def share_with(trainer: int) -> None:
-    """For a worker, in a process group of its own."""
+    """A worker calls this, once it has a process group of its own."""
     if not _has_terminal():
         return
     for signum in _JOB_CONTROL:
-        signal.signal(signum, signal.SIG_IGN)  # inherited on purpose: ffmpeg, for one, would stop for good
+        signal.signal(signum, signal.SIG_IGN)  # Its programs inherit this, or ffmpeg would stop for good.
 
     def on_event(event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open" and _reads_terminal(arguments[0], arguments[2]):
-            with contextlib.suppress(OSError, ValueError):  # the trainer is gone, or this is a thread
+            # The trainer may be gone, or this may be a thread.
+            with contextlib.suppress(OSError, ValueError):
                 os.setpgid(0, os.getpgid(trainer))
                 for signum in _JOB_CONTROL:
                     signal.signal(signum, signal.SIG_DFL)

@@ -1,4 +1,4 @@
-"""A worker's life, from its first instant (all signals blocked) to its exit."""
+"""Takes a worker from its first instant, when all signals are blocked, to its exit."""
 
 from __future__ import annotations
 
@@ -21,15 +21,15 @@ from slabwatch.workers import mp_private, offsets, terminal, worker_table
 
 # Terminals and schedulers send these to every process of a job. They are the trainer's business.
 _JOB_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
-CAUGHT = (*_JOB_SIGNALS, signal.SIGHUP, signal.SIGCONT)  # the last two by die_with_parent
-NUDGE = 60  # a real-time signal from the supervisor: see _on_nudge
+CAUGHT = (*_JOB_SIGNALS, signal.SIGHUP, signal.SIGCONT)  # die_with_parent catches the last two.
+NUDGE = 60  # The supervisor sends this real-time signal: see _on_nudge.
 _USUAL_GC_THRESHOLD = 700
 _FILE_TYPES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 
 
 @dataclass(frozen=True)
 class WorkerContext:
-    """What a worker's target is given.
+    """A worker's target is given this.
 
     `fd` is a blocking stream socket to the trainer. `heartbeat` is eight shared words: [0] progress,
     [1] allowance (0 while idle, else how many stall timeouts may pass without progress), [2] and [3]
@@ -43,7 +43,7 @@ class WorkerContext:
 
 
 class GroupConfig(NamedTuple):
-    """What a group's supervisor and workers are told. Plain values, so that it fits a command line."""
+    """A group's supervisor and workers are told these plain values, which fit a command line."""
 
     trainer: int
     trainer_started: int | None
@@ -57,22 +57,22 @@ class GroupConfig(NamedTuple):
     is_like_torchs: bool
     hears_ctrl_c: bool
     table_fd: int
-    first_tag: int  # worker N and all that it starts have the tag first_tag + N
+    first_tag: int  # Worker N and all that it starts have the tag first_tag + N.
     payload_fd: int = -1
     inherited: tuple[int, ...] = ()
     python: tuple[str, ...] = ()
-    files: tuple[offsets.OpenFile, ...] = ()  # in which each worker gets its own offset
-    continued: tuple[offsets.OpenFile, ...] = ()  # those of them whose offset it hands back
+    files: tuple[offsets.OpenFile, ...] = ()  # Each worker gets its own offset in these.
+    continued: tuple[offsets.OpenFile, ...] = ()  # It hands back its offset in these.
 
 
 class WorkerSpec(NamedTuple):
-    """What one incarnation of a worker is told."""
+    """Each process that takes a worker's place is told this."""
 
     index: int  # type: ignore[assignment]
     supervisor: int
     channel: int
-    crash_log: int  # a memfd for the stack of a crash
-    sentinel: int  # reaches its end when the supervisor does
+    crash_log: int  # This memfd takes the stack of a crash.
+    sentinel: int  # This pipe reaches its end when the supervisor does.
 
 
 def map_table(config: GroupConfig) -> worker_table.WorkerTable:
@@ -82,7 +82,7 @@ def map_table(config: GroupConfig) -> worker_table.WorkerTable:
 
 
 def main(arguments: tuple[tuple[Any, ...], tuple[Any, ...]]) -> NoReturn:
-    """Where a spawned worker begins."""
+    """A spawned worker begins here."""
     config, spec = GroupConfig(*arguments[0]), WorkerSpec(*arguments[1])
     for fd in (spec.channel, spec.crash_log, spec.sentinel):
         os.set_inheritable(fd, False)
@@ -98,7 +98,7 @@ def run(
     code = 1
     try:
         row = table.row(spec.index)
-        if row[worker_table.STOP]:  # the group was closed while this was forked, so it has begun nothing
+        if row[worker_table.STOP]:  # The group was closed during the fork, so nothing has begun.
             os._exit(0)
         os.close(config.table_fd)
         inherited = offsets.keep(config.continued)
@@ -141,7 +141,7 @@ def _work(
         row[worker_table.PHASE] = worker_table.RAISED
         _log_traceback(spec)
         code = error.code if isinstance(error, SystemExit) else 1
-        raise SystemExit(code if isinstance(code, int | None) else 1) from None  # which prints nothing
+        raise SystemExit(code if isinstance(code, int | None) else 1) from None  # This prints nothing.
 
 
 def _log_traceback(spec: WorkerSpec) -> None:
@@ -156,9 +156,9 @@ def _set_up_process(config: GroupConfig, spec: WorkerSpec, row: memoryview) -> N
     # adopted them could not reap them: it cannot tell them from children that the dataset will wait for.
     tag = config.first_tag + spec.index
     if not linux.set_tag(tag):
-        linux.become_subreaper()  # zombies are the lesser evil, next to processes that nobody owns
+        linux.become_subreaper()  # Zombies are a lesser evil than processes that nobody owns.
     for signum in _JOB_SIGNALS:
-        linux.reset_signal(signum, _ignore)  # what a dataset saves and restores
+        linux.reset_signal(signum, _ignore)  # A dataset may save and restore this handler.
         linux.survive_signal(signum)
     linux.die_with_parent(spec.supervisor, tag)
     linux.reset_signal(NUDGE, functools.partial(_on_nudge, row))
@@ -192,15 +192,15 @@ def _on_nudge(row: memoryview, signum: int, frame: object) -> None:
 
 
 def _reset_in_child() -> None:
-    """In a process that the dataset forked."""
+    """Runs in each process that the dataset forks."""
     for signum in _JOB_SIGNALS:
         if signal.getsignal(signum) is _ignore:
             signal.signal(signum, signal.default_int_handler if signum == signal.SIGINT else signal.SIG_DFL)
-    faulthandler.disable()  # its crash is not the worker's
+    faulthandler.disable()  # Its crash is not the worker's.
 
 
 def _flush_files() -> None:
-    """Those that this worker opened and left open. The trainer's are frozen, and so not listed."""
+    """Flushes those that this worker has left open. The trainer's are frozen, and so not listed."""
     mp_private.flush_std_streams()
     for each in gc.get_objects():
         if type(each) in _FILE_TYPES:

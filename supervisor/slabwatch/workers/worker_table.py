@@ -1,4 +1,4 @@
-"""The shared memory of a worker group: a header, then one row of 32 words for each worker.
+"""A worker group shares a table with a header, and then one row of 32 words for each worker.
 
 A row opens with the worker's heartbeat, alone on its cache line. The rest is for the supervisor and for
 `slabwatch status`, which opens the memfd through /proc. csrc/supervisor_handle.h names the words that
@@ -15,17 +15,17 @@ from slabwatch.heartbeat_table import read_text, write_text
 from slabwatch.linux import memory_fence
 
 MEMFD_NAME = "slabwatch-board"
-LAYOUT = 1  # changes with the words below
+LAYOUT = 1  # Raise it whenever the words below change.
 
 ROW = 32
-VERSION, COUNT, CLOSING, BOOTING, CLEAN, TRAINER, EXITING, INTERRUPTED = range(8)  # the header
+VERSION, COUNT, CLOSING, BOOTING, CLEAN, TRAINER, EXITING, INTERRUPTED = range(8)  # These are the header's.
 CLOSING_GRACEFULLY, CLOSING_NOW = 1, 2
-ALL_ENDED, NEED_NOT_WAIT = 1, 2  # of CLEAN
+ALL_ENDED, NEED_NOT_WAIT = 1, 2  # These are the values of CLEAN.
 
 HEARTBEAT_WORDS = 8
-PROGRESS, ALLOWANCE, STOP = 0, 1, 4  # the heartbeat
+PROGRESS, ALLOWANCE, STOP = 0, 1, 4  # These are words of the heartbeat.
 PID, PHASE, MOVED_NS, RESTARTS, ENDED, ENDED_PID, EXIT_CODE, AWAITS_SIGNALS = range(8, 16)
-WORKING, UNPICKLING, RETURNED, RAISED = range(4)  # of PHASE
+WORKING, UNPICKLING, RETURNED, RAISED = range(4)  # These are the values of PHASE.
 _REASON = slice(16, ROW)
 
 
@@ -67,7 +67,7 @@ class WorkerTable:
             row[word] = 0
 
     def note_exit(self, index: int, code: int) -> None:
-        """`code` is negative for a signal. In this order, so that a reader always finds the pid."""
+        """`code` is negative for a signal. The order of the stores lets a reader always find the pid."""
         row = self.row(index)
         row[ENDED_PID], row[EXIT_CODE] = row[PID], code
         memory_fence()
