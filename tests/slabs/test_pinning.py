@@ -9,7 +9,7 @@ import threading
 import pytest
 import torch
 
-from slabloader.loader import iterator
+from slabloader.loader.execution.process import crew, round_robin, schedule
 from slabloader.slabs import cuda, pinning
 from tests.slabs.helpers import (
     BATCH,
@@ -101,7 +101,8 @@ def test_the_driver_is_not_called_in_the_signal_gate(gpu, monkeypatch):
         def __exit__(self, *exception):
             gpu.is_capturing = False
 
-    monkeypatch.setattr(iterator, "gate", Gate())
+    for module in (schedule, round_robin, crew):
+        monkeypatch.setattr(module, "gate", Gate())
     monkeypatch.setattr(gpu, "capturing", lambda: False)
     for rows, _ in drop_in(Ramp(20), num_workers=2, pin_memory=True):
         gpu.copy_later(rows)

@@ -18,8 +18,9 @@ from slabloader.cli.errors import CheckFailed
 from slabloader.cli.output import counted, say, show_table
 from slabloader.slabs import cuda
 from slabloader.system import cpus
-from slabloader.system.memory import available_memory, cgroup_limits
+from slabloader.system.memory import available_memory
 from slabloader.system.native import NATIVE
+from slabwatch import cgroups
 from slabwatch.command import version
 from slabwatch.units import format_size
 
@@ -159,7 +160,7 @@ def _shared_memory() -> Finding:
 
 
 def _cpus() -> Finding:
-    visible, quota = cpus.visible_cpus(), cpus.cpu_quota()
+    visible, quota = cpus.visible_cpus(), cgroups.cpu_quota()
     detail = f"{visible} of {os.cpu_count()} may be used"
     if quota is not None and cpus.usable_cpus() < visible:
         return Finding(
@@ -174,7 +175,7 @@ def _cpus() -> Finding:
 
 
 def _memory() -> Finding:
-    free, limit = available_memory(), min((limit for limit, _ in cgroup_limits()), default=None)
+    free, limit = available_memory(), min((limit for limit, _ in cgroups.memory_limits()), default=None)
     detail = f"{format_size(free)} available of {format_size(psutil.virtual_memory().total)}"
     if limit is not None:
         detail += f", under a cgroup limit of {format_size(limit)}"

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from slabloader.cli.fingerprint import Fingerprint, fingerprint
-from slabloader.system.cpus import family_memory
+from slabloader.system.memory import family_memory
 
 _MEMORY_INTERVAL_S = 0.1  # A reading takes several milliseconds for each process.
 

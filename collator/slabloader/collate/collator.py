@@ -13,18 +13,10 @@ from typing import Any
 from torch.utils.data import get_worker_info
 
 from slabloader.collate.recipe import WHOLE_BATCH, Recipe, report_fallback, stack_into
-from slabloader.slabs.backend import (
-    LENT,
-    PerProcessPool,
-    Pool,
-    connect_worker,
-    copy_to_slabs,
-    new_per_process_pool,
-    new_pool,
-)
+from slabloader.slabs.backend import LENT, PerProcessPool, Pool, connect_worker, copy_to_slabs, new_pool
 from slabloader.slabs.pinning import can_pin, pinner, separated
 from slabloader.slabs.spare import watcher
-from slabloader.system.native import warn_portable
+from slabloader.system.native import NATIVE, warn_portable
 from slabloader.torch_internals import is_spawning
 
 _SEPARATOR = "\x1f"  # It parts the field from the reason in the name of a fallback's counter.
@@ -100,7 +92,7 @@ class Collator:
         self._worker_pid = 0
         self._portable_batches = 0
         self._can_pin: bool | None = None  # The first batch asks, since a fork after that cannot use CUDA.
-        self._shared_pools = new_per_process_pool(pinner if self.pin_memory else None)
+        self._shared_pools = PerProcessPool(pinner if self.pin_memory else None) if NATIVE else None
         self._memory = _Memory(self._shared_pools)
         if self._shared_pools is not None:
             self._shared_pools.current()

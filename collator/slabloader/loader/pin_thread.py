@@ -8,7 +8,6 @@ the trainer may, so it is given a batch by the first next() after that batch's r
 import atexit
 import os
 import queue
-import signal
 import threading
 import time
 import weakref
@@ -19,11 +18,10 @@ import torch
 
 from slabloader.loader.report import failures
 from slabloader.slabs import cuda
+from slabloader.system.threads import with_signals_blocked
 
 # Python's handler for a signal that comes just before a wait runs only after it.
 _LONGEST_WAIT_S = 0.2
-# These come from the thread's own code, and if they were blocked faulthandler could not report them.
-_FAULTS = ("SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL", "SIGABRT")
 
 
 class Job:
@@ -81,23 +79,17 @@ class PinThread:
 
     def submit(self, work: Callable[[Any], Any], batch: Any) -> Job:
         """The caller keeps the job. One that is dropped is not run."""
-        if (thread := self._thread) is None or self._pid != os.getpid():
-            thread = self._start()
-        thread.jobs.put(weakref.ref(job := Job(work, batch)))
+        if self._thread is None or self._pid != os.getpid():
+            with_signals_blocked(self._start)
+        job = Job(work, batch)
+        if (thread := self._thread) is not None:  # A signal handler may have stopped it again.
+            thread.jobs.put(weakref.ref(job))
         return job
 
-    def _start(self) -> _Thread:
-        """A thread inherits its signal mask, so no signal can reach it before it runs."""
-        thread, mask = _Thread(self, self._device), signal.pthread_sigmask(signal.SIG_BLOCK, ())
-        try:
-            signal.pthread_sigmask(
-                signal.SIG_BLOCK, signal.valid_signals() - {signal.Signals[name] for name in _FAULTS}
-            )
-            thread.start()
-            self._thread, self._pid = thread, os.getpid()
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        return thread
+    def _start(self) -> None:
+        thread = _Thread(self, self._device)
+        thread.start()
+        self._thread, self._pid = thread, os.getpid()
 
     def wait(self, job: Job, timeout: float) -> None:
         """`timeout` is the loader's, so 0 is none. It can be interrupted and called again."""

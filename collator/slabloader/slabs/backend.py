@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING
 
-from slabloader.slabs.pinning import Pinner
 from slabloader.system.native import NATIVE
 
 if TYPE_CHECKING or NATIVE:
@@ -25,14 +24,9 @@ __all__ = [
     "allocate",
     "connect_worker",
     "copy_to_slabs",
-    "new_per_process_pool",
     "new_pool",
 ]
 
 
 def new_pool(shared: bool) -> "Pool | None":
     return Pool(shared) if NATIVE else None
-
-
-def new_per_process_pool(pinner: Pinner | None) -> "PerProcessPool | None":
-    return PerProcessPool(pinner) if NATIVE else None

@@ -12,7 +12,6 @@ import _thread
 import contextlib
 import os
 import queue
-import signal
 import threading
 import time
 import weakref
@@ -20,6 +19,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from slabloader.slabs.backend import Pool
+from slabloader.system.threads import with_signals_blocked
 
 LOOK_S, IDLE_S = 1.0, 60.0
 _PINNED_POOLS = 2
@@ -84,7 +84,7 @@ class _Watcher:
                 each = self._watched[id(holder)] = Watched(reference, now)
             each.active_at = now
             if not self._is_running:
-                self._start()
+                with_signals_blocked(self._start)
             if is_starting and len(self._watched) > 1:
                 sweep(self._with_pools(), now, each)
 
@@ -99,15 +99,10 @@ class _Watcher:
         return list(self._watched.values())
 
     def _start(self) -> None:
-        """It is no threading.Thread, since some programs join all of those. Its mask keeps signals away."""
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
-        try:
-            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-            with contextlib.suppress(RuntimeError):  # If no thread can start, the next iter() tries again.
-                _thread.start_new_thread(self._run, ())
-                self._is_running = True
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        """It is no threading.Thread, since some programs join all of those."""
+        with contextlib.suppress(RuntimeError):  # If no thread can start, the next iter() tries again.
+            _thread.start_new_thread(self._run, ())
+            self._is_running = True
 
     def _run(self) -> None:
         with contextlib.suppress(OSError), open("/proc/thread-self/comm", "w") as name:

@@ -5,11 +5,10 @@ import math
 import os
 import re
 
-import psutil
 import torch
 
 from slabloader import messages
-from slabwatch.cgroups import cpu_quota as cpu_quota
+from slabwatch.cgroups import cpu_quota
 
 _LOCAL_RANKS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_STEP_TASKS_PER_NODE")
 
@@ -41,13 +40,3 @@ def cpus_of_this_rank() -> int:
     with contextlib.suppress(AttributeError, OSError):
         of_all = max(of_all, len(os.sched_getaffinity(os.getppid())))
     return max(1, min(usable_cpus(), int(min(of_all, cpu_quota() or of_all) / ranks)))
-
-
-def family_memory(pid: int | None = None) -> int:
-    """Counts the resident bytes of a process and those below it, with each shared page counted once."""
-    total, own = 0, psutil.Process(pid)
-    for process in (own, *own.children(recursive=True)):
-        with contextlib.suppress(psutil.Error):
-            memory = process.memory_full_info()
-            total += getattr(memory, "pss", memory.uss)
-    return total

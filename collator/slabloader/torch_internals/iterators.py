@@ -162,19 +162,6 @@ def _skip_by_entering(code: types.CodeType) -> None:
             set_callback(before)
 
 
-_mode_counts = [
-    private(f"_C._len_torch_{kind}_stack", "install() notices only a mode that overrides functions or types")
-    for kind in ("function", "dispatch")
-]
-
-
-def has_torch_modes() -> bool:
-    """Whether a mode is active that sees each tensor being made, as torch.set_default_device's does."""
-    if all(_mode_counts):
-        return any(count() for count in _mode_counts)
-    return torch.overrides.has_torch_function((torch.empty(0),))
-
-
 class _Stream(IterableDataset[Any]):
     def __iter__(self) -> Any:
         return iter(())
