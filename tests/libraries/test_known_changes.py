@@ -69,7 +69,10 @@ CHANGES = {
     "probability": (lambda d, p, s: setattr(step(d, 1), "p", 1.0), None),
     "mean in place": (lambda d, p, s: step(d, -1).mean.__setitem__(0, 7.0), None),
     "a step less": (lambda d, p, s: d.transform.transforms.pop(1), None),
-    "transform": (lambda d, p, s: setattr(d, "transform", usual(v2, True)), None),
+    "transform": (
+        lambda d, p, s: setattr(d, "transform", v1.Compose([v2.Resize((9, 9)), v2.ToImage()])),
+        None,
+    ),
     "samples": (lambda d, p, s: setattr(d, "samples", d.samples[::-1]), None),
     "samples in place": (lambda d, p, s: d.samples.reverse(), None),
     "target_transform": (lambda d, p, s: setattr(d, "target_transform", lambda y: torch.rand(1) + y), None),

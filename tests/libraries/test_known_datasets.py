@@ -78,6 +78,7 @@ def test_any_index_in_mid_batch(folder, second):
     dataset = datasets.ImageFolder(folder, usual())
     for each in (dataset, Subset(dataset, np.arange(12))):
         compared(each, 1, batch_sampler=[[1, second], [1, 2]])
+    compared(Subset(in_memory(datasets.CIFAR10, SMALL), [1, second]))
 
 
 def test_imagenet(folder):

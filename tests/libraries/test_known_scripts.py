@@ -3,7 +3,6 @@
 import json
 import math
 import pickle
-import runpy
 import sys
 
 import numpy as np
@@ -13,8 +12,6 @@ from torchvision import datasets
 
 from tests.libraries import known
 from tests.libraries.conftest import SCRIPTS
-
-one_thread = known.one_thread
 
 # The made-up archive cannot have the checksums of the real one.
 WITHOUT_CHECKSUMS = """
@@ -26,15 +23,17 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 
 
 @pytest.fixture
-def train_both_ways(programs, monkeypatch, tmp_path):
+def train_both_ways(programs, tmp_path):
     def train(script, *launcher):
-        """Returns the closing report. The stock run is made here, where torch is already imported."""
-        monkeypatch.setattr(sys, "argv", [script, str(tmp_path), str(tmp_path / "stock.pt")])
-        runpy.run_path(str(SCRIPTS / script), run_name="__main__")
+        """Returns the closing report."""
         run = sys.executable, "-m", "slabloader", "run", "--report", tmp_path / "report.jsonl", "--"
-        command = sys.executable, *launcher, SCRIPTS / script, tmp_path, tmp_path / "ours.pt"
-        ended = programs.start(*run, *command).finish(timeout=200)
-        assert ended.code == 0, ended.err
+        command = sys.executable, *launcher, SCRIPTS / script, tmp_path
+        for program in (
+            programs.start(*command, tmp_path / "stock.pt"),
+            programs.start(*run, *command, tmp_path / "ours.pt"),
+        ):
+            ended = program.finish(timeout=200)
+            assert ended.code == 0, ended.err
         stock, ours = (torch.load(tmp_path / name) for name in ("stock.pt", "ours.pt"))
         assert ours["losses"] == stock["losses"] and all(map(math.isfinite, ours["losses"]))
         assert [
@@ -56,7 +55,7 @@ def test_imagenet(train_both_ways, tmp_path):
         assert f"Fast: ImageFolder, {steps}, ToTensor, Normalize, JPEG decoding." in report
 
 
-def test_cifar(train_both_ways, monkeypatch, tmp_path):
+def test_cifar(train_both_ways, tmp_path):
     kind, rng = datasets.CIFAR10, np.random.default_rng(0)
     (root := tmp_path / kind.base_folder).mkdir()
     (root / kind.meta["filename"]).write_bytes(pickle.dumps({kind.meta["key"]: list("abcdefghij")}))
@@ -66,6 +65,5 @@ def test_cifar(train_both_ways, monkeypatch, tmp_path):
             "labels": rng.integers(0, 10, 20).tolist(),
         }
         (root / name).write_bytes(pickle.dumps(part))
-    monkeypatch.setattr(datasets.cifar, "check_integrity", lambda *_: True)
     report = train_both_ways("usual_cifar.py", "-c", WITHOUT_CHECKSUMS)
     assert "Fast: CIFAR10, RandomCrop, RandomHorizontalFlip, ToTensor, Normalize." in report

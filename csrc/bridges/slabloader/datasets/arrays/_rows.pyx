@@ -65,7 +65,10 @@ def look_up(sequence, cnp.ndarray indices not None):
     cdef cnp.ndarray result = cnp.PyArray_EMPTY(1, &count, cnp.NPY_INT64, 0)
     cdef int64_t *found = <int64_t *>cnp.PyArray_DATA(result)
     for at in range(count):
-        found[at] = PyNumber_AsSsize_t(sequence[<Py_ssize_t>values[at]], IndexError)
+        item = sequence[<Py_ssize_t>values[at]]
+        if type(item) is not int and not isinstance(item, cnp.integer):  # An array reads True as a mask.
+            raise TypeError(f"an index must be an integer, not a {type(item).__name__}")
+        found[at] = PyNumber_AsSsize_t(item, IndexError)
     return result
 
 
