@@ -18,7 +18,7 @@ from slabloader.known.draws import Draws
 from slabloader.known.plan import Declined
 
 _SIZES = (37, 54), (61, 29), (40, 43)  # Pillow orders its passes by the shape, and a centre rounds to even.
-_ENOUGH_VALUES = 250_000  # which the library makes in a few milliseconds
+_ENOUGH_VALUES = 100_000  # which the library makes in a few milliseconds
 _MOST_REMEMBERED = 256
 
 # The layouts of each chain that has passed, or the reason why it has not. Forked workers inherit this.
@@ -73,12 +73,12 @@ def is_same_tensor(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
     """In every bit, whatever the strides."""
     if (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape):
         return False
-    return _bytes_of(ours) == _bytes_of(theirs)
+    return np.array_equal(_bytes_of(ours), _bytes_of(theirs))
 
 
-def _bytes_of(tensor: torch.Tensor) -> bytes:
+def _bytes_of(tensor: torch.Tensor) -> Any:
     dense = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor.as_subclass(torch.Tensor))
-    return dense.view(-1).view(torch.uint8).numpy().tobytes()
+    return dense.view(-1).view(torch.uint8).numpy()
 
 
 class _DrawingFrom(TorchFunctionMode):

@@ -4,6 +4,7 @@ A source reads the dataset's own containers when it is asked, and only at that i
 place, and a forked worker copies no more pages than it does under torch.
 """
 
+import importlib
 import io
 import os
 import sys
@@ -68,9 +69,7 @@ class Files:
         if type(samples) not in (list, tuple):
             raise Declined("its `samples` are not a list")
         _guard_pillow(guard, "open", "new")
-        image = sys.modules["PIL.Image"]
-        image.preinit()  # which the first open() would do
-        jpeg = sys.modules["PIL.JpegImagePlugin"]
+        image, jpeg = sys.modules["PIL.Image"], importlib.import_module("PIL.JpegImagePlugin")
         for name in _OF_A_JPEG:
             guard.method(guard.name_in(jpeg, "JpegImageFile"), name)
         if guard.item(image.OPEN, "JPEG")[0] is not guard.name_in(jpeg, "jpeg_factory"):
