@@ -48,13 +48,25 @@ static void look_up(char *dst, const uint8_t *src, int64_t count, const uint32_t
     for (int64_t at = 0; at < count; at++) memcpy(dst + 4 * at, &table[src[at]], 4);
 }
 
-const kernel_set portable_kernels = {convolve, transpose, pick, look_up};
+const kernel_set portable_kernels = {"portable", convolve, transpose, pick, look_up};
 
-const kernel_set *chosen_kernels(void) {
+static const kernel_set *choose_kernels(void) {
 #if defined(__x86_64__)
-    if (!strcmp(copy_kernel_name(), "avx2")) return &avx2_kernels;
+    if (!strcmp(copy_kernel_name(), "avx2")) {
+        /* VBMI marks the processors that keep their clocks up: Intel's since Ice Lake, and AMD's since Zen 4. */
+        bool is_wide = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vnni") &&
+                       __builtin_cpu_supports("avx512vbmi");
+        const char *wanted = getenv("SLABLOADER_KERNELS");
+        return is_wide && !(wanted && !strcmp(wanted, "avx2")) ? &avx512_kernels : &avx2_kernels;
+    }
 #elif defined(__aarch64__)
     if (!strcmp(copy_kernel_name(), "neon")) return &neon_kernels;
 #endif
     return &portable_kernels;
+}
+
+const kernel_set *chosen_kernels(void) {
+    static const kernel_set *_Atomic chosen;
+    const kernel_set *found = chosen;
+    return found ? found : (chosen = choose_kernels());
 }

@@ -18,16 +18,19 @@ typedef void pick_kernel(uint8_t *dst, int64_t dst_step, const uint8_t *src, int
 typedef void look_up_kernel(char *dst, const uint8_t *src, int64_t count, const uint32_t *table, bool stream);
 
 typedef struct {
+    const char *name;
     convolve_kernel *convolve;
     transpose_kernel *transpose;
     pick_kernel *pick;
     look_up_kernel *look_up;
 } kernel_set;
 
-/* The vector kernels leave to the portable ones what is too small for a vector. */
-extern const kernel_set portable_kernels, avx2_kernels, neon_kernels;
+/* Each set leaves to a narrower one what is too small for its vectors. */
+extern const kernel_set portable_kernels, avx2_kernels, avx512_kernels, neon_kernels;
+transpose_kernel avx2_transpose;
+pick_kernel avx2_pick;
 
-/* The set that goes with copy_kernel_name(). */
+/* The best set that the processor has, unless SLABLOADER_KERNELS names a lower one. */
 const kernel_set *chosen_kernels(void);
 
 /* Visits [0, count) in pieces of `size`, which is at most count. The last piece overlaps the one before. */

@@ -100,5 +100,5 @@ static void look_up(char *dst, const uint8_t *src, int64_t count, const uint32_t
     portable_kernels.look_up(dst + 4 * at, src + at, count - at, table, false);
 }
 
-const kernel_set neon_kernels = {convolve, transpose, pick, look_up};
+const kernel_set neon_kernels = {"neon", convolve, transpose, pick, look_up};
 #endif

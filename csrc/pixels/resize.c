@@ -3,7 +3,7 @@
  * and separates the channels for nothing. */
 #include "resize.h"
 
-enum { BAND = 32 }; /* lines; a column of them fills the widest vector */
+enum { BAND = 32 }; /* lines; a column of them fills a tile of the transposition */
 
 static bool is_vertical_first(pass_order order, int64_t height, int64_t width, int64_t new_height, int64_t new_width) {
     if (order == VERTICAL_NEVER || new_height >= height) return false;

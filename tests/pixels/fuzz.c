@@ -7,7 +7,6 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "copy.h"
 #include "pixels/render.h"
 
 static uint64_t state, digest;
@@ -113,5 +112,5 @@ int main(int count, char **arguments) {
     state = atol(arguments[1]);
     for (long plans = atol(arguments[2]); plans; plans--) render_one();
     for (long scans = atol(arguments[3]); scans; scans--) taken += scan_one(file, size);
-    printf("%s %ld %016llx\n", copy_kernel_name(), taken, (unsigned long long)digest);
+    printf("%s %ld %016llx\n", chosen_kernels()->name, taken, (unsigned long long)digest);
 }

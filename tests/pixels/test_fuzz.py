@@ -1,7 +1,6 @@
 """The engine's C by itself, as the program fuzz.c: under the sanitizers, and with each set of kernels."""
 
 import os
-import platform
 import shutil
 import subprocess
 from pathlib import Path
@@ -51,15 +50,20 @@ def expected(sanitized):
     return [taken, digest]
 
 
-def test_this_processors_kernels_equal_the_portable_ones(sanitized, expected):
-    name, *found = run(sanitized)
-    assert found == expected and (name != "portable" or platform.machine() not in ("x86_64", "aarch64"))
+@pytest.mark.parametrize(
+    ("kernels", "features"),
+    [("avx2", {"avx2"}), ("avx512", {"avx512bw", "avx512vnni", "avx512vbmi"}), ("neon", {"asimd"})],
+)
+def test_this_processors_kernels_equal_the_portable_ones(sanitized, expected, kernels, features):
+    if not features <= set(Path("/proc/cpuinfo").read_text().replace("_", "").split()):
+        pytest.skip(f"this processor has no {kernels}")
+    assert run(sanitized, kernels=kernels) == [kernels, *expected]
 
 
 @pytest.mark.skipif(
     not (shutil.which(ARM_COMPILER) and shutil.which(ARM_EMULATOR)),
     reason="needs the packages qemu-user, gcc-aarch64-linux-gnu and libc6-dev-arm64-cross",
 )
-def test_neon_equals_the_portable_kernels(tmp_path, expected):
+def test_emulated_neon_equals_the_portable_kernels(tmp_path, expected):
     program = compiled(tmp_path / "arm", ARM_COMPILER, "-O3", "-static")
     assert run(ARM_EMULATOR, program) == ["neon", *expected]

@@ -1,4 +1,4 @@
-# distutils: sources = csrc/copy.c csrc/pixels/cut.c csrc/pixels/jpeg_decode.c csrc/pixels/jpeg_scan.c csrc/pixels/kernels.c csrc/pixels/kernels_avx2.c csrc/pixels/kernels_neon.c csrc/pixels/render.c csrc/pixels/resize.c csrc/pixels/weights.c
+# distutils: sources = csrc/copy.c csrc/pixels/cut.c csrc/pixels/jpeg_decode.c csrc/pixels/jpeg_scan.c csrc/pixels/kernels.c csrc/pixels/kernels_avx2.c csrc/pixels/kernels_avx512.c csrc/pixels/kernels_neon.c csrc/pixels/render.c csrc/pixels/resize.c csrc/pixels/weights.c
 # distutils: libraries = dl m
 """Bridge to the image engine. The destination is the caller's word; all that is read is checked here."""
 
