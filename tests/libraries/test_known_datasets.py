@@ -94,7 +94,6 @@ def test_imagenet(folder):
         {"collate_fn": as_seen},
         {"num_workers": 2},
         {"num_workers": 2, "collate_fn": as_seen},
-        {"num_workers": 1, "multiprocessing_context": "spawn"},
     ],
     ids=str,
 )
@@ -131,6 +130,14 @@ def test_timm(folder, tmp_path, options):
     assert is_fast(compared(dataset, ours={"fast_samples": "verify"}))
     assert is_fast(compared(dataset, collate_fn=as_seen))
     assert is_fast(compared(dataset, num_workers=1, collate_fn=timm.loader.fast_collate))
+
+
+@pytest.mark.filterwarnings("ignore:unclosed file")
+def test_a_later_timm_is_left_alone(folder, monkeypatch):
+    timm = pytest.importorskip("timm")
+    monkeypatch.setattr(timm, "__version__", "1.0.333")
+    dataset = timm.data.ImageDataset(str(folder), transform=usual())
+    assert "timm is 1.0.333" in compared(dataset)["ImageDataset"]
 
 
 def odd_files():
@@ -234,6 +241,18 @@ def test_the_cache_changes_no_batch(odd_folder, installed, tmp_path):
     ours = epoch(loader)
     slabloader.uninstall()
     assert (ours == epoch(loader) != before) is True
+
+
+def test_spawned_workers_fill_the_cache_of_the_machine(folder, installed):
+    def two_epochs(**options):
+        dataset = datasets.ImageFolder(folder, usual(v2))
+        loader = torch.utils.data.DataLoader(dataset, 4, num_workers=1, persistent_workers=True, **options)
+        return epoch(loader), epoch(loader)
+
+    theirs = two_epochs()
+    installed(cache="11MiB")
+    assert (two_epochs(multiprocessing_context="spawn") == theirs) is True
+    assert PixelCache.of_machine(11 << 20).stats()["cached"] == 12
 
 
 @pytest.mark.parametrize("in_files", [False, True])
