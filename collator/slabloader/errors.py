@@ -68,7 +68,7 @@ def _in_place_of(replaced: tuple[Any, ...], message: str, addition: str) -> _Rew
 
 
 def collate_error(message: str, torchs_message: str) -> CollateError:
-    """For samples over which torch raises a RuntimeError with `torchs_message`."""
+    """Over the same samples, torch raises a RuntimeError with `torchs_message`."""
     return CollateError(_in_place_of((torchs_message,), message, message))
 
 

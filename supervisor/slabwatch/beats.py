@@ -22,14 +22,14 @@ from slabwatch.units import parse_time
 if TYPE_CHECKING:
     from datetime import timedelta
 
-_LARGEST = 1 << 62  # well within a word of the table
+_LARGEST = 1 << 62  # This fits well within a word of the table.
 
 _row: memoryview | None = None
 _header: memoryview | None = None
-_beating: memoryview | None = None  # the row again, from the first beat on
-_silent = False  # known to have nobody to beat for
+_beating: memoryview | None = None  # It is the row again, from the first beat on.
+_silent = False  # This process is known to have nobody to beat for.
 _loader_worker = False
-_resume_by: list[int] = []  # the deadlines of the open no_heartbeat() blocks
+_resume_by: list[int] = []  # Each open no_heartbeat() block has its deadline here.
 
 
 def heartbeat() -> None:
@@ -68,7 +68,7 @@ def batch_delivered(samples: int, wait_s: float, tally: Tally | None = None) -> 
     row[BEAT_NS] = monotonic_ns()
     row[SAMPLES] += samples
     row[WAIT_NS] += int(wait_s * 1e9)
-    if tally is not None and tally.row is row:  # a fork leaves its parent's row alone
+    if tally is not None and tally.row is row:  # A fork leaves its parent's row alone.
         row[tally.count] += 2
 
 
@@ -77,13 +77,13 @@ def begin_pass(loader: object) -> Tally | None:
     if _silent or _is_loader_worker() or (row := _own_row()) is None:
         return None
     if row[heartbeat_table.RANK] < 0 and (distributed := initialized_distributed()):
-        row[heartbeat_table.RANK] = distributed.get_rank()  # as under torch.multiprocessing.spawn
+        row[heartbeat_table.RANK] = distributed.get_rank()  # torch.multiprocessing.spawn sets no RANK.
     _answer_for_stacks()
     return new_tally(row, loader)
 
 
 def end_pass(tally: Tally | None) -> None:
-    """For a pass whose data has ended, and not for one that is abandoned."""
+    """It is called for a pass whose data has ended, and not for one that is abandoned."""
     if tally is not None and tally.row is _row:
         tally.end()
 
@@ -95,7 +95,7 @@ def note_saved() -> None:
 
 
 def initialized_distributed() -> Any:
-    """torch.distributed, if the program has imported it and has a process group."""
+    """Returns torch.distributed, if the program has imported it and has a process group."""
     distributed = sys.modules.get("torch.distributed")
     return (
         distributed if distributed and distributed.is_available() and distributed.is_initialized() else None
@@ -127,7 +127,7 @@ def no_heartbeat(timeout: float | str | timedelta | None = None) -> Iterator[Non
     try:
         yield
     finally:
-        if row is not None and row is _row:  # a fork leaves its parent's row alone
+        if row is not None and row is _row:  # A fork leaves its parent's row alone.
             if _beating is not None:
                 heartbeat()
             row[heartbeat_table.SUSPENDED] -= 1
@@ -149,7 +149,7 @@ def become_loader_worker() -> None:
 
 
 def _publish_resume_by(row: memoryview) -> None:
-    # Checked again after the store, since another thread may have entered or left a block meanwhile.
+    # It is checked again after the store, since another thread may have entered or left a block meanwhile.
     while row[heartbeat_table.RESUME_BY_NS] != (earliest := min(_resume_by[:], default=0)):
         row[heartbeat_table.RESUME_BY_NS] = earliest
 
@@ -178,7 +178,7 @@ def _own_row() -> memoryview | None:
         except (OSError, ValueError, ImportError) as error:
             import logging
 
-            os.environ.pop(heartbeat_table.ENVIRONMENT, None)  # one warning is enough
+            os.environ.pop(heartbeat_table.ENVIRONMENT, None)  # One warning is enough.
             logging.getLogger("slabwatch").warning(
                 "the heartbeats of process %d do not reach `slabwatch run`: %s", os.getpid(), error
             )
@@ -190,7 +190,7 @@ def _claim_row(address: str) -> None:
     from slabwatch import linux
 
     supervisor, _, name = address.partition(":")
-    # Never closed: closing any descriptor of the table would drop this process's lock.
+    # It is never closed, since to close any descriptor of the table would drop this process's lock.
     fd = linux.open_memfd_of(int(supervisor), name)
     if fd is None:
         raise OSError(f"its process {supervisor} has ended, or runs in another container or as another user")

@@ -13,7 +13,7 @@ from typing import NamedTuple
 ROOT = "/sys/fs/cgroup"
 MEMBERSHIP = "/proc/self/cgroup"
 
-_UNLIMITED = 1 << 60  # version 1 writes "no limit" as a number near 2**63
+_UNLIMITED = 1 << 60  # Version 1 writes "no limit" as a number near 2**63.
 
 # By version: the limit, the usage, and the prefix of the keys in memory.stat that include descendants.
 _MEMORY_FILES = {
@@ -26,14 +26,14 @@ _OOM_FILE = {1: "memory.oom_control", 2: "memory.events"}
 
 class MemoryLimit(NamedTuple):
     limit: int
-    headroom: int  # page cache that can be reclaimed counts as free
+    headroom: int  # Page cache that can be reclaimed counts as free.
 
 
 def memory_limits() -> Iterator[MemoryLimit]:
-    """In bytes, one for each cgroup that has a limit."""
+    """Yields one for each cgroup that has a limit, in bytes."""
     for version, folder in _folders("memory"):
         limit_file, usage_file, prefix = _MEMORY_FILES[version]
-        with contextlib.suppress(ValueError):  # no such file, or the limit is "max"
+        with contextlib.suppress(ValueError):  # There is no such file, or the limit is "max".
             if (limit := int(read(f"{folder}/{limit_file}"))) < _UNLIMITED:
                 stat = _counters(f"{folder}/memory.stat")
                 cache = stat.get(f"{prefix}inactive_file", 0) + stat.get(f"{prefix}active_file", 0)
@@ -44,7 +44,7 @@ def cpu_quota() -> float | None:
     """How many CPUs' worth of time the cgroups allow."""
     quotas = []
     for version, folder in _folders("cpu"):
-        with contextlib.suppress(ValueError):  # no such file, or the quota is "max"
+        with contextlib.suppress(ValueError):  # There is no such file, or the quota is "max".
             quota, period = map(int, " ".join(read(f"{folder}/{n}") for n in _CPU_FILES[version]).split())
             if quota > 0:
                 quotas.append(quota / period)

@@ -28,22 +28,22 @@ from collections.abc import Callable, Iterable
 from slabwatch import linux
 from slabwatch.errors import printable
 
-_SIGINFO = struct.Struct("I 4x i 116x")  # struct signalfd_siginfo: number and code
+_SIGINFO = struct.Struct("I 4x i 116x")  # It takes the number and the code of a signalfd_siginfo.
 _SI_KERNEL = 0x80
-_SIGNALS_AT_ONCE = 32  # so that a flood of them cannot keep us from all else
+_SIGNALS_AT_ONCE = 32  # A flood of them must not keep us from all else.
 
-# Only where the kernel offers neither a pidfd nor a signal for the parent's death.
+# Polling is needed only where the kernel offers neither a pidfd nor a signal for the parent's death.
 _PARENT_POLL_S = 0.05
 # Of the time that a kill may take, this much is left to resource trackers to end by themselves.
 _TRACKERS_SHARE = 0.5
 
 
 def new_first_tag() -> int:
-    """Random, to be unique on the machine, and far above any limit that someone would set."""
+    """It is random, to be unique on the machine, and far above any limit that someone would set."""
     return 1 << 62 | int.from_bytes(os.urandom(8), "little") >> 3
 
 
-@functools.cache  # a job's supervisor is a fork of its runner, and either may have to clear up
+@functools.cache  # A job's supervisor is a fork of its runner, and either may have to clear up.
 def _tag_of_this_tree() -> range | None:
     tag = new_first_tag()
     return range(tag, tag + 1) if linux.set_tag(tag) else None
@@ -62,9 +62,10 @@ class Reaper:
         self._wanted = set(signals)
         watched = {signal.SIGCHLD, signal.SIGCONT, *self._wanted}
         self._tags_of_strays = None if linux.become_subreaper() else tags or _tag_of_this_tree()
-        self.orphan_poll_s = _PARENT_POLL_S if self._tags_of_strays else 3600.0  # init gets a stray's SIGCHLD
+        # A stray's SIGCHLD goes to init.
+        self.orphan_poll_s = _PARENT_POLL_S if self._tags_of_strays else 3600.0
         linux.block_signals(watched)
-        linux.reset_signal(signal.SIGCHLD)  # while it is ignored, children leave no status
+        linux.reset_signal(signal.SIGCHLD)  # While it is ignored, children leave no status.
         self._signal_fd = linux.open_signalfd(watched)
         self._parent_fd = -1
         self._longest_wait = 3600.0
@@ -113,7 +114,7 @@ class Reaper:
         return statuses
 
     def children(self) -> list[int]:
-        """With the orphans that a subreaper would have got."""
+        """They include the orphans that a subreaper would have got."""
         return list(dict.fromkeys([*linux.descendants(os.getpid(), False), *self._strays()]))
 
     def _strays(self) -> list[int]:
@@ -132,7 +133,7 @@ class Reaper:
             for pid in doomed:
                 if time.monotonic() < trackers_until and is_resource_tracker(pid):
                     continue
-                if not send_signal(pid, signal.SIGKILL):  # such as a child of sudo
+                if not send_signal(pid, signal.SIGKILL):  # It may be a child of sudo.
                     deadline, trackers_until = min(deadline, time.monotonic() + 0.1), 0.0
             doomed = [pid for pid in doomed if pid not in self._unkillable]
             if not doomed:
@@ -163,7 +164,7 @@ class Reaper:
                 self._unkillable.discard(pid)
 
     def _read_signals(self) -> None:
-        """One record for each read, since a sandbox's may be longer than Linux's."""
+        """Each read takes one record, since a sandbox's may be longer than Linux's."""
         with contextlib.suppress(BlockingIOError):
             for _ in range(_SIGNALS_AT_ONCE):
                 number, code = _SIGINFO.unpack_from(os.read(self._signal_fd, _SIGINFO.size))
@@ -212,7 +213,7 @@ def with_descendants(roots: Iterable[int]) -> list[int]:
 
 
 def is_resource_tracker(pid: int) -> bool:
-    """multiprocessing's or joblib's. It deletes its dead clients' files in /dev/shm, and then exits."""
+    """That of multiprocessing or joblib deletes its dead clients' files in /dev/shm, and then exits."""
     return ".resource_tracker import main" in linux.command_line(pid)
 
 
@@ -221,7 +222,7 @@ def has_ended(status: int) -> bool:
 
 
 def send_signal(pid: int, signum: int) -> bool:
-    """To a process, or with a negative pid to its group. False if that is not permitted."""
+    """A negative pid stands for a group. Returns False if the signal is not permitted."""
     try:
         os.kill(pid, signum)
     except ProcessLookupError:

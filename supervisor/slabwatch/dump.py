@@ -11,7 +11,7 @@ import os
 
 MEMFD_NAME = "slabwatch-stacks"
 
-# Real-time signals, which neither schedulers nor frameworks use.
+# These are real-time signals, which neither schedulers nor frameworks use.
 DUMP_SIGNAL = 61
 DUMP_AND_STOP_SIGNAL = 62
 
@@ -54,7 +54,7 @@ def ignore_requests() -> None:
 
 
 def disarm() -> None:
-    """Also where it was a parent that called arm()."""
+    """It also undoes the arm() of a parent."""
     faulthandler.unregister(DUMP_SIGNAL)
     ignore_requests()
     for name in os.listdir("/proc/self/fd"):
@@ -69,13 +69,13 @@ def arm() -> int:
     """Returns the descriptor that the stacks go to. Forks share it, and are asked one at a time."""
     import fcntl
 
-    disarm()  # the reader must find just one memfd, and not a parent's
+    disarm()  # The reader must find just one memfd, and not a parent's.
     first = new_memfd(MEMFD_NAME)
     # As Python exits, faulthandler puts back what it has found here, which is SIG_IGN.
     mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, (DUMP_SIGNAL,))
     try:
-        fd = fcntl.fcntl(first, fcntl.F_DUPFD_CLOEXEC, 3)  # stdin may be closed
-        fcntl.fcntl(fd, fcntl.F_SETFL, os.O_APPEND)  # each request empties it
+        fd = fcntl.fcntl(first, fcntl.F_DUPFD_CLOEXEC, 3)  # Descriptor 0 is free if stdin is closed.
+        fcntl.fcntl(fd, fcntl.F_SETFL, os.O_APPEND)  # Each request empties it.
         faulthandler.register(DUMP_SIGNAL, fd, all_threads=True)
         _arm(fd, DUMP_SIGNAL, DUMP_AND_STOP_SIGNAL)
     finally:

@@ -8,7 +8,7 @@ import re
 class CommandError(Exception):
     """The message says what is wrong and what to do. A `__cause__` is shown with its traceback."""
 
-    exit_code = 0  # stands for the command's usual code of failure
+    exit_code = 0  # 0 stands for the command's usual code of failure.
 
 
 class CannotRun(CommandError):

@@ -10,8 +10,8 @@ them anew at each look, so one that arrives late costs one look.
 
 from __future__ import annotations
 
-ENVIRONMENT = "SLABWATCH_PULSES"  # "SUPERVISOR_PID:MEMFD_NAME"
-LAYOUT = 2  # changes if a word moves. One that was unused reads as 0 from an older slabwatch.
+ENVIRONMENT = "SLABWATCH_PULSES"  # Its value is "SUPERVISOR_PID:MEMFD_NAME".
+LAYOUT = 2  # It changes if a word moves. One that was unused reads as 0 from an older slabwatch.
 
 ROW = 64
 ROWS = 1024

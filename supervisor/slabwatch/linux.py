@@ -41,8 +41,8 @@ from slabwatch._process import (  # noqa: F401
 from slabwatch.cgroups import read
 from slabwatch.dump import new_memfd  # noqa: F401
 
-_FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, pid
-_CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
+_FLOCK = struct.Struct("hhqqi4x")  # Its fields are type, whence, start, length and pid.
+_CREDENTIALS = struct.Struct("iII")  # Its fields are pid, uid and gid.
 _SHARED_PAGES = re.compile(r"Shared_(?:Clean|Dirty): +[1-9]")
 
 
@@ -104,7 +104,7 @@ def working_folder() -> str:
 
 
 def environment_of(pid: int) -> dict[str, str]:
-    """As it was when the process started."""
+    """It is as it was when the process started."""
     entries = (entry.partition("=") for entry in read(f"/proc/{pid}/environ").split("\0"))
     return {key: value for key, _, value in entries}
 
@@ -200,7 +200,7 @@ def open_memfd_of(pid: int, name: str) -> int | None:
 
 
 def lock_file(fd: int) -> bool:
-    """Until every copy of the descriptor is closed. False if another has the lock."""
+    """The lock lasts until every copy of the descriptor is closed. Returns False if another has it."""
     try:
         fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -209,7 +209,7 @@ def lock_file(fd: int) -> bool:
 
 
 def lock_byte(fd: int, offset: int) -> bool:
-    """For this process alone, not for its forks. False if another has the lock."""
+    """The lock is this process's, and not its forks'. Returns False if another has it."""
     try:
         fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, offset)
     except (BlockingIOError, PermissionError):
@@ -246,7 +246,7 @@ def has_terminal() -> bool:
 
 
 def terminal_modes(group: int) -> list[Any] | None:
-    """Those of stdin, if `group` has that terminal to itself: in the foreground, and not before a pager."""
+    """Returns those of stdin if `group` has that terminal to itself, in the foreground and with no pager."""
     with contextlib.suppress(termios.error, OSError):
         if os.tcgetpgrp(0) == group and os.isatty(1):
             return termios.tcgetattr(0)
@@ -298,14 +298,14 @@ def lower_priority(workers: int) -> None:
     """Never preempt the trainer, and all together weigh no more than one process for each CPU."""
     steps, weight = 0, workers / len(os.sched_getaffinity(0))
     while weight > 1 and steps < 19:
-        steps, weight = steps + 1, weight / 1.25  # the scheduler's ratio between two nice levels
+        steps, weight = steps + 1, weight / 1.25  # This is the scheduler's ratio of two nice levels.
     try:
         if steps:
             os.nice(steps)
         if os.sched_getscheduler(0) == os.SCHED_OTHER:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     except OSError:
-        pass  # a sandbox may refuse, and the work is the same
+        pass  # A sandbox may refuse, and the work is the same.
 
 
 def private_memory(pid: int | None = None) -> int:
@@ -323,7 +323,7 @@ def private_memory(pid: int | None = None) -> int:
 
 
 def tells_shared_pages() -> bool:
-    """For a worker, which shares at least the interpreter's code with its parent."""
+    """Only a worker may ask, since it shares at least the interpreter's code with its parent."""
     with contextlib.suppress(OSError), open("/proc/self/smaps", errors="replace") as smaps:
         return any(map(_SHARED_PAGES.match, smaps))
     return False

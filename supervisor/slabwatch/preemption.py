@@ -18,15 +18,15 @@ from typing import Any, NoReturn
 
 from slabwatch import beats
 
-SAVED = 75  # EX_TEMPFAIL
+SAVED = 75  # This is EX_TEMPFAIL.
 WARNING_VARIABLE = "SLABWATCH_WARNING_SIGNAL"
 
-_STEPS_TO_VOTE = 500  # the ratio of their times that is aimed at
-_LONGEST_PERIOD_S = 5.0  # well within the 30 s that schedulers leave after SIGTERM
-_MOST_CALLS = 64  # between two votes, in case the steps suddenly become slow
+_STEPS_TO_VOTE = 500  # The steps between two votes should take so many times as long as a vote.
+_LONGEST_PERIOD_S = 5.0  # This is well within the 30 s that schedulers leave after SIGTERM.
+_MOST_CALLS = 64  # No more pass between two votes, since the steps may suddenly become slow.
 
 _listening = _signalled = _agreed = False
-_earlier: dict[int, Any] = {}  # the handlers that ours have replaced
+_earlier: dict[int, Any] = {}  # Ours have replaced these handlers.
 _ballot: _Ballot | None = None
 
 
@@ -68,7 +68,7 @@ def exit_for_restart() -> NoReturn:
     """
     distributed = beats.initialized_distributed()
     if _agreed and distributed and _ballot is not None and _ballot.world() is distributed.group.WORLD:
-        with beats.no_heartbeat(), contextlib.suppress(RuntimeError):  # another rank may simply have exited
+        with beats.no_heartbeat(), contextlib.suppress(RuntimeError):  # Another rank may simply have exited.
             distributed.barrier(_ballot.group())
         distributed.destroy_process_group()
     beats.note_saved()
@@ -106,7 +106,7 @@ def _timeout(distributed: Any) -> Any:
     """
     world, timeouts = distributed.group.WORLD, [distributed.default_pg_timeout]
     for device in getattr(world, "_device_types", ()):
-        with contextlib.suppress(AttributeError, RuntimeError):  # not every backend tells
+        with contextlib.suppress(AttributeError, RuntimeError):  # Not every backend tells.
             timeouts.append(world._get_backend(device).options._timeout)
     return max(timeouts)
 
@@ -132,7 +132,7 @@ def _stop_signals() -> list[int]:
 
 
 def _warning_signal() -> int:
-    """0 on Windows, which has none."""
+    """It is 0 on Windows, which has none."""
     text = os.environ.get(WARNING_VARIABLE, "")
     return int(text) if text.isdecimal() else getattr(signal, "SIGUSR1", 0)
 

@@ -12,15 +12,15 @@ from slabwatch import dump, linux
 from slabwatch.core import send_signal
 
 _LAUNCHER = "/slabwatch/workers/worker.py"
-_ANSWER_S = 0.5  # a process that takes longer is stuck in the kernel, or starved
-_DUMP_S = 5.0  # for one that has begun to answer
+_ANSWER_S = 0.5  # A process that takes longer is stuck in the kernel, or starved.
+_DUMP_S = 5.0  # One that has begun to answer gets so long.
 _POLL_S = 0.002
 _NOTE_MEMFD = "slabwatch-note"
 CRASH_LOG_MEMFD = "slabwatch-last-words"
 
 
 def show_instead(stack: str) -> None:
-    """In a process that knows better than its threads show what it waits for. "" takes it back."""
+    """A process calls this if it knows better than its threads show what it waits for. "" takes it back."""
     fd = _note_of(os.getpid())
     os.ftruncate(fd, os.pwrite(fd, stack.encode(errors="backslashreplace"), 0))
 
@@ -80,7 +80,7 @@ def take(pids: Iterable[int], *, halt: bool = False) -> dict[int, str]:
     stacks = dict.fromkeys(pids, "")
     waiting, patience = list(stacks), time.monotonic() + _ANSWER_S
     while waiting:
-        asked: dict[int, _StackRequest] = {}  # by the memfd's inode
+        asked: dict[int, _StackRequest] = {}  # The key is the memfd's inode.
         later = []
         for pid in waiting:
             if (fd := linux.open_memfd_of(pid, dump.MEMFD_NAME)) is None:
@@ -96,7 +96,7 @@ def take(pids: Iterable[int], *, halt: bool = False) -> dict[int, str]:
                 elif time.monotonic() < patience:
                     later.append(pid)  # The signal is blocked while the last answer is still being finished.
             except OSError:
-                pass  # it has just ended
+                pass  # It has just ended.
             os.close(fd)
         time.sleep(_POLL_S)
         while not all([question.settled() for question in asked.values()]):  # noqa: C419

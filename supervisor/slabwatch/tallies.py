@@ -19,7 +19,8 @@ from slabwatch.heartbeat_table import PASSES, RANK
 _NAMED_RANKS = 8
 
 _loaders_of_kind: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
-_passes: dict[int, tuple[weakref.ref[object], str, Iterator[int]]] = {}  # by id: a loader may be unhashable
+# The key is the loader's id, since it may be unhashable.
+_passes: dict[int, tuple[weakref.ref[object], str, Iterator[int]]] = {}
 _holders: dict[int, weakref.ref[Tally]] = {}
 _places = itertools.cycle(PASSES)
 
@@ -30,7 +31,7 @@ class Tally:
     def __init__(self, row: memoryview, place: int, key: int) -> None:
         self.row: memoryview | None = row
         self.count = place + 1
-        row[place], row[self.count] = 0, 0  # so that the old count is never seen under the new key
+        row[place], row[self.count] = 0, 0  # The old count must never be seen under the new key.
         row[place] = key
 
     def end(self) -> None:

@@ -17,9 +17,9 @@ import threading
 import time
 from typing import Any
 
-# As in job/notify.py.
+# These are as in job/notify.py.
 _SIGNAL, _WARN, _TURNED_AWAY = "X_SLABWATCH_SIGNAL", "X_SLABWATCH_WARN", "X_SLABWATCH_RENDEZVOUS_CLOSED"
-_UNLIMITED_S = 10**6  # poll() takes no more than 24 days
+_UNLIMITED_S = 10**6  # poll() takes no more than 24 days.
 _POLL_S = 0.05
 
 
@@ -33,9 +33,9 @@ class _Agent:
         self._warning = int(os.environ.get("SLABWATCH_WARNING_SIGNAL", signal.SIGUSR1))
         self._pid = os.getpid()
         self._context: Any = None
-        self._held: list[int] | None = None  # the signals that come while the ranks are being started
+        self._held: list[int] | None = None  # These signals came while the ranks were being started.
         self._warned_until = -math.inf
-        self._allowed: float | None = None  # what the ranks get, once a signal has told us to end
+        self._allowed: float | None = None  # The ranks get so long, once a signal has told us to end.
         self._closing = False
 
     def start(self, context: Any) -> None:
@@ -66,14 +66,14 @@ class _Agent:
 
     def terminate(self, signum: int, frame: object) -> None:
         if self._closing and self._allowed is not None:
-            return  # from the scheduler and from slabwatch. Raising again would abandon the ranks.
+            return  # The scheduler and slabwatch both send it. To raise again would abandon the ranks.
         # The supervisor then keeps the deadline, which `slabwatch stop --grace` can change.
         supervised = self._report(signum) and signum in (signal.SIGTERM, signal.SIGHUP)
         self._allowed = _UNLIMITED_S if supervised else min(self._grace, _UNLIMITED_S)
         self._raise(signum, frame)
 
     def _pass_on(self, signum: int, frame: object) -> None:
-        if os.getpid() != self._pid:  # a forked rank has inherited the handler
+        if os.getpid() != self._pid:  # A forked rank has inherited the handler.
             signum = signal.SIGTERM if signum == self._warning else signum
             if signal.getsignal(signum) == self._pass_on:
                 signal.signal(signum, signal.SIG_DFL)
@@ -86,7 +86,7 @@ class _Agent:
             _notify(f"{_WARN}={' '.join(map(str, _running_ranks(self._context)))}")
         else:
             for pid in _running_ranks(self._context):
-                os.kill(pid, signum)  # not its group: a loader's workers may have no handler
+                os.kill(pid, signum)  # Its group is spared, since a loader's workers may have no handler.
 
     def _report(self, signum: int) -> bool:
         """Whether the supervisor has been told. A torchrun that a script runs is that script's business."""
@@ -112,7 +112,7 @@ def _report_closed_rendezvous() -> None:
 
 
 def _running_ranks(context: Any) -> list[int]:
-    """Only children that have not been reaped, so that no pid can have gone to a stranger."""
+    """These are children that have not been reaped, so no pid can have gone to a stranger."""
     running = []
     for pid in context.pids().values():
         try:

@@ -45,7 +45,7 @@ def parse_time(value: object, name: str = "time") -> float:
     if len(clock) == 2 and all(part.isdecimal() for part in clock):
         first, second = map(int, clock)
         raise ValueError(f'{name} is unclear: write {value!r} as "{first}m{second}s" or "{first}h{second}m"')
-    if len(clock) == 3 and all(part.isdecimal() for part in clock):  # as schedulers write it
+    if len(clock) == 3 and all(part.isdecimal() for part in clock):  # Schedulers write it so.
         return parse_time("{}h{}m{}s".format(*clock), name)
     terms = _terms(value)
     units = [unit for _, unit in terms]
@@ -85,7 +85,7 @@ def format_time(seconds: float) -> str:
 
 def _terms(text: str) -> list[tuple[str, str]]:
     """The (number, unit) pairs that make up all of the text, or none."""
-    import re  # only here: importing this module has to be quick
+    import re  # It is imported late, since importing this module has to be quick.
 
     term = re.compile(rf"\s*({_NUMBER})\s*([a-z]*)")
     rest = text.strip().lower().removeprefix("+")

@@ -17,7 +17,7 @@ def note_epoch() -> None:
 
 
 def epochs_begun() -> int:
-    """By any loader. It is meant to be called from inside a read."""
+    """Those of all loaders count. It is meant to be called from inside a read."""
     if (fetcher := running_fetcher()) is not None and fetcher not in _fetchers:
         _fetchers.add(fetcher)
         note_epoch()

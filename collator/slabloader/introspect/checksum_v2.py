@@ -32,7 +32,8 @@ def checksum_v2(value: Any, crc: int = 0, depth: int = _DEEPEST) -> int:
             and not value.is_nested
         ):
             return _of_tensor(value, crc)
-        if kind.__name__ == "Field" and kind.__module__.startswith("slabloader"):  # a tensor, left bare
+        # It is a tensor, left bare.
+        if kind.__name__ == "Field" and kind.__module__.startswith("slabloader"):
             return _of_memory(value.address, value.nbytes, crc)
         for part in _spread(value if kind is list else _parts(value), _MOST_ITEMS) if depth else ():
             crc = checksum_v2(part, crc, depth - 1)
@@ -61,7 +62,7 @@ def _parts(value: Any) -> Any:
         return [bytes(_spread(value, _MOST_BYTES))]
     if issubclass(kind, int | float | str | bytes | os.PathLike):
         return [str(value)]
-    if hasattr(kind, "getpixel"):  # an image, along its diagonal
+    if hasattr(kind, "getpixel"):  # An image is read along its diagonal.
         return [value.getpixel((value.width * at // 8, value.height * at // 8)) for at in range(8)]
     attributes = [getattr(value, name, None) for name in getattr(kind, "__slots__", ()) if name[:2] != "__"]
     attributes += vars(value).values() if kind.__dictoffset__ else ()

@@ -11,7 +11,7 @@ _Entry = dict[str, Any]
 _Sample = tuple[dict[str, object], float | None]
 
 _STATES = ("running", "paused", "restarting", "stopping", *records.ENDED)
-# The metric's name, the key in `status --json`, and the help.
+# Each has the metric's name, the key in `status --json`, and the help.
 _OF_BOTH = (
     ("heartbeat_age_seconds", "last_beat_s", "Time since the last beat."),
     ("memory_bytes", "memory_bytes", "Resident memory, with shared pages divided among their users."),
@@ -35,7 +35,7 @@ _OF_RANKS = (("worker_restarts_total", "restarts", "Loader workers that were rep
 def exposition(jobs: list[_Entry]) -> str:
     """The label is `name`, because Prometheus sets `job` itself."""
     named: dict[str, _Entry] = {}
-    for job in jobs:  # a copied record would repeat a series, for which a collector drops the whole file
+    for job in jobs:  # A copied record would repeat a series, for which a collector drops the whole file.
         named.setdefault(job["name"], {**job, "restarts": len(job["restarts"])})
     states: list[_Sample] = [
         ({"name": name, "state": state}, job["state"] == state)

@@ -85,7 +85,7 @@ def execute(arguments: argparse.Namespace) -> int:
         command=command,
         name=None if arguments.name is None else records.checked_name(arguments.name),
         restarts=arguments.restarts,
-        heartbeat_timeout=heartbeat_timeout or None,  # 0 is no limit, as for timeout(1)
+        heartbeat_timeout=heartbeat_timeout or None,  # 0 is no limit, as for timeout(1).
         auto_timeout=auto,
         startup_timeout=arguments.startup_timeout or None,
         grace=arguments.grace,

@@ -59,7 +59,7 @@ def _jobs(name: str | None, complaints: set[str]) -> list[_Entry]:
     for each in records.names():
         try:
             jobs.append(snapshot(records.load(each)))
-        except (CommandError, OSError) as error:  # one bad record must not hide the others
+        except (CommandError, OSError) as error:  # One bad record must not hide the others.
             if each not in complaints:
                 complaints.add(each)
                 print(f"slabwatch: {printable(str(error))}", file=sys.stderr)
@@ -73,7 +73,7 @@ def _display(arguments: argparse.Namespace) -> Iterator[Callable[[list[_Entry]],
         return
     if arguments.prometheus:
         if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(encoding="utf-8")  # the format's, whatever the locale
+            sys.stdout.reconfigure(encoding="utf-8")  # The format demands it, whatever the locale.
         yield lambda jobs: print(exposition(jobs), end="")
         return
     from rich.live import Live
@@ -95,7 +95,7 @@ def _page(jobs: list[_Entry]) -> RenderableType:
     if not jobs:
         return Text("No jobs. Start one with: slabwatch run -- COMMAND")
     table = Table(box=None, pad_edge=False, padding=(0, 1, 0, 0))
-    table.add_column(_COLUMNS[0], overflow="fold")  # the one that gives way on a narrow terminal
+    table.add_column(_COLUMNS[0], overflow="fold")  # It gives way on a narrow terminal.
     for title in _COLUMNS[1:]:
         table.add_column(title, justify="left" if title == "STATE" else "right", no_wrap=True)
     notes = []

@@ -9,7 +9,7 @@ from slabwatch.command import seconds
 from slabwatch.errors import CommandError, printable
 from slabwatch.job import notify, records
 
-_CLEANUP_S = 15.0  # beyond the grace, for taking stacks and for processes that SIGKILL is slow to end
+_CLEANUP_S = 15.0  # After the grace, it may take so long to take stacks and for SIGKILL to end everything.
 
 
 def describe(parser: argparse.ArgumentParser) -> None:

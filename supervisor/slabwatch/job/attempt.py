@@ -26,16 +26,16 @@ class Attempt:
     def __init__(self) -> None:
         self.pid = 0
         self.running = False
-        self.status = 0  # from wait()
+        self.status = 0  # It is the status that wait() gave.
         self.kill_at = math.inf
         self.hang: str | None = None
-        self.caught: int | None = None  # a signal to end, which the command got from someone else
-        self.turned_away = False  # by a rendezvous of torchrun that is closed
+        self.caught: int | None = None  # The command got this signal to end from someone else.
+        self.turned_away = False  # torchrun has found its rendezvous closed.
         self.unequal_batches: str | None = None
-        # Known once it is over:
+        # The rest is known once it is over.
         self.after_warning = self.out_of_memory = self.beaten = False
-        self.cut_short = False  # by a warning, whatever the exit code says
-        self.saved = False  # a process has called exit_for_restart()
+        self.cut_short = False  # A warning has ended it, whatever the exit code says.
+        self.saved = False  # A process has called exit_for_restart().
         self.step: int | None = None
 
     @property

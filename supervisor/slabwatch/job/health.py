@@ -12,7 +12,7 @@ from slabwatch import linux
 from slabwatch.job import journal, records
 from slabwatch.units import format_time
 
-STALE_S = 30.0  # it publishes four times a second, except while it takes stacks
+STALE_S = 30.0  # The supervisor publishes four times a second, except while it takes stacks.
 
 
 def trouble(record: records.Record) -> str | None:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from slabwatch.job.options import Options
 
-AUTO_FLOOR_S = 600.0  # the first evaluation or checkpoint comes before anything is known of it
+AUTO_FLOOR_S = 600.0  # The first evaluation or checkpoint comes before anything is known of it.
 MARGIN = 5
-_DOUBT = 2  # the margin over a pause that may have been a hang
+_DOUBT = 2  # This is the margin over a pause that may have been a hang.
 
 
 class HeartbeatTimeout:

@@ -15,7 +15,7 @@ from slabwatch.errors import CannotRun
 from slabwatch.units import format_time
 
 TIMEOUT_S = 30.0
-TURN_S = 5.0  # how long a hook waits for the one before, which keeps the order unless that one is slow
+TURN_S = 5.0  # A hook waits so long for the one before, which keeps the order unless that one is slow.
 
 
 def serve(command: list[str], events: Iterable[bytes], log: Callable[[str], None]) -> None:

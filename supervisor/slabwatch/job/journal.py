@@ -64,16 +64,16 @@ class Journal:
         path = os.path.join(self._log_dir, "events.jsonl")
         with self._writing(path), open(path, "a+b", buffering=0, opener=_open_privately) as file:
             size = file.seek(0, os.SEEK_END)
-            torn = size and os.pread(file.fileno(), 1, size - 1) != b"\n"  # by a disk that was full
+            torn = size and os.pread(file.fileno(), 1, size - 1) != b"\n"  # A full disk tears a line.
             file.write(b"\n" + line if torn else line)
 
     def earlier_events(self, kind: str) -> Iterator[dict[str, Any]]:
-        """Those that jobs of this name have left in the log folder."""
+        """Yields those that jobs of this name have left in the log folder."""
         if self._log_dir is None or not os.path.isfile(path := os.path.join(self._log_dir, "events.jsonl")):
             return
         with contextlib.suppress(OSError), open(path, "rb") as file:
             for line in file:
-                with contextlib.suppress(ValueError, KeyError, TypeError):  # torn, or not ours
+                with contextlib.suppress(ValueError, KeyError, TypeError):  # The line is torn, or not ours.
                     event = json.loads(line)
                     if (event["event"], event["job"]) == (kind, self.record["name"]):
                         yield event
@@ -104,7 +104,7 @@ class Journal:
         return None
 
     def publish(self, **view: object) -> None:
-        """For `slabwatch status` and `check`. It changes too often for a disk."""
+        """`slabwatch status` and `check` read this view. It changes too often for a disk."""
         with contextlib.suppress(OSError):
             os.pwrite(self._live, json.dumps(view).encode().ljust(os.fstat(self._live).st_size), 0)
 
@@ -121,8 +121,8 @@ class Journal:
 def _open_privately(path: str, flags: int) -> int:
     fd = os.open(path, flags, 0o600)
     found = os.fstat(fd)
-    if stat.S_ISREG(found.st_mode) and found.st_mode & 0o077:  # an earlier job has left it
-        with contextlib.suppress(OSError):  # some file systems have no modes
+    if stat.S_ISREG(found.st_mode) and found.st_mode & 0o077:  # An earlier job has left it.
+        with contextlib.suppress(OSError):  # Some file systems have no modes.
             os.fchmod(fd, 0o600)
     return fd
 

@@ -16,7 +16,7 @@ class RunnerInfo(NamedTuple):
     """What the runner was started with, and the job inherits in its place."""
 
     pid: int
-    group: int  # the terminal's job, or 0 where there is no terminal and the job gets its own group
+    group: int  # It is the terminal's job, or 0 with no terminal. The job then gets a group of its own.
     blocked: frozenset[int]
 
 
@@ -54,9 +54,9 @@ def start(command: list[str], variables: dict[str, str], runner: RunnerInfo) -> 
 
 def _become(command: list[str], variables: dict[str, str], runner: RunnerInfo, failure: int) -> NoReturn:
     try:
-        linux.signal_on_parent_death(signal.SIGKILL)  # for when the runner and the supervisor die together
+        linux.signal_on_parent_death(signal.SIGKILL)  # The runner and the supervisor may die together.
         os.setpgid(0, runner.group)
-        for signum in (*linux.handled_signals(), signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores those two
+        for signum in (*linux.handled_signals(), signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores those two.
             linux.reset_signal(signum)
         # A Ctrl-Z just now would stop us short of the exec, for which the supervisor waits.
         linux.reset_signal(signal.SIGTSTP, signal.getsignal(signal.SIGTSTP) or (lambda *_: None))

@@ -12,12 +12,12 @@ import socket
 
 from slabwatch import linux
 
-STOP = "X_SLABWATCH_STOP"  # its value is the grace in seconds
-# From torchrun.py:
-SIGNAL = "X_SLABWATCH_SIGNAL"  # its value is the number of a signal that the command has caught
-WARN = "X_SLABWATCH_WARN"  # its value is the pids of the ranks, for which a warning is meant
+STOP = "X_SLABWATCH_STOP"  # Its value is the grace in seconds.
+# torchrun.py sends the others.
+SIGNAL = "X_SLABWATCH_SIGNAL"  # Its value is the number of a signal that the command has caught.
+WARN = "X_SLABWATCH_WARN"  # Its value is the pids of the ranks, for which a warning is meant.
 TURNED_AWAY = "X_SLABWATCH_RENDEZVOUS_CLOSED"
-_MOST_AT_ONCE = 256  # so that a flood does not keep the supervisor from its other work
+_MOST_AT_ONCE = 256  # A flood must not keep the supervisor from its other work.
 
 
 class NotifySocket:
@@ -25,10 +25,10 @@ class NotifySocket:
         self._socket = linux.datagram_socket_with_senders()
         self.address = f"@slabwatch-{os.urandom(12).hex()}"
         if folder is not None:
-            # A name of its own: if the folder is deleted, another job can come to have the same path.
+            # It has a name of its own, since another job can get the same path if the folder is deleted.
             path = os.path.join(folder, f"socket-{os.getpid()}")
             with contextlib.suppress(OSError):
-                for stale in os.listdir(folder):  # the folder is locked, so these were dead jobs'
+                for stale in os.listdir(folder):  # The folder is locked, so these were dead jobs'.
                     if stale.partition("-")[0] == "socket":
                         os.unlink(os.path.join(folder, stale))
                 self._socket.bind(path)
@@ -62,7 +62,7 @@ class NotifySocket:
 def ask_to_stop(address: str, grace: float) -> None:
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
         sender.settimeout(5)
-        sender.connect(_native(address))  # gVisor never calls an unconnected socket ready to send
+        sender.connect(_native(address))  # gVisor never calls an unconnected socket ready to send.
         sender.send(f"{STOP}={grace!r}".encode())
 
 

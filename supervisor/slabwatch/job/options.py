@@ -10,7 +10,7 @@ class Options(NamedTuple):
     name: str | None
     restarts: int
     heartbeat_timeout: float | None
-    auto_timeout: bool  # the heartbeat timeout is only where it starts
+    auto_timeout: bool  # The heartbeat timeout is then only where it starts.
     startup_timeout: float | None
     grace: float
     warning_signal: int

@@ -20,19 +20,20 @@ class Tee:
         self._path = path
         self._log = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         self._failed: set[str] = set()
-        self.lost_stdout = False  # a file that stdout goes to lacks some of the output
+        self.lost_stdout = False  # A file that stdout goes to lacks some of the output.
         self._ended, self._end = os.pipe()
         self._threads: list[threading.Thread] = []
-        self._streams: list[tuple[int, int, tuple[int, ...]]] = []  # our end, the job's, what it stands for
+        # Each has our end, the job's end, and the descriptors that it stands for.
+        self._streams: list[tuple[int, int, tuple[int, ...]]] = []
 
     def open_streams(self) -> None:
-        # One stream where both go to one place, which keeps their order.
+        # Where both go to one place they share a stream, which keeps their order.
         for fds in [(1, 2)] if os.path.sameopenfile(1, 2) else [(1,), (2,)]:
             near, far = linux.terminal_like(fds[0]) or os.pipe()
             self._streams.append((near, far, fds))
 
     def redirect(self) -> None:
-        """In a fork of the runner."""
+        """A fork of the runner calls this."""
         for near, far, fds in self._streams:
             for fd in fds:
                 os.dup2(far, fd)
@@ -40,7 +41,7 @@ class Tee:
             os.close(far)
 
     def start(self) -> None:
-        """In the runner, after it has forked the supervisor."""
+        """The runner calls this after it has forked the supervisor."""
         for near, far, fds in self._streams:
             os.close(far)
             self._threads.append(threading.Thread(target=self._copy, args=(near, fds[0]), daemon=True))
@@ -57,7 +58,7 @@ class Tee:
             thread.join()
 
     def log(self, text: str) -> None:
-        """To both places, since either may be the one that is full."""
+        """It writes to both places, since either may be the one that is full."""
         for fd in (2, self._log):
             with contextlib.suppress(OSError):
                 os.write(fd, f"slabwatch: {text}\n".encode())
@@ -74,7 +75,7 @@ class Tee:
                     _write_all(target, data)
                 except BrokenPipeError:
                     break
-                except OSError as error:  # a full disk, or a terminal that has hung up
+                except OSError as error:  # The disk is full, or the terminal has hung up.
                     self.lost_stdout |= target == 1 and not terminal
                     self._complain("to stdout" if target == 1 else "to stderr", error)
         os.close(source)

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 FIRST_DELAY_S = 0.25
 LONGEST_DELAY_S = 60.0
-HEALTHY_S = 600.0  # after a run this long, the back-off starts over
+HEALTHY_S = 600.0  # After a run this long, the back-off starts over.
 
 # A failure is early if it comes this soon after the start. Imports alone can take most of a minute
 # on a cluster's file system, so a job that has not beaten yet is given longer.
 EARLY_S = 10.0
 EARLY_WITHOUT_BEAT_S = 60.0
-CRASH_LOOP = 6  # early failures in a row
+CRASH_LOOP = 6  # So many early failures in a row are a crash loop.
 # Failures in a row that do not pass the furthest step. An attempt that has not even beaten may only have
 # been waiting for another node, so it takes CRASH_LOOP of those.
 NO_FURTHER = 3
 
-RENDEZVOUS_PATIENCE_S = 3600.0  # twice the longest time for which torch's collectives wait by default
+RENDEZVOUS_PATIENCE_S = 3600.0  # This is twice the default timeout of torch's collectives.
 
 
 class RestartPolicy:
@@ -25,7 +25,7 @@ class RestartPolicy:
         self._early = 0
         self._turned_away_s = 0.0
         self._furthest: int | None = None
-        self._no_further: list[bool] = []  # whether each of those attempts had beaten
+        self._no_further: list[bool] = []  # Each says whether such an attempt had beaten.
 
     @property
     def crash_loop(self) -> bool:

@@ -41,7 +41,7 @@ class Record(TypedDict):
     grace: float
     boot_id: str
     runner_pid: int
-    keeper_pid: int  # the stored name of the job's supervisor
+    keeper_pid: int  # "Keeper" is the stored name of the job's supervisor.
     keeper_started: int
     job_pid: int | None
     socket: str
@@ -53,8 +53,8 @@ _PIDS = ("runner_pid", "keeper_pid", "job_pid")
 
 
 def root() -> str:
-    # Not XDG_RUNTIME_DIR, which goes at logout, nor TMPDIR, which a scheduler sets for each job,
-    # nor the home folder, which a cluster's machines share.
+    # No other place will do: XDG_RUNTIME_DIR goes at logout, a scheduler sets TMPDIR for each job,
+    # and a cluster's machines share the home folder.
     path = os.path.abspath(os.environ.get("SLABWATCH_DIR") or f"/tmp/slabwatch-{os.geteuid()}")
     try:
         found = os.lstat(path)
@@ -136,7 +136,7 @@ def save(record: Record, lock: int) -> None:
     except OSError:
         if not os.path.exists(path):
             raise
-        _write(path, data)  # on a full disk its own block may still take it. load() allows for a torn read.
+        _write(path, data)  # On a full disk its own block may still take it. load() allows for a torn read.
 
 
 def _write(path: str, data: bytes) -> None:
@@ -158,7 +158,7 @@ def load(name: str) -> Record:
     record = _read(name)
     if record["state"] not in ENDED and supervisor_of(record) is None:
         time.sleep(0.01)
-        record = _read(name)  # it may have ended, or started anew, since the first look
+        record = _read(name)  # It may have ended, or started anew, since the first look.
         if record["state"] not in ENDED and supervisor_of(record) is None:
             record["state"], record["job_pid"] = "lost", None
             record["outcome"] = "ended unrecorded: the machine went down, or slabwatch was killed with it"

@@ -16,12 +16,12 @@ _PROMPT = re.compile(r'^  File ".*/pdb\.py", line \d+ in interaction$', re.MULTI
 def stacks_below(supervisor: int, with_arguments: bool = False) -> str:
     """Arguments can be secrets, so they are only for the job's owner."""
     pids = [pid for pid in linux.descendants(supervisor) if linux.start_time(pid) is not None]
-    # First, because a stopped process runs in order to answer.
+    # The labels come first, because a stopped process runs in order to answer.
     labels = {pid: _label(pid, with_arguments) for pid in pids}
     groups: dict[str, list[int]] = {}
     for pid, stack in stacks.take(pids).items():
         threads = _THREAD.sub("Thread", stack).split("\n\n")
-        groups.setdefault("\n\n".join(reversed(threads)), []).append(pid)  # the main thread first
+        groups.setdefault("\n\n".join(reversed(threads)), []).append(pid)  # The main thread goes first.
     sections = []
     # The odd one out is the likely culprit, so small groups come first.
     for stack, members in sorted(groups.items(), key=lambda group: (not group[0], len(group[1]))):

@@ -37,16 +37,16 @@ class Runner:
     def __init__(self, options: Options) -> None:
         _fill_standard_streams()
         if "LC_CTYPE" not in linux.environment_of(os.getpid()):
-            os.environ.pop("LC_CTYPE", None)  # Python added it for its own sake
+            os.environ.pop("LC_CTYPE", None)  # Python added it for its own sake.
         self._options = options
         self._name = records.checked_name(options.name or records.default_name(options.command))
         self._folder: str | None = None
         self._output: str | None = None
         self._tee: Tee | None = None
-        self._lock: int | None = None  # on the name, which is free again as soon as the supervisor has ended
-        self._started_end: int | None = None  # where a detached job says that it runs
-        self._hooks: int | None = None  # the pipe to the process that runs --on-event
-        self._interrupts: set[bool] = set()  # of each SIGINT, whether it came from the terminal
+        self._lock: int | None = None  # It holds the name, which is free once the supervisor has ended.
+        self._started_end: int | None = None  # A detached job writes here once it runs.
+        self._hooks: int | None = None  # This pipe leads to the process that runs --on-event.
+        self._interrupts: set[bool] = set()  # Each says whether a SIGINT came from the terminal.
 
     def run(self) -> int:
         self._claim_name()
@@ -100,7 +100,7 @@ class Runner:
                 os.dup2(null, fd)
             for fd in linux.open_files(os.getpid()):
                 with contextlib.suppress(OSError):
-                    if fd > 2 and os.get_inheritable(fd):  # the caller's, who may wait for its end
+                    if fd > 2 and os.get_inheritable(fd):  # The caller may be waiting for its end.
                         os.close(fd)
             return self._supervise()
         os.close(self._started_end)
@@ -125,7 +125,7 @@ class Runner:
         if self._tee:
             self._tee.open_streams()
         hooks = self._options.on_event and self._start_hooks(self._options.on_event, reaper, wanted)
-        earlier_children = linux.descendants(os.getpid(), False)  # also of a shell that ran us with exec
+        earlier_children = linux.descendants(os.getpid(), False)  # A shell may have run us with exec.
         signal_pipe, signal_pipe_end = os.pipe()
         if (supervisor := os.fork()) == 0:
             reaper.close_in_child()
@@ -147,7 +147,7 @@ class Runner:
             linux.unblock_signals(keep=[MARKER, signal.SIGUSR1, signal.SIGUSR2, self._options.warning_signal])
         if hooks:
             with contextlib.suppress(ChildProcessError):
-                os.waitpid(hooks, 0)  # or a container or a scheduler would end them with us
+                os.waitpid(hooks, 0)  # A container or a scheduler would end them with us.
         if self._tee:
             self._tee.finish()
             if self._tee.lost_stdout and code == 0:
@@ -171,7 +171,7 @@ class Runner:
             _close(self._hooks, self._lock, self._started_end)
             if self._tee:
                 self._tee.redirect()
-            for signum in wanted:  # a scheduler may signal every process, and the end is still to be told
+            for signum in wanted:  # A scheduler may signal every process, and the end is still to be told.
                 linux.survive_signal(signum)
             linux.unblock_signals()
             from setproctitle import setproctitle
@@ -246,9 +246,9 @@ class Runner:
                 os.write(self._started_end, b"1")
             os.close(self._started_end)
             self._started_end = None
-        from setproctitle import setproctitle  # only now, because the import would delay the job
+        from setproctitle import setproctitle  # An earlier import would delay the job.
 
-        # Without "slabwatch" or the command in it, so that killing those by name spares the supervisor.
+        # The title has neither "slabwatch" nor the command, so killing those by name spares the supervisor.
         setproctitle("slab-supervisor")
 
     def _first_record(self, runner: RunnerInfo, socket: str) -> records.Record:

@@ -39,7 +39,7 @@ def snapshot(record: records.Record) -> dict[str, Any]:
     beats = [each["beat_ns"] for each in sources.values() if each["beat_ns"]]
     rates = [each["samples_per_s"] for each in ranks if each["samples_per_s"] is not None]
     job |= {
-        "last_beat_s": _age(min(beats, default=0)),  # the quietest process is the one that matters
+        "last_beat_s": _age(min(beats, default=0)),  # The quietest process is the one that matters.
         "memory_bytes": sum(memory.values()),
         "samples_per_s": sum(rates) if rates else None,
         "wait_share": max(
@@ -76,7 +76,7 @@ def _workers(trainer: int, memory: dict[int, int]) -> list[dict[str, Any]]:
             row = table.row(index)
             pid = row[worker_table.PID]
             if row[worker_table.ENDED] and not (row[worker_table.ENDED_PID] or row[worker_table.EXIT_CODE]):
-                continue  # it was never needed
+                continue  # It was never needed.
             workers.append(
                 {
                     "loader": loader,

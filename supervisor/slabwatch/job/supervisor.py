@@ -30,12 +30,12 @@ from slabwatch.units import format_time, parse_time
 # The runner passes this back like any signal, behind all that it had been sent before.
 MARKER = signal.SIGRTMIN
 
-_SECOND_INTERRUPT_S = 10.0  # a Ctrl-C later than this is a first one again, as at a debugger's prompt
-_ECHO_S = 0.02  # timeout(1) sends one signal twice: to its child, and to its group
-_MARKER_WAIT_S = 1.0  # the runner may be stopped
-_LEFTOVERS_KILL_S = 0.5  # between SIGTERM and SIGKILL, for what the command has left running
-_LEFTOVERS_QUIET_S = 1.0  # workers and resource trackers end by themselves sooner, and are not worth a word
-_SLOWEST_CLOCK_S = 2.0  # ticks four times a second, which keeps `status` fresh
+_SECOND_INTERRUPT_S = 10.0  # A Ctrl-C later than this is a first one again, as at a debugger's prompt.
+_ECHO_S = 0.02  # timeout(1) sends one signal twice: to its child, and to its group.
+_MARKER_WAIT_S = 1.0  # The runner may be stopped.
+_LEFTOVERS_KILL_S = 0.5  # What the command has left running gets so long between SIGTERM and SIGKILL.
+_LEFTOVERS_QUIET_S = 1.0  # Workers and resource trackers end sooner by themselves, and get no mention.
+_SLOWEST_CLOCK_S = 2.0  # The clock then ticks four times a second, which keeps `status` fresh.
 
 
 class _RunnerGone(Exception):
@@ -56,12 +56,12 @@ class JobSupervisor:
         self._reaper = core.Reaper(runner.pid)
         limits = (options.heartbeat_timeout, options.startup_timeout, _SLOWEST_CLOCK_S)
         self._clock = core.StallClock(min(limit for limit in limits if limit is not None))
-        self._stop: tuple[int, str] | None = None  # the signal, and who asked
+        self._stop: tuple[int, str] | None = None  # It holds the signal, and who asked.
         self._interrupted_at = self._warned_at = -math.inf
         self._timeout = HeartbeatTimeout(options)
         self._logged_timeout = self._timeout.seconds
         self._markers_out = 0
-        self._attempt = Attempt()  # the current one, or the last
+        self._attempt = Attempt()  # It is the current one, or else the last.
         self._relay = WarningRelay(options.warning_signal, options.grace)
         self._watchdog: Watchdog | None = None
 
@@ -146,7 +146,7 @@ class JobSupervisor:
         if self._options.restarts:
             self._journal.log(f"{result.outcome}. " + ("Giving up." if why else "No restarts are left."))
         elif (self._attempt.killed_by or self._attempt.unequal_batches) and not self._attempt.hang:
-            self._journal.log(result.outcome)  # as a shell would
+            self._journal.log(result.outcome)  # A shell would say so too.
         return result
 
     def _run_attempt(self, on_start: Callable[[], None]) -> Result:
@@ -158,7 +158,7 @@ class JobSupervisor:
         oom = linux.OomKills()
         name, count = journal.record["name"], len(journal.record["restarts"])
         variables = launch.environment(options, name, count, watchdog.address, self._notify.address)
-        journal.update(state="running")  # before the job can ask about itself
+        journal.update(state="running")  # The job may at once ask about itself.
         modes = linux.terminal_modes(self._runner.group)
         attempt.pid, attempt.running = launch.start(options.command, variables, self._runner), True
         journal.update(job_pid=attempt.pid)
@@ -172,7 +172,7 @@ class JobSupervisor:
         if forced:
             journal.log("the job is killed: it has not ended within --grace, or Ctrl-C came twice")
             journal.event("kill")
-            attempt.status = signal.SIGKILL  # stands if even that does not end it
+            attempt.status = signal.SIGKILL  # This stands if even SIGKILL does not end it.
         else:
             self._catch_up_with_runner()
             attempt.saved = watchdog.saved
@@ -180,7 +180,7 @@ class JobSupervisor:
             self._end_leftovers(self._runner.group or attempt.pid)
         self._kill_all()
         if modes and (attempt.hang or attempt.killed_by) and linux.terminal_modes(self._runner.group):
-            linux.set_terminal_modes(modes)  # a shell does this after a killed job, but sees us just exit
+            linux.set_terminal_modes(modes)  # A shell does this after a killed job, but sees us exit.
         attempt.running, attempt.beaten, attempt.step = False, watchdog.begun, watchdog.step
         attempt.after_warning = ended_at <= self._warned_at + options.grace
         attempt.cut_short = self._relay.was_indirect
@@ -300,7 +300,7 @@ class JobSupervisor:
     def _check(self, elapsed: float) -> None:
         self._warn()
         if self._watchdog is not None and self._attempt.running:
-            paused = linux.is_stopped(self._runner.pid)  # by Ctrl-Z
+            paused = linux.is_stopped(self._runner.pid)  # Ctrl-Z stops the runner too.
             self._watchdog.ending = ending = self._attempt.kill_at != math.inf
             hang = self._watchdog.check(0.0 if paused else elapsed)
             saving = time.monotonic() <= max(self._interrupted_at, self._warned_at) + self._options.grace
@@ -327,7 +327,7 @@ class JobSupervisor:
         text = report.stacks_below(os.getpid())
         # Without a terminal nobody can answer a forgotten breakpoint, so there it is a hang.
         if os.isatty(0) and report.shows_debugger_prompt(text) and watchdog.reset_deadlines():
-            self._clock.tick()  # taking the stacks is not the job's time
+            self._clock.tick()  # Taking the stacks is not the job's time.
             return
         self._attempt.hang, journal = hang.reason, self._journal
         self._attempt.unequal_batches = unequal = watchdog.unequal_batches()
@@ -365,8 +365,8 @@ class JobSupervisor:
         if self._attempt.running:
             group = os.getpgid(self._attempt.pid)
             if signum in (signal.SIGINT, signal.SIGQUIT) and group == self._attempt.pid:
-                core.send_signal(-group, signum)  # as a terminal would
-            elif not from_terminal or group != self._runner.group:  # else it has had it already
+                core.send_signal(-group, signum)  # A terminal would signal the whole group.
+            elif not from_terminal or group != self._runner.group:  # Otherwise it has had it already.
                 core.send_signal(self._attempt.pid, signum)
 
     def _on_caught(self, signum: int) -> None:
@@ -395,10 +395,10 @@ class JobSupervisor:
 
 
 def _is_program_of_wrapper(pid: int, group: int) -> bool:
-    """A daemon is not, and has left the job's process group."""
+    """A daemon is none, and shows by having left the job's process group."""
     try:
         if os.getpgid(pid) == group:
             return True
-    except ProcessLookupError:  # without subreapers, init may have reaped it
+    except ProcessLookupError:  # Without subreapers, init may have reaped it.
         return False
     return "LOCAL_RANK" in linux.environment_of(pid) and "LOCAL_RANK" not in os.environ

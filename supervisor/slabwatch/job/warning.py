@@ -19,17 +19,17 @@ class WarningRelay:
 
     def __init__(self, signum: int, grace: float) -> None:
         self._signum, self._patience = signum, grace / 2
-        self._waiting: dict[tuple[int, int | None], float] = {}  # by pid and start time, the deadline
+        self._waiting: dict[tuple[int, int | None], float] = {}  # Each pid and start time has its deadline.
         self._seen_taking: set[int] = set()
-        self.was_indirect = False  # so exit code 0 does not show that the work is done
-        self._terminated: set[int] = set()  # a second SIGTERM could break into the handler that is saving
+        self.was_indirect = False  # Exit code 0 then does not show that the work is done.
+        self._terminated: set[int] = set()  # A second SIGTERM could break into the handler that is saving.
 
     def add(self, pids: Iterable[int]) -> None:
         for pid in pids:
             self._waiting.setdefault((pid, linux.start_time(pid)), time.monotonic() + self._patience)
 
     def deliver(self, may_terminate: bool) -> list[int]:
-        """To those that are ready for it now. Returns those that got SIGTERM in its place."""
+        """Warns those that are ready for it now. Returns those that got SIGTERM in its place."""
         terminated = []
         for (pid, started), deadline in list(self._waiting.items()):
             if started is None or linux.start_time(pid) != started:
@@ -55,7 +55,7 @@ class WarningRelay:
 
     def _takers_of_warning(self, pid: int, below_python: bool = False) -> list[int]:
         """A trainer's helpers in other languages do not count: Go has a handler for every signal."""
-        if linux.blocks_all_signals(pid):  # the supervisor of a loader's workers, or a child before its exec
+        if linux.blocks_all_signals(pid):  # It supervises a loader's workers, or has yet to exec.
             return []
         is_python = _is_python(pid)
         if (is_python or not below_python) and linux.takes(pid, self._signum):
@@ -67,7 +67,7 @@ class WarningRelay:
 
 
 def _takers_of_sigterm(pid: int) -> list[int]:
-    """Never below a Python: torch's workers have a handler, and die in it."""
+    """It never looks below a Python, since torch's workers have a handler and die in it."""
     if linux.blocks_all_signals(pid):
         return []
     if linux.takes(pid, signal.SIGTERM):

@@ -16,22 +16,22 @@ from slabwatch import core, heartbeat_table, linux, tallies
 from slabwatch.job.heartbeat_timeout import MARGIN, HeartbeatTimeout
 from slabwatch.units import format_time
 
-LONG_BLOCK_S = 600.0  # a no_heartbeat() block that is shorter is not worth a word
-PEERS_S = 300.0  # how long a torchrun whose ranks have finished waits for the other nodes
+LONG_BLOCK_S = 600.0  # A no_heartbeat() block that is shorter is not worth a word.
+PEERS_S = 300.0  # A torchrun whose ranks have finished waits so long for the other nodes.
 _RATE_WINDOW_NS = 10 * 10**9
-_ANONYMOUS = 0  # stands for notify messages whose senders had ended before we could look at them
+_ANONYMOUS = 0  # This stands for the senders of messages that had ended before we could look at them.
 
 
 class Hang(NamedTuple):
     reason: str
-    silence: bool = False  # it was the heartbeat timeout that ran out
+    silence: bool = False  # It was the heartbeat timeout that ran out.
 
 
 class _Source:
     def __init__(self, pid: int) -> None:
         self.pid, self.beat_ns = pid, 0
         self.stall = core.Stall()
-        self.pause = 0.0  # as the stall, but with the time in no_heartbeat()
+        self.pause = 0.0  # Unlike the stall, it includes the time in no_heartbeat().
         self.rank: int | None = None
 
     def view(self) -> dict[str, object]:
@@ -54,7 +54,7 @@ class _TableSource(_Source):
         self.bounds: dict[int, tuple[float, float]] = {}
 
     def outlasts_bound(self, elapsed: float) -> bool:
-        """By our clock and not by the deadline itself, which runs on through a Ctrl-Z."""
+        """It goes by our clock, since the deadline itself runs on through a Ctrl-Z."""
         earliest = self.row[heartbeat_table.RESUME_BY_NS]
         self.bounds = {
             deadline: (allowed, used + elapsed)
@@ -71,7 +71,7 @@ class _TableSource(_Source):
         self.beat_ns = row[heartbeat_table.BEAT_NS]
         self.rank = row[heartbeat_table.RANK] if row[heartbeat_table.RANK] >= 0 else None
         if history and row[heartbeat_table.SAMPLES] < history[-1][1]:
-            history.clear()  # the last look was at the row's former owner
+            history.clear()  # The last look was at the row's former owner.
         if row[heartbeat_table.SAMPLES] and (not history or row[heartbeat_table.SAMPLES] != history[-1][1]):
             history.append((self.beat_ns, row[heartbeat_table.SAMPLES], row[heartbeat_table.WAIT_NS]))
         while len(history) > 2 and now - history[1][0] > _RATE_WINDOW_NS:
@@ -81,7 +81,7 @@ class _TableSource(_Source):
         row, rate, wait_share = self.row, None, None
         if len(self._history) > 1:
             span, samples, waited = (b - a for a, b in zip(self._history[0], self._history[-1], strict=True))
-            # From batch to batch, so that slow steps read steadily. Only a longer silence lowers it.
+            # It counts from batch to batch, so slow steps read steadily. Only a longer silence lowers it.
             silence = time.monotonic_ns() - self._history[-1][0]
             rate = samples / max(span, silence, 1) * 1e9
             wait_share = min(waited / max(span, 1), 1.0)
@@ -111,7 +111,7 @@ class Watchdog:
         self, timeout: HeartbeatTimeout, startup_timeout: float | None, log: Callable[[str], None]
     ) -> None:
         self._timeout, self._startup_timeout, self._log = timeout, startup_timeout, log
-        name = f"slabwatch-pulses-{os.urandom(6).hex()}"  # so that a stale address finds nothing
+        name = f"slabwatch-pulses-{os.urandom(6).hex()}"  # A stale address must find nothing.
         self.address = f"{os.getpid()}:{name}"
         self._fd = linux.new_memfd(name)
         os.ftruncate(self._fd, heartbeat_table.SIZE)
@@ -120,13 +120,13 @@ class Watchdog:
         self._rows: dict[tuple[int, int], _TableSource] = {}
         self._notifiers: dict[int, _NotifySource] = {}
         self._starting_s = 0.0
-        self._vacancy = core.Stall()  # since the last process that beat has gone
-        self._has_peers = False  # this is one of several nodes
+        self._vacancy = core.Stall()  # It runs once the last process that beat has gone.
+        self._has_peers = False  # This is one of several nodes.
         self._notified_ns = 0
-        self._unbounded = core.Stall()  # of no_heartbeat() blocks that have no timeout
-        self._ready = False  # READY=1 ends the startup, but promises no beats
+        self._unbounded = core.Stall()  # It runs in no_heartbeat() blocks that have no timeout.
+        self._ready = False  # READY=1 ends the startup, but promises no beats.
         self._triggered = False
-        self.ending = False  # the job has been told to end
+        self.ending = False  # The job has been told to end.
 
     @property
     def begun(self) -> bool:
@@ -142,7 +142,7 @@ class Watchdog:
         return bool(self._table[heartbeat_table.SAVED])
 
     def unequal_batches(self) -> str | None:
-        """Also of ranks that have exited, whose rows stay."""
+        """Ranks that have exited count too, since their rows stay."""
         claimed = self._table[heartbeat_table.CLAIMED :: heartbeat_table.ROW].tolist()
         rows = [heartbeat_table.row(self._table, at) for at, is_set in enumerate(claimed) if at and is_set]
         return tallies.describe_unequal(rows)
@@ -174,7 +174,7 @@ class Watchdog:
             self._check_vacancy(counted),
         )
         if any(hangs) and any(linux.is_traced(each.pid) for each in self._rows.values()):
-            self.reset_deadlines()  # the others wait for the one in the debugger
+            self.reset_deadlines()  # The others wait for the one in the debugger.
             return None
         return next(filter(None, hangs), None) or self._check_startup(counted)
 
@@ -287,13 +287,13 @@ class Watchdog:
         for pid, each in list(self._notifiers.items()):
             if pid != _ANONYMOUS and (each.started is None or linux.start_time(pid) != each.started):
                 del self._notifiers[pid]
-                # One message and gone: a helper such as systemd-notify, which spoke for its parent.
+                # One that sent a single message is a helper such as systemd-notify, and spoke for its parent.
                 if each.messages == 1 and (each.started is None or linux.start_time(each.parent) is not None):
                     self._credit(each.parent, each.beat_ns)
 
 
 def _has_peers(pid: int) -> bool:
-    return linux.environment_of(pid).get("GROUP_WORLD_SIZE", "1") != "1"  # torchrun's count of nodes
+    return linux.environment_of(pid).get("GROUP_WORLD_SIZE", "1") != "1"  # This counts torchrun's nodes.
 
 
 def _labels(sources: Sequence[_Source]) -> str:

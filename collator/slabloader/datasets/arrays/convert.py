@@ -65,12 +65,12 @@ class Convert:
         return rows if rows.ndim or self.dtype == np.uint64 else rows[()]
 
     def permuted(self) -> NDArray[Any]:
-        # For the loader's gather, and so not in the reference: a view of the source after the first step.
+        # This view of the source after the first step is for the loader's gather, and not for the reference.
         source = self.array.numpy() if isinstance(self.array, torch.Tensor) else np.asarray(self.array)
         return source.transpose(0, *(1 + axis for axis in self.permute))
 
     def apply_steps(self, permuted_rows: Any) -> NDArray[Any]:
-        # The steps after the first, on a new array.
+        # It does the steps after the first, on a new array.
         rows: NDArray[Any] = np.asarray(permuted_rows).astype(self.dtype, order="C")
         if self.divide is not None:
             rows /= self.divide
@@ -81,7 +81,7 @@ class Convert:
         return rows
 
     def _operand(self, name: str, value: Any, channels: int) -> NDArray[Any] | None:
-        """0-d for one number; otherwise shaped to broadcast along a row's first axis."""
+        """One number becomes a 0-d array, and several are shaped to broadcast along a row's first axis."""
         if value is None:
             return None
         if self.dtype.kind != "f":

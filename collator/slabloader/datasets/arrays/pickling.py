@@ -88,7 +88,7 @@ def _place_in_file(array: NDArray[Any], memmap: np.memmap[Any, Any] | None) -> C
     place: tuple[str, int, str] | None = None
     if file_behind is not None:
         place = file_behind(lowest, size)
-    elif memmap is not None and memmap.filename and memmap.mode != "c":  # "c" may differ from its file
+    elif memmap is not None and memmap.filename and memmap.mode != "c":  # "c" may differ from its file.
         start = memmap.offset + lowest - memmap.ctypes.data
         place = str(memmap.filename), start, "r" if memmap.mode == "r" else "r+"
     return in_file(*place, size, first_item, array.shape, array.strides, array.dtype) if place else None

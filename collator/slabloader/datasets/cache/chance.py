@@ -17,7 +17,7 @@ from slabloader.introspect.code import is_library
 
 
 class Draws:
-    """Made just before a load, and asked just after it."""
+    """It is made just before a load, and asked just after it."""
 
     def __init__(self, held: Sequence[Any]) -> None:
         self.held, self.took_entropy = held, False

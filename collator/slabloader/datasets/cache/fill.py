@@ -88,7 +88,7 @@ def _work(source: ReadThrough, store: Store, workers: int, context: WorkerContex
     def beat() -> None:
         heartbeat[_PROGRESS] += 1
 
-    torch.set_num_threads(1)  # OpenMP's threads do not survive a fork, and waiting for them never ends
+    torch.set_num_threads(1)  # OpenMP's threads do not survive a fork, and waiting for them never ends.
     heartbeat[_BUSY] = 1
     source.member.enter_process()
     _load_missing(source, store, context.index, workers, beat)

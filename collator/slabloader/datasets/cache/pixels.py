@@ -19,7 +19,7 @@ from slabloader.datasets.backend import Store
 from slabloader.system.memory import available_memory
 from slabwatch.units import format_size
 
-Pixels = NDArray[Any]  # [H, W, C]
+Pixels = NDArray[Any]  # [H, W, C].
 
 # The key, the shape, the height and width before any resize, and NumPy's code for the type.
 _HEAD = struct.Struct("=32s5Ic")

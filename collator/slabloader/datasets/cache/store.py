@@ -213,7 +213,7 @@ class Store:
 
     @property
     def random_sample(self) -> int | None:
-        """One whose load was found to draw random numbers."""
+        """The load of this sample was found to draw random numbers."""
         return self.words[_RANDOM] - 1 if self.words[_RANDOM] else None
 
     def note_random(self, index: int) -> None:
