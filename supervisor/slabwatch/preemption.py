@@ -22,7 +22,7 @@ SAVED = 75  # This is EX_TEMPFAIL.
 WARNING_VARIABLE = "SLABWATCH_WARNING_SIGNAL"
 
 _STEPS_TO_VOTE = 500  # The steps between two votes should take so many times as long as a vote.
-_LONGEST_PERIOD_S = 5.0  # This is well within the 30 s that schedulers leave after SIGTERM.
+LONGEST_PERIOD_S = 5.0  # This is well within the 30 s that schedulers leave after SIGTERM.
 _MOST_CALLS = 64  # No more pass between two votes, since the steps may suddenly become slow.
 
 _listening = _signalled = _agreed = False
@@ -91,7 +91,7 @@ class _Ballot:
         votes = torch.tensor(own, dtype=torch.float64, device="cpu")
         distributed.all_reduce(votes, distributed.ReduceOp.MAX, self.group())
         wished, step_s, minus_cost_s = votes.tolist()
-        period_s = min(-minus_cost_s * _STEPS_TO_VOTE, _LONGEST_PERIOD_S)
+        period_s = min(-minus_cost_s * _STEPS_TO_VOTE, LONGEST_PERIOD_S)
         self._calls = max(min(int(period_s / max(step_s, 1e-9)), 2 * self._calls, _MOST_CALLS), 1)
         self.calls_left, self._voted_at = self._calls, time.perf_counter()
         self._cost_s = self._voted_at - began

@@ -12,7 +12,7 @@ from slabwatch import dump, linux
 from slabwatch.core import send_signal
 
 _LAUNCHER = "/slabwatch/workers/worker.py"
-_ANSWER_S = 0.5  # A process that takes longer is stuck in the kernel, or starved.
+ANSWER_S = 0.5  # A process that takes longer is stuck in the kernel, or starved.
 _DUMP_S = 5.0  # One that has begun to answer gets so long.
 _POLL_S = 0.002
 _NOTE_MEMFD = "slabwatch-note"
@@ -51,7 +51,7 @@ class _StackRequest:
             and (not self._stops or linux.is_stopped(self.pid))
         ):
             return True
-        is_late = time.monotonic() - self._asked_at > (_DUMP_S if self._begun else _ANSWER_S)
+        is_late = time.monotonic() - self._asked_at > (_DUMP_S if self._begun else ANSWER_S)
         return is_late or linux.start_time(self.pid) is None
 
     def answer(self) -> str:
@@ -78,7 +78,7 @@ def without_launch_frames(stack: str) -> str:
 def take(pids: Iterable[int], *, halt: bool = False) -> dict[int, str]:
     """Each process's stacks, or "" where there is no answer. `halt` leaves them stopped on the spot."""
     stacks = dict.fromkeys(pids, "")
-    waiting, patience = list(stacks), time.monotonic() + _ANSWER_S
+    waiting, patience = list(stacks), time.monotonic() + ANSWER_S
     while waiting:
         asked: dict[int, _StackRequest] = {}  # The key is the memfd's inode.
         later = []

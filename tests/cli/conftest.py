@@ -7,6 +7,10 @@ import pytest
 
 from slabloader.cli import main
 from tests.supervisor.conftest import programs as programs
+from tests.supervisor.conftest import quick_imports as quick_imports
+from tests.supervisor.programs import REPOSITORY
+
+QUICK = (REPOSITORY / "tests/quick_imports/sitecustomize.py").read_text()  # for a file that shadows that one
 
 
 @dataclasses.dataclass
@@ -14,6 +18,11 @@ class Result:
     code: int
     out: str
     err: str
+
+
+@pytest.fixture(autouse=True)
+def quickly(quick_imports):
+    pass
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
 import dataclasses
 import io
+import json
+import os
 import sys
 from pathlib import Path
 
@@ -8,11 +10,14 @@ import pytest
 import torch
 
 import slabloader
-from slabloader.cli.compare_function import loader_of
+from slabloader.cli.compare_command import MESSAGES
+from slabloader.cli.compare_function import loader_of, main
 from slabloader.cli.comparison import Comparison, is_noisy
 from slabloader.cli.epochs import Timing
 from slabloader.cli.errors import BadInput, CheckFailed
 from slabloader.cli.fingerprint import fingerprint, first_difference
+from tests.faults.helpers import Trainer
+from tests.leaks import wait_until
 
 HEADER = """
 import itertools, random, sys, time
@@ -134,6 +139,41 @@ def test_the_command_takes_a_module_of_a_package_and_options_after_it(command):
         Path(f"project/{name}.py").write_text("BATCH = 6")
     result = command("compare", "project.a::make()", "--rounds", "2")
     assert (result.code, result.err) == (0, "") and "batch_size=6" in result.out and EQUAL in result.out
+
+
+SUBCLASSES = """
+class Generates(DataLoader):
+    def __iter__(self):
+        yield from super().__iter__()
+
+class Own(DataLoader):
+    def __iter__(self):
+        return iter([0])
+
+class Stays(DataLoader):
+    def peek(self):
+        return self._iterator._sampler_iter
+
+used = lambda loader: list(loader) and loader
+"""
+
+
+@pytest.mark.parametrize(
+    ("loader", "message"),
+    [
+        ("Generates(Data(), 4)", EQUAL),
+        ("used(DataLoader(Data(), 4, num_workers=1, persistent_workers=True))", EQUAL),
+        ("Own(Data())", "Own has its own iterator"),
+        ("Stays(Data())", "stays on torch, so there is nothing to compare: Stays.peek uses"),
+    ],
+)
+def test_a_functions_loader_is_compared_or_explained_however_it_iterates(compare, tmp_path, loader, message):
+    file, messages = write(loader, more=SUBCLASSES), tmp_path / MESSAGES
+    settings = {"folder": str(tmp_path), "pid": os.getpid(), "limits": (6, None), "rounds": 1}
+    messages.touch()
+    with Trainer(lambda pipe: main(str(file), "make", json.dumps(settings))):
+        assert wait_until(lambda: '"end"' in messages.read_text(), timeout=60)
+    assert message in messages.read_text()
 
 
 def test_the_command_shows_the_error_of_a_function_as_text(command):

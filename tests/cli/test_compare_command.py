@@ -8,7 +8,6 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
 from slabloader.cli import compare_inside
-from slabloader.cli.errors import BadInput
 from slabloader.integrations import registry
 
 COMPARE = (sys.executable, "-m", "slabloader", "compare")
@@ -81,6 +80,13 @@ def test_loaders_that_were_passed_over_are_listed(programs):
     assert ended.code == 2 and "Choose one with --loader: train.py:" in ended.err
 
 
+@pytest.fixture
+def others(monkeypatch):
+    """The loaders that the script has made, without those that other tests have left."""
+    monkeypatch.setattr(registry, "living_loaders", lambda: made)
+    return (made := [])
+
+
 def is_taken(loader, line, tmp_path):
     (path := tmp_path / f"{id(loader)}.py").write_text(line)
     return compare_inside.is_for_training(loader, registry.Record("DataLoader", f"{path}:1", "range", True))
@@ -97,18 +103,16 @@ def is_taken(loader, line, tmp_path):
         ("train, val = map(make, parts)", {"shuffle": True}, True),
     ],
 )
-def test_the_line_that_makes_a_loader_tells_its_use(line, settings, expected, tmp_path, monkeypatch):
-    monkeypatch.setattr(registry, "_by_loader", {})
+def test_the_line_that_makes_a_loader_tells_its_use(line, settings, expected, tmp_path, others):
     assert is_taken(DataLoader(range(4), **settings), line, tmp_path) == expected
 
 
-def test_or_else_its_sampler_and_the_grad_mode_do(tmp_path, monkeypatch):
-    monkeypatch.setattr(registry, "_by_loader", {})
+def test_or_else_its_sampler_and_the_grad_mode_do(tmp_path, others):
     plain = DataLoader(range(4))
     with torch.no_grad():
         assert not is_taken(plain, "make()", tmp_path)
     shuffled = DataLoader(range(4), sampler=DistributedSampler(range(4), 2, 0))
-    registry.record_of(shuffled)
+    others.append(shuffled)
     assert [is_taken(each, "make()", tmp_path) for each in (plain, shuffled)] == [False, True]
 
 
@@ -120,15 +124,8 @@ def test_or_else_its_sampler_and_the_grad_mode_do(tmp_path, monkeypatch):
         ("loader = DataLoader(train_stream)", "val_loader = DataLoader(rows)", True),
     ],
 )
-def test_one_that_shuffles_is_waited_for(line, shuffled_line, expected, tmp_path, monkeypatch):
-    monkeypatch.setattr(registry, "_by_loader", {})
-    shuffled = DataLoader(range(4), shuffle=True)
+def test_one_that_shuffles_is_waited_for(line, shuffled_line, expected, tmp_path, others):
+    others.append(shuffled := DataLoader(range(4), shuffle=True))
     (path := tmp_path / "shuffled.py").write_text(shuffled_line)
     registry.record_of(shuffled).source = f"{path}:1"
     assert is_taken(DataLoader(range(4)), line, tmp_path) == expected
-
-
-def test_a_loader_that_stays_on_torch_is_not_compared_with_itself():
-    record = registry.Record("Own", "a.py:1", "range", False, reason="Own has its own iterator")
-    with pytest.raises(BadInput, match="Own has its own iterator"):
-        compare_inside._compare({}, DataLoader(range(4)), record)

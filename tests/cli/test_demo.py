@@ -1,7 +1,5 @@
 import gzip
 import os
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -9,6 +7,7 @@ import torch
 
 from slabloader import Collator, DataLoader
 from slabloader.cli import demo, mnist
+from slabloader.cli.epochs import Timing
 from tests.cli.conftest import write_set
 
 
@@ -46,7 +45,10 @@ def test_the_demo_reads_a_folder_and_shows_its_name_as_text(command, tmp_path):
 
 def test_without_data_the_demo_generates_some_and_says_so(command, monkeypatch, tmp_path):
     monkeypatch.setattr(mnist, "DEBIAN_FOLDER", tmp_path / "absent")
-    monkeypatch.setattr(demo, "_MOST_SAMPLES", 20)
+    data = mnist.load()
+    assert data.images.shape == (60_000, 28, 28, 1)
+    monkeypatch.setattr(mnist, "load", lambda path: data.first(20))
+    monkeypatch.setattr(demo, "time_epoch", lambda loader: Timing(1.0, 1.0))
     result = command("demo")
     assert result.code == 0 and "the data is generated: 20 images of 28x28" in result.out
 
@@ -54,6 +56,8 @@ def test_without_data_the_demo_generates_some_and_says_so(command, monkeypatch, 
 def test_the_demo_fails_if_a_batch_differs(command, monkeypatch, tmp_path):
     write_set(tmp_path)
     monkeypatch.setattr(mnist.Mnist, "fused", lambda data: mnist.Transformed(data.images, data.labels + 1))
+    monkeypatch.setattr(demo, "time_epoch", lambda loader: Timing(1.0, 1.0))
+    monkeypatch.setattr(demo, "usable_cpus", lambda: 0)
     result = command("demo", "--data", ".")
     assert result.code == 1 and "Convert differs from torch: in batch 0, batch[1]" in result.err
 
@@ -69,11 +73,10 @@ def test_wrong_usage(command, words):
     assert result.code == 2 and result.err.startswith("usage: slabloader")
 
 
-def test_a_closed_pipe_ends_the_command_quietly():
+def test_a_closed_pipe_ends_the_command_quietly(command, monkeypatch):
     read, write = os.pipe()
     os.close(read)
-    with open(write, "wb") as closed:
-        result = subprocess.run(
-            [sys.executable, "-m", "slabloader", "doctor"], stdout=closed, stderr=subprocess.PIPE
-        )
-    assert (result.returncode, result.stderr) == (141, b"")
+    with open(write, "w") as closed, monkeypatch.context() as patch:  # To close it flushes, as an exit does.
+        patch.setattr("sys.stdout", closed)
+        result = command("doctor")
+    assert (result.code, result.err) == (141, "")

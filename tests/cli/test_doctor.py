@@ -1,5 +1,4 @@
 import contextlib
-import gc
 import resource
 
 import numpy as np
@@ -7,9 +6,9 @@ import pytest
 import torch
 
 from slabloader.cli import doctor
-from slabloader.slabs import cuda, pinning
+from slabloader.slabs import cuda
 from slabloader.system import cpus
-from tests.slabs.helpers import in_child
+from tests.slabs.conftest import driven_by
 from tests.slabs.simulated_gpu import SimulatedGpu
 
 
@@ -58,13 +57,14 @@ def test_little_memory_and_a_gpu_without_a_fence_get_their_fixes(command, monkey
 
 @pytest.fixture
 def gpu(monkeypatch):
-    monkeypatch.setattr(cuda, "driver", gpu := SimulatedGpu())
-    monkeypatch.setattr(torch.Tensor, "is_pinned", lambda tensor: gpu.is_pinned(tensor))
-    pinning.pinner._reset()
-    yield gpu
-    gc.collect()
-    pinning.pinner.collect(wait=True)
-    pinning.pinner._reset()
+    with driven_by(SimulatedGpu(), monkeypatch) as gpu:
+        monkeypatch.setattr(torch.Tensor, "is_pinned", lambda tensor: gpu.is_pinned(tensor))
+        yield gpu
+
+
+def about(check, result):
+    """Returns the check's row of the table, and its fix."""
+    return "".join(line for line in result.out.splitlines() if line.startswith((check, f"Fix for {check}")))
 
 
 @pytest.mark.parametrize(
@@ -76,44 +76,46 @@ def gpu(monkeypatch):
         ({"pin_copy": torch.zeros_like}, "PROBLEM", "changed as it was pinned"),
     ],
 )
-def test_pinning_in_place_is_told_from_a_copy_and_from_no_pinning(gpu, faults, state, detail):
+def test_pinning_in_place_is_told_from_a_copy_and_from_no_pinning(command, gpu, faults, state, detail):
     vars(gpu).update(faults)
-    finding = doctor._attempt(doctor._pinning, "a fix")
-    assert finding.state == state and detail in finding.detail
+    found = about("pinning", command("doctor"))
+    assert found.split()[1] == state and detail in found
 
 
 @pytest.mark.parametrize(("offset", "detail"), [(0, "did not come by slab"), (1, "changed on its way")])
-def test_batches_that_change_or_do_not_come_by_slab_are_a_problem(offset, detail, monkeypatch):
+def test_batches_that_change_or_do_not_come_by_slab_are_a_problem(command, offset, detail, monkeypatch):
     def copying(rows, **options):
         return contextlib.nullcontext([torch.from_numpy(rows + offset)])
 
     monkeypatch.setattr(doctor, "DataLoader", copying)
-    assert detail in doctor._attempt(doctor._shared_memory, "a fix").detail
+    assert detail in about("shared memory", command("doctor"))
 
 
-def test_a_wrong_conversion_is_a_problem(monkeypatch):
-    monkeypatch.setattr(doctor, "DataLoader", lambda dataset, batch_size: [[dataset[:][0] + 1]])
-    assert "wrong results" in doctor._attempt(doctor._kernels, "a fix").detail
+def test_a_wrong_conversion_is_a_problem(command, monkeypatch):
+    monkeypatch.setattr(doctor, "DataLoader", lambda dataset, **options: [[dataset[:][0] + 1]])
+    assert "wrong results" in about("vector kernels", command("doctor"))
 
 
-def test_an_old_torch_is_a_problem(monkeypatch):
-    monkeypatch.setattr(torch, "__version__", "2.5.1")
-    finding = doctor._versions()
-    assert (finding.state, finding.fix) == ("PROBLEM", "Install torch 2.6 or later.")
+def test_an_old_torch_is_a_problem(command, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.5.1"))
+    found = about("versions", command("doctor"))
+    assert found.split()[1] == "PROBLEM" and found.endswith("Install torch 2.6 or later.")
 
 
-def test_a_file_size_limit_gets_its_fix():
-    def check():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 30, 1 << 30))
-        assert "ulimit -f unlimited" in doctor._shared_memory().fix
-
-    in_child(check)
+def test_a_file_size_limit_gets_its_fix(command):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 30, limits[1]))
+    try:
+        result = command("doctor")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "ulimit -f unlimited" in about("shared memory", result)
 
 
 @pytest.mark.parametrize("probe", ["uses_exchange_api", "reads_flags_in_place"])
-def test_a_slow_way_of_reading_tensors_is_a_warning(probe, monkeypatch):
+def test_a_slow_way_of_reading_tensors_is_a_warning(command, probe, monkeypatch):
     monkeypatch.setattr(doctor, probe, lambda: False)
-    assert "slowly" in doctor._versions().fix
+    assert "slowly" in about("versions", command("doctor"))
 
 
 def test_a_problem_fails_the_command_after_every_check_has_run(command, monkeypatch):

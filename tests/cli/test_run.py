@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from slabloader.cli import no_loader, run
+from tests.cli.conftest import QUICK
 from tests.supervisor.programs import SLABWATCH, await_job
 
 RUN = (sys.executable, "-m", "slabloader", "run")
@@ -197,7 +198,7 @@ if __name__ == "__main__":
 
 def test_options_reach_every_process_beside_other_start_up_files(programs, monkeypatch):
     (own := programs.folder / "own").mkdir()
-    (own / "sitecustomize.py").write_text("OWNER = 'the user'")
+    (own / "sitecustomize.py").write_text(QUICK + "OWNER = 'the user'")
     monkeypatch.setenv("PYTHONPATH", str(own), prepend=os.environ.get("PYTHONPATH") and os.pathsep)
     (report := programs.folder / "all.jsonl").write_text(EARLIER)
     options = ("--on-error", "skip", "--sample-timeout", "1s", "--report", report.name)

@@ -4,6 +4,8 @@ import sys
 
 import pytest
 
+from tests.cli.conftest import QUICK
+
 SCRIPT = """
 import {first}, torch
 
@@ -18,7 +20,7 @@ say(sys.modules["sitecustomize"].OWNER, len(list(torch.utils.data.DataLoader(Row
 @pytest.mark.parametrize("first", ["torch", "slabloader"])
 def test_it_takes_effect_and_so_does_the_other_file(programs, first):
     (theirs := programs.folder / "theirs").mkdir()
-    (theirs / "sitecustomize.py").write_text("OWNER = 'theirs'")
+    (theirs / "sitecustomize.py").write_text(QUICK + "OWNER = 'theirs'")
     launcher = ("sh", "-c", 'PYTHONPATH="$0:$PYTHONPATH" exec "$@"', theirs)
     run = (sys.executable, "-m", "slabloader", "run", "--on-error", "skip", "--")
     done = programs.start(*run, *launcher, *programs.python(SCRIPT.format(first=first))).finish(timeout=60)

@@ -171,14 +171,15 @@ def test_the_globals_that_the_code_reads_count_and_no_others(monkeypatch):
     assert places == {"it.__getitem__.SETTING", "it.labels[].labels"} and after.digest != before.digest
 
 
-def test_a_memmap_counts_as_its_file_unless_it_can_be_written(tmp_path, monkeypatch):
+def test_a_memmap_counts_as_its_file_unless_it_can_be_written(tmp_path):
     np.save(path := tmp_path / "labels.npy", np.zeros(100))
     writable = np.load(path, mmap_mode="r+")
     before = digest(writable)
     writable[50] = 1
     assert digest(writable) != before
-    monkeypatch.delattr("slabloader.introspect.digest._bytes_of_array")
     before = digest(read_only := np.load(path, mmap_mode="r"))
+    times, writable[60] = path.stat(), 1
+    os.utime(path, ns=(times.st_atime_ns, times.st_mtime_ns))  # Only a read of the values would see that.
     assert digest(np.load(path, mmap_mode="r")) == before and digest(read_only[:9]) != digest(read_only[1:10])
     os.utime(path, (0, 0))
     assert digest(read_only) != before

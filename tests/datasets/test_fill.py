@@ -83,7 +83,7 @@ def test_fill_stops_when_the_cache_is_full(max_bytes, tmp_path, caplog):
 
 
 def test_a_stall_is_reported_with_its_sample_and_stack(tmp_path, monkeypatch):
-    monkeypatch.setattr(fill, "_STALL_S", 0.01)
+    monkeypatch.setattr(fill, "STALL_S", 0.01)
     flag = tmp_path / "reported"
 
     def watch(record):
@@ -174,12 +174,14 @@ def test_workers_start_by_the_programs_method_and_have_one_thread(method):
 
 @pytest.mark.parametrize(("ranks", "workers"), [("", 8), ("4", 2), ("64", 1), ("0", 8)])
 def test_by_default_the_ranks_share_the_cores(ranks, workers, monkeypatch):
-    counts = []
+    def no_group(target, count, **options):
+        raise LookupError(count)
+
     monkeypatch.setenv("LOCAL_WORLD_SIZE", ranks)
     monkeypatch.setattr(fill, "visible_cpus", lambda: 8)
-    monkeypatch.setattr(fill, "_run_workers", lambda source, store, count, tick: counts.append(count))
-    SharedCache(Whereabouts()).fill(progress=False)
-    assert counts == [workers]
+    monkeypatch.setattr(fill, "WorkerGroup", no_group)
+    with pytest.raises(LookupError, match=f"^{workers}$"):
+        SharedCache(Whereabouts()).fill(progress=False)
 
 
 def test_a_daemonic_process_such_as_torchs_worker_fills_by_itself():

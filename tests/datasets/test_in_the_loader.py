@@ -1,5 +1,7 @@
 """The datasets through slabloader's DataLoader, against torch's."""
 
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -28,6 +30,11 @@ def test_the_batches_are_torchs(name, workers):
     assert_same(epoch(DataLoader, workers), epoch(torch.utils.data.DataLoader, 0))
 
 
-def test_a_gather_reads_no_single_sample(monkeypatch):
-    monkeypatch.setattr("slabloader.datasets.arrays.dataset._read", None)
-    assert sum(len(batch["y"]) for batch in DataLoader(DATASETS["Convert"](), 32, shuffle=True)) == 100
+def test_a_gather_reads_no_single_sample():
+    loader, called = DataLoader(DATASETS["Convert"](), 32, shuffle=True), set()
+    sys.setprofile(lambda frame, event, _: called.add(frame.f_code))
+    try:
+        assert sum(len(batch["y"]) for batch in loader) == 100
+    finally:
+        sys.setprofile(None)
+    assert called and ArrayDataset.__getitem__.__code__ not in called

@@ -5,6 +5,9 @@ import importlib
 
 import pytest
 
+from tests.supervisor.conftest import programs as programs
+from tests.supervisor.conftest import quick_imports as quick_imports
+
 # Each is about the frameworks' own code, or their advice for a real training run.
 THIRD_PARTY_WARNINGS = [
     "ignore:.*does not have many workers",
@@ -21,16 +24,21 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(autouse=True)
-def offline(monkeypatch, tmp_path):
+def offline(monkeypatch, tmp_path, quick_imports):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("HF_HOME", str(tmp_path / "huggingface"))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.delenv("RANK", raising=False)
 
 
 def _import(name):
-    module = importlib.import_module(name)
-    gc.collect()
+    gc.disable()  # Collections would take a third of the import's time.
+    try:
+        module = importlib.import_module(name)
+    finally:
+        gc.enable()
     gc.freeze()  # keeps collections quick, here and in the forks
     return module
 

@@ -18,7 +18,7 @@ from slabwatch.job.heartbeat_timeout import HeartbeatTimeout
 from slabwatch.job.options import Options
 from slabwatch.job.watchdog import Watchdog
 from tests.frameworks.ranks import in_ranks, run_in_ranks
-from tests.frameworks.test_torchrun import TORCHRUN, programs  # noqa: F401
+from tests.frameworks.test_torchrun import TORCHRUN
 from tests.supervisor.programs import job
 
 pytestmark = pytest.mark.filterwarnings("ignore:'set_vital' is deprecated")
@@ -183,7 +183,7 @@ def test_only_data_that_has_ended_makes_the_counts_unequal(kind, lengths, taken,
     assert found == (expected and f"the ranks had unequal numbers of batches: {expected}")
 
 
-def test_the_report_of_a_hang_gives_the_counts(programs):  # noqa: F811
+def test_the_report_of_a_hang_gives_the_counts(programs):
     script = """
         import torch, torch.distributed as dist
 

@@ -13,7 +13,6 @@ import pytest
 import torch
 
 from tests.frameworks.ranks import run_in_ranks
-from tests.frameworks.test_torchrun import programs  # noqa: F401
 from tests.supervisor.programs import REPOSITORY, job, pid_of
 
 # In the middle of the second epoch, the step lasts until the framework has noted a signal.
@@ -78,7 +77,7 @@ TRAINER_FLAGS = "--use_cpu --per_device_train_batch_size 4 --learning_rate 0.1 -
     [("lightning", LIGHTNING, "fit", signal.SIGUSR2), ("trainer", TRAINER, TRAINER_FLAGS, signal.SIGUSR1)],
     ids=["lightning", "trainer"],
 )
-def test_it_saves_on_the_warning_and_goes_on_to_equal_weights(programs, recipe, script, flags, warning):  # noqa: F811
+def test_it_saves_on_the_warning_and_goes_on_to_equal_weights(programs, recipe, script, flags, warning):
     folder = programs.folder
     (folder / "examples").symlink_to(REPOSITORY / "examples")
     for name, text in (("srun", 'exec "$@"'), ("scontrol", 'echo "$@" >> requeued')):

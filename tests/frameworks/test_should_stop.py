@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 import slabwatch
 from tests.frameworks.ranks import in_ranks, run_in_ranks
-from tests.frameworks.test_torchrun import EXAMPLE, TORCHRUN, Lockstep, programs  # noqa: F401
+from tests.frameworks.test_torchrun import EXAMPLE, TORCHRUN, Lockstep
 from tests.supervisor.programs import job
 
 
@@ -33,7 +33,7 @@ def test_every_rank_stops_at_the_same_step_and_quick_steps_share_a_vote(warned_a
 
 @in_ranks(2)
 def test_slow_steps_each_have_a_vote():
-    with mock.patch("slabwatch.preemption._LONGEST_PERIOD_S", 0.01):
+    with mock.patch("slabwatch.preemption.LONGEST_PERIOD_S", 0.01):
         for step in range(8):
             if (dist.get_rank(), step) == (0, 5):
                 signal.raise_signal(signal.SIGTERM)
@@ -50,7 +50,7 @@ def test_a_vote_waits_as_long_as_the_jobs_own_collectives():
 
 
 @pytest.mark.timeout(240)
-def test_the_example_saves_on_the_warning_and_goes_on_to_the_same_weights(programs):  # noqa: F811
+def test_the_example_saves_on_the_warning_and_goes_on_to_the_same_weights(programs):
     sizes = {"epochs": 15, "samples": 384, "save_every": 1}
     calm, rough = programs.folder / "calm", programs.folder / "rough"
     calm.mkdir()

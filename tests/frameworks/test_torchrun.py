@@ -12,21 +12,10 @@ import torch
 from slabloader import Collator, DataLoader
 from tests.frameworks.data import Augmented, seed_all
 from tests.frameworks.ranks import in_ranks, run_in_ranks
-from tests.supervisor.programs import REPOSITORY, Programs, job
+from tests.supervisor.programs import REPOSITORY, job
 
 TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2")
 EXAMPLE = REPOSITORY / "examples" / "resumable_training.py"
-
-
-@pytest.fixture
-def programs(monkeypatch, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("job")
-    monkeypatch.setenv("SLABWATCH_DIR", str(folder / "jobs"))
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    started = Programs(folder)
-    yield started
-    started.end_all()
 
 
 @pytest.mark.parametrize("workers", [0, 2])

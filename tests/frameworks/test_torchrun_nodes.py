@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.frameworks.ranks import run_in_ranks
-from tests.frameworks.test_torchrun import EXAMPLE, programs  # noqa: F401
+from tests.frameworks.test_torchrun import EXAMPLE
 from tests.supervisor.network import private_network
 from tests.supervisor.programs import SLABWATCH, job
 
@@ -46,7 +46,7 @@ except RuntimeError:
 
 
 @pytest.mark.timeout(300)
-def test_both_nodes_come_back_after_a_rank_dies_or_hangs_on_one(programs):  # noqa: F811
+def test_both_nodes_come_back_after_a_rank_dies_or_hangs_on_one(programs):
     calm, rough = programs.folder / "calm", programs.folder / "rough"
     calm.mkdir()
     train = runpy.run_path(str(EXAMPLE))["train"]

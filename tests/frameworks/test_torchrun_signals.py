@@ -9,7 +9,7 @@ import sys
 import psutil
 import pytest
 
-from tests.frameworks.test_torchrun import TORCHRUN, programs  # noqa: F401
+from tests.frameworks.test_torchrun import TORCHRUN
 from tests.supervisor.network import private_network
 from tests.supervisor.programs import SLABWATCH, await_job, job, pid_of, running
 
@@ -32,7 +32,7 @@ SAVED = "saved with pending\n"
 
 
 @pytest.fixture
-def start(programs):  # noqa: F811
+def start(programs):
     def start(flags="--grace 5m", launcher=IMPATIENT, wrap=lambda command: command):
         command = wrap([*launcher, *programs.python(RANK)[1:]])
         words = [*SLABWATCH, "run", "--name", "train", "--restarts", "3", *flags.split(), "--", *command]
@@ -80,7 +80,7 @@ def test_sigkill_follows_the_grace_also_after_sigterm_to_torchrun_itself(start):
     assert (job()["state"], job()["restarts"]) == ("stopped", [])
 
 
-def test_the_longer_grace_of_stop_holds(programs, start):  # noqa: F811
+def test_the_longer_grace_of_stop_holds(programs, start):
     runner = start("--grace 0.1")
     stop = programs.start(*SLABWATCH, "stop", "train", "--grace", "5m")
     both_get(runner, signal.SIGTERM)
@@ -115,7 +115,7 @@ def test_the_ranks_of_a_launcher_with_no_handler_get_the_warning(start):
     assert (job()["state"], job()["restarts"]) == ("stopped", [])
 
 
-def test_ranks_that_handle_only_sigterm_get_that_in_place_of_the_warning(programs):  # noqa: F811
+def test_ranks_that_handle_only_sigterm_get_that_in_place_of_the_warning(programs):
     script = """
         signal.signal(signal.SIGTERM, lambda *_: (say("SIGTERM"), sys.exit(0)))
         say("ready")

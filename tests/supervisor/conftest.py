@@ -1,5 +1,7 @@
 import contextlib
+import os
 import shutil
+import signal
 import tempfile
 
 import pytest
@@ -7,7 +9,7 @@ import pytest
 from slabwatch import cli
 from slabwatch.workers import WorkerGroup
 from tests.supervisor import targets
-from tests.supervisor.programs import Programs
+from tests.supervisor.programs import REPOSITORY, Programs
 
 
 @pytest.fixture
@@ -18,10 +20,24 @@ def programs(monkeypatch):
     monkeypatch.setenv("PYTHONUNBUFFERED", "1")
     monkeypatch.delenv("RANK", raising=False)
     monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # or each of them compiles slabwatch
+    # Under nohup or after a shell's `&` these are ignored. Programs would inherit that, but not a handler.
+    inherited = signal.SIGINT, signal.SIGQUIT, signal.SIGHUP
+    ignored = [each for each in inherited if signal.getsignal(each) == signal.SIG_IGN]
+    for each in ignored:
+        signal.signal(each, lambda *_: None)
     started = Programs(folder)
     yield started
     started.end_all()
     shutil.rmtree(folder)
+    for each in ignored:
+        signal.signal(each, signal.SIG_IGN)
+
+
+@pytest.fixture
+def quick_imports(monkeypatch):
+    """For tests whose programs import torch, and do not depend on when garbage is collected."""
+    folders = os.environ.get("PYTHONPATH"), str(REPOSITORY / "tests" / "quick_imports")
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(filter(None, folders)))
 
 
 @pytest.fixture

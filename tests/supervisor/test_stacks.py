@@ -81,7 +81,7 @@ def test_a_process_is_asked_once_it_no_longer_blocks_the_request(programs, monke
         return caught
 
     monkeypatch.setattr(linux, "catches", unblock_after_the_first_look)
-    monkeypatch.setattr(stacks, "_ANSWER_S", 20)
+    monkeypatch.setattr(stacks, "ANSWER_S", 20)
     assert "train.py" in stacks.take([pid])[pid]
 
 

@@ -46,13 +46,16 @@ def _import(path: Path) -> types.ModuleType:
     return module
 
 
-if __name__ == "__main__":
-    file, function_name, text = sys.argv[1:]
+def main(file: str, name: str, text: str) -> None:
     settings = json.loads(text)
     install()
-    with compare_inside.reporting_errors(settings, f"{file}:{function_name}"):
-        chosen = loader_of(Path(file), function_name)
+    with compare_inside.reporting_errors(settings, f"{file}:{name}"):
+        loader = loader_of(Path(file), name)
         compare_inside.compare_at_iter(settings, lambda loader, record: True)
-        vars(chosen)["_iterator"] = None  # Persistent workers that the function has started would be used.
-        next(iter(chosen), None)  # A subclass's __iter__ may be a generator.
-        raise BadInput(f"{type(chosen).__name__} has its own iterator, so there is nothing to compare.")
+        vars(loader)["_iterator"] = None  # Persistent workers that the function has started would be used.
+        next(iter(loader), None)  # A subclass's __iter__ may be a generator.
+        raise BadInput(f"{type(loader).__name__} has its own iterator, so there is nothing to compare.")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

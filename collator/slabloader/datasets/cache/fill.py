@@ -21,7 +21,7 @@ from slabloader.system.cpus import visible_cpus
 from slabwatch.workers import Stalled, WorkerContext, WorkerGroup, default_start_method
 
 _REFRESH_S = 0.1
-_STALL_S = 60.0
+STALL_S = 60.0
 # If so many samples in a row are not kept, memory is short or nothing pickles, and loading on is in vain.
 _MAX_MISFITS = 8
 _SPARE_WORKERS = 8  # Each worker may be replaced once, and there are so many replacements more.
@@ -101,7 +101,7 @@ def _run_workers(source: ReadThrough, store: Store, workers: int, tick: Callable
         workers,
         start_method=default_start_method(),
         title="slabloader fill",
-        report_after=_STALL_S,
+        report_after=STALL_S,
     )
     with closing(group):
         try:
