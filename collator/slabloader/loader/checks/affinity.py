@@ -5,11 +5,9 @@ The rule: every worker may run only on the one core to which the trainer is boun
 
 import concurrent.futures
 import os
-from typing import Any
 
 from slabloader.loader.checks.base import Beginning, Check, Loaded, Probe
 from slabloader.loader.config import Config
-from slabloader.loader.sampling.randomness import Generators
 from slabloader.system.cpus import usable_cpus
 
 _BINDERS = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY", "SLURM_CPU_BIND")
@@ -29,8 +27,8 @@ def _was_given_one_core() -> bool:
 
 
 class _Core(Probe):
-    def __init__(self, config: Config, generators: Generators) -> None:
-        self.batches = int(config.workers > 1)
+    def wanted(self, config: Config) -> int:
+        return int(config.workers > 1)
 
     def look(self, loaded: Loaded) -> int | None:
         cores = os.sched_getaffinity(0)
@@ -44,7 +42,7 @@ class OneCore(Check):
     def begin(self, config: Config, beginning: Beginning) -> None:
         self._config, self._workers = config, set[int]()
 
-    def weigh(self, worker: int, evidence: int, batch: Any) -> str | None:
+    def weigh(self, worker: int, evidence: int, batch: object) -> str | None:
         if os.sched_getaffinity(0) == {evidence}:
             self._workers.add(worker)
         if len(self._workers) < self._config.workers or self._is_unavoidable:

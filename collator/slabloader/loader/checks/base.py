@@ -39,10 +39,12 @@ class Beginning(NamedTuple):
 class Probe:
     """One worker's half of a rule. It is shown the first `batches` of each epoch."""
 
-    batches = 0
-
     def __init__(self, config: Config, generators: Generators) -> None:
-        self._config, self._generators = config, generators
+        self._config, self._generators, self.batches = config, generators, self.wanted(config)
+
+    def wanted(self, config: Config) -> int:
+        """Returns the first value of `batches`. With 0, the rule costs this loader's workers nothing."""
+        return 0
 
     def look(self, loaded: Loaded) -> Any:
         """Returns evidence in plain values, which travels with this batch, or else None."""
@@ -58,6 +60,6 @@ class Check:
         self._config = config
         return None
 
-    def weigh(self, worker: int, evidence: Any, batch: Any) -> str | None:
+    def weigh(self, worker: int, evidence: Any, batch: object) -> str | None:
         """This is called for evidence of the current epoch, as the batch that it came with is delivered."""
         raise NotImplementedError

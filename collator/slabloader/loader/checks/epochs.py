@@ -16,20 +16,19 @@ from slabloader.introspect.stored import attributes_of, member
 from slabloader.introspect.walk import held, held_by_path
 from slabloader.loader.checks.base import Beginning, Check, Loaded, Probe
 from slabloader.loader.config import Config
-from slabloader.loader.sampling.randomness import Generators
 
 _MOST_ATTRIBUTES = 256
 _CTYPES = ctypes.Array.__mro__[1]  # The base of all its values has no public name.
 
 
 def _holders(config: Config) -> dict[str, Any]:
-    """The objects whose set_epoch is meant for the workers, by their paths."""
+    """Returns the objects whose set_epoch is meant for the workers, by their paths."""
 
     def is_holder(value: Any) -> bool:
         kind = type(value)
         if member(kind, "set_epoch") is None:
             return False
-        if issubclass(kind, Sampler):  # One that a dataset with indices keeps runs in the trainer.
+        if issubclass(kind, Sampler):  # Only a stream runs a sampler in its workers.
             return config.is_stream and (kind is DistributedSampler or not is_library(kind.__module__))
         return not is_library(kind.__module__)  # Libraries have their own ways to tell workers.
 
@@ -60,10 +59,10 @@ def _may_carry_the_epoch(sampler: Any) -> bool:
 
 
 class _Epochs(Probe):
-    def __init__(self, config: Config, generators: Generators) -> None:
-        super().__init__(config, generators)
-        self.batches = int(config.persistent)
-        self._holders: dict[str, Any] | None = None
+    _holders: dict[str, Any] | None = None
+
+    def wanted(self, config: Config) -> int:
+        return int(config.persistent)
 
     def look(self, loaded: Loaded) -> dict[str, float] | None:
         if loaded.epoch and self._holders is None:
@@ -81,7 +80,7 @@ class StaleEpoch(Check):
             self._first = _epochs(self._holders)
         self._latest = _epochs(self._holders)
 
-    def weigh(self, worker: int, evidence: dict[str, float], batch: Any) -> str | None:
+    def weigh(self, worker: int, evidence: dict[str, float], batch: object) -> str | None:
         stale = [
             path for path, at in evidence.items() if at == self._first.get(path) != self._latest.get(path)
         ]

@@ -6,21 +6,19 @@ generator may be used once to make a table that all workers need alike.
 """
 
 import zlib
-from typing import Any
 
 from slabloader.introspect.checksum import checksum
 from slabloader.loader.checks.base import Beginning, Check, Loaded, Probe
 from slabloader.loader.config import Config
-from slabloader.loader.sampling.randomness import Generators
 
 _Step = tuple[str, int, int]  # These are a generator's name, and checksums of its two states.
 
 
 class _Steps(Probe):
-    def __init__(self, config: Config, generators: Generators) -> None:
-        super().__init__(config, generators)
-        self.batches = 2 if config.workers > 1 else 0
-        self._first: dict[str, tuple[Any, int]] | None = None
+    _first: dict[str, tuple[object, int]] | None = None
+
+    def wanted(self, config: Config) -> int:
+        return 2 if config.workers > 1 else 0
 
     def look(self, loaded: Loaded) -> tuple[int, list[_Step]] | None:
         """A persistent worker's second batch may come in its second epoch."""
@@ -49,7 +47,7 @@ class RepeatedGenerator(Check):
     def begin(self, config: Config, beginning: Beginning) -> None:
         self._config, self._seen = config, dict[_Step, tuple[int, int]]()
 
-    def weigh(self, worker: int, evidence: tuple[int, list[_Step]], batch: Any) -> str | None:
+    def weigh(self, worker: int, evidence: tuple[int, list[_Step]], batch: object) -> str | None:
         indices, steps = evidence
         for step in steps:
             other, other_indices = self._seen.setdefault(step, (worker, indices))

@@ -68,7 +68,7 @@ class Checks:
         for at, check in list(self._checks.items()):
             self._run(at, check.begin, config, Beginning(sampler, follows_a_whole_epoch))
 
-    def weigh(self, evidence: list[Finding], batch: Any) -> None:
+    def weigh(self, evidence: list[Finding], batch: object) -> None:
         """Empties the list, so that a call that was interrupted can be repeated."""
         while evidence:
             at, worker, seen = evidence.pop()

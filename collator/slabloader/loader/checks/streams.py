@@ -15,7 +15,6 @@ from slabloader.introspect.digest import digest
 from slabloader.introspect.walk import contained
 from slabloader.loader.checks.base import Beginning, Check, Loaded, Probe, with_place
 from slabloader.loader.config import Config
-from slabloader.loader.sampling.randomness import Generators
 
 _ENOUGH_BATCHES, _ENOUGH_SAMPLES, _MOST_BATCHES = 4, 16, 9
 
@@ -26,8 +25,8 @@ def _is_plain_array(value: Any) -> bool:
 
 
 class _Positions(Probe):
-    def __init__(self, config: Config, generators: Generators) -> None:
-        self.batches = _MOST_BATCHES if config.is_stream and config.workers > 1 else 0
+    def wanted(self, config: Config) -> int:
+        return _MOST_BATCHES if config.is_stream and config.workers > 1 else 0
 
     def look(self, loaded: Loaded) -> tuple[int, int]:
         return loaded.position, loaded.samples
@@ -41,7 +40,7 @@ class UnshardedStream(Check):
         self._config, self._seen = config, collections.defaultdict[int, list[Any]](list)
         self._sizes, self._distinct = list[int](), set[Any]()
 
-    def weigh(self, worker: int, evidence: tuple[int, int], batch: Any) -> str | None:
+    def weigh(self, worker: int, evidence: tuple[int, int], batch: object) -> str | None:
         if self._is_sharded:
             return None
         position, samples = evidence

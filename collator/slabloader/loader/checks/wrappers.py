@@ -5,7 +5,6 @@ has a __getitem__ of the program's own.
 """
 
 import types
-from typing import Any
 
 from slabloader.introspect.code import is_library_code
 from slabloader.introspect.stored import attributes_of, member
@@ -14,7 +13,7 @@ from slabloader.loader.checks.base import Check, with_place
 _MOST_ATTRIBUTES = 256
 
 
-def is_bypassed(dataset: Any) -> bool:
+def is_bypassed(dataset: object) -> bool:
     kind = type(dataset)
     single = member(kind, "__getitem__")
     return (
@@ -26,7 +25,7 @@ def is_bypassed(dataset: Any) -> bool:
 
 
 class BypassedWrapper(Check):
-    def weigh(self, worker: int, evidence: None, batch: Any) -> str:
+    def weigh(self, worker: int, evidence: None, batch: object) -> str:
         kind = type(self._config.dataset)
         name = kind.__name__
         return (
