@@ -81,8 +81,13 @@ def test_no_modules_import_each_other(package, root):
     assert set(graphlib.TopologicalSorter(graph).static_order()) >= set(graph)
 
 
-def test_frameworks_reach_the_loader_through_hooks_alone(imports):
-    used = {each for user in imports if is_in(user, "integrations") for each in imports[user]}
+def test_frameworks_and_commands_reach_the_loader_through_hooks_alone(imports):
+    used = {
+        each
+        for user in imports
+        if is_in(user, "integrations") or is_in(user, "cli")
+        for each in imports[user]
+    }
     assert {each for each in used if is_in(each, "loader")} == {
         "slabloader.loader.hooks",
         "slabloader.loader.dataloader",
@@ -91,7 +96,8 @@ def test_frameworks_reach_the_loader_through_hooks_alone(imports):
 
 def test_hooks_hand_out_no_runtime_and_integrations_reach_for_none():
     inner = re.compile(r"\b(Runtime|_?runtime_of|_runtime|_own_runtime|Epoch|Executor|_executor)\b")
-    sources = (ROOT / "collator/slabloader/integrations").glob("*.py")
+    package = ROOT / "collator/slabloader"
+    sources = [*package.glob("integrations/*.py"), *package.glob("cli/*.py")]
     assert [path.name for path in sources if inner.search(path.read_text())] == []
     public = {name: value for name, value in vars(hooks).items() if not name.startswith("_")}
     assert [name for name, value in public.items() if inner.search(getattr(value, "__name__", name))] == []

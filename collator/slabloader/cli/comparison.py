@@ -12,8 +12,8 @@ from slabloader.cli.epochs import Inspection, Timing, inspect_epoch, time_epoch
 from slabloader.cli.errors import BadInput, CheckFailed
 from slabloader.cli.fingerprint import first_difference
 from slabloader.cli.output import counted, milliseconds
-from slabloader.loader.report.advice import Machine, advise
-from slabloader.loader.runtime import Runtime, runtime_of
+from slabloader.loader import hooks
+from slabloader.loader.hooks import Machine, advise
 from slabloader.slabs import cuda
 from slabloader.torch_internals import StockLoader
 from slabwatch.units import format_size
@@ -45,7 +45,7 @@ class Comparison:
 
         with self._copy(_YOURS) as yours, self._copy(_OURS) as ours:
             timings = _time({_YOURS: yours, _OURS: ours}, count, rounds)
-            times, steps = list(_where_time_goes(runtime_of(ours), rounds)), self._next_steps(ours, count)
+            times, steps = list(_where_time_goes(ours, rounds)), self._next_steps(ours, count)
         medians = {name: statistics.median(each.total_s for each in timings[name]) for name in timings}
         speed_up = medians[_YOURS] / medians[_OURS]
         yield ""
@@ -64,12 +64,11 @@ class Comparison:
         for generator, state in self._states:
             generator.set_state(state)
         copy = object.__new__(StockLoader if name == _YOURS else torch.utils.data.DataLoader)
-        vars(copy).update(vars(self._loader), _iterator=None, _own_runtime=None)
+        vars(copy).update(vars(self._loader), _iterator=None)
         try:
             yield copy
         finally:
-            runtime_of(copy).close()
-            vars(copy)["_iterator"] = None
+            hooks.close(copy)
 
     def _inspect(self, name: str, count: int, seconds: float = math.inf) -> Inspection:
         with self._copy(name) as loader, _blame(name):
@@ -97,7 +96,7 @@ class Comparison:
             share = min(count / len(loader), 1.0)
         except Exception:  # The stream or the sampler has no length.
             share = 1.0
-        steps = advise(runtime_of(loader).stats, self._takes_options, Machine.here(), share)
+        steps = advise(hooks.stats_of(loader), self._takes_options, Machine.here(), share)
         if cuda.driver.available() and not loader.pin_memory:
             steps.append("Set pin_memory=True, and copy batches to the GPU with non_blocking=True.")
         return steps
@@ -141,8 +140,8 @@ def _row(name: str, rounds: list[Timing], stock_s: float, seen: Inspection) -> l
     return [name, median, spread, f"{stock_s / statistics.median(totals):.1f}x", milliseconds(first), memory]
 
 
-def _where_time_goes(runtime: Runtime, rounds: int) -> Iterator[str]:
-    stats = runtime.statistics()
+def _where_time_goes(loader: Loader, rounds: int) -> Iterator[str]:
+    stats = hooks.gauge(loader)() or {}
     fetch, collate, wait = (milliseconds(stats[name] / rounds) for name in ("fetch_s", "collate_s", "wait_s"))
     share = stats["fetch_s"] / (stats["fetch_s"] + stats["collate_s"] or 1)
     yield (

@@ -207,8 +207,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
 
         Batches stay valid, and `iter()` starts again.
         """
-        self._runtime.close()
-        vars(self)["_iterator"] = None
+        hooks.close(self)
 
     def discard_prefetched(self) -> None:
         """Drops what was loaded ahead, after a change to the dataset's files or shared memory.

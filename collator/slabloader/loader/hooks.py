@@ -74,6 +74,12 @@ def gauge(loader: Loader) -> Callable[[], dict[str, Any] | None]:
     return lambda: (statistics := method()) and statistics()
 
 
+def close(loader: Loader) -> None:
+    """Ends its workers and frees its slabs, also if it is of torch's own class."""
+    _runtime_of(loader).close()
+    vars(loader)["_iterator"] = None
+
+
 def notes(loader: Loader, kind: type[_Notes]) -> _Notes:
     """Returns the loader's one instance of that class. No copy or fork of the loader shares it."""
     return _runtime_of(loader).notes.setdefault(kind, kind())  # type: ignore[no-any-return]
