@@ -29,7 +29,8 @@ def undo() -> None:
     """One that another has wrapped since must stay, and has to pass its calls on from now on."""
     for owner, planted in list(_planted.items()):
         for name, reference in planted.items():
-            if (ours := reference()) is None or vars(owner).get(name) is not ours:
+            ours: Any = reference()
+            if ours is None or vars(owner).get(name) is not ours:
                 continue
             if ours.stands_for is _ABSENT:
                 delattr(owner, name)

@@ -65,7 +65,7 @@ def _prove_decoder() -> None:
     from PIL.JpegImagePlugin import JpegImageFile  # Image.open would import the other formats too.
 
     for data in _samples(images):
-        expected, jpeg = np.atleast_3d(JpegImageFile(io.BytesIO(data))), scan_jpeg(data)
+        expected, jpeg = np.atleast_3d(np.asarray(JpegImageFile(io.BytesIO(data)))), scan_jpeg(data)
         for top, left, height, width in _BOXES:
             ours = jpeg and jpeg.decode((top, left, height, width))
             if ours is None or not np.array_equal(ours, expected[top : top + height, left : left + width]):
@@ -74,8 +74,9 @@ def _prove_decoder() -> None:
 
 def _samples(images: Any) -> Iterator[bytes]:
     colour = images.fromarray(noise(53, 61, 3))
-    kinds = [(colour, {"subsampling": kind}) for kind in ("4:4:4", "4:2:2", "4:2:0")]
-    for image, options in [*kinds, (colour, {"progressive": True}), (colour.convert("L"), {})]:
+    kinds: list[tuple[Any, Any]] = [(colour, {"subsampling": kind}) for kind in ("4:4:4", "4:2:2", "4:2:0")]
+    kinds += [(colour, {"progressive": True}), (colour.convert("L"), {})]
+    for image, options in kinds:
         file = io.BytesIO()
         file.name = "sample.jpg"  # From a name, Pillow can tell which one plugin to import.
         image.save(file, quality=50, **options)

@@ -77,7 +77,7 @@ class _Pickler(pickle.Pickler):
 def _parts(array: Any) -> tuple[Any, ...]:
     """Pickle would give a read-only buffer back as read-only, so that is copied."""
     flat = np.require(np.asarray(array), requirements=("C", "W")).reshape(-1)
-    return pickle.PickleBuffer(flat.view(np.uint8)), _CODES[array.dtype], array.shape
+    return pickle.PickleBuffer(flat.view(np.uint8).data), _CODES[array.dtype], array.shape
 
 
 def _scalar(data: bytes, code: int) -> Any:
