@@ -15,7 +15,7 @@ from typing import Any
 import torch.utils.data
 from accelerate.data_loader import DataLoaderAdapter, DataLoaderDispatcher, DataLoaderShard, SkipBatchSampler
 
-from slabloader.integrations.accelerate_rebuilds import refuse_repeats
+from slabloader.integrations.accelerate_skips import refuse_repeats
 from slabloader.loader import hooks
 from slabloader.loader.dataloader import DataLoader
 from slabloader.loader.hooks import Checkpoint, choose_seeding

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from slabloader import messages
 from slabloader.integrations import own_iterators, patches, registry
-from slabloader.integrations.accelerate_rebuilds import refuse_repeats
+from slabloader.integrations.accelerate_skips import refuse_repeats
 from slabloader.integrations.eligibility import reason_for_no_slabs, reason_to_stay
 from slabloader.integrations.evaluation import why_it_evaluates
 from slabloader.loader.dataloader import new_iterator

@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import DistributedSampler
 
 import slabloader
-from tests.frameworks.conftest import hf, lit, offline  # noqa: F401 (fixtures)
+from tests.checks.conftest import said as said
 from tests.frameworks.data import Augmented
 from tests.frameworks.ranks import in_ranks
 
@@ -25,7 +25,7 @@ def install():
 
 
 @in_ranks(1)
-def test_lightning(lit, install, said):  # noqa: F811
+def test_lightning(lit, install, said):
     install()
     loader = loader_of(Augmented(4))
     lit.fit(lambda: loader, lambda: loader_of(Augmented(2)), max_epochs=EPOCHS, val_check_interval=1)
@@ -33,7 +33,7 @@ def test_lightning(lit, install, said):  # noqa: F811
 
 
 @in_ranks(1)
-def test_accelerate(hf, install, said):  # noqa: F811
+def test_accelerate(hf, install, said):
     install()
     prepared = hf.accelerator().prepare(loader_of(range(16)))
     assert len({tuple(torch.cat(list(prepared)).tolist()) for _ in range(EPOCHS)}) == EPOCHS
@@ -43,7 +43,7 @@ def test_accelerate(hf, install, said):  # noqa: F811
 
 
 @in_ranks(1)
-def test_the_trainer(hf, install, said, tmp_path):  # noqa: F811
+def test_the_trainer(hf, install, said, tmp_path):
     install()
     sampler = DistributedSampler(dataset := hf.Sentences(4), 1, 0)
 
