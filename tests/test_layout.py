@@ -21,7 +21,7 @@ ROOT = Path(__file__).parents[1]
 # A module imports from its own floor and the earlier ones.
 FLOORS = [
     *["errors", "messages", "moved", "torch_internals", "system", "introspect", "slabs", "collate"],
-    *["pixels", "datasets", "known"],
+    *["pixels", "datasets", "known", "collate.recipe", "collate.collator"],
     *["loader.config", "loader.report", "loader.sampling"],
     *["loader.checks", "loader.progress"],
     *["loader.fetch", "loader.state", "loader.execution", "loader.runtime", "loader.hooks"],
@@ -53,8 +53,7 @@ def imports_of(package, root):
 
 
 def floor(module):
-    (found,) = [at for at, name in enumerate(FLOORS) if is_in(module, name)]
-    return found
+    return FLOORS.index(max((name for name in FLOORS if is_in(module, name)), key=len))
 
 
 def is_in(module, name):

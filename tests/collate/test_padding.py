@@ -125,7 +125,7 @@ def test_rows_that_are_empty_or_of_mixed_kinds(collate, rows, expected):
         ([{"a": 1}], {"a": 0}, "sample 0 has no plain first axis"),
         ([{"a": [1]}, {"a": None}], {"a": 0}, "sample 1 is not an array or a list of numbers"),
         ([[1], [1, 2**63]], {(): 0}, "sample 1 is not an array or a list of numbers"),
-        ([np.ones((1, 4)), np.ones((2, 5))], {(): 0}, "Only the first axis is padded"),
+        ([np.ones((1, 4)), np.ones((2, 5))], {(): 0}, "may differ in size"),
         ([np.ones(1, "u1")], {(): -1}, "the pad value -1 does not fit torch.uint8"),
         ([[1]], {(): 0.5}, "the pad value 0.5 does not fit torch.int64"),
         ([torch.ones([1] * 30)], {(): 0}, "30 axes cannot be padded"),
@@ -214,3 +214,45 @@ def test_gradients_reach_the_rows(collate, side, form):
 def test_a_ragged_row_whose_first_part_is_empty_is_refused(collate):
     with pytest.raises(CollateError, match="sample 1 is not an array"):
         collate([[], [[], [1, 2]]], {(): 0})
+
+
+@pytest.mark.parametrize("collate", [as_list, as_stream, as_portable])
+@pytest.mark.parametrize("form", ["tensor", "strided", "array"])
+@pytest.mark.parametrize(("side", "multiple"), [("right", 1), ("left", 4)])
+def test_several_axes_equal_torchs_pad(collate, form, side, multiple):
+    images = [torch.rand(3, height, width) for height, width in [(5, 2), (1, 7), (0, 3), (6, 6)]]
+    height, width = (-(-most // multiple) * multiple for most in (6, 7))
+
+    def padded(image, value):
+        down, across = height - image.shape[-2], width - image.shape[-1]
+        return torch.nn.functional.pad(
+            image, (across, 0, down, 0) if side == "left" else (0, across, 0, down), value=value
+        )
+
+    pad = Pad(-1, axes=(-1, 1), side=side, multiple_of=multiple, mask="mask", lengths="sizes")
+    expected = {
+        "x": torch.stack([padded(image, -1) for image in images]),
+        "mask": torch.stack([padded(torch.ones(image.shape[1:], dtype=torch.bool), 0) for image in images]),
+        "sizes": torch.tensor([image.shape[1:] for image in images]),
+    }
+    assert_same(collate([{"x": FORMS[form](image)} for image in images], {"x": pad}), expected)
+
+
+@pytest.mark.parametrize("axes", [(1, 3), (2, -1), -4])
+def test_axes_that_a_row_lacks_are_named(axes):
+    with pytest.raises(CollateError, match="its rows have the axes 0 to 2"):
+        as_list([torch.ones(3, 2, 2)], {(): Pad(axes=axes)})
+
+
+@pytest.mark.parametrize("axes", [(), "12", (1.0,), True, None])
+def test_axes_must_be_whole_numbers(axes):
+    with pytest.raises(TypeError, match="axes must be whole numbers"):
+        Pad(axes=axes)
+
+
+def test_an_axis_that_is_not_padded_must_agree_and_gradients_flow_through_several():
+    with pytest.raises(CollateError, match=r"Only axes=\(1, 2\) may differ"):
+        as_list([torch.ones(3, 2, 2), torch.ones(1, 2, 2)], {(): Pad(axes=[1, 2])})
+    rows = [torch.ones(1, 2, requires_grad=True), torch.ones(2, 1, requires_grad=True)]
+    (as_list(rows, {(): Pad(axes=(0, 1))}) * 3).sum().backward()
+    assert [row.grad.tolist() for row in rows] == [[[3, 3]], [[3], [3]]]

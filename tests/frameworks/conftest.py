@@ -56,3 +56,8 @@ def hf():
 @pytest.fixture(scope="session")
 def datasets():
     return _import("datasets")
+
+
+@pytest.fixture(scope="session")
+def transformers(hf):
+    return _import("transformers")

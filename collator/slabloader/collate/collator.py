@@ -66,9 +66,7 @@ class Collator:
     keeps. The trainer copies arrays out again, so that a later fork gets its own. Under torch's loader a
     result that does not pickle stalls the loop, as it does without this.
 
-    Hugging Face's `DataCollatorWithPadding` is done in C if it pads whole numbers to the longest row, returns
-    torch's tensors, and its tokenizer has no padding code of its own. Each process makes its first batch both
-    ways, and keeps to Hugging Face's code if they differ.
+    The collators of Hugging Face and PyTorch Geometric that slabloader knows are done in C.
 
     One Collator can serve several loaders. A copy or a pickle of it has the settings alone. One that is first
     made inside a worker gives the right batches, but they travel in torch's way. `slabloader.DataLoader`

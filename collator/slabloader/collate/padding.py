@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import numbers
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -15,14 +16,17 @@ from slabloader.errors import CollateError
 
 @dataclasses.dataclass(frozen=True)
 class Pad:
-    """How to pad one field along its first axis, as `pad_sequence(batch_first=True)` does.
+    """How to pad one field: along a row's first axis, as `pad_sequence(batch_first=True)` does, or others.
 
     Args:
         value: The filler. One that does not fit an integer or bool field raises `CollateError`.
-        side: Where the filler goes.
-        multiple_of: Round the length up to a multiple of this.
-        mask: The name of a new key beside the field: a bool tensor that is true for real entries.
-        lengths: The name of a new key beside the field: an int64 tensor of the lengths before padding.
+        axes: The axes of a row that may differ in size, such as `(1, 2)` for images of `[C, H, W]`.
+        side: Where the filler goes, on each of those axes.
+        multiple_of: Round each of those sizes up to a multiple of this.
+        mask: The name of a new key beside the field: a bool tensor that is true for real entries. It has the
+            batch's axis and the padded ones, such as `[B, H, W]`.
+        lengths: The name of a new key beside the field: an int64 tensor of the sizes before padding. With
+            several axes it has a column for each, in the order of a row's axes.
 
     Mixed dtypes are promoted, and lists get the dtype that `torch.tensor` gives them. An empty row takes the
     other rows' dtype and trailing axes. A field that is `[]` in every sample becomes `[batch, 0]`, so return
@@ -34,6 +38,7 @@ class Pad:
 
     value: Any = 0
     _: dataclasses.KW_ONLY
+    axes: int | Sequence[int] = (0,)
     side: Literal["left", "right"] = "right"
     multiple_of: int = 1
     mask: Any = None
@@ -44,6 +49,10 @@ class Pad:
             object.__setattr__(self, "value", self.value.item())
         if not isinstance(self.value, numbers.Number):
             raise TypeError(f"A pad value must be a number, such as 0, but got {self.value!r}.")
+        axes = tuple(self.axes) if isinstance(self.axes, list | tuple | range) else (self.axes,)
+        if not axes or not all(isinstance(it, numbers.Integral) and type(it) is not bool for it in axes):
+            raise TypeError(f"Pad's axes must be whole numbers, such as (1, 2), but got {self.axes!r}.")
+        object.__setattr__(self, "axes", tuple(map(operator.index, axes)))
         if self.side not in ("left", "right"):
             raise ValueError(f'Pad\'s side must be "left" or "right", but got {self.side!r}.')
         if not isinstance(self.multiple_of, numbers.Integral) or self.multiple_of < 1:
@@ -174,19 +183,27 @@ def _as_tensor(item: Any, where: str) -> torch.Tensor:
     return tensor.as_subclass(torch.Tensor).resolve_conj().resolve_neg()
 
 
-def as_uniform_tensors(items: list[Any], path: Path, labels: Labels) -> list[torch.Tensor]:
+def _fits(row: torch.Tensor, shape: list[int], axes: list[int]) -> bool:
+    return row.ndim == len(shape) and all(
+        axis in axes or row.shape[axis] == size for axis, size in enumerate(shape)
+    )
+
+
+def as_uniform_tensors(items: list[Any], pad: Pad, path: Path, labels: Labels) -> list[torch.Tensor]:
     """Makes plain tensors of one dtype. An empty row, such as `[]`, takes the others' dtype and columns."""
     name = field_name(path)
     tensors = [_as_tensor(item, f"{name}: {sample_name(labels, row)}") for row, item in enumerate(items)]
     rows = [row for row, tensor in enumerate(tensors) if len(tensor)]
     rows = rows or [max(range(len(tensors)), key=lambda row: tensors[row].ndim)]
     model = tensors[rows[0]]
+    axes = _padded_axes(pad, model.ndim, name)
+    emptied = [0 if axis in axes else size for axis, size in enumerate(model.shape)]
     for row in rows:
-        if tensors[row].shape[1:] != model.shape[1:]:
+        if not _fits(tensors[row], emptied, axes):
             raise CollateError(
                 f"{name}: {sample_name(labels, row)} has shape {tuple(tensors[row].shape)}, but "
-                f"{sample_name(labels, rows[0])} has {tuple(model.shape)}. Only the first axis is padded, "
-                "so the others must be of equal size."
+                f"{sample_name(labels, rows[0])} has {tuple(model.shape)}. Only axes={pad.axes} may differ "
+                "in size. Name any other in Pad(axes=...)."
             )
     dtype = model.dtype
     for row in rows:
@@ -198,18 +215,46 @@ def as_uniform_tensors(items: list[Any], path: Path, labels: Labels) -> list[tor
                 f"{name}: {sample_name(labels, row)} is {tensors[row].dtype}, and torch cannot mix that with "
                 f"the {dtype} of the samples before it. Give this field one dtype in every sample."
             ) from None
-    return [(tensor if len(tensor) else model[:0]).to(dtype) for tensor in tensors]
+    nothing = model[tuple(map(slice, emptied))]
+    return [
+        (tensor if len(tensor) or _fits(tensor, emptied, axes) else nothing).to(dtype) for tensor in tensors
+    ]
+
+
+def _padded_axes(pad: Pad, ndim: int, name: str) -> list[int]:
+    given: Any = pad.axes
+    axes = sorted({axis % ndim for axis in given if -ndim <= axis < ndim})
+    if len(axes) < len(given):
+        raise CollateError(
+            f"{name}: its rows have the axes 0 to {ndim - 1}, so axes={given} names one twice, or one that "
+            "they lack. Count the axes of one sample, without that of the batch."
+        )
+    return axes
 
 
 def pad_in_torch(
-    rows: list[torch.Tensor], pad: Pad, path: Path
+    rows: list[torch.Tensor], pad: Pad, path: Path, empty: Callable[[Any, Any], torch.Tensor] | None = None
 ) -> tuple[torch.Tensor, dict[Any, torch.Tensor]]:
-    """Returns the batch of uniform rows, and the fields beside it. Autograd sees every step."""
-    filler(pad.value, rows[0].dtype, path)
-    lengths = torch.tensor([len(row) for row in rows], device="cpu")
-    width = -(-int(lengths.max()) // pad.multiple_of) * pad.multiple_of
-    places = torch.arange(width, device="cpu")
-    mask = (places.flip(0) if pad.side == "left" else places) < lengths[:, None]
-    values = rows[0].new_full((len(rows), width, *rows[0].shape[1:]), pad.value)
-    values[mask] = torch.cat(rows)
-    return values, {key: it for key, it in ((pad.mask, mask), (pad.lengths, lengths)) if key is not None}
+    """Returns the batch of uniform rows, and the fields beside it. Without `empty`, autograd sees it all."""
+    first, is_left = rows[0], pad.side == "left"
+    filler(pad.value, first.dtype, path)
+    axes, shape = _padded_axes(pad, first.ndim, field_name(path)), [len(rows), *first.shape]
+    sizes = torch.tensor([[row.shape[axis] for axis in axes] for row in rows], device="cpu")
+    widths = [most + -most % pad.multiple_of for most in sizes.amax(0).tolist()]
+    for axis, width in zip(axes, widths, strict=True):
+        shape[axis + 1] = width
+    values = (first.new_empty(shape) if empty is None else empty(shape, first.dtype)).fill_(pad.value)
+    beside = {}
+    if pad.mask is not None:
+        mask = beside[pad.mask] = torch.zeros((len(rows), *widths), dtype=torch.bool, device="cpu")
+    for at, row in enumerate(rows):
+        box = [
+            slice(most - size, most) if is_left else slice(size)
+            for size, most in zip(row.shape, shape[1:], strict=True)
+        ]
+        values[at][tuple(box)] = row
+        if pad.mask is not None:
+            mask[at][tuple(box[axis] for axis in axes)] = True
+    if pad.lengths is not None:
+        beside[pad.lengths] = sizes if len(axes) > 1 else sizes[:, 0].clone()
+    return values, beside

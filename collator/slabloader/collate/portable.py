@@ -106,7 +106,7 @@ class _Padded(_Leaf):
         self.beside: dict[Any, torch.Tensor] = {}
 
     def build(self, labels: Labels) -> torch.Tensor:
-        rows = padding.as_uniform_tensors(self.items, self.path, labels)
+        rows = padding.as_uniform_tensors(self.items, self._pad, self.path, labels)
         if padding.is_whole(self._pad.value) and all(type(item) is list and not item for item in self.items):
             rows = [row.long() for row in rows]  # Lists are taken for ints until something says otherwise.
         values, self.beside = padding.pad_in_torch(rows, self._pad, self.path)

@@ -1,5 +1,6 @@
 """A Recipe says how samples become a batch. The Collator and the DataLoader both go through this."""
 
+import copy
 import functools
 import inspect
 from collections.abc import Callable, Mapping
@@ -11,10 +12,11 @@ from torch.utils.data import default_collate, default_convert
 from slabloader import messages
 from slabloader.collate.backend import Builder, stack_natively
 from slabloader.collate.fallback import Labels
-from slabloader.collate.padded_text import pad_text, pads_text
 from slabloader.collate.padding import pad_tree
 from slabloader.collate.placement import begin_lending, call_collate, lend
 from slabloader.errors import HAS_HISTORY
+from slabloader.known.arrow import TableBatch
+from slabloader.known.collation import KnownCollator
 from slabloader.slabs.backend import Pool
 from slabloader.torch_internals import (
     active_mode,
@@ -35,11 +37,17 @@ class Recipe:
         warn_of_missing_names()
         self.fn = None if fn is default_collate else fn
         self.pad = pad_tree(pad)
+        self.known = KnownCollator(self.fn, True)
+
+    def with_fast_samples(self, fast: bool | str) -> "Recipe":
+        recipe = copy.copy(self)
+        recipe.known = KnownCollator(self.fn, fast)
+        return recipe
 
     @property
     def bypass(self) -> str | None:
         """This is the reason in `fallbacks`, if the user's function runs in the place of our collator."""
-        if self.fn is None or self.fn is default_convert or pads_text(self.fn):
+        if self.fn is None or self.fn is default_convert or self.known.collation():
             return None
         fn = self.fn.func if isinstance(self.fn, functools.partial) else self.fn
         return OWN_FUNCTION + (fn.__name__ if inspect.isroutine(fn) else type(fn).__name__)
@@ -48,9 +56,14 @@ class Recipe:
         self, samples: Any, pool: "Pool | None", labels: Labels = None, bare: bool = False
     ) -> tuple[Any, Builder | None]:
         """Returns the batch, and the Builder that knows about it, unless another function made it."""
+        is_table = type(samples) is TableBatch
+        may_be_known = self.fn is not None or (is_table and self.pad is None)
+        if may_be_known and (batch := self.known.collate(samples, pool)) is not None:
+            return batch, None
+        if is_table:
+            samples = samples.samples()
         if self.fn is not None:
-            padded = pad_text(self.fn, samples, pool) if pads_text(self.fn) else None
-            return call_collate(self.fn, samples, pool) if padded is None else padded, None
+            return call_collate(self.fn, samples, pool), None
         if not isinstance(samples, list | tuple):  # What __getitems__ returns can be anything.
             if self.pad is None:
                 return default_collate(samples), None

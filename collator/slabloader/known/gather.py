@@ -7,7 +7,7 @@ import functools
 from typing import Any
 
 import torch
-from torch.utils.data import Subset, TensorDataset
+from torch.utils.data import TensorDataset
 
 from slabloader.datasets.arrays.columns import plan_columns
 from slabloader.datasets.arrays.dataset import ArrayDataset
@@ -15,7 +15,7 @@ from slabloader.datasets.backend import kernels
 from slabloader.datasets.draws import keys_for_batch
 from slabloader.known.guard import Guard
 from slabloader.known.plan import Allocate, Declined, Indices, Needs, Plan, SeedOf
-from slabloader.known.wrappers import inside_subsets, through
+from slabloader.known.wrappers import innermost, inside_subsets, through
 from slabloader.torch_internals import active_mode
 
 
@@ -76,10 +76,8 @@ def _layouts(tensors: list[torch.Tensor]) -> list[Any]:
 
 def plan_gather(dataset: Any, needs: Needs | None = None) -> Gather | None:
     """None for any other kind of dataset. It takes microseconds, whatever the dataset's size."""
-    inner, needs = dataset, needs or Needs()
-    while issubclass(type(inner), Subset):
-        inner = vars(inner).get("dataset")
-    if kernels is None or not issubclass(type(inner), ArrayDataset | TensorDataset):
+    needs = needs or Needs()
+    if kernels is None or not issubclass(type(innermost(dataset)), ArrayDataset | TensorDataset):
         return None
     if needs.why_no_batches:
         raise Declined(needs.why_no_batches)

@@ -22,7 +22,13 @@ from slabloader.known.plan import Declined
 
 _FOLLOWED = frozenset({"torchvision", "timm"})  # What their functions name is looked at in turn.
 _LOOKED_INTO = _FOLLOWED | {"torch", "PIL", "numpy", "math", "random", "bisect"}
-_TRUSTED = (_LOOKED_INTO | {"slabloader"} | sys.stdlib_module_names) - {"functools", "unittest"}
+_NAMED = {
+    "slabloader",
+    "datasets",
+    "transformers",
+    "torch_geometric",
+}  # Their entries list what must be stock.
+_TRUSTED = (_LOOKED_INTO | _NAMED | sys.stdlib_module_names) - {"functools", "unittest"}
 _CONSTANTS = (type(None), int, float, str, enum.Enum, type, torch.dtype, np.number)
 _MOST_NUMBERS = 16  # in a tensor among a step's arguments
 
@@ -85,7 +91,7 @@ class Guard:
 
     def attribute(self, thing: Any, name: str) -> Any:
         value = self.item(self.state(thing), name)
-        if self.member(type(thing), name) is not ABSENT or value is ABSENT:
+        if hasattr(type(self.member(type(thing), name)), "__set__") or value is ABSENT:
             raise Declined(f"`{name}` is not a plain attribute of this {type(thing).__name__}")
         return value
 
@@ -113,12 +119,16 @@ class Guard:
             return not self.result(lambda: (value.requires_grad, value.dtype, value.tolist()))[0]
         return False
 
+    def inherits(self, thing: Any, base: type, name: str) -> None:
+        """That neither a subclass nor the object itself overrides this member of `base`."""
+        kind, state = type(thing), self.state(thing)
+        if self.member(kind, name) is not member(base, name) or self.item(state, name) is not ABSENT:
+            raise Declined(f"this {kind.__name__} has its own {name}")
+
     def reader(self, dataset: Any, base: type) -> None:
         """That indexing it runs `base`'s own code, and that a loader has no other way to read it."""
-        kind, state = type(dataset), self.state(dataset)
         for name in ("__getitem__", "__getitems__", "__getattr__"):
-            if self.member(kind, name) is not member(base, name) or self.item(state, name) is not ABSENT:
-                raise Declined(f"this {kind.__name__} has its own {name}")
+            self.inherits(dataset, base, name)
         self.include(code_of(base, "__getitem__"))
         if self.member(base, "__getitems__") is not ABSENT:
             self.include(code_of(base, "__getitems__"))

@@ -27,6 +27,8 @@ class Needs(NamedTuple):
     is_concurrent: bool = False
     cache: Any = None  # a PixelCache
     read: Callable[[Any, list[int]], list[Any]] = _read_each  # the loader's own shows each row's progress
+    is_batched: bool = True
+    verifies: bool = False
 
 
 class Plan:
@@ -34,6 +36,7 @@ class Plan:
 
     has_batches = False  # It may be called for a whole batch.
     has_samples = False  # It may be indexed in the dataset's place.
+    has_items = False  # It may stand in for the dataset's __getitems__.
     is_known = False  # None of the program's own code runs for a sample.
     is_quick = False  # Several workers would gain nothing by sharing a batch.
     uses_cache = False  # of pixels, if there is one
@@ -54,6 +57,10 @@ class Plan:
         raise NotImplementedError
 
     def __getitem__(self, index: Any) -> Any:
+        raise NotImplementedError
+
+    def items(self, indices: Indices) -> Any:
+        """Where the dataset must decide, it raises."""
         raise NotImplementedError
 
     def without_the_programs_code(self, index: Any) -> tuple[tuple[Any, ...], bool]:

@@ -3,17 +3,16 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch.utils.data import Subset
-
 from slabloader.errors import is_from_a_handler
-from slabloader.known import timm, torchvision  # noqa: F401  They fill the registry.
+from slabloader.known.arrow import plan_table
 from slabloader.known.gather import plan_gather
 from slabloader.known.pictures import NOT_KNOWN, plan_pictures
 from slabloader.known.plan import Declined, Needs, Plan
+from slabloader.known.wrappers import innermost
 from slabloader.system.native import NATIVE
 
 # Each returns None for a dataset that is not of its kind.
-_PLANNERS: list[Callable[[Any, Needs], Plan | None]] = [plan_gather, plan_pictures]
+_PLANNERS: list[Callable[[Any, Needs], Plan | None]] = [plan_gather, plan_pictures, plan_table]
 
 
 def plan_for(dataset: Any, needs: Needs) -> Plan:
@@ -34,6 +33,4 @@ def plan_for(dataset: Any, needs: Needs) -> Plan:
 
 
 def left_alone(dataset: Any, reason: str) -> Plan:
-    while type(dataset) is Subset:
-        dataset = vars(dataset).get("dataset")
-    return Plan([(type(dataset).__name__, reason)])
+    return Plan([(type(innermost(dataset)).__name__, reason)])

@@ -39,8 +39,8 @@ class Registry(Generic[_Entry]):
 
         return add
 
-    def find(self, kind: type) -> tuple[Library, _Entry] | None:
-        """For this very class, and not for a subclass or a namesake."""
+    def find(self, kind: Any) -> tuple[Library, _Entry] | None:
+        """For this very class or function, and not for a subclass or a namesake."""
         for library, module, entry in self._entries.get(kind.__name__, ()):
             names = getattr(sys.modules.get(module), "__dict__", {})
             if names.get(kind.__name__) is kind and kind.__module__.partition(".")[0] == library.name:
@@ -52,3 +52,7 @@ class Registry(Generic[_Entry]):
 DATASETS: Registry[Callable[[Any, Any], Any]] = Registry()
 # Each takes a step and a Draft, and adds to that what the step does.
 STEPS: Registry[Callable[[Any, Any], None]] = Registry()
+# Each takes a dataset, its known base and the Needs, and returns its Plan.
+TABLES: Registry[Callable[[Any, type, Any], Any]] = Registry()
+# Each takes a collate function and a Guard, and returns its Collation.
+COLLATORS: Registry[Callable[[Any, Any], Any]] = Registry()

@@ -16,6 +16,7 @@ from slabloader.known.chain import Chain
 from slabloader.known.draft import as_pillow
 from slabloader.known.draws import Draws
 from slabloader.known.plan import Declined
+from slabloader.known.same import is_same_tensor
 
 _SIZES = (37, 54), (61, 29), (40, 43)  # Pillow orders its passes by the shape, and a centre rounds to even.
 _ENOUGH_VALUES = 100_000  # which the library makes in a few milliseconds
@@ -67,18 +68,6 @@ def _objection(chain: Chain, transform: Callable[[Any], Any], size: tuple[int, i
         chain.learn_layout(drawn, theirs)
         compared += ours.numel()
     return None if compared else "its transform does not suit the size of the pictures"
-
-
-def is_same_tensor(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
-    """In every bit, whatever the strides."""
-    if (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape):
-        return False
-    return np.array_equal(_bytes_of(ours), _bytes_of(theirs))
-
-
-def _bytes_of(tensor: torch.Tensor) -> Any:
-    dense = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor.as_subclass(torch.Tensor))
-    return dense.view(-1).view(torch.uint8).numpy()
 
 
 class _DrawingFrom(TorchFunctionMode):

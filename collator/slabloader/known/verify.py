@@ -9,7 +9,7 @@ from torch.utils.data import default_collate
 from slabloader.errors import Refusal
 from slabloader.known.pictures import path_of
 from slabloader.known.plan import Plan, SeedOf
-from slabloader.known.self_check import is_same_tensor
+from slabloader.known.same import is_same_tensor
 
 
 class Generators(Protocol):

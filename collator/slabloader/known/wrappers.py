@@ -14,6 +14,13 @@ from slabloader.known.plan import Declined, Indices
 _MOST_PARTS = 4096  # Planning must not take time that grows without bound.
 
 
+def innermost(dataset: Any) -> Any:
+    """What lies inside any Subsets, whether or not those can be trusted."""
+    while issubclass(type(dataset), Subset) and "dataset" in vars(dataset):
+        dataset = vars(dataset)["dataset"]
+    return dataset
+
+
 def inside_subsets(dataset: Any, guard: Guard) -> tuple[Any, list[Any]]:
     """The dataset, and the indices of the Subsets around it, outermost first."""
     subsets = []

@@ -273,7 +273,7 @@ def read_config(loader: Any, options: Options | None = None) -> Config:
         batch_size=loader.batch_size,
         usual_rows=rows if _is_count(rows, 1) else 1,
         drop_last=loader.drop_last,
-        recipe=collate.recipe if plug_in else Recipe(collate),
+        recipe=(collate.recipe if plug_in else Recipe(collate)).with_fast_samples(own["fast_samples"]),
         has_collator=plug_in,
         pin_memory=bool(loader.pin_memory or (plug_in and collate.pin_memory)),
         pins_in_place=options is None or options.pin == "in-place",

@@ -47,7 +47,8 @@ class Diagnostics(NamedTuple):
     fallbacks: list[tuple[str, str]]
     warnings: list[str]
     evidence: list[Any]  # The dataset checks weigh it in the trainer.
-    fast_samples: list[tuple[str, str | None]]  # Each step comes with the reason why it is not fast.
+    # Each part of the work whose steps have changed, and for each step the reason why it is not fast.
+    fast_samples: list[tuple[str, list[tuple[str, str | None]]]]
 
 
 class DatasetSnapshot(NamedTuple):

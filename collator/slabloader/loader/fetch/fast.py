@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from slabloader.errors import is_from_a_handler
+from slabloader.errors import Refusal, is_from_a_handler
 from slabloader.known.plan import Needs, Plan, SeedOf, Step
 from slabloader.known.planning import left_alone, plan_for
 from slabloader.known.verify import Verifier
@@ -34,6 +34,7 @@ def _plan(config: Config, **more: Any) -> Plan:
         return left_alone(config.dataset, "fast samples are switched off")
     reason = _why_it_shows_samples(config)
     padding = None if config.recipe.pad is None else "its batches are padded"
+    more |= {"is_batched": config.batched, "verifies": config.fast_samples == "verify"}
     needs = Needs(reason or padding, reason is not None, config.concurrency > 1, config.cache, **more)
     return plan_for(config.dataset, needs)
 
@@ -47,16 +48,13 @@ def _why_it_shows_samples(config: Config) -> str | None:
 
 
 class FastPath:
-    """`news` holds the steps for the report when they have changed. Whoever passes them on clears it."""
-
     def __init__(self, config: Config, pool: "Pool | None", reader: Any, bare: bool) -> None:
         self._config, self._pool, self._reader, self._bare = config, pool, reader, bare
         self._allocate: Any = None if allocate is None else functools.partial(allocate, pool)
         self._plan = Plan()
         self._verifier: Verifier | None = None
         self.has_batches = self.is_known = False
-        self._steps: list[Step] = []
-        self.news: list[Step] | None = None
+        self.steps: list[Step] = []
 
     def plan(self) -> None:
         """To be called after worker_init_fn, which may change the dataset."""
@@ -66,17 +64,25 @@ class FastPath:
         self.is_known = plan.is_known and not _why_it_shows_samples(config)
         if config.fast_samples == "verify":
             self._verifier = Verifier(plan, config.dataset, Generators())
-        steps = plan.steps
+        self.steps = list(plan.steps)
         if config.cache is not None:
-            steps = [*steps, ("cache", None if plan.uses_cache else "no known dataset reads image files")]
-        if steps != self._steps:
-            self.news = self._steps = steps
+            self.steps.append(("cache", None if plan.uses_cache else "no known dataset reads image files"))
 
     def samples(self) -> Any:
         """What the samples of the next batch are read from."""
         if not self._plan.holds():
             self.plan()
         return (self._verifier or self._plan) if self._plan.has_samples else self._config.dataset
+
+    def items(self, indices: Any) -> Any:
+        """What the dataset's __getitems__ gives, or what stands for that. `samples` has checked the plan."""
+        if self._plan.has_items and (chosen := _as_int64(indices)) is not None:
+            try:
+                return self._plan.items(chosen)
+            except Exception as error:
+                if isinstance(error, Refusal) or is_from_a_handler(error):
+                    raise
+        return self._config.dataset.__getitems__(indices)
 
     def batch(self, indices: Any, seed_of: SeedOf) -> Any:
         """None, with nothing drawn, where the loop over samples must decide and name the one that is bad."""

@@ -8,6 +8,7 @@ from slabloader.collate.backend import Builder
 from slabloader.collate.placement import lend_all
 from slabloader.datasets.epochs import note_epoch
 from slabloader.errors import WorkerError, is_from_a_handler
+from slabloader.known.plan import Step
 from slabloader.loader.config import Config
 from slabloader.loader.fetch.concurrent import ConcurrentSource
 from slabloader.loader.fetch.dataset_state import DatasetState
@@ -67,6 +68,7 @@ class Fetcher:
         self.samples, self.is_plain = 0, False
         self.labels: Any = None
         self._doing: str | None = None
+        self._told: dict[str, list[Step]] = {}
         self.seeding, self.dataset_state = seeding_for(config), DatasetState(config, messages.warn)
         self.generators = self.seeding.generators
         self.reader.before_sample = self.seeding.before_sample
@@ -150,7 +152,15 @@ class Fetcher:
 
     def _collate(self, samples: Any, labels: Any, count: int) -> Any:
         self.seeding.before("collate")
-        return self._built(*self._config.recipe.collate(samples, self._pool, labels, self._bare), count)
+        recipe = self._config.recipe
+        batch, builder = recipe.collate(samples, self._pool, labels, self._bare)
+        self._tell_steps("collate", recipe.known.steps)
+        return self._built(batch, builder, count)
+
+    def _tell_steps(self, part: str, steps: list[Step]) -> None:
+        if steps != self._told.get(part, []):
+            self._told[part] = steps
+            self.found().fast_samples.append((part, steps))
 
     def _built(self, batch: Any, builder: Builder | None, count: int) -> Any:
         self.samples = count or 1

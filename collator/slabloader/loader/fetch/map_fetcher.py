@@ -13,6 +13,7 @@ from typing import Any
 import slabwatch
 from slabloader.datasets.protocols import is_async, reads_batches
 from slabloader.errors import is_from_a_handler
+from slabloader.known.arrow import TableBatch
 from slabloader.loader.checks.runner import evidence_of_getitems
 from slabloader.loader.fetch.concurrent import ConcurrentSource, Flight
 from slabloader.loader.fetch.fast import FastPath
@@ -104,10 +105,10 @@ class MapFetcher(Fetcher):
             load = functools.partial(self._load_afresh, number, indices, retry)
             return self.seeding.run(load, self.place, indices if self._config.batched else [indices])
         finally:
-            if self._fast.news or self.seeding.warnings:
-                self.found().fast_samples.extend(self._fast.news or ())
+            self._tell_steps("dataset", self._fast.steps)
+            if self.seeding.warnings:
                 self.found().warnings.extend(self.seeding.warnings)
-                self._fast.news, self.seeding.warnings = None, []
+                self.seeding.warnings = []
 
     def _load_afresh(self, number: int, indices: Any, retry: RetryPlan | None) -> Any:
         if self.diagnostics is not None:  # A batch that is made twice reports what it met only once.
@@ -216,7 +217,7 @@ class MapFetcher(Fetcher):
         self.seeding.before("getitems")
         self.reader.work_on_batch(len(indices))
         try:
-            return self.reader.timed(self._config.dataset.__getitems__, indices)
+            return self.reader.timed(self._fast.items, indices)
         except Exception:
             self._doing = f"loading {failures.name_batch(self._config, indices)}"
             raise
@@ -224,7 +225,7 @@ class MapFetcher(Fetcher):
     def _collate_items(self, samples: Any, indices: Any) -> Any:
         self.labels = indices
         self.reader.work_on_batch(len(indices))
-        is_one_each = type(samples) is list and len(samples) == len(indices)
+        is_one_each = type(samples) in (list, TableBatch) and len(samples) == len(indices)
         return self._collate(samples, indices if is_one_each else None, len(indices))
 
     def _narrow_down(self, number: int, rows: list[Any], fatal: FatalSamples) -> Any:

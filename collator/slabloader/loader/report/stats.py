@@ -8,6 +8,7 @@ from typing import Any
 from slabloader.collate.recipe import WHOLE_BATCH, report_fallback
 from slabloader.datasets.protocols import class_keeps_state, is_told_the_epoch
 from slabloader.introspect.walk import held
+from slabloader.known.plan import Step
 from slabloader.loader.config import Config
 
 _KEPT = 10
@@ -92,7 +93,7 @@ class Stats:
         self.iter_s = self.first_batch_s = 0.0  # The second is a part of wait_s, and the first is not.
         self.cpu_s = self.clock_s = 0.0  # They cover only the batches for which both were read.
         self.slowest = Slowest()
-        self.steps: list[tuple[str, str | None]] = []  # Each step of the last plan has why it is not fast.
+        self._steps: dict[str, list[Step]] = {}  # These are the latest for each part of the work.
         # This says why this epoch's collate function is a fallback, and how many batches came before.
         self._collate_fn: tuple[str | None, int] = None, 0
         self._fallbacks: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
@@ -108,7 +109,7 @@ class Stats:
         for name, value in vars(other).items():
             if isinstance(value, int | float):
                 setattr(self, name, getattr(self, name) + value)
-        self.setup, self.steps = other.setup, other.steps or self.steps
+        self.setup, self._steps = other.setup, self._steps | other._steps
         self.slowest.merge(other.slowest.samples)
         for field, reasons in other._all_fallbacks().items():
             self._fallbacks[field].update(reasons)
@@ -126,8 +127,12 @@ class Stats:
                 report_fallback(field, reason)
             self._fallbacks[field][reason] += 1
 
-    def note_fast_samples(self, steps: list[tuple[str, str | None]]) -> None:
-        self.steps = steps or self.steps
+    def note_fast_samples(self, news: list[tuple[str, list[Step]]]) -> None:
+        self._steps = self._steps | dict(news)
+
+    @property
+    def steps(self) -> list[Step]:
+        return [step for part in ("dataset", "collate") for step in self._steps.get(part, ())]
 
     def as_dict(self, pool_bytes: int, pinned: bool, workers: int) -> dict[str, Any]:
         return {

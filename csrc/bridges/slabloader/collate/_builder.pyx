@@ -18,7 +18,7 @@ from cpython.sequence cimport PySequence_Fast_GET_SIZE, PySequence_Fast_ITEMS
 from slabloader.collate._columns cimport Objects, Text, new_column, new_objects
 from slabloader.collate._pad cimport pad_rows
 from slabloader.collate._views cimport View, copy_view, dtype_of, prefetch_tensor, read_view
-from slabloader.slabs._field cimport Dtype, Field, new_field
+from slabloader.slabs._field cimport Dtype, Field, dtype_of_torch, new_field
 from slabloader.slabs._pool cimport Pool
 
 cdef extern from *:
@@ -79,15 +79,22 @@ cdef class Padded(Objects):
         self.items.append(self.snapshot(item) if self.plan.streaming else item)
         return 0
 
+    def empty(self, shape, torch_dtype):
+        if (dtype := dtype_of_torch(torch_dtype)) is None:
+            return torch.empty(shape, dtype=torch_dtype)
+        return self.plan.result(new_field(self.plan.pool, tuple(shape), dtype), False)
+
     cdef object finish(self, bint bare):
         self.restore()
         padded = None
-        if not self.plan.has_mode or all([type(item) is list and not item for item in self.items]):
+        is_plain = self.pad.axes == (0,)
+        if is_plain and (not self.plan.has_mode or all([type(item) is list and not item for item in self.items])):
             padded = pad_rows(self.plan.pool, self.items, self.pad, self.path)
         if padded is None:
-            items = padding.as_uniform_tensors(self.items, self.path, self.plan.labels)
-            if self.plan.has_mode or any([item.requires_grad for item in items]):
-                values, self.beside = padding.pad_in_torch(items, self.pad, self.path)
+            items = padding.as_uniform_tensors(self.items, self.pad, self.path, self.plan.labels)
+            is_watched = self.plan.has_mode or any([item.requires_grad for item in items])
+            if is_watched or not is_plain:
+                values, self.beside = padding.pad_in_torch(items, self.pad, self.path, None if is_watched else self.empty)
                 self.plan.holds_tensors = True
                 return values
             padded = pad_rows(self.plan.pool, items, self.pad, self.path)
