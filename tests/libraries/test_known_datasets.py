@@ -95,7 +95,7 @@ def test_imagenet(folder):
         {"num_workers": 2},
         {"num_workers": 2, "collate_fn": as_seen},
     ],
-    ids=str,
+    ids=lambda options: "+".join(options) or "plain",
 )
 def test_inside_wrappers(folder, options):
     files, cifar = datasets.ImageFolder(folder, usual()), in_memory(datasets.CIFAR10, SMALL)
