@@ -78,15 +78,21 @@ static bool read_lines(decompressor *state, uint8_t *dst, int64_t step, int64_t 
     return true;
 }
 
+static bool start(decompressor *state, void *context) {
+    const jpeg_file *file = ((const request *)context)->file;
+    library.mem_src(state, file->data, file->size);
+    library.read_header(state, true);
+    return library.start_decompress(state) && state->output_height == file->height &&
+           state->output_width == file->width && state->output_components == file->channels;
+}
+
+bool jpeg_starts(const jpeg_file *file) { return in_session(start, &(request){.file = file}); }
+
 static bool decode(decompressor *state, void *context) {
     const request *asked = context;
     const jpeg_file *file = asked->file;
     box part = asked->part;
-    library.mem_src(state, file->data, file->size);
-    library.read_header(state, true);
-    if (!library.start_decompress(state) || state->output_height != file->height ||
-        state->output_width != file->width || state->output_components != file->channels)
-        return false;
+    if (!start(state, context)) return false;
 
     unsigned left = 0, width = file->width;
     if (file->can_crop) {

@@ -13,7 +13,7 @@ typedef struct {
 } jpeg_file;
 
 /* False for all but a grey or three-channel JPEG of 8 bits with Huffman codes and a tidy header.
- * If it is true, the library can find no fatal error once it has delivered the first line. */
+ * If it is true, the library can find no fatal error once it has started to decompress. */
 bool jpeg_scan(jpeg_file *file, const uint8_t *data, size_t size);
 
 #endif

@@ -62,13 +62,14 @@ def as_seen(samples):
 def epoch(loader, seed=0, after_batch=None):
     """Its batches, the type of each error in place of a batch, and the generators afterwards."""
     random.seed(seed)
+    np.random.seed(seed)
     torch.manual_seed(seed)
     seen, iterator = [], iter(loader)
     while True:
         try:
             seen.append(exactly(next(iterator)))
         except StopIteration:
-            return seen, torch.get_rng_state().numpy().tobytes(), random.getstate()
+            return seen, torch.get_rng_state().numpy().tobytes(), random.getstate(), np.random.rand()
         except Exception as error:
             seen.append(RuntimeError if isinstance(error, slabloader.CollateError) else type(error))
         if after_batch is not None:

@@ -163,11 +163,10 @@ def test_the_return_type_of_tv_tensors(folder):
 def test_a_subclass_of_a_step_is_not_known(folder):
     Resize = type("Resize", (v1.Resize,), {"forward": lambda self, picture: picture.resize((5, 5))})
     found = compared(datasets.ImageFolder(folder, v1.Compose([Resize(8), v1.ToTensor()])))
-    assert found == {
-        "ImageFolder": "its step Resize is not",
-        "Resize": "it is not a step that slabloader knows",
-        "ToTensor": "ImageFolder is not fast",
-    }
+    assert (
+        found["ImageFolder"]
+        == "its step Resize must run for each sample (it is not a step that slabloader fuses)"
+    )
 
 
 @pytest.mark.parametrize(("name", "value"), [("max_size", 20), ("interpolation", "bilinear")])

@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import shutil
 import signal
 
@@ -221,7 +222,8 @@ def test_install_and_the_closing_report(folder, installed):
         "Fast: ImageFolder, RandomResizedCrop, RandomHorizontalFlip, ToTensor, Normalize, JPEG decoding."
         in text
     )
-    assert "Not fast: ColorJitter, because it is not a step that slabloader knows." in text
+    assert "Not fast: ImageFolder, because its step ColorJitter must run for each sample" in text
+    assert re.search("Fast: JPEG decoding, .*, ColorJitter, ", text)
     installed(fast_samples=False)
     epoch(loaders[0])
     assert "switched off" in slabloader.report()[-2]["fast_samples"][0]["reason"]

@@ -11,7 +11,7 @@ from typing import Any
 from torch.utils.data import DataLoader, get_worker_info
 
 from slabloader import messages
-from slabloader.integrations import own_iterators, patches, registry
+from slabloader.integrations import own_fetchers, own_iterators, patches, registry
 from slabloader.integrations.accelerate_skips import refuse_repeats
 from slabloader.integrations.eligibility import reason_for_no_slabs, reason_to_stay
 from slabloader.integrations.evaluation import why_it_evaluates
@@ -65,6 +65,7 @@ def install(
     patches.replace(DataLoader, "__iter__", _noting_own_iterators)
     patches.replace(BaseIterator, "__init__", _noting_torchs_iterators)
     patches.replace(DataLoader, "check_worker_number_rationality", registry.ConstructionNotice)
+    own_fetchers.speed_up(_options)
     own_iterators.watch_subclasses(_is_ours_to_run)
 
 
@@ -72,6 +73,7 @@ def uninstall() -> None:
     """Undoes `install()`. Iterators that exist go on, and so do persistent workers."""
     global _options
     _options = None
+    own_fetchers.expect(None)
     patches.undo()
 
 
@@ -143,6 +145,7 @@ def _noting_torchs_iterators(theirs: Callable[..., None]) -> Callable[..., None]
     @functools.wraps(theirs)
     def __init__(iterator: Any, loader: Any, *arguments: Any, **keywords: Any) -> None:
         theirs(iterator, loader, *arguments, **keywords)
+        own_fetchers.expect(_options if _is_ours_to_run(loader) else None)
         if _is_ours_to_run(loader):
             reason = registry.record_of(loader).reason or _why_passed_by(loader)
             stats = _note_fallback(loader, reason).stats

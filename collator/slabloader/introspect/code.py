@@ -75,6 +75,13 @@ def uses_in(code: types.CodeType) -> tuple[Use, ...]:
     )
 
 
+@functools.lru_cache(256)
+def discards_result(code: types.CodeType, offset: int, method: str) -> bool:
+    """Whether the call at that offset is a statement of its own, in code that names the method."""
+    following = next((step for step in dis.get_instructions(code) if step.offset > offset), None)
+    return method in code.co_names and following is not None and following.opname == "POP_TOP"
+
+
 def _last(loaded: object) -> object:
     """Since Python 3.13, one instruction can load two variables."""
     return loaded[-1] if isinstance(loaded, tuple) and loaded else loaded

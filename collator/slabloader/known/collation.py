@@ -118,7 +118,7 @@ class KnownCollator:
         return collation.finish(batch)
 
     def _note(self, name: str, error: Exception) -> None:
-        if isinstance(error, Refusal) or is_from_a_handler(error):
+        if isinstance(error, Refusal) or (type(error) is not Declined and is_from_a_handler(error)):
             raise error
         if not self._has_made_one and self._fn is not None:
             self.steps = [

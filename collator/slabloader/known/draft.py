@@ -80,7 +80,7 @@ class Draft:
         try:
             if (found := STEPS.find(type(step))) is None:
                 name = step.__name__ if type(step) is types.FunctionType else name
-                raise Declined("it is not a step that slabloader knows")
+                raise Declined("it is not a step that slabloader fuses")
             library, entry = found
             library.require_known_version()
             entry(step, self)

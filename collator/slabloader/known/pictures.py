@@ -226,7 +226,8 @@ def _chain_of(dataset: Any, transform: Any, source: Arrays | Files, steps: list[
         draft.add(transform)
         steps += draft.steps
         if draft.is_declined:
-            raise Declined(f"its step {next(name for name, why in steps if why)} is not")
+            name, why = next((name, why) for name, why in steps if why)
+            raise Declined(f"its step {name} must run for each sample ({why})")
         self_check.check(chain := Chain(draft), transform, source.size)
     # The callback is all C: a Ctrl-C that lands in a Python one is swallowed.
     _chains[key] = chain, weakref.ref(dataset, functools.partial(_chains.pop, key))

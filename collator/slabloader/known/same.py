@@ -29,7 +29,9 @@ def is_same(ours: Any, theirs: Any) -> bool:
     """Types, strides and the order of keys count. Of any other object, only the library's code made both."""
     if type(ours) is not type(theirs):
         return False
-    if type(ours) is torch.Tensor and ours.layout is torch.strided and ours.is_cpu and not ours.is_nested:
+    if type(ours).__module__ == "PIL.Image":
+        return bool(ours == theirs)
+    if isinstance(ours, torch.Tensor) and ours.layout is torch.strided and ours.is_cpu and not ours.is_nested:
         return is_same_tensor(ours.detach(), theirs.detach()) and (
             ours.stride() == theirs.stride() or not ours.numel()
         )

@@ -69,10 +69,8 @@ class Files:
         if type(samples) not in (list, tuple):
             raise Declined("its `samples` are not a list")
         _guard_pillow(guard, "open", "new")
-        image, jpeg = sys.modules["PIL.Image"], importlib.import_module("PIL.JpegImagePlugin")
-        for name in _OF_A_JPEG:
-            guard.method(guard.name_in(jpeg, "JpegImageFile"), name)
-        if guard.item(image.OPEN, "JPEG")[0] is not guard.name_in(jpeg, "jpeg_factory"):
+        factory = guard.name_in(guard_jpeg(guard), "jpeg_factory")
+        if guard.item(sys.modules["PIL.Image"].OPEN, "JPEG")[0] is not factory:
             raise Declined("another plugin than Pillow's own opens JPEG files")
         self._samples = samples
 
@@ -90,15 +88,26 @@ class Files:
         with open(self._samples[index][0], "rb", buffering=0) as file:
             data = file.read()
         jpeg = pixels.open_jpeg(data)
-        if jpeg is None:
-            return decode_in_pillow(data, cache)
-        if cache is None:
-            return jpeg
-        kept = cache.get(key := key_of_bytes(data))
-        is_wanted = kept is None and cache.has_room(jpeg.height * jpeg.width * jpeg.channels)
-        if is_wanted and (kept := jpeg.decode()) is not None:
-            cache.put(key, kept)
-        return jpeg if kept is None else kept
+        return decode_in_pillow(data, cache) if jpeg is None else through_cache(jpeg, cache)
+
+
+def through_cache(jpeg: "pixels.Jpeg", cache: PixelCache | None) -> Any:
+    """Its pixels if they are kept, or there is room to keep them. Otherwise the Jpeg itself."""
+    if cache is None:
+        return jpeg
+    kept = cache.get(key := key_of_bytes(jpeg.data))
+    is_wanted = kept is None and cache.has_room(jpeg.height * jpeg.width * jpeg.channels)
+    if is_wanted and (kept := jpeg.decode()) is not None:
+        cache.put(key, kept)
+    return jpeg if kept is None else kept
+
+
+def guard_jpeg(guard: Guard) -> Any:
+    """Returns Pillow's plugin."""
+    plugin = importlib.import_module("PIL.JpegImagePlugin")
+    for name in _OF_A_JPEG:
+        guard.method(guard.name_in(plugin, "JpegImageFile"), name)
+    return plugin
 
 
 def decode_in_pillow(data: bytes, cache: PixelCache | None = None) -> Any:

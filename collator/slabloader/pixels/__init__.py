@@ -6,8 +6,17 @@ first use. The last pass needs no proof, since it only moves bytes through a tab
 """
 
 from slabloader.pixels.backend import Jpeg, Renderer, Resizer
-from slabloader.pixels.jpeg import open_jpeg, why_no_decoder
+from slabloader.pixels.jpeg import infallible_jpeg, open_jpeg, why_no_decoder
 from slabloader.pixels.proof import Unproven
 from slabloader.pixels.resizers import resizer
 
-__all__ = ["Jpeg", "Renderer", "Resizer", "Unproven", "open_jpeg", "resizer", "why_no_decoder"]
+__all__ = [
+    "Jpeg",
+    "Renderer",
+    "Resizer",
+    "Unproven",
+    "infallible_jpeg",
+    "open_jpeg",
+    "resizer",
+    "why_no_decoder",
+]

@@ -16,6 +16,9 @@ class Jpeg:
     width: int
     channels: int  # 1 or 3
     has_metadata: bool  # EXIF, XMP, a colour profile or the like. We never turn an image upright.
+    def is_infallible(self) -> bool:
+        """Whether Pillow is sure to decode it without an error. Only a file of one scan can be."""
+
     def decode(self, box: _Box | None = None) -> _Pixels | None:
         """The pixels of a box inside the image, or of all. None if Pillow must decode the file after all."""
 

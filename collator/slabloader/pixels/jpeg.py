@@ -43,6 +43,12 @@ def open_jpeg(data: bytes) -> "Jpeg | None":
     return jpeg if not jpeg.has_metadata or _pillow_agrees(images, jpeg) else None
 
 
+def infallible_jpeg(data: bytes) -> "Jpeg | None":
+    """For a file that Pillow has opened, and whose decoding is to be put off."""
+    jpeg = scan_jpeg(data) if _prove_decoder() is None else None
+    return jpeg if jpeg is not None and jpeg.is_infallible() else None
+
+
 def _pillow_agrees(images: Any, jpeg: "Jpeg") -> bool:
     """Pillow parses metadata as it opens a file, and each release warns and fails in its own way."""
     try:

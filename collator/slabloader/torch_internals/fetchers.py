@@ -1,4 +1,4 @@
-"""Lets code that torch's loader calls tell one epoch from the next."""
+"""Torch's fetchers, which also load for the loaders that keep their own iterator."""
 
 import sys
 from types import FrameType
@@ -7,6 +7,12 @@ from slabloader.torch_internals.lookup import UTILS, private
 
 _DEEPEST = 24  # So many frames of wrappers may lie between the fetcher and the read.
 _module = private(f"{UTILS}.fetch", "a SharedCache may notice a changed dataset late under torch's loader")
+
+FETCHERS = [
+    kind
+    for name in ("_MapDatasetFetcher", "_IterableDatasetFetcher")
+    if (kind := private(f"{UTILS}.fetch.{name}", "a loader that keeps its own iterator gains nothing"))
+]
 
 
 def running_fetcher() -> object | None:

@@ -89,7 +89,7 @@ def replaced_loader_code() -> str | None:
         if look_up(f"{LOADER}.{name}") not in (kind, None):
             return name
     for path in _REPLACEABLE:
-        if not is_torchs_own(look_up(path)):
+        if not is_torchs_own(getattr(found := look_up(path), "stands_for", found)):
             owner, _, name = path.rpartition(".")
             return f"{look_up(owner).__name__}.{name}"
     return None

@@ -8,6 +8,7 @@ import asyncio
 import concurrent.futures
 import contextlib
 import inspect
+import operator
 import os
 import queue
 import sys
@@ -19,6 +20,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from slabloader.datasets.draws import Sample, current_sample
+from slabloader.known.calls import Calls
 from slabloader.loader.fetch import heartbeat
 from slabloader.system.native import NATIVE
 
@@ -102,7 +104,8 @@ class Flight:
 class _Runner:
     """Holds all that the threads and coroutines need, so that they never refer to their source."""
 
-    def __init__(self, dataset: Any, concurrency: int) -> None:
+    def __init__(self, dataset: Any, concurrency: int, calls: Calls) -> None:
+        self._calls = calls
         self.dataset, self.room, self.lock = dataset, asyncio.Semaphore(concurrency), threading.Lock()
         self.due: queue.SimpleQueue[Flight | None] = queue.SimpleQueue()
         self.landed: queue.SimpleQueue[None] = queue.SimpleQueue()  # Each flight wakes the reader by this.
@@ -124,7 +127,7 @@ class _Runner:
         flight.thread = threading.get_ident()
         current_sample.set(flight.sample)
         try:
-            value = self.dataset[flight.index]
+            value = self._calls.run(operator.getitem, self.dataset, flight.index)
             if inspect.isawaitable(value):  # It comes from a wrapper around an async dataset.
                 flight.task = asyncio.run_coroutine_threadsafe(_finish(flight, lambda: value), self.loop())
                 flight.task.result()
@@ -161,8 +164,14 @@ async def _finish(flight: Flight, start: Callable[[], Any]) -> None:
 class ConcurrentSource:
     """Stands in for the dataset. `source[index]` waits for the current sample's flight, or starts one."""
 
-    def __init__(self, dataset: Any, concurrency: int, is_async: bool, words: memoryview) -> None:
-        self._runner, self._concurrency, self._is_async = _Runner(dataset, concurrency), concurrency, is_async
+    def __init__(
+        self, dataset: Any, concurrency: int, is_async: bool, words: memoryview, calls: Calls
+    ) -> None:
+        self._runner, self._concurrency, self._is_async = (
+            _Runner(dataset, concurrency, calls),
+            concurrency,
+            is_async,
+        )
         self._heartbeat, self._in_flight = words, 0
         self._threads: list[threading.Thread] = []
         self._stop_words: list[None] = []

@@ -53,20 +53,22 @@ class FastPath:
         self._allocate: Any = None if allocate is None else functools.partial(allocate, pool)
         self._plan = Plan()
         self._verifier: Verifier | None = None
-        self.has_batches = self.is_known = False
+        self.has_batches = self.is_known = self.stands_in = False
         self.steps: list[Step] = []
 
     def plan(self) -> None:
         """To be called after worker_init_fn, which may change the dataset."""
         config = self._config
         plan = self._plan = _plan(config, read=functools.partial(_read, self._reader))
-        self.has_batches = plan.has_batches
+        self.has_batches, self.stands_in = plan.has_batches, plan.has_batches or plan.has_samples
         self.is_known = plan.is_known and not _why_it_shows_samples(config)
         if config.fast_samples == "verify":
             self._verifier = Verifier(plan, config.dataset, Generators())
         self.steps = list(plan.steps)
         if config.cache is not None:
-            self.steps.append(("cache", None if plan.uses_cache else "no known dataset reads image files"))
+            self.steps.append(
+                ("cache", None if plan.uses_cache else "no JPEG file is read in a way that we know")
+            )
 
     def samples(self) -> Any:
         """What the samples of the next batch are read from."""

@@ -8,6 +8,7 @@ from slabloader.collate.backend import Builder
 from slabloader.collate.placement import lend_all
 from slabloader.datasets.epochs import note_epoch
 from slabloader.errors import WorkerError, is_from_a_handler
+from slabloader.known.calls import Calls
 from slabloader.known.plan import Step
 from slabloader.loader.config import Config
 from slabloader.loader.fetch.concurrent import ConcurrentSource
@@ -52,6 +53,7 @@ class Fetcher:
     windows: list[Any] | None = None  # If the next rows are a part of a batch, they are written into these.
     pending: WorkerState | None = None  # It is another process's state, which this one has yet to take over.
     is_known = False  # Only our own code runs, so a batch follows from its indices and the generators.
+    is_planned = False  # A plan stands in for the dataset, so single calls are left alone.
     is_replacement = False  # `pending` is from a worker that died or was retired, and not from a checkpoint.
 
     def __init__(
@@ -68,6 +70,7 @@ class Fetcher:
         self.samples, self.is_plain = 0, False
         self.labels: Any = None
         self._doing: str | None = None
+        self._calls = Calls(config.fast_samples, config.cache)
         self._told: dict[str, list[Step]] = {}
         self.seeding, self.dataset_state = seeding_for(config), DatasetState(config, messages.warn)
         self.generators = self.seeding.generators
@@ -100,6 +103,15 @@ class Fetcher:
         return True
 
     def fetch(self, number: int, indices: Any, retry: RetryPlan | None = None) -> Any:
+        if self.is_planned:
+            return self._fetch(number, indices, retry)
+        try:
+            return self._calls.run(self._fetch, number, indices, retry)
+        finally:
+            if self._calls.reasons:
+                self._tell_steps("calls", self._calls.steps)
+
+    def _fetch(self, number: int, indices: Any, retry: RetryPlan | None) -> Any:
         raise NotImplementedError
 
     def doing(self, indices: Any) -> str:

@@ -84,8 +84,11 @@ class MapFetcher(Fetcher):
         is_ours = not self.seeding.carries_generators or (self._writes_rows and not config.is_installed)
         awaits = is_ours and is_async(config.dataset)
         if (awaits or config.concurrency > 1) and self.source is None and not self._reads_batches:
-            self.source = ConcurrentSource(config.dataset, config.concurrency, awaits, self._heartbeat)
+            self.source = ConcurrentSource(
+                config.dataset, config.concurrency, awaits, self._heartbeat, self._calls
+            )
         self._fast.plan()
+        self.is_planned = self._fast.stands_in
         self.is_known = self._fast.is_known and self._transform is None
 
     def start(self, indices: Any, place: Place) -> list[Flight]:
@@ -94,7 +97,7 @@ class MapFetcher(Fetcher):
         assert self.source is not None
         return self.source.start(rows, samples_in_flight(place, len(rows)))
 
-    def fetch(self, number: int, indices: Any, retry: RetryPlan | None = None) -> Any:
+    def _fetch(self, number: int, indices: Any, retry: RetryPlan | None) -> Any:
         try:
             if self.cursor is not None:
                 return self._load_and_record(number, indices, retry)

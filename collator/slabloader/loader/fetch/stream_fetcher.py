@@ -101,7 +101,7 @@ class StreamFetcher(Fetcher):
         has_its_state = self.cursor.latest is not None and self.cursor.latest.consumed == self.cursor.consumed
         return has_its_state or mode == "replay" or support.repeats
 
-    def fetch(self, number: int, indices: Any, retry: RetryPlan | None = None) -> Any:
+    def _fetch(self, number: int, indices: Any, retry: RetryPlan | None) -> Any:
         """In place of indices it is given the batch's size, if that is not the loader's."""
         self.open()
         stream, config = self._stream, self._config

@@ -132,7 +132,11 @@ class Stats:
 
     @property
     def steps(self) -> list[Step]:
-        return [step for part in ("dataset", "collate") for step in self._steps.get(part, ())]
+        """A step that the dataset's plan has declined may still have been fast by its single calls."""
+        planned, calls, collate = (self._steps.get(part, []) for part in ("dataset", "calls", "collate"))
+        fast = {name for name, why in calls if why is None}
+        planned = [step for step in planned if step[0] not in fast]
+        return [*planned, *(step for step in calls if step[0] not in dict(planned)), *collate]
 
     def as_dict(self, pool_bytes: int, pinned: bool, workers: int) -> dict[str, Any]:
         return {

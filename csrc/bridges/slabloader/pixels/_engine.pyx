@@ -18,8 +18,9 @@ cdef extern from "pixels/jpeg_decode.h" nogil:
         int64_t height, width, channels, line_step, pixel_step, channel_step
     ctypedef struct jpeg_file:
         int64_t height, width, channels
-        bint has_metadata
+        bint can_crop, has_metadata
     bint jpeg_scan(jpeg_file *, const uint8_t *, size_t)
+    bint jpeg_starts(const jpeg_file *)
     const char *jpeg_borrow(const char *)
 
 cdef extern from "pixels/render.h" nogil:
@@ -98,6 +99,9 @@ cdef class Jpeg:
     cdef readonly bytes data
     cdef readonly int height, width, channels
     cdef readonly bint has_metadata
+
+    def is_infallible(self):
+        return self.file.can_crop and jpeg_starts(&self.file)
 
     def decode(self, box=None):
         top, left, height, width = inside(box, self.height, self.width)

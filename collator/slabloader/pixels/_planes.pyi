@@ -1,0 +1,29 @@
+"""Each takes contiguous uint8 of [C, H, W], and equals the operation of Pillow that planes.h names."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+_Planes = NDArray[np.uint8]
+
+LONGEST_SIDE: int
+LARGEST_RADIUS: int
+
+def grey(planes: _Planes) -> _Planes: ...
+def to_hsv(planes: _Planes) -> _Planes: ...
+def from_hsv(planes: _Planes) -> _Planes: ...
+def blend(first: _Planes, second: _Planes, alpha: float) -> _Planes: ...
+def look_up(planes: _Planes, tables: bytes) -> _Planes: ...
+def histogram(planes: _Planes) -> list[int]: ...
+def smooth(planes: _Planes) -> _Planes: ...
+def blur(planes: _Planes, radius: float) -> _Planes: ...
+def affine(
+    planes: _Planes,
+    size: tuple[int, int],
+    coefficients: Sequence[float],
+    is_bicubic: bool,
+    fill: Sequence[int],
+) -> _Planes: ...
+def normalize(dst: int, src: int, size: int, means: Sequence[float], deviations: Sequence[float]) -> None:
+    """Takes the addresses of planes of `size` floats, on the caller's word. It equals torch's arithmetic."""
