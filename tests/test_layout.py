@@ -20,7 +20,17 @@ from slabloader.loader import hooks
 ROOT = Path(__file__).parents[1]
 # A module imports from its own floor and the earlier ones.
 FLOORS = [
-    *["errors", "messages", "moved", "torch_internals", "system", "introspect", "slabs", "collate"],
+    *[
+        "errors",
+        "messages",
+        "moved",
+        "trace_file",
+        "torch_internals",
+        "system",
+        "introspect",
+        "slabs",
+        "collate",
+    ],
     *["pixels", "datasets", "known", "collate.recipe", "collate.collator"],
     *["loader.config", "loader.report", "loader.sampling"],
     *["loader.checks", "loader.progress"],

@@ -21,7 +21,7 @@ __all__ = [
     "rng",
     "uninstall",
 ]
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # These commands only start another. Torch would cost them seconds, and under OMP_PROC_BIND it would bind
 # this process, and so the user's, to one core.

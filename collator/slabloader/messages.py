@@ -30,4 +30,7 @@ def rank() -> int | None:
 def warn(text: str) -> None:
     own = rank()
     encodable = text.encode(errors="backslashreplace").decode()  # file names can hold lone surrogates
-    _logger.warning("%s%s", "" if own is None else f"[rank {own}] ", encodable)
+    text = encodable if own is None else f"[rank {own}] {encodable}"
+    if not _logger.hasHandlers():  # Python then prints the bare text, with nothing to say whose it is.
+        text = "\n".join(f"slabloader: {line}" for line in text.splitlines())
+    _logger.warning("%s", text)

@@ -18,7 +18,10 @@ def test_the_benchmark_runs(tmp_path):
     assert result.returncode == 0, result.stderr
     assert "| `records`: " in result.stdout and "## Goals" in result.stdout
     suites = json.loads((tmp_path / "results.json").read_text())["suites"]
-    assert all(0 < share <= 1 for share in suites["utilisation"]["volumes"]["slabloader, sample seeding"])
+    assert all(
+        0 < share <= 1
+        for share in suites["utilisation"]["volumes"]["torch's loader, with those options as flags"]
+    )
     assert {each["contender"] for each in suites["epochs"] if each["epoch_s"] > 0} == {"torch", "drop-in"}
 
 

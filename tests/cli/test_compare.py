@@ -97,7 +97,7 @@ def test_a_gain_is_called_noisy_if_the_ranges_overlap(seconds, speed_up, expecte
 def test_the_advice_names_fallbacks_and_slow_samples(compare):
     get = "lambda i: time.sleep(0.2 * (i == 7)) or {'[red]x': np.zeros(2, 'f4' if i % 2 else 'f8')}"
     output = compare(f"DataLoader(Data({get}), 4)")
-    assert "Look at sample 7" in output and "SharedCache" in output
+    assert "Look at sample 7" in output and "--profile" in output
     assert 'batch["[red]x"] is collated by torch' in output
 
 
@@ -142,6 +142,10 @@ def test_the_command_takes_a_module_of_a_package_and_options_after_it(command):
 
 
 SUBCLASSES = """
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+__import__("warnings").filterwarnings("ignore", "'set_vital' is deprecated")
+
 class Generates(DataLoader):
     def __iter__(self):
         yield from super().__iter__()
@@ -163,8 +167,9 @@ used = lambda loader: list(loader) and loader
     [
         ("Generates(Data(), 4)", EQUAL),
         ("used(DataLoader(Data(), 4, num_workers=1, persistent_workers=True))", EQUAL),
-        ("Own(Data())", "Own has its own iterator"),
-        ("Stays(Data())", "stays on torch, so there is nothing to compare: Stays.peek uses"),
+        ("Own(Data())", "Own uses no iterator of torch"),
+        ("Stays(Data())", "stays on its own iterator, because Stays.peek uses"),
+        ("StatefulDataLoader(Data(), 4, True)", "loader with fast samples gives exactly"),
     ],
 )
 def test_a_functions_loader_is_compared_or_explained_however_it_iterates(compare, tmp_path, loader, message):
@@ -224,3 +229,9 @@ def test_fingerprints_tell_apart_all_that_differs_and_nothing_else():
         for j, other in enumerate(values()):
             assert (first_difference([fingerprint(one)], [fingerprint(other)]) is None) == (i == j)
     assert "torch gives 2" in first_difference([fingerprint(1)] * 2, [fingerprint(1)])
+
+
+def test_the_flags_that_it_would_advise_are_tried_and_the_best_command_is_given(compare):
+    output = compare("DataLoader(Data(lambda i: time.sleep(0.02) or i), 8, shuffle=True)")
+    assert "- Tried --concurrency " in output and "as fast, with other random numbers:" in output
+    assert output.splitlines()[-1].startswith("  slabloader run --concurrency ")

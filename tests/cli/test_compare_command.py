@@ -1,5 +1,6 @@
 """`slabloader compare -- COMMAND`, on real scripts."""
 
+import os
 import signal
 import sys
 
@@ -89,7 +90,7 @@ def others(monkeypatch):
 
 def is_taken(loader, line, tmp_path):
     (path := tmp_path / f"{id(loader)}.py").write_text(line)
-    return compare_inside.is_for_training(loader, registry.Record("DataLoader", f"{path}:1", "range", True))
+    return compare_inside.is_for_training(loader, registry.Record("DataLoader", f"{path}:1", "range"))
 
 
 @pytest.mark.parametrize(
@@ -100,6 +101,7 @@ def is_taken(loader, line, tmp_path):
         ("testloader = DataLoader(rows)", {"shuffle": True}, False),
         ("loader = DataLoader(MNIST(train=False))", {}, False),
         ("loader = DataLoader(latest_values)  # as in a test", {}, True),
+        ("loader = DataLoader(rows, shuffle=not args.eval)", {"shuffle": True}, True),
         ("train, val = map(make, parts)", {"shuffle": True}, True),
     ],
 )
@@ -129,3 +131,27 @@ def test_one_that_shuffles_is_waited_for(line, shuffled_line, expected, tmp_path
     (path := tmp_path / "shuffled.py").write_text(shuffled_line)
     registry.record_of(shuffled).source = f"{path}:1"
     assert is_taken(DataLoader(range(4)), line, tmp_path) == expected
+
+
+HARMFUL = """
+import subprocess, tempfile, torch
+staging = tempfile.TemporaryDirectory()
+orphan = subprocess.run("sleep 100 > /dev/null 2>&1 & echo $!", shell=True, capture_output=True, text=True)
+say(staging.name, orphan.stdout.strip())
+weight = torch.ones(1, requires_grad=True)
+val_loader = torch.utils.data.DataLoader(range(8), 4)
+for batch in val_loader:
+    {step}
+    say("trained")
+"""
+
+
+@pytest.mark.parametrize("step", ["(weight * batch).sum().backward()", "torch.optim.SGD([weight]).step()"])
+def test_a_loader_that_was_passed_over_is_taken_before_it_trains_and_nothing_is_left(programs, step):
+    script = programs.python(HARMFUL.format(step=step))
+    ended = programs.start(*COMPARE, "--rounds", "1", "--", *script).finish(100)
+    assert (
+        (ended.code, ended.err) == (0, "") and "trained" not in ended.out and "2 batches a round" in ended.out
+    )
+    folder, orphan = ended.out.split()[:2]
+    assert not os.path.exists(folder) and not os.path.exists(f"/proc/{orphan}")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import signal
 import sys
 from pathlib import Path
@@ -214,5 +215,57 @@ def test_options_reach_every_process_beside_other_start_up_files(programs, monke
         (rank, 1, True, 1) for rank in range(3)
     ]
     assert rows[0]["restarts"] >= 1 and "no torch DataLoader" not in ended.err
-    for rank in range(3):
-        assert ended.err.count(f"slabloader: [rank {rank}] train.py:") == 1
+    assert "slabloader: Of 3 ranks, rank 0 waited longest" in ended.err  # It had the worker that hung.
+    assert ended.err.count(" train.py:") == ended.err.count("slabloader: [rank 0] train.py:") == 1
+    assert all(line.startswith(("slabloader: ", "slabwatch")) for line in ended.err.splitlines())
+
+
+WAITING = """
+import torch
+class Remote:
+    def __len__(self): return 32
+    def __getitem__(self, index):
+        time.sleep(0.02)
+        return index
+for batch in torch.utils.data.DataLoader(Remote(), 8, shuffle=True):
+    pass
+if "--die" in sys.argv:
+    os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+def test_the_advice_is_a_command_that_can_be_pasted(programs):
+    script = programs.python(WAITING)[1]
+    ended = programs.start(
+        *RUN, "--profile", script, "two words", "--hub-token", "hf_x", "--tokenizer=t5"
+    ).finish()
+    (line,) = [each for each in ended.err.splitlines() if " slabloader run " in each]
+    words = shlex.split(line.removeprefix("slabloader:"))
+    assert words[2] == "--concurrency" and words[-4:] == ["two words", "--hub-token", "...", "--tokenizer=t5"]
+    assert "Remote.__getitem__ (train.py:" in ended.err or sys.version_info < (3, 11)
+    assert programs.start(*RUN, *words[2:]).finish().code == 0
+
+
+def test_the_report_and_the_trace_survive_a_kill(programs):
+    files = ("--report", "r.jsonl", "--trace", "t.json")
+    ended = programs.start(*RUN, *files, programs.python(WAITING)[1], "--die").finish()
+    (row,) = map(json.loads, (programs.folder / "r.jsonl").read_text().splitlines())
+    assert ended.code == -signal.SIGKILL and row["batches"] == 4
+    assert json.loads((programs.folder / "t.json").read_text())[0]["ph"] == "M"
+    assert not list(programs.folder.glob("*.new"))
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--workers", "many"], "a number or auto"),
+        (["--worker-memory-limit", "4"], "with its unit"),
+        (["--loader", "train"], "expected a line"),
+        (["--seeding", "torch", "--concurrency", "2"], "--concurrency needs --seeding sample"),
+        (["--trace", "train.py"], "--trace needs a file of its own"),
+        (["--trace", "."], "plain file"),
+    ],
+)
+def test_a_bad_flag_is_refused_before_anything_runs(command, words, message):
+    result = command("run", *words, "--", "true")
+    assert result.code == 2 and message in result.err

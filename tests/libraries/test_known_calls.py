@@ -33,7 +33,7 @@ class Listed:
 
 def augmentation(rng, library):
     how = rng.choice(
-        list(v1.InterpolationMode)[:1] + [v1.InterpolationMode.BILINEAR, v1.InterpolationMode.BICUBIC]
+        [v1.InterpolationMode.NEAREST, v1.InterpolationMode.BILINEAR, v1.InterpolationMode.BICUBIC]
     )
     fill = rng.choice([None, 128])
     return rng.choice(

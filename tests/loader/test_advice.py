@@ -10,8 +10,13 @@ from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
 from slabloader import DataLoader
 from slabloader.loader.hooks import stats_of
-from slabloader.loader.report.advice import Machine, advise
-from slabloader.loader.report.stats import Setup, Stats
+from slabloader.loader.report import advice as rules
+from slabloader.loader.report.advice import Machine
+from slabloader.loader.report.stats import DECODED_BYTES, HELPERS_S, SAMPLE_BYTES, Setup, Stats
+
+
+def advise(*arguments, **keywords):
+    return [each.text for each in rules.advise(*arguments, **keywords)]
 
 
 def measured(samples, sample_s, batch, step_s, epochs, busy, start_s, cpu=1.0, slowest=None, **setup):
@@ -24,6 +29,7 @@ def measured(samples, sample_s, batch, step_s, epochs, busy, start_s, cpu=1.0, s
     stats.fetch_s = stats.samples * sample_s
     stats.busy_s = stats.clock_s = stats.fetch_s * 1.02
     stats.cpu_s = stats.clock_s * cpu
+    stats.epoch_samples, stats.amounts[SAMPLE_BYTES] = samples, 1e5
     stats.slowest.note(7, slowest or sample_s)
     return stats
 
@@ -40,20 +46,20 @@ WORKLOADS = {
 }
 
 
-def best(stats, machine=None, takes_options=True, **changes):
+def best(stats, machine=None, **changes):
     stats.setup = dataclasses.replace(stats.setup, **changes)
-    return next(iter(advise(stats, takes_options, machine or Machine(8))), "")
+    return next(iter(advise(stats, machine or Machine(8))), "")
 
 
 @pytest.mark.parametrize(
     ("workload", "change"),
     [
-        ("short epochs", "with prefetch_next_epoch=True ("),
+        ("short epochs", "Set prefetch_next_epoch=True ("),
         ("cold workers", "Set persistent_workers=True."),
         ("big batches", 'seeding="sample" (its random numbers differ from torch\'s). An epoch has few'),
         ("slow samples", "Set prefetch_factor=8. Some batches take much longer"),
         ("remote", "concurrency=16"),
-        ("too few workers", 'num_workers=5, or num_workers="auto"'),
+        ("too few workers", "num_workers=5"),
         ("no workers", "num_workers=3"),
         ("every core busy", "SharedCache"),
     ],
@@ -62,18 +68,15 @@ def test_each_workload_gets_the_change_that_it_needs(workload, change):
     assert change in best(WORKLOADS[workload]())
 
 
-@pytest.mark.parametrize(
-    "obstacle", [{"is_stream": True}, {"keeps_state": True}, {"takes_options": False}], ids=str
-)
+@pytest.mark.parametrize("obstacle", [{"is_stream": True}, {"keeps_state": True}], ids=str)
 def test_sample_seeding_is_never_advised_where_it_cannot_work(obstacle):
-    takes_options = (obstacle := dict(obstacle)).pop("takes_options", True)
     for make in WORKLOADS.values():
         stats = make()
         stats.setup = dataclasses.replace(stats.setup, **obstacle)
-        for text in advise(stats, takes_options, Machine(8)):
+        for text in advise(stats, Machine(8)):
             assert not re.search('seeding|concurrency|prefetch_next_epoch|"auto"', text)
-    assert "Set num_workers=23" in best(WORKLOADS["remote"](), None, takes_options, **obstacle)
-    assert "prefetch_factor=8" in best(WORKLOADS["slow samples"](), None, takes_options, **obstacle)
+    assert "Set num_workers=23" in best(WORKLOADS["remote"](), None, **obstacle)
+    assert "prefetch_factor=8" in best(WORKLOADS["slow samples"](), None, **obstacle)
 
 
 def test_a_deeper_prefetch_is_a_flag_for_an_unchanged_script_and_gives_way_to_sample_seeding():
@@ -108,23 +111,23 @@ def test_what_is_set_already_or_would_not_help_is_left_out(workload, setup, abse
 def test_queueing_for_a_core_is_not_taken_for_waiting_on_storage(machine):
     stats = measured(640, 0.028, 32, 0.06, 1, 0.25, 0.9, cpu=0.25, workers=4)
     assert "concurrency" in best(stats)
-    assert "concurrency" not in " ".join(advise(stats, True, machine))
+    assert "concurrency" not in " ".join(advise(stats, machine))
 
 
 def test_no_more_workers_are_advised_against_one_slow_sample():
     stats = measured(24, 0.1, 4, 0.001, 2, 0.0025, 0.001, cpu=0.02, slowest=2.39, workers=0)
-    advice = " ".join(advise(stats, True, Machine(8)))
+    advice = " ".join(advise(stats, Machine(8)))
     assert advice.startswith("Read and decode") and "sample 7" in advice
     assert "concurrency" not in advice and "num_workers" not in advice
 
 
 def test_a_loader_that_keeps_up_gets_no_advice():
-    assert advise(measured(6400, 0.002, 32, 0.04, 2, 0.99, 0.06, workers=4), True, Machine(8)) == []
-    assert advise(Stats(), True, Machine(8)) == []
+    assert advise(measured(6400, 0.002, 32, 0.04, 2, 0.99, 0.06, workers=4), Machine(8)) == []
+    assert advise(Stats(), Machine(8)) == []
 
 
 def test_the_start_of_a_long_epoch_does_not_count_for_the_part_that_was_timed():
-    assert advise(WORKLOADS["cold workers"](), True, Machine(8), share_of_epoch=0.001) == []
+    assert advise(WORKLOADS["cold workers"](), Machine(8), share_of_epoch=0.001) == []
 
 
 class Remote:
@@ -167,7 +170,7 @@ class RemoteWithState(Remote):
 def test_advice_on_real_samples_that_wait_can_be_followed(dataset, batch_size, change):
     loader = DataLoader(dataset(), batch_size)
     assert len(list(loader)) == 16 // (batch_size or 1)
-    advice = advise(stats_of(loader), True, Machine(2))
+    advice = advise(stats_of(loader), Machine(2))
     assert change in advice[0]
     for name, value in re.findall(r'(\w+)=(\d+|True|"\w+")', " ".join(advice)):
         assert getattr(DataLoader(dataset(), batch_size, **{name: ast.literal_eval(value)}), name)
@@ -182,3 +185,49 @@ def test_set_epoch_is_seen_inside_a_split():
         loader = DataLoader(ConcatDataset([[0], Subset(dataset, [0])]), num_workers=1)
         list(loader)
         assert stats_of(loader).setup.has_set_epoch == has_it
+
+
+@pytest.mark.parametrize(
+    ("workload", "flags"),
+    [
+        ("short epochs", {"prefetch_next_epoch": True}),
+        ("cold workers", {"persistent_workers": True}),
+        ("big batches", {"seeding": "sample"}),
+        ("slow samples", {"prefetch_factor": 8}),
+        ("remote", {"concurrency": 16}),
+        ("too few workers", {"workers": 5}),
+    ],
+)
+def test_for_an_unchanged_script_each_change_is_a_flag(workload, flags):
+    stats = WORKLOADS[workload]()
+    stats.setup = dataclasses.replace(stats.setup, is_installed=True)
+    first = rules.advise(stats, Machine(8))[0]
+    assert first.flags == flags and first.text.startswith(f"Run with --{next(iter(flags)).replace('_', '-')}")
+
+
+@pytest.mark.parametrize("is_installed", [False, True])
+def test_a_cache_is_advised_only_where_it_is_known_to_fit(is_installed):
+    def says_cache(memory, epoch_samples=6400):
+        stats = WORKLOADS["every core busy"]()
+        stats.epoch_samples, stats.amounts[DECODED_BYTES] = epoch_samples, 1e5 * stats.samples
+        return "ache" in best(stats, Machine(8, memory=memory), is_installed=is_installed)
+
+    assert [says_cache(4e9), says_cache(1e9), says_cache(4e9, None)] == [True, False, False]
+
+
+def test_no_more_workers_are_advised_on_a_full_machine():
+    found = [
+        " ".join(advise(WORKLOADS["too few workers"](), Machine(8, idle=idle))) for idle in (0.1, 0.9, 7)
+    ]
+    assert [re.findall(r"num_workers=\d", text) for text in found] == [
+        [],
+        ["num_workers=3"],
+        ["num_workers=5"],
+    ]
+
+
+def test_threads_inside_the_workers_are_named():
+    stats = WORKLOADS["every core busy"]()
+    stats.amounts[HELPERS_S] = 0.8 * stats.cpu_s
+    assert best(stats, is_installed=True).startswith("Run with --worker-threads 1. Threads of BLAS")
+    assert "threads" not in best(stats, caps_threads=True)

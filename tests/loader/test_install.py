@@ -93,7 +93,8 @@ def test_batches_and_draws_are_torchs_on_slabs_or_off(make, reason):
     assert row["source"] == f"{__file__}:{make.__code__.co_firstlineno}"
     assert row["accelerated"] == (reason is None) and (reason or "None") in str(row["reason"])
     assert row["batches"] == (0 if row["loader"] == "OwnIter" else len(ours[0]))
-    assert set(row) == {"loader", "source", "accelerated", "reason", *slabloader.DataLoader([]).stats()}
+    own = {"loader", "source", "name", "left_out", "accelerated", "reason"}
+    assert set(row) == own | set(slabloader.DataLoader([]).stats())
 
 
 def test_installing_twice_is_undone_once_and_adds_nothing_to_the_class():
@@ -172,7 +173,7 @@ def test_on_error_is_for_training_and_a_prediction_raises(on_error, no_gradients
         for sampler in (None, torch.utils.data.DistributedSampler(OneBad(), 1, 0, shuffle=False)):
             with pytest.raises(ZeroDivisionError):
                 list(DataLoader(OneBad(), 4, sampler=sampler))
-    assert f'on_error="{on_error}" is for training, and was left out' in closing_report(registry.records())
+    assert "--on-error was left out, because it is for training" in closing_report(registry.records())
 
 
 def test_a_killed_worker_is_replaced():
@@ -237,7 +238,7 @@ def test_the_closing_report_has_each_loaders_line_waiting_and_one_change(monkeyp
     list(OwnIterator(Remote(), 4)), OwnIter(range(1))
     lines = [each.removeprefix("slabloader: ") for each in closing_report(registry.records()).splitlines()]
     assert lines[0] == f"test_install.py:{line + 2}: DataLoader of Remote, made 3 times, ran on slabs."
-    assert "waiting for data (batches: 9)" in lines[1] and "concurrency=" in lines[2]
+    assert "waiting for data (batches: 9)" in lines[1] and "--concurrency " in lines[2]
     assert lines.pop(3) == "  Not fast: Remote, because it is not a dataset that slabloader knows."
     assert lines[3].endswith("stayed on torch, because OwnIterator has its own iterator.")
     assert "(batches: 3)" in lines[4] and "Remove what keeps it on torch" in lines[5]

@@ -74,7 +74,8 @@ def test_random_affine_transforms():
 
 @pytest.mark.parametrize("name", ["grey", "to_hsv", "from_hsv", "blend", "smooth", "blur", "affine"])
 def test_a_kernel_that_differs_is_not_handed_out(name, monkeypatch):
-    assert operations.operation(name) is (kernel := getattr(planes, name))
+    kernel = getattr(planes, name)
+    assert operations.operation(name) is kernel
     monkeypatch.setattr(operations, "_prove", operations._prove.__wrapped__)  # without its memory
     monkeypatch.setattr(planes, name, lambda *arguments: kernel(*arguments) | 1)
     with pytest.raises(Unproven, match=f"our {name} differs"):

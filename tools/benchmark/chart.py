@@ -8,7 +8,7 @@ from tools.benchmark.report import progress
 _OURS, _GREY = "#1f5fbf", "#b5b5b5"
 _LOADERS = {
     "torch": ("torch", _GREY),
-    "slabloader, sample seeding": ("slabloader, with its options", _OURS),
+    "torch's loader, with those options as flags": ("slabloader run, with flags", _OURS),
 }
 
 

@@ -91,6 +91,18 @@ def seeded(job, **options):
     return loader_for(job, prefetch_next_epoch=True, concurrency=job.concurrency, **options)
 
 
+@contextlib.contextmanager
+def with_flags(job):
+    """The script's own loader has torch's defaults, and so no persistent workers."""
+    slabloader.install(prefetch_next_epoch=True, concurrency=job.concurrency)
+    try:
+        yield torch.utils.data.DataLoader(
+            job.dataset(), job.batch_size, shuffle=True, num_workers=job.workers
+        )
+    finally:
+        slabloader.uninstall()
+
+
 def _orders(job):
     return [np.random.default_rng(epoch).permutation(job.samples) for epoch in range(job.epochs + 1)]
 
@@ -138,7 +150,8 @@ LOADERS = {  # each with the contender that it belongs to
     "SPDL": ("spdl", functools.partial(spdl, order="input")),
     "SPDL, out of order": ("spdl", functools.partial(spdl, order="completion")),
     "Grain": ("grain", grain),
-    "slabloader, sample seeding": ("drop-in", seeded),
+    "`slabloader.DataLoader`, sample seeding": ("drop-in", seeded),
+    "torch's loader, with those options as flags": ("drop-in", with_flags),
 }
 _METHOD = (
     "Samples and the training step sleep, so the number of cores does not matter. A figure is the time in "

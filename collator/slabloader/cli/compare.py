@@ -9,7 +9,8 @@ import sys
 from slabloader.cli.compare_command import comparing, follow
 from slabloader.cli.errors import BadInput
 from slabloader.cli.launch import command_of, environment, existing_path
-from slabwatch.command import count, option
+from slabloader.cli.options import as_shown, loader_name
+from slabwatch.command import count
 
 MOST_BATCHES, MOST_SECONDS = 2000, 5.0  # A stream may be endless, and an epoch may take hours.
 _FUNCTION = re.compile(r"(.+?)::?([\w.]+)(?:\(\))?")
@@ -25,7 +26,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
         help=f"batches in a round (default: an epoch, cut off at {MOST_BATCHES} or {MOST_SECONDS:g} s)",
     )
     add("--rounds", type=count(1), default=5, metavar="N", help="timed rounds (default: 5)")
-    add("--loader", metavar="[FILE:]LINE", type=_line, help="where COMMAND makes the loader to compare")
+    add("--loader", metavar="NAME", type=loader_name, help="the loader to compare, as in train.py:41")
     add("-m", dest="is_module", action="store_true", help=argparse.SUPPRESS)
     add("words", nargs="*", help=argparse.SUPPRESS)
 
@@ -38,12 +39,17 @@ def execute(arguments: argparse.Namespace) -> None:
         raise BadInput("FILE.py:FUNCTION takes no arguments, and no --loader.")
     with comparing() as folder:
         settings = {"folder": folder, "pid": os.getpid(), "limits": limits, "rounds": arguments.rounds}
-        settings["line"] = arguments.loader
+        settings |= {"loader": arguments.loader, "command": "..."}
         if function:
             launcher = [sys.executable, "-m", "slabloader.cli.compare_function"]
-            follow([*launcher, _source_file(function[1]), function[2], json.dumps(settings)], None, folder)
+            follow(
+                [*launcher, _source_file(function[1]), function[2], json.dumps(settings)],
+                dict(os.environ),
+                folder,
+            )
         else:
             command = command_of(["--", *words], arguments.is_module)
+            settings["command"] = as_shown(["-m" if arguments.is_module else "--", *words])
             follow(command, environment("SLABLOADER_COMPARE", settings), folder)
 
 
@@ -54,11 +60,3 @@ def _source_file(text: str) -> str:
     if path.suffix == ".ipynb" or not path.is_file():
         raise BadInput(f"{path} is not a file of Python. Give FILE.py:FUNCTION, as in train.py:make_loader.")
     return str(path)
-
-
-@option
-def _line(text: str) -> tuple[str, int]:
-    file, _, line = text.strip().removesuffix(":").rpartition(":")
-    if not line.isdecimal():
-        raise ValueError(f"expected a line, as in train.py:41 or 41, but got {text!r}")
-    return file and os.path.normpath(os.path.expanduser(file)), int(line)

@@ -5,6 +5,7 @@ object a line: {"show": a line or a table}, {"passed": a loader that was not tak
 """
 
 import contextlib
+import ctypes
 import json
 import signal
 import subprocess
@@ -22,7 +23,8 @@ from slabwatch import programs
 from slabwatch.command import print_traceback
 
 CLAIM, MESSAGES = "claim", "messages"
-_POLL_S = 0.05
+_POLL_S, _CLEANING_S = 0.05, 2.0
+_SET_CHILD_SUBREAPER = 36
 # These delete the shared memory of the others once those are gone, and then end.
 _CLEANERS = ("multiprocessing.resource_tracker", "torch_shm_manager")
 
@@ -35,11 +37,18 @@ def comparing() -> Iterator[str]:
         for each in fatal:
             if signal.getsignal(each) is signal.SIG_DFL:
                 stack.callback(signal.signal, each, signal.signal(each, lambda at, _: sys.exit(128 + at)))
-        yield stack.enter_context(tempfile.TemporaryDirectory(prefix="slabloader-compare-"))
+        yield stack.enter_context(tempfile.TemporaryDirectory(prefix="compare-"))
 
 
-def follow(command: list[str], variables: dict[str, str] | None, folder: str) -> None:
+def follow(command: list[str], variables: dict[str, str], folder: str) -> None:
+    """It gets no time to clean up, so its temporary files lie in our folder, and we adopt its orphans."""
     (path := Path(folder, MESSAGES)).touch()
+    (temporary := Path(folder, "t")).mkdir()
+    variables, strangers = (
+        variables | {"TMPDIR": str(temporary)},
+        set(psutil.Process().children(recursive=True)),
+    )
+    _adopt_orphans(True)
     process = programs.start(command, lambda words: subprocess.Popen(words, env=variables))
     passed: dict[str, None] = {}
     try:
@@ -56,7 +65,8 @@ def follow(command: list[str], variables: dict[str, str] | None, folder: str) ->
                 print_traceback(message["traceback"])
                 raise (CheckFailed if message["is_check"] else BadInput)(message["end"])
     finally:
-        _kill(process)
+        _kill(process, strangers)
+        _adopt_orphans(False)
     code = process.returncode
     ended = f"the command ended {f'with code {code}' if code >= 0 else f'by signal {-code}'}"
     if path.with_name(CLAIM).exists():
@@ -76,14 +86,14 @@ def _messages(process: "subprocess.Popen[bytes]", path: Path) -> Iterator[dict[s
             yield from map(json.loads, lines)
 
 
-def _kill(process: "subprocess.Popen[bytes]") -> None:
+def _kill(process: "subprocess.Popen[bytes]", strangers: set[psutil.Process]) -> None:
     """Nothing gets to clean up, since a `finally` may save the untrained model over a checkpoint.
 
     All are stopped first, so that no launcher sees a rank die and starts it again.
     """
     stopped: set[psutil.Process] = set()
     try:
-        while running := _family(process) - stopped:
+        while running := _family() - strangers - stopped:
             stopped |= running
             for each in running:
                 with contextlib.suppress(psutil.Error):
@@ -93,13 +103,16 @@ def _kill(process: "subprocess.Popen[bytes]") -> None:
             with contextlib.suppress(psutil.Error):
                 each.kill()
         process.wait()
+        psutil.wait_procs(set(psutil.Process().children(recursive=True)) - strangers, _CLEANING_S)
 
 
-def _family(process: "subprocess.Popen[bytes]") -> set[psutil.Process]:
-    if process.poll() is not None:
-        return set()
-    root = psutil.Process(process.pid)
-    return {root, *(each for each in root.children(recursive=True) if not _is_cleaner(each))}
+def _adopt_orphans(does: bool) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, int(does), 0, 0, 0)
+
+
+def _family() -> set[psutil.Process]:
+    return {each for each in psutil.Process().children(recursive=True) if not _is_cleaner(each)}
 
 
 def _is_cleaner(process: psutil.Process) -> bool:

@@ -54,7 +54,9 @@ def main(file: str, name: str, text: str) -> None:
         compare_inside.compare_at_iter(settings, lambda loader, record: True)
         vars(loader)["_iterator"] = None  # Persistent workers that the function has started would be used.
         next(iter(loader), None)  # A subclass's __iter__ may be a generator.
-        raise BadInput(f"{type(loader).__name__} has its own iterator, so there is nothing to compare.")
+        raise BadInput(
+            f"{type(loader).__name__} uses no iterator of torch's, so there is nothing to compare."
+        )
 
 
 if __name__ == "__main__":

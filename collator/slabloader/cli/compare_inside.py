@@ -4,6 +4,7 @@ At the training loader's iter(), one process compares and the others stand still
 """
 
 import contextlib
+import functools
 import json
 import linecache
 import os
@@ -12,18 +13,19 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import psutil
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import get_worker_info
 
 from slabloader.cli.compare_command import CLAIM, MESSAGES
 from slabloader.cli.comparison import Comparison, Loader
 from slabloader.cli.errors import BadInput, CheckFailed
+from slabloader.cli.options import command_line
 from slabloader.cli.run_inside import check_torch
 from slabloader.integrations import registry
-from slabloader.integrations.closing_report import short_source
 from slabloader.integrations.evaluation import shuffles
 from slabloader.integrations.install import install
 
@@ -34,32 +36,52 @@ def join(text: str) -> None:
     """`text` is the JSON that compare.py puts in the environment."""
     check_torch()
     settings = json.loads(text)
-    line = settings["line"]
-    compare_at_iter(settings, (lambda _, record: _is_at(record.source, *line)) if line else is_for_training)
+    name = settings["loader"]
+    compare_at_iter(settings, (lambda _, record: record.is_named(name)) if name else is_for_training)
 
 
 def compare_at_iter(settings: dict[str, Any], is_wanted: Callable[[Loader, registry.Record], bool]) -> None:
+    passed: list[Loader] = []
+
     def at_iter(loader: Loader, record: registry.Record) -> None:
         if get_worker_info() is not None:
             return
-        if not is_wanted(loader, record):
-            with contextlib.suppress(OSError):
-                _send(settings, passed=short_source(record.source))
-            return
+        if is_wanted(loader, record):
+            take(loader)
+        passed[:] = [loader]
+        with contextlib.suppress(OSError):
+            _send(settings, passed=record.name)
+
+    def before_training(*_: Any) -> None:
+        """The script is about to train, whatever its loaders looked like. So the last one was for that."""
+        made = [each for each in registry.living_loaders() if is_wanted(each, registry.record_of(each))]
+        take(next(iter(made if settings.get("loader") else passed or made), None))
+
+    def take(loader: Loader | None) -> NoReturn:
         try:
             registry.ON_ITER.clear()
+            guard.remove()
+            torch.autograd.backward = backward
             for stream in (sys.stdout, sys.stderr):  # A kill would lose what the script has printed.
                 with contextlib.suppress(Exception):
                     stream.flush()
             with contextlib.suppress(FileExistsError):
                 Path(settings["folder"], CLAIM).touch(exist_ok=False)
                 with reporting_errors(settings, "the comparison"):
-                    _compare(settings, loader, record)
+                    _compare(settings, loader, passed)
             psutil.Process(settings["pid"]).wait()  # It kills us, unless it has been killed itself.
         finally:
             os._exit(1)
 
-    registry.ON_ITER[:] = [at_iter]
+    @functools.wraps(backward := torch.autograd.backward)
+    def guarded_backward(*arguments: Any, **keywords: Any) -> None:
+        """A script may update weights by hand. Before its first loader, this is only a trial of the model."""
+        if passed and get_worker_info() is None:
+            before_training()
+        backward(*arguments, **keywords)
+
+    registry.ON_ITER[:], torch.autograd.backward = [at_iter], guarded_backward
+    guard = register_optimizer_step_pre_hook(before_training)
     install()
 
 
@@ -78,15 +100,25 @@ def reporting_errors(settings: dict[str, Any], what: str) -> Iterator[None]:
         )
 
 
-def _compare(settings: dict[str, Any], loader: Loader, record: registry.Record) -> None:
-    what = f"{record.loader} of {record.dataset} at {short_source(record.source)}"
-    other = "To compare another, give its line with --loader."
+def _compare(settings: dict[str, Any], loader: Loader | None, passed: list[Loader]) -> None:
+    if loader is None:
+        last = "".join(f" Its last loader was {registry.record_of(each).name}." for each in passed)
+        raise BadInput(f"the script was about to train, and had not made the loader to compare.{last}")
+    record, other = registry.record_of(loader), "To compare another, give its name with --loader."
+    _send(settings, show=f"Comparing the {record.loader} of {record.dataset} at {record.name}. {other}")
     if record.reason is not None:
-        raise BadInput(f"the {what} stays on torch, so there is nothing to compare: {record.reason}. {other}")
-    _send(settings, show=f"Comparing the {what}. {other}")
-    install(on_error="raise")  # Torch skips nothing, whatever the script has asked for.
+        _send(
+            settings, show=f"It stays on its own iterator, because {record.reason}. Only fast samples apply."
+        )
+    several = {"loader": record.name} if len(registry.living_loaders()) > 1 else {}
+
+    def command(flags: dict[str, Any]) -> str:
+        return command_line(flags and several | flags, settings.get("command", "..."))
+
     batches, seconds = settings["limits"]
-    for block in Comparison(loader, record.takes_options).run(batches, seconds, settings["rounds"]):
+    for block in Comparison(loader, record.reason is not None, command).run(
+        batches, seconds, settings["rounds"]
+    ):
         _send(settings, show=block)
     _send(settings, end=None)
 
@@ -94,12 +126,6 @@ def _compare(settings: dict[str, Any], loader: Loader, record: registry.Record) 
 def _send(settings: dict[str, Any], **message: Any) -> None:
     with open(Path(settings["folder"], MESSAGES), "ab", buffering=0) as file:
         file.write(json.dumps(message).encode() + b"\n")
-
-
-def _is_at(source: str, file: str, line: int) -> bool:
-    path, _, number = source.rpartition(":")
-    is_file = f"{os.sep}{path}".endswith(f"{os.sep}{file}") or os.path.abspath(file) == os.path.abspath(path)
-    return int(number) == line and (not file or is_file)
 
 
 def is_for_training(loader: Loader, record: registry.Record) -> bool:
@@ -120,6 +146,9 @@ def _uses_named_at(source: str) -> tuple[bool | None, bool | None]:
     path, _, number = source.rpartition(":")
     line = linecache.getline(path, int(number)).lower().partition("#")[0]
     line = re.sub(r"train\s*=\s*false", "test", line)
+    line = re.sub(
+        r"\b(shuffle|drop_last)\s*=[^,]*", "", line
+    )  # As in `shuffle=not args.eval`, it names no use.
     variable = re.match(r"[^=(]*=", line)
     return _says_training(variable[0]) if variable else None, _says_training(line)
 

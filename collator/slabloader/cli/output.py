@@ -10,7 +10,8 @@ from slabwatch.errors import printable
 
 
 def say(text: str = "", style: str = "") -> None:
-    console().print(Text(printable(text), style=style))
+    """An indented line is a command to paste, so the terminal alone may break it."""
+    console().print(Text(printable(text), style=style), soft_wrap=text.startswith("  "))
 
 
 def show_table(header: Sequence[str], rows: Iterable[Sequence[str]], left: Container[int] = (0,)) -> None:

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from typing import Any
 
 from slabloader.cli.errors import BadInput
 
@@ -19,7 +20,7 @@ def report_path(text: str, is_before_dashes: bool) -> str:
     if not text.strip() or text.endswith(".py") or is_program:
         hint = f", which is a program. For a file of that name, give ./{text}" if is_program else ""
         raise BadInput(f"--report needs a file to write, {_EXAMPLE}, but got {text!r}{hint}.")
-    if not _is_a_stream(path) and os.path.isfile(path) and not _is_a_report(path):
+    if not is_a_stream(path) and os.path.isfile(path) and not _is_a_report(path):
         raise BadInput(
             f"--report would empty {text!r}, which is not an earlier report. Give it a file of its own, "
             f"{_EXAMPLE}, or remove that one."
@@ -30,13 +31,36 @@ def report_path(text: str, is_before_dashes: bool) -> str:
 def empty(path: str) -> None:
     """This comes before the training, so a path that cannot be written does not come to light after it."""
     try:
-        if not _is_a_stream(path):
+        if not is_a_stream(path):
             open(path, "wb").close()
     except OSError as error:
         raise BadInput(f"--report {path!r} cannot be written: {error.strerror}.") from None
 
 
-def _is_a_stream(path: str) -> bool:
+def update(path: str, rows: list[dict[str, Any]]) -> None:
+    """Puts one process's rows in the place of its earlier ones. A kill at any moment leaves whole lines."""
+    lines = [json.dumps(row, default=repr).encode() + b"\n" for row in rows]
+    if is_a_stream(path) or os.name != "posix":
+        with open(path, "ab") as file:
+            file.write(b"".join(lines))
+        return
+    own, path = tuple(line.partition(b', "loader": ')[0] + b"," for line in lines), os.path.realpath(path)
+    while True:
+        with open(path, "a+b") as file:
+            file.seek(0)
+            os.lockf(file.fileno(), os.F_LOCK, 0)
+            if not os.path.samestat(
+                os.fstat(file.fileno()), os.stat(path)
+            ):  # Another process has replaced it.
+                continue
+            with open(spare := f"{path}.new", "wb") as new:
+                new.writelines([*(line for line in file if not line.startswith(own)), *lines])
+            shutil.copymode(path, spare)
+            os.replace(spare, path)
+            return
+
+
+def is_a_stream(path: str) -> bool:
     """/dev/stdout is one even where it leads to a file."""
     is_special = os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path)
     return is_special or (path.startswith("/dev/") and not path.startswith("/dev/shm/"))

@@ -8,72 +8,27 @@ import os
 import signal
 import subprocess
 import sys
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from slabloader.cli import no_loader
+from slabloader.cli.errors import BadInput
 from slabloader.cli.launch import command_of, environment
+from slabloader.cli.options import OTHER_BATCHES, SAME_BATCHES, as_shown, flag_of, given_in
 from slabloader.cli.report_file import empty, report_path
+from slabloader.trace_file import start_trace
 from slabwatch import programs
-from slabwatch.command import count, option, seconds, size
 
-
-def _mode(text: str, *modes: str) -> dict[str, Any]:
-    return {"metavar": "MODE", "type": lambda word: word.strip().lower(), "choices": modes, "help": text}
-
-
-@option
-def _timeout(text: str) -> float:
-    if not (found := seconds(text)):
-        raise ValueError("it must be more than zero. For no limit, leave the option out.")
-    return found
-
-
-# Each is the keyword of install() with the same name, which holds its default.
-_OPTIONS: dict[str, dict[str, Any]] = {
-    "fast_samples": _mode(
-        "on (the default) runs known datasets and steps natively, with the same bytes, "
-        "off leaves them to their libraries, and verify loads every sample both ways",
-        *("on", "off", "verify"),
-    ),
-    "cache": {
-        "metavar": "SIZE",
-        "type": size,
-        "help": "keep up to SIZE of decoded image files, such as 8GiB, once for each machine",
-    },
-    "on_error": _mode(
-        "what a bad sample of a training loader gets: raise (the default), skip or replace",
-        *("raise", "skip", "replace"),
-    ),
-    "sample_timeout": {
-        "metavar": "T",
-        "type": _timeout,
-        "help": "replace a worker that spends T on a sample",
-    },
-    "on_worker_death": _mode(
-        "verify (the default) goes on only if a new worker loads what the dead one did, "
-        "replace takes the new worker on trust, and raise stops as torch does",
-        *("verify", "replace", "raise"),
-    ),
-    "pin": _mode(
-        "for pin_memory=True: copy (the default) on a background thread as torch does, "
-        "or pin the slabs in-place",
-        *("copy", "in-place"),
-    ),
-    "prefetch_factor": {
-        "metavar": "N",
-        "type": count(1),
-        "help": "have each worker load N batches ahead, in place of the script's own number",
-    },
-}
-_SWITCHES = {"on": True, "off": False}
+_CHANGING = "options that change the random numbers, or which samples come"
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
     forms = ("SCRIPT.py [ARGS...]", "-m MODULE [ARGS...]", "-- COMMAND..., such as -- python -u train.py")
     parser.usage = "\n       ".join(f"%(prog)s [options] {form}" for form in forms)
     add = parser.add_argument
-    for name, settings in _OPTIONS.items():
-        add("--" + name.replace("_", "-"), **settings)
+    for title, options in (("options that change no batch", SAME_BATCHES), (_CHANGING, OTHER_BATCHES)):
+        group = parser.add_argument_group(title)
+        for name, settings in options.items():
+            group.add_argument(flag_of(name), **settings)
     add("--report", metavar="FILE", help="write a JSON line for each loader of each process")
     add("--quiet", action="store_true", help="print no closing report")
     add("-m", dest="is_module", action="store_true", help=argparse.SUPPRESS)
@@ -85,13 +40,37 @@ def execute(arguments: argparse.Namespace) -> None:
     report = None if report is None else report_path(report, is_before_dashes=words[:1] == ["--"])
     command = command_of(words, arguments.is_module)
     programs.check_startable(command[0])
+    options = given_in(arguments)
+    needs_sample_seeding = {
+        "--prefetch-next-epoch": arguments.prefetch_next_epoch,
+        "--concurrency": options.get("concurrency", 1) > 1,
+        "--workers auto": arguments.workers == "auto",
+    }
+    if arguments.seeding == "torch" and (
+        flag := next(filter(needs_sample_seeding.get, needs_sample_seeding), None)
+    ):
+        raise BadInput(f"{flag} needs --seeding sample. Leave out --seeding torch.")
+    if "trace" in options:
+        options["trace"] = _trace_path(options["trace"], report)
     if report is not None:
         empty(report)
-    given = {name: getattr(arguments, name) for name in _OPTIONS}
-    options = {name: _SWITCHES.get(value, value) for name, value in given.items() if value is not None}
-    settings = {"options": options, "report": report, "quiet": arguments.quiet}
+    settings = {"options": options, "report": report, "quiet": arguments.quiet, "token": os.urandom(12).hex()}
+    settings["command"] = as_shown([*["-m"] * arguments.is_module, *words])
     settings["watcher"] = None if arguments.quiet else no_loader.watch()
     become(command, environment("SLABLOADER_RUN", settings))
+
+
+def _trace_path(text: str, report: str | None) -> str:
+    path = os.path.abspath(os.path.expanduser(text))
+    if not text.strip() or text.endswith(".py") or path == report:
+        raise BadInput(
+            f"--trace needs a file of its own to write, as in --trace trace.json, but got {text!r}."
+        )
+    try:
+        start_trace(path)
+    except (OSError, ValueError) as error:
+        raise BadInput(f"--trace cannot be written: {error}") from None
+    return path
 
 
 def become(command: list[str], variables: dict[str, str]) -> NoReturn:

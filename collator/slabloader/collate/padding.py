@@ -49,8 +49,8 @@ class Pad:
             object.__setattr__(self, "value", self.value.item())
         if not isinstance(self.value, numbers.Number):
             raise TypeError(f"A pad value must be a number, such as 0, but got {self.value!r}.")
-        axes = tuple(self.axes) if isinstance(self.axes, list | tuple | range) else (self.axes,)
-        if not axes or not all(isinstance(it, numbers.Integral) and type(it) is not bool for it in axes):
+        axes: Any = tuple(self.axes) if isinstance(self.axes, list | tuple | range) else (self.axes,)
+        if not axes or not all(type(it) is int or isinstance(it, np.integer) for it in axes):
             raise TypeError(f"Pad's axes must be whole numbers, such as (1, 2), but got {self.axes!r}.")
         object.__setattr__(self, "axes", tuple(map(operator.index, axes)))
         if self.side not in ("left", "right"):

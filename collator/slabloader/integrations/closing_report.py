@@ -1,43 +1,56 @@
 """What `slabloader run` prints when a process ends."""
 
 import collections
+import functools
 import os
+from collections.abc import Callable
+from typing import Any
 
 from slabloader.integrations.registry import Record
+from slabloader.integrations.source_lines import short_source
 from slabloader.loader.hooks import Machine, Stats, advise
 from slabwatch.errors import printable
 from slabwatch.units import format_time
 
-_MOST_SHOWN = 10
+_MOST_SHOWN, _MOST_PARTS, _BAR = 10, 12, 20
 _KEEPS_UP = 0.05  # the share of waiting below which no change is worth making
 _TOO_SHORT_S = 0.1  # of waiting in all
 
 
-def closing_report(records: list[Record]) -> str:
+Command = Callable[..., str]  # It takes flags, and the loader's `name` if there are several.
+
+
+def closing_report(records: list[Record], command: Command | None = None, chosen: str | None = None) -> str:
     """Loaders that one line made alike, as a script may in every epoch, are summed into one entry."""
     groups = collections.defaultdict(list)
     for record in records:
-        how = record.reason, record.stats.setup, *record.stats.steps
-        groups[record.source, record.loader, record.dataset, how].append(record)
+        groups[record.name, record.loader, record.dataset, record.reason, record.stats.setup].append(record)
     by_waiting = sorted(groups, key=lambda key: -sum(each.stats.wait_s for each in groups[key]))
-    shown, machine = set(by_waiting[:_MOST_SHOWN]), Machine.here()
-    lines = [line for key, group in groups.items() if key in shown for line in _entry(group, machine)]
+    shown, machine, lines = set(by_waiting[:_MOST_SHOWN]), Machine.here(), list[str]()
+    for key in filter(shown.__contains__, groups):
+        name = key[0] if len({each[0] for each in groups}) > 1 else None
+        lines += _entry(groups[key], machine, command and functools.partial(command, name=name))
     if hidden := len(groups) - len(shown):
         lines.append(f"{hidden} more waited less. --report FILE lists them all.")
+    if chosen is not None and not any(record.is_named(chosen) for record in records):
+        lines.append(f"No loader is named {chosen}, so the options had no effect. The names are above.")
     rank = next((record.rank for record in records if record.rank is not None), None)
     prefix = "slabloader: " if rank is None else f"slabloader: [rank {rank}] "
     return "".join(f"{prefix}{printable(line)}\n" for line in lines)
 
 
-def _entry(group: list[Record], machine: Machine) -> list[str]:
+def _entry(
+    group: list[Record], machine: Machine, command: Callable[[dict[str, Any]], str] | None
+) -> list[str]:
     first, stats = group[0], Stats()
     for record in group:
         stats.add(record.stats)
     figures = stats.as_dict(0, False, 0)
     times = f", made {len(group):,} times," if len(group) > 1 else ""
     where = "ran on slabs" if first.reason is None else f"stayed on torch, because {first.reason}"
-    lines = [f"{short_source(first.source)}: {first.loader} of {first.dataset}{times} {where}."]
-    lines += sorted({f"  {record.left_out}" for record in group if record.left_out})
+    lines = [f"{first.name}: {first.loader} of {first.dataset}{times} {where}."]
+    for name, why in {name: why for record in group for name, why in record.left_out.items()}.items():
+        lines.append(f"  --{name.replace('_', '-')} was left out, because {why}.")
     if not stats.batches:
         return [*lines, "  It gave no batch." if first.reason is None else "  Its waiting was not measured."]
     counts = {"batches": stats.batches, "workers replaced": stats.restarts, "bad samples": stats.bad_samples}
@@ -45,12 +58,35 @@ def _entry(group: list[Record], machine: Machine) -> list[str]:
     share, loop_s = figures["wait_share"], figures["loop_s"]
     lines.append(f"  Its loop spent {share:.0%} of {format_time(loop_s)} waiting for data ({listed}).")
     if share < _KEEPS_UP or share * loop_s < _TOO_SHORT_S:
-        change = "None is needed, since loading costs next to no time."
+        lines.append("  Best change: None is needed, since loading costs next to no time.")
     elif first.reason is not None:
-        change = "Remove what keeps it on torch. Then its work can be measured too."
+        lines.append("  Best change: Remove what keeps it on torch. Then its work can be measured too.")
+    elif (best := next(iter(advise(stats, machine)), None)) is None:
+        lines.append("  Best change: None stands out.")
     else:
-        change = next(iter(advise(stats, first.takes_options, machine)), "None stands out.")
-    return [*lines, f"  Best change: {change}", *_fast_samples(stats.steps)]
+        lines.append(f"  Best change: {short_source(best.text)}")
+        lines += [f"    {command(best.flags)}"] if best.flags and command else []
+    return [*lines, *_fast_samples(stats.steps), *_profile(figures["profile"])]
+
+
+def _profile(parts: list[dict[str, Any]]) -> list[str]:
+    if not (total := sum(part["computing_s"] + part["waiting_s"] for part in parts)):
+        return []
+    rows = [(short_source(part["name"]), part["computing_s"], part["waiting_s"]) for part in parts]
+    if len(rows) > _MOST_PARTS:
+        rest = rows[_MOST_PARTS - 1 :]
+        rows[_MOST_PARTS - 1 :] = [
+            (f"{len(rest)} smaller parts", sum(it[1] for it in rest), sum(it[2] for it in rest))
+        ]
+    width = _BAR * os.isatty(2)
+    gap = " " * (width and width + 1)
+    lines = [f"  share  computing   waiting  {gap}where loading took its time"]
+    for name, computing_s, waiting_s in rows:
+        bar = "#" * round(width * computing_s / total) + "-" * round(width * waiting_s / total)
+        bar = f"{bar[:width]:{width}} " if width else ""
+        share = (computing_s + waiting_s) / total
+        lines.append(f"  {share:>5.0%} {computing_s:>9.2f}s {waiting_s:>8.2f}s  {bar}{name}")
+    return lines
 
 
 def _fast_samples(steps: list[tuple[str, str | None]]) -> list[str]:
@@ -62,10 +98,3 @@ def _fast_samples(steps: list[tuple[str, str | None]]) -> list[str]:
         f"  Not fast: {', '.join(names)}, because {reason}." if reason else f"  Fast: {', '.join(names)}."
         for reason, names in by_reason.items()
     ]
-
-
-def short_source(source: str) -> str:
-    try:
-        return source.removeprefix(os.getcwd().rstrip(os.sep) + os.sep)
-    except OSError:  # the working directory is gone
-        return source

@@ -1,4 +1,4 @@
-"""Gives fast calls to the loaders that keep their own iterator, through the fetchers that they take from torch."""
+"""Gives fast calls to the loaders that keep their own iterator, through torch's fetchers, which they use."""
 
 import functools
 import weakref

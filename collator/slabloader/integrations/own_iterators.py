@@ -39,6 +39,7 @@ class Meter:
         setattr(iterator, NEXT_DATA, self)
 
     def __call__(self) -> Any:
+        self._stats.tell_observers(False)
         iterator, stats, began = self._iterator(), self._stats, time.perf_counter()
         last, self._delivered_at = self._delivered_at or began, 0.0  # It stays 0 if the epoch ends here.
         stats.loop_s += began - last
@@ -49,6 +50,7 @@ class Meter:
             stats.epochs += 1
             stats.first_batch_s += now - began
         stats.batches += 1
+        stats.last_wait = began, now
         stats.wait_s += now - began
         stats.loop_s += now - began
         return batch

@@ -30,7 +30,7 @@ def undo() -> None:
     for owner, planted in list(_planted.items()):
         for name, reference in planted.items():
             ours: Any = reference()
-            if ours is None or vars(owner).get(name) is not ours:
+            if ours is None or id(vars(owner).get(name)) != id(ours):
                 continue
             if ours.stands_for is _ABSENT:
                 delattr(owner, name)

@@ -167,7 +167,7 @@ class Table(Plan):
 
     def in_library(self, rows: Indices, names: list[str]) -> dict[str, list[Any]]:
         """The cells of these columns. What the library makes of one does not depend on the others."""
-        cells = {}
+        cells: dict[str, list[Any]] = {}
         for form in {self.forms[name] for name in names}:
             batch = self._dataset._getitem(
                 rows.tolist(),

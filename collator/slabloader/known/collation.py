@@ -17,7 +17,7 @@ from slabloader.known.registry import COLLATORS
 from slabloader.known.same import confirm, is_same
 from slabloader.slabs.backend import Pool
 from slabloader.system.native import NATIVE
-from slabloader.torch_internals import handlers_are_stock, why_torch_is_not_plain
+from slabloader.torch_internals import handlers_are_usual, why_torch_is_not_plain
 
 
 class Collation:
@@ -104,7 +104,7 @@ class KnownCollator:
                 raise Declined(reason)
             if type(samples) is list:
                 (batch, kind), as_list = collation.from_samples(samples, pool), samples.copy
-            elif self._fn is not None or handlers_are_stock():
+            elif self._fn is not None or handlers_are_usual():
                 (batch, kind), as_list = collation.from_columns(samples.columns(), pool), samples.samples
             else:
                 return None

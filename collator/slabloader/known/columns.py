@@ -63,7 +63,7 @@ class Column(NamedTuple):
         parts = [values[start:stop] for start, stop in zip([0, *ends], ends, strict=False)]
         if self.form == "numpy":
             return [part.copy() for part in parts] if values.flags.writeable else parts
-        return list(map(torch.tensor if self.form == "torch" else np.ndarray.tolist, parts))
+        return [torch.tensor(part) if self.form == "torch" else part.tolist() for part in parts]
 
 
 Columns = dict[str, Column | None]  # None stands for text.

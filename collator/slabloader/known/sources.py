@@ -4,6 +4,7 @@ A source reads the dataset's own containers when it is asked, and only at that i
 place, and a forked worker copies no more pages than it does under torch.
 """
 
+import collections
 import importlib
 import io
 import os
@@ -22,6 +23,8 @@ from slabloader.known.plan import Declined, Indices
 # The methods that Pillow's own code calls. Those that a library's code names, the Guard finds by itself.
 _OF_A_PICTURE = "convert", "load", "copy", "paste", "tobytes", "__array_interface__"
 _OF_A_JPEG = "__init__", "_open", "load", "load_prepare", "load_read", "load_end", "convert"
+# The bytes of each JPEG's pixels, since a fetcher last took them for the advice on a cache.
+DECODED = collections.deque[int](maxlen=1 << 16)
 
 
 class Arrays:
@@ -94,6 +97,7 @@ class Files:
 def through_cache(jpeg: "pixels.Jpeg", cache: PixelCache | None) -> Any:
     """Its pixels if they are kept, or there is room to keep them. Otherwise the Jpeg itself."""
     if cache is None:
+        DECODED.append(jpeg.height * jpeg.width * jpeg.channels)
         return jpeg
     kept = cache.get(key := key_of_bytes(jpeg.data))
     is_wanted = kept is None and cache.has_room(jpeg.height * jpeg.width * jpeg.channels)

@@ -36,6 +36,11 @@ _UNLIKELY_BYTES = {"worker_memory_limit": range(1, 1 << 20), "prefetch_memory": 
 _AUTO = 'num_workers="auto"'
 _A_STREAM = "an IterableDataset, where each worker reads its own stream and no sample has a position"
 _A_STATE = "a dataset that has a state_dict, since each worker's state depends on which samples it got"
+_NEEDS_SAMPLE_SEEDING = (
+    '{} needs seeding="sample", but got seeding="torch", '
+    "whose random numbers depend on which worker loads a batch, and when. Leave out one of the two."
+)
+OBSERVING: list["Options"] = []  # The drop-in takes `profile` and `trace` from those of install().
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,6 +87,9 @@ class Config:
 
     fast_samples: bool | str
     cache: PixelCache | None
+    worker_threads: int | None
+    profile: bool
+    trace: bool
 
     def roots(self) -> dict[str, object]:
         """Returns the user's objects that a worker runs. Stored states name generators by these keys."""
@@ -111,11 +119,11 @@ def worker_count(given: Any) -> Any:
     return AutoWorkers() if text == "auto" else int(text)
 
 
+@dataclasses.dataclass
 class _Cache:
     """It outlasts each epoch's workers and loaders, until uninstall(). The first loader makes it."""
 
-    def __init__(self, size: int) -> None:
-        self._size = size
+    _size: int
 
     @functools.cached_property
     def pixels(self) -> PixelCache | None:
@@ -135,7 +143,7 @@ class Options:
     batch_transform: Callable[[Any], Any] | None = None
     stream_resume: str = "auto"
     snapshot_every_n_steps: int | None = None
-    seeding: str | None = "torch"
+    seeding: str | None = None
     prefetch_next_epoch: bool = False
     concurrency: int = 1
     on_worker_death: str = "verify"
@@ -143,9 +151,23 @@ class Options:
     prefetch_factor: int | None = None  # It overrides the loader's own.
     fast_samples: bool | str = True
     cache: Any = None  # It is given as a size, and then becomes a _Cache.
+    workers: Any = None  # This and the next override the loader's own too.
+    persistent_workers: bool = False
+    worker_threads: int | None = None
+    loader: str | None = None  # Only the loader of this name gets the options.
+    profile: bool = False
+    trace: str | None = None
 
     def __post_init__(self) -> None:
         own_options(self)
+        if self.workers is not None:
+            object.__setattr__(self, "workers", worker_count(self.workers))
+            _count(self, "workers", 0)
+        for name in ("persistent_workers", "profile"):
+            _choice(self, name, (True, False))
+        _count(self, "worker_threads", 1, may_be_none=True)
+        if self.seeding == "torch" and (asked := _wants_sample_seeding(self, self.workers)):
+            raise ValueError(_NEEDS_SAMPLE_SEEDING.format(asked))
         _choice(self, "pin", ("copy", "in-place"))
         if self.prefetch_factor is not None:
             _count(self, "prefetch_factor", 1)
@@ -202,18 +224,31 @@ def _is_count(value: Any, least: int) -> bool:
     return not isinstance(value, bool) and isinstance(value, numbers.Integral) and int(value) >= least
 
 
+def _wants_sample_seeding(own: Any, workers: Any) -> str | None:
+    """Names the argument that does."""
+    if own.prefetch_next_epoch:
+        return "prefetch_next_epoch=True"
+    if own.concurrency > 1:
+        return f"concurrency={own.concurrency}"
+    if own.seeding == "sample":
+        return 'seeding="sample"'
+    return _AUTO if isinstance(workers, AutoWorkers) else None
+
+
+def _workers_of(loader: Any, own: Any) -> tuple[Any, bool]:
+    """Their number, and whether they are persistent."""
+    if own is loader:
+        return loader.num_workers, bool(loader.persistent_workers and loader.num_workers)
+    workers = int(loader.num_workers) if own.workers is None else own.workers
+    return workers, bool(
+        workers and (loader.persistent_workers or own.persistent_workers or own.prefetch_next_epoch)
+    )
+
+
 def choose_seeding(loader: Any, own: Any) -> str:
     """Refuses what cannot work together. `own` has the arguments that torch's loader lacks."""
-    dataset, is_auto = loader.dataset, isinstance(loader.num_workers, AutoWorkers) and own is loader
-    if own.prefetch_next_epoch:
-        asked = "prefetch_next_epoch=True"
-    elif own.concurrency > 1:
-        asked = f"concurrency={own.concurrency}"
-    elif own.seeding == "sample":
-        asked = 'seeding="sample"'
-    elif is_auto:
-        asked = _AUTO
-    else:
+    dataset, (workers, is_persistent) = loader.dataset, _workers_of(loader, own)
+    if (asked := _wants_sample_seeding(own, workers)) is None:
         return "torch"
     if (is_stream := isinstance(dataset, IterableDataset)) or class_keeps_state(dataset):
         if asked == _AUTO:
@@ -224,22 +259,19 @@ def choose_seeding(loader: Any, own: Any) -> str:
             "keeps no state."
         )
     if own.seeding == "torch":
-        raise ValueError(
-            f'{asked} needs seeding="sample", but got seeding="torch", '
-            "whose random numbers depend on which worker loads a batch, and when. Leave out one of the two."
-        )
+        raise ValueError(_NEEDS_SAMPLE_SEEDING.format(asked))
     if own.concurrency > 1 and reads_batches(dataset) and loader.batch_sampler is not None:
         raise ValueError(
             f"concurrency={own.concurrency} cannot work with a dataset that has __getitems__, which reads a "
             "whole batch in one call. Leave it out and use more workers, or set __getitems__ = None on the "
             "dataset."
         )
-    if own.concurrency > 1 and not loader.num_workers and loader.batch_sampler is None:
+    if own.concurrency > 1 and not workers and loader.batch_sampler is None:
         raise ValueError(
             f"concurrency={own.concurrency} cannot work with batch_size=None and no workers: the trainer "
             "loads nothing ahead, so only one sample is ever wanted. Set num_workers=1."
         )
-    if own.prefetch_next_epoch and not (loader.persistent_workers and loader.num_workers):
+    if own.prefetch_next_epoch and not is_persistent:
         raise ValueError(
             "prefetch_next_epoch=True needs workers that outlive the epoch. Set persistent_workers=True, "
             'with num_workers above 0 or "auto".'
@@ -258,12 +290,17 @@ def read_config(loader: Any, options: Options | None = None) -> Config:
     plug_in = isinstance(collate, Collator) and type(collate).__call__ is Collator.__call__
     context = loader.multiprocessing_context
     world_size, rank = messages.distributed()
-    seeding, workers = choose_seeding(loader, options or loader), loader.num_workers
+    seeding, (workers, is_persistent) = (
+        choose_seeding(loader, options or loader),
+        _workers_of(loader, options or loader),
+    )
+    observing = options or next(iter(OBSERVING), None)
     if is_auto := isinstance(workers, AutoWorkers):
         workers = min(int(workers), cpus_of_this_rank())  # The other ranks may have been started since.
     own = own_options(options or loader)
     own["seeding"] = seeding
     factor = (options and options.prefetch_factor) or loader.prefetch_factor
+    is_torchs_default = options is not None and options.prefetch_factor is None and factor == 2
     rows = inspect.getattr_static(loader.batch_sampler, "batch_size", 1)
     return Config(
         dataset=loader.dataset,
@@ -280,7 +317,7 @@ def read_config(loader: Any, options: Options | None = None) -> Config:
         device=loader.device if options is None and loader._has_device else None,
         workers=workers,
         worker_init_fn=loader.worker_init_fn,
-        persistent=bool(loader.persistent_workers and loader.num_workers),
+        persistent=is_persistent,
         prefetch_factor=2 if factor is None else factor,
         in_order=loader.in_order,
         timeout=timeout_in_seconds(loader.timeout),
@@ -289,7 +326,10 @@ def read_config(loader: Any, options: Options | None = None) -> Config:
         rank=rank,
         log_rank=messages.rank(),
         scales_workers=is_auto and seeding == "sample",
-        has_default_prefetch=factor is None or type(factor) is DefaultPrefetch,
+        has_default_prefetch=factor is None or type(factor) is DefaultPrefetch or is_torchs_default,
         cache=options.cache.pixels if options and options.cache else None,
+        worker_threads=options.worker_threads if options else None,
+        profile=bool(observing and observing.profile),
+        trace=bool(observing and observing.trace),
         **own,
     )

@@ -247,6 +247,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         - `pool_bytes`, `pinned`: the memory that the slabs hold now, and whether it is pinned.
         - `bad_samples`: the samples skipped or replaced.
         - `fallbacks`: the fields that torch had to collate, as in `Collator.stats`.
+        - `profile`: under `install(profile=True)`, the `name`, `computing_s` and `waiting_s` of each part of
+          the work, over all processes.
         - `fast_samples`: for the dataset and each of its steps, its `name`, whether it is `fast`, and the
           `reason` if not.
         - `slowest_samples`: the ten slowest as `(index, seconds)`, of those loaded one at a time. Among

@@ -1,5 +1,6 @@
 """Between its executor and the trainer, a batch is pinned or goes on to a device."""
 
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from slabloader.loader.config import Config
 from slabloader.loader.execution.executor import Task
 from slabloader.loader.pin_thread import Job, PinThread
 from slabloader.loader.progress import Outcome
+from slabloader.loader.report.stats import Stats
 from slabloader.slabs import cuda
 from slabloader.slabs.backend import SMALL_BYTES
 from slabloader.slabs.pinning import pinner, storage_of
@@ -20,6 +22,8 @@ _PINNED = object()  # This is a task's copy once its value is the pinned batch.
 
 class Destination:
     """Every method may be interrupted and called again, and none is called in the gate."""
+
+    stats: Stats
 
     def __init__(self, config: Config, loads_ahead: bool) -> None:
         self._config, self._loads_ahead = config, loads_ahead
@@ -87,12 +91,15 @@ class CopiedToPinned(Destination):
             self._thread.wait(job, self._config.timeout)
             if job.error is None:
                 task.copy, task.value = _PINNED, job.result
+                self.stats.pin_s += job.seconds
             else:
                 task.outcome, task.value, task.copy, job.error = Outcome.ERROR, job.error, None, None
 
     def _pin_here(self, task: Task, pin: Callable[[Any], Any]) -> None:
         try:
+            began = time.perf_counter()
             task.copy, task.value = _PINNED, pin(task.value)
+            self.stats.pin_s += time.perf_counter() - began
         except Exception as error:
             if is_from_a_handler(error):
                 raise

@@ -9,10 +9,10 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from slabloader.loader.config import Config, Loader, Options, choose_seeding, read_config
+from slabloader.loader.config import OBSERVING, Config, Loader, Options, choose_seeding, read_config
 from slabloader.loader.fetch.stream_support import BEFORE_LOAD, RECOGNISERS, StreamSupport
 from slabloader.loader.progress import Carryover
-from slabloader.loader.report.advice import Machine, advise
+from slabloader.loader.report.advice import Advice, Machine, advise
 from slabloader.loader.report.stats import Stats
 from slabloader.loader.runtime import runtime_of as _runtime_of
 from slabloader.loader.sampling.seeds import derive
@@ -23,9 +23,9 @@ from slabloader.loader.state.read_ahead import MOST_HELD, Checkpoint, ReadAhead
 
 # These are passed on from the floors below, beside the operations of this module.
 __all__ = [
-    "BEFORE_LOAD", "MOST_HELD", "RECOGNISERS", "Checkpoint", "Config", "Machine", "Options", "Saved", "Stats",
-    "StreamSupport", "advise", "choose_seeding", "is_in_mid_epoch", "is_stateful", "read_config", "seal",
-    "verify",
+    "BEFORE_LOAD", "MOST_HELD", "OBSERVING", "RECOGNISERS", "Advice", "Checkpoint", "Config", "Machine",
+    "Options", "Saved", "Stats", "StreamSupport", "advise", "choose_seeding", "is_in_mid_epoch",
+    "is_stateful", "read_config", "seal", "verify",
 ]  # fmt: skip
 
 _Notes = TypeVar("_Notes")

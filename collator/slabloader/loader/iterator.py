@@ -74,7 +74,7 @@ class EpochIterator(BaseIterator):
         self._executor = runtime.new_executor(config, has_streams(device) if device else config.pin_memory)
         self._destination = destination_for(config, device, runtime.pins, self._executor.takes_tasks_ahead)
         if self._destination is not None:
-            self._executor.on_close = self._destination.close
+            self._executor.on_close, self._destination.stats = self._destination.close, runtime.stats
         self._pins = runtime.pins
         # Under the key 0, this has the thread that is inside. A lock would not do, since releasing that is a
         # call, after which a signal handler could raise and lose the batch.
@@ -157,6 +157,8 @@ class EpochIterator(BaseIterator):
                 self._await_turn(turn)
             if (destination := self._destination) is not None:
                 destination.keep_pace()
+            if self._stats.observers:
+                self._stats.tell_observers(False)
             began, executor, stats = time.perf_counter(), self._executor, self._stats
             while True:
                 if self._state is not _RUNNING or executor.is_closed or executor.is_broken:
@@ -198,6 +200,7 @@ class EpochIterator(BaseIterator):
             if not self._delivered_at:
                 stats.first_batch_s += seconds
             self._delivered_at = began + seconds
+            stats.last_wait = began, began + seconds
             epoch.earlier, epoch.previous, epoch.progress = epoch.previous, epoch.progress, after
             executor.ready = task.value = task.copy = epoch.before_unfinished_batch = None
             self._runtime.epoch, epoch.is_loading = epoch, False
@@ -225,6 +228,9 @@ class EpochIterator(BaseIterator):
         self._stats.note_fallbacks(diagnostics.fallbacks)
         if diagnostics.fast_samples:
             self._stats.note_fast_samples(diagnostics.fast_samples)
+        self._stats.note_amounts(diagnostics.amounts)
+        if self._stats.observers:
+            self._stats.spans += diagnostics.spans
         self._runtime.checks.weigh(diagnostics.evidence, task.value)
         while diagnostics.warnings:
             self._runtime.warn(diagnostics.warnings.pop(0))
@@ -270,8 +276,10 @@ class EpochIterator(BaseIterator):
         if not (self._epoch.source.exhausted or self._config.is_stream):
             raise RuntimeError(_INTERRUPTED.format("the sampler"))
         self._stats.loop_s += began - (self._delivered_at or began)  # This is the last batch's step.
+        self._stats.epoch_samples = self._epoch.progress.samples * self._config.world_size
         end_pass(self._tally)
         self._finish(check=True)
+        self._stats.tell_observers(True)
 
     def _finish(self, check: bool) -> None:
         self._state, self._runtime.epoch = State.FINISHED, self._epoch

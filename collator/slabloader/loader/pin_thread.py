@@ -31,12 +31,14 @@ class Job:
         self._work, self._batch = work, batch
         self.result: Any = None
         self.error: Exception | None = None  # It has no traceback, so it holds no batch.
-        self.is_done = False
+        self.is_done, self.seconds = False, 0.0
         self.wakeups = queue.SimpleQueue[None]()
 
     def run(self, device: int) -> None:
         try:
+            began = time.perf_counter()
             self.result = self._work(self._batch)
+            self.seconds = time.perf_counter() - began
         except Exception as error:
             where = f"Caught {type(error).__name__} in pin memory thread for device {device}."
             message = f"{where}\n{failures.original_traceback(error)}\n"

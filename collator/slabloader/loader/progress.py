@@ -49,6 +49,10 @@ class Diagnostics(NamedTuple):
     evidence: list[Any]  # The dataset checks weigh it in the trainer.
     # Each part of the work whose steps have changed, and for each step the reason why it is not fast.
     fast_samples: list[tuple[str, list[tuple[str, str | None]]]]
+    amounts: list[tuple[Any, float]]  # Each is added to the entry of Stats.amounts under its key.
+    spans: list[
+        tuple[int, int, float, float]
+    ]  # These are a pid, a batch's number, and when it began and ended.
 
 
 class DatasetSnapshot(NamedTuple):

@@ -62,7 +62,8 @@ def _pillows(filter: Filter) -> Callable[[_Pixels, _Size], _Pixels]:
 
     def resize(pixels: _Pixels, size: _Size) -> _Pixels:
         image = images.fromarray(pixels if pixels.shape[2] == 3 else pixels[..., 0])
-        return np.atleast_3d(np.asarray(image.resize(size[::-1], images.Resampling[filter.upper()])))
+        resized = image.resize(size[::-1], images.Resampling[filter.upper()])
+        return np.asarray(resized, np.uint8).reshape(*size, -1)
 
     return resize
 

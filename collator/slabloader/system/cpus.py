@@ -5,6 +5,7 @@ import math
 import os
 import re
 
+import psutil
 import torch
 
 from slabloader import messages
@@ -40,3 +41,20 @@ def cpus_of_this_rank() -> int:
     with contextlib.suppress(AttributeError, OSError):
         of_all = max(of_all, len(os.sched_getaffinity(os.getppid())))
     return max(1, min(usable_cpus(), int(min(of_all, cpu_quota() or of_all) / ranks)))
+
+
+def idle_seconds() -> float:
+    """Sums how long the CPUs that this process may use have been idle, since the machine started."""
+    times = psutil.cpu_times(percpu=True)
+    own = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(len(times))
+    return sum(each.idle + getattr(each, "iowait", 0.0) for at, each in enumerate(times) if at in own)
+
+
+def runnable_per_core() -> float:
+    """The average lags by a minute, so the processes that are runnable now count too, without this one."""
+    try:
+        with open("/proc/loadavg") as file:
+            average, _, _, now, *_ = file.read().replace("/", " ").split()
+    except OSError:
+        return 0.0
+    return max(float(average), int(now) - 1) / (os.cpu_count() or 1)

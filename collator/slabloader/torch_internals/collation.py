@@ -45,6 +45,19 @@ def handlers_are_stock() -> bool:
     return HANDLERS == _STOCK_HANDLERS
 
 
+def handlers_are_usual() -> bool:
+    """Libraries add handlers for their own classes. Those change nothing for tuples of tensors."""
+    if handlers_are_stock():
+        return True
+    added = [kind for kind in HANDLERS if kind not in _STOCK_HANDLERS]
+    return list(HANDLERS.items())[: len(_STOCK_HANDLERS)] == list(_STOCK_HANDLERS.items()) and not any(
+        not isinstance(kind, type)
+        or issubclass(kind, torch.Tensor | np.generic | int)
+        or any(issubclass(container, kind) for container in (tuple, list, dict))
+        for kind in added
+    )
+
+
 def active_mode() -> str | None:
     """Names what makes torch's batch more than its samples' bytes on the CPU just now, if anything does."""
     if _has_levels and forward_ad._current_level >= 0:

@@ -19,14 +19,16 @@ from slabloader.loader.fetch.fetcher import RetryPlan
 from slabloader.loader.fetch.kinds import fetcher_for
 from slabloader.loader.progress import START, Cursor, EpochConfig, Outcome, WorkerState
 from slabloader.loader.report import failures
-from slabloader.loader.report.stats import Slowest, Stats
+from slabloader.loader.report.stats import HELPERS_S, Slowest, Stats
 from slabloader.loader.sampling.randomness import GLOBALS, Snapshot, differing
 from slabloader.loader.sampling.seeds import Place
 from slabloader.slabs.backend import Pool
+from slabloader.system.threads import cap_threads
 from slabloader.torch_internals import become_worker, seed_datapipe, shard_datapipe
 
 OUTCOMES = tuple(Outcome)  # An outcome's value is its position here.
 _EARLIER = Cursor._fields.index("earlier")  # It is sent as `...` where it is what `latest` was.
+_WORTH_A_LOOK_S = 0.001  # Only a batch that takes longer is asked how much of that was in other threads.
 
 
 class WorkerSetup(NamedTuple):
@@ -92,7 +94,9 @@ class Worker:
         self._index, self._heartbeat = index, words
         stack_into(pool)
         become_worker(index, config.workers, setup.base_seed, config.dataset)
-        self._slowest = Slowest()
+        if config.worker_threads is not None:
+            cap_threads(config.worker_threads)
+        self._slowest, self._helpers_s = Slowest(), 0.0
         self._fetcher = fetcher_for(config)(config, pool, words, self._slowest, pool is not None)
         self._generators = self._fetcher.generators
         self._random = self._generators.snapshot()
@@ -159,11 +163,15 @@ class Worker:
         if self._reports_generators:
             before, self._random = self._random, self._generators.snapshot()
             random = None if self._random == before else differing(self._random, before)
+        if (cpu_s := time.process_time() - cpu_before) > _WORTH_A_LOOK_S and self._config.concurrency == 1:
+            before_s, self._helpers_s = self._helpers_s, time.process_time() - time.thread_time()
+            if self._helpers_s - before_s > 0.1 * cpu_s:
+                fetcher.found().amounts.append((HELPERS_S, self._helpers_s - before_s))
         opening, self._opening = self._opening, {}
         diagnostics, fetcher.diagnostics = fetcher.diagnostics and self._dumps(fetcher.diagnostics), None
         changed, slowest.changed = slowest.samples if slowest.changed else None, False
         fetch_s, fetcher.reader.fetch_s = fetcher.reader.fetch_s, 0.0
-        times = time.perf_counter() - began, fetch_s, time.process_time() - cpu_before
+        times = time.perf_counter() - began, fetch_s, cpu_s
         what = outcome._value_, payload, fetcher.samples
         return *what, *times, random, cursor, opening, diagnostics, changed
 

@@ -20,7 +20,6 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from slabloader.datasets.draws import Sample, current_sample
-from slabloader.known.calls import Calls
 from slabloader.loader.fetch import heartbeat
 from slabloader.system.native import NATIVE
 
@@ -104,8 +103,8 @@ class Flight:
 class _Runner:
     """Holds all that the threads and coroutines need, so that they never refer to their source."""
 
-    def __init__(self, dataset: Any, concurrency: int, calls: Calls) -> None:
-        self._calls = calls
+    def __init__(self, dataset: Any, concurrency: int, around: Callable[..., Any]) -> None:
+        self._around = around
         self.dataset, self.room, self.lock = dataset, asyncio.Semaphore(concurrency), threading.Lock()
         self.due: queue.SimpleQueue[Flight | None] = queue.SimpleQueue()
         self.landed: queue.SimpleQueue[None] = queue.SimpleQueue()  # Each flight wakes the reader by this.
@@ -127,7 +126,7 @@ class _Runner:
         flight.thread = threading.get_ident()
         current_sample.set(flight.sample)
         try:
-            value = self._calls.run(operator.getitem, self.dataset, flight.index)
+            value = self._around(operator.getitem, self.dataset, flight.index)
             if inspect.isawaitable(value):  # It comes from a wrapper around an async dataset.
                 flight.task = asyncio.run_coroutine_threadsafe(_finish(flight, lambda: value), self.loop())
                 flight.task.result()
@@ -165,10 +164,10 @@ class ConcurrentSource:
     """Stands in for the dataset. `source[index]` waits for the current sample's flight, or starts one."""
 
     def __init__(
-        self, dataset: Any, concurrency: int, is_async: bool, words: memoryview, calls: Calls
+        self, dataset: Any, concurrency: int, is_async: bool, words: memoryview, around: Callable[..., Any]
     ) -> None:
         self._runner, self._concurrency, self._is_async = (
-            _Runner(dataset, concurrency, calls),
+            _Runner(dataset, concurrency, around),
             concurrency,
             is_async,
         )

@@ -13,7 +13,7 @@ from slabloader.known.verify import Verifier
 from slabloader.loader.config import Config
 from slabloader.loader.sampling.randomness import Generators
 from slabloader.slabs.backend import Pool, allocate
-from slabloader.torch_internals import handlers_are_stock
+from slabloader.torch_internals import handlers_are_usual
 
 _INTEGERS = {int, *(np.dtype(code).type for code in np.typecodes["AllInteger"])}
 
@@ -42,7 +42,7 @@ def _plan(config: Config, **more: Any) -> Plan:
 def _why_it_shows_samples(config: Config) -> str | None:
     if not config.batched:
         return "the loader makes no batches"
-    if config.recipe.fn is not None or not handlers_are_stock():
+    if config.recipe.fn is not None or not handlers_are_usual():
         return "the program collates its samples itself"
     return None
 

@@ -1,5 +1,8 @@
 """What turns a batch of indices into a batch, in a worker or in the trainer alike."""
 
+import functools
+import os
+import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -10,13 +13,15 @@ from slabloader.datasets.epochs import note_epoch
 from slabloader.errors import WorkerError, is_from_a_handler
 from slabloader.known.calls import Calls
 from slabloader.known.plan import Step
+from slabloader.known.sources import DECODED
 from slabloader.loader.config import Config
 from slabloader.loader.fetch.concurrent import ConcurrentSource
 from slabloader.loader.fetch.dataset_state import DatasetState
 from slabloader.loader.fetch.seeding import seeding_for
 from slabloader.loader.progress import Cursor, Diagnostics, EpochConfig, Outcome, WorkerState
 from slabloader.loader.report import failures
-from slabloader.loader.report.stats import Slowest
+from slabloader.loader.report.profile import Profile
+from slabloader.loader.report.stats import DECODED_BYTES, SAMPLE_BYTES, SIZES_TOLD, Slowest
 from slabloader.loader.sampling.randomness import Snapshot
 from slabloader.loader.sampling.seeds import Place
 from slabloader.slabs.backend import Pool
@@ -40,6 +45,12 @@ class RetryPlan(NamedTuple):
     narrow: bool  # Its samples are to be loaded one at a time, so that the next death names one.
 
 
+def _around(calls: Calls | None, profile: Profile | None) -> Callable[..., Any]:
+    """Returns what takes a function that loads, and its arguments. It holds no fetcher, so threads may."""
+    runs: list[Any] = [each.run for each in (profile, calls) if each is not None]
+    return functools.partial(runs[0], *runs[1:]) if runs else lambda load, *arguments: load(*arguments)
+
+
 class Fetcher:
     """fetch() returns a batch, or else an Outcome, and then `samples` is 0. If it raises, doing() says where.
 
@@ -53,7 +64,6 @@ class Fetcher:
     windows: list[Any] | None = None  # If the next rows are a part of a batch, they are written into these.
     pending: WorkerState | None = None  # It is another process's state, which this one has yet to take over.
     is_known = False  # Only our own code runs, so a batch follows from its indices and the generators.
-    is_planned = False  # A plan stands in for the dataset, so single calls are left alone.
     is_replacement = False  # `pending` is from a worker that died or was retired, and not from a checkpoint.
 
     def __init__(
@@ -71,6 +81,9 @@ class Fetcher:
         self.labels: Any = None
         self._doing: str | None = None
         self._calls = Calls(config.fast_samples, config.cache)
+        self._profile = Profile() if config.profile else None
+        self._around = _around(self._calls, self._profile)
+        self._has_told_size = False
         self._told: dict[str, list[Step]] = {}
         self.seeding, self.dataset_state = seeding_for(config), DatasetState(config, messages.warn)
         self.generators = self.seeding.generators
@@ -103,13 +116,19 @@ class Fetcher:
         return True
 
     def fetch(self, number: int, indices: Any, retry: RetryPlan | None = None) -> Any:
-        if self.is_planned:
-            return self._fetch(number, indices, retry)
+        began = time.perf_counter() if self._config.trace else 0.0
         try:
-            return self._calls.run(self._fetch, number, indices, retry)
+            return self._around(self._fetch, number, indices, retry)
         finally:
             if self._calls.reasons:
                 self._tell_steps("calls", self._calls.steps)
+            if DECODED:
+                self.found().amounts.append((DECODED_BYTES, sum(DECODED.copy())))
+                DECODED.clear()
+            while self._profile is not None and self._profile.seen:
+                self.found().amounts.append(self._profile.seen.popleft())
+            if began:
+                self.found().spans.append((os.getpid(), number, began, time.perf_counter()))
 
     def _fetch(self, number: int, indices: Any, retry: RetryPlan | None) -> Any:
         raise NotImplementedError
@@ -131,7 +150,7 @@ class Fetcher:
 
     def found(self) -> Diagnostics:
         if self.diagnostics is None:
-            self.diagnostics = Diagnostics([], [], [], [], [])
+            self.diagnostics = Diagnostics([], [], [], [], [], [], [])
         return self.diagnostics
 
     def _require_generators(self, wanted: Snapshot) -> None:
@@ -169,6 +188,9 @@ class Fetcher:
         self._tell_steps("collate", recipe.known.steps)
         return self._built(batch, builder, count)
 
+    def _leave_calls_alone(self, does: bool) -> None:
+        self._around = _around(None if does else self._calls, self._profile)
+
     def _tell_steps(self, part: str, steps: list[Step]) -> None:
         if steps != self._told.get(part, []):
             self._told[part] = steps
@@ -177,6 +199,9 @@ class Fetcher:
     def _built(self, batch: Any, builder: Builder | None, count: int) -> Any:
         self.samples = count or 1
         self.is_plain = self._bare and builder is not None and not builder.holds_tensors
+        if not self._has_told_size and builder is not None and builder.nbytes:
+            self._has_told_size = True
+            self.found().amounts.extend([(SAMPLE_BYTES, builder.nbytes / self.samples), (SIZES_TOLD, 1)])
         if builder is not None and builder.fallbacks:
             self.found().fallbacks.extend(builder.fallbacks)
         return batch if self._transform is None else self._transformed(batch)

@@ -85,10 +85,10 @@ class MapFetcher(Fetcher):
         awaits = is_ours and is_async(config.dataset)
         if (awaits or config.concurrency > 1) and self.source is None and not self._reads_batches:
             self.source = ConcurrentSource(
-                config.dataset, config.concurrency, awaits, self._heartbeat, self._calls
+                config.dataset, config.concurrency, awaits, self._heartbeat, self._around
             )
         self._fast.plan()
-        self.is_planned = self._fast.stands_in
+        self._leave_calls_alone(self._fast.stands_in)
         self.is_known = self._fast.is_known and self._transform is None
 
     def start(self, indices: Any, place: Place) -> list[Flight]:

@@ -3,6 +3,7 @@
 import collections
 import copy
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 from slabloader.collate.recipe import WHOLE_BATCH, report_fallback
@@ -10,8 +11,12 @@ from slabloader.datasets.protocols import class_keeps_state, is_told_the_epoch
 from slabloader.introspect.walk import held
 from slabloader.known.plan import Step
 from slabloader.loader.config import Config
+from slabloader.loader.report.profile import PINNING
 
 _KEPT = 10
+# These are keys of Stats.amounts. Those of the profile are pairs of "computing" or "waiting" and a label.
+DECODED_BYTES, SAMPLE_BYTES, SIZES_TOLD = "bytes of JPEG pixels", "bytes of a sample", "sizes told"
+HELPERS_S = "CPU seconds of the workers' other threads"
 
 
 class Slowest:
@@ -55,6 +60,7 @@ class Setup:
     is_ours: bool = False  # The dataset is one of slabloader's.
     keeps_state: bool = False
     has_set_epoch: bool = False
+    caps_threads: bool = False
     has_stock_sampler: bool = True  # Its next epoch can then be guessed.
 
     @classmethod
@@ -79,6 +85,7 @@ class Setup:
             is_ours=kind.__module__.partition(".")[0] == "slabloader",
             keeps_state=class_keeps_state(config.dataset),
             has_set_epoch=has_set_epoch,
+            caps_threads=config.worker_threads is not None,
             has_stock_sampler=has_stock_sampler,
         )
 
@@ -93,6 +100,13 @@ class Stats:
         self.iter_s = self.first_batch_s = 0.0  # The second is a part of wait_s, and the first is not.
         self.cpu_s = self.clock_s = 0.0  # They cover only the batches for which both were read.
         self.slowest = Slowest()
+        self.amounts = collections.defaultdict[Any, float](float)
+        self.pin_s = 0.0
+        self.epoch_samples: int | None = None  # A whole epoch has had so many, over all ranks.
+        # Each observer is called as a next() begins, and with True once an epoch has ended.
+        self.observers: dict[str, Callable[[Stats, bool], None]] = {}
+        self.last_wait = 0.0, 0.0  # The latest batch was asked for and delivered at these times.
+        self.spans: list[tuple[int, int, float, float]] = []  # The observer that traces takes them out.
         self._steps: dict[str, list[Step]] = {}  # These are the latest for each part of the work.
         # This says why this epoch's collate function is a fallback, and how many batches came before.
         self._collate_fn: tuple[str | None, int] = None, 0
@@ -107,9 +121,11 @@ class Stats:
     def add(self, other: "Stats") -> None:
         """Adds the figures of a loader that was made alike."""
         for name, value in vars(other).items():
-            if isinstance(value, int | float):
+            if isinstance(value, int | float) and name != "epoch_samples":
                 setattr(self, name, getattr(self, name) + value)
         self.setup, self._steps = other.setup, self._steps | other._steps
+        self.epoch_samples = other.epoch_samples or self.epoch_samples
+        self.note_amounts(list(other.amounts.items()))
         self.slowest.merge(other.slowest.samples)
         for field, reasons in other._all_fallbacks().items():
             self._fallbacks[field].update(reasons)
@@ -126,6 +142,25 @@ class Stats:
             if not self._fallbacks[field][reason]:
                 report_fallback(field, reason)
             self._fallbacks[field][reason] += 1
+
+    def note_amounts(self, amounts: list[tuple[Any, float]]) -> None:
+        for key, amount in amounts:
+            self.amounts[key] += amount
+
+    def tell_observers(self, is_at_the_end: bool) -> None:
+        for observer in list(self.observers.values()):
+            observer(self, is_at_the_end)
+
+    def profile(self) -> list[dict[str, Any]]:
+        """The largest part comes first."""
+        parts = {key[1]: {"computing_s": 0.0, "waiting_s": 0.0} for key in self.amounts if type(key) is tuple}
+        for label, part in parts.items():
+            part.update({f"{how}_s": self.amounts.get((how, label), 0.0) for how in ("computing", "waiting")})
+        if parts and self.pin_s:
+            parts[PINNING] = {"computing_s": self.pin_s, "waiting_s": 0.0}
+        return [
+            {"name": name, **parts[name]} for name in sorted(parts, key=lambda it: -sum(parts[it].values()))
+        ]
 
     def note_fast_samples(self, news: list[tuple[str, list[Step]]]) -> None:
         self._steps = self._steps | dict(news)
@@ -157,5 +192,6 @@ class Stats:
             "bad_samples": self.bad_samples,
             "fallbacks": {field: dict(reasons) for field, reasons in self._all_fallbacks().items()},
             "fast_samples": [{"name": name, "fast": not why, "reason": why} for name, why in self.steps],
+            "profile": self.profile(),
             "slowest_samples": list(self.slowest.samples),
         }
