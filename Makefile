@@ -20,8 +20,8 @@ PYTHON_oldest ?= 3.10
 PYTHON_newest ?= 3.15
 tests_in = $(patsubst %,tests/$1/test_%.py,$2)
 GVISOR_TESTS ?= tests/faults $(call tests_in,supervisor,worker_children worker_group run status hangs)
-ARM_TESTS ?= tests/collate $(call tests_in,datasets,convert gather images)
-VERSION_TESTS ?= tests/collate tests/test_missing_names.py $(call tests_in,faults,recovery refused_calls) \
+ARM_TESTS ?= tests/collate tests/pixels $(call tests_in,datasets,convert gather images)
+VERSION_TESTS ?= tests/collate tests/pixels tests/known tests/test_missing_names.py $(call tests_in,faults,recovery refused_calls) \
 	$(call tests_in,loader,like_torch contract errors install resume start_methods torch_names torch_wording) \
 	$(call tests_in,datasets,convert gather cache images image_files) $(call tests_in,slabs,plug_in transport) \
 	$(call tests_in,sharing,seeding) $(call tests_in,frameworks,lightning compile)

@@ -14,6 +14,7 @@ nav:
       - reference/collator.md
       - reference/datasets.md
       - reference/frameworks.md
+      - reference/known.md
       - reference/slabloader.md
       - reference/scripts.md
       - reference/slabwatch.md

@@ -11,6 +11,9 @@ import re
 import textwrap
 from pathlib import Path
 
+from slabloader.known.calls import CALLS
+from slabloader.known.registry import COLLATORS, DATASETS, STEPS, TABLES
+
 FOLDER = Path(__file__).parents[1] / "docs" / "reference"
 _WIDTH = 100
 _RULES = {"slabloader": "scripts.md", "slabwatch": "jobs.md"}
@@ -94,7 +97,24 @@ def page(title, *entries):
     return "\n\n".join(parts) + "\n"
 
 
+def known_page():
+    """From the registries. A name that v1 and v2 share stands once."""
+    kinds = {"Datasets": [DATASETS, TABLES], "Steps that are fused": [STEPS], "Collators": [COLLATORS]}
+    found = {kind: [each for registry in kinds[kind] for each in registry.names()] for kind in kinds}
+    found["Single calls"] = [(call.library, call.path) for call in CALLS if call.path != "Image.im"]
+    parts = ["# Known names", "<!-- Written from the registries by `make reference`. -->"]
+    parts.append("[Fast samples](../fast-samples.md) says when each of these is fast.")
+    for kind, entries in found.items():
+        rows = ["| Library | Versions | Names |", "|---|---|---|"]
+        for library in dict.fromkeys(library for library, _ in entries):
+            names = sorted({f"`{name}`" for owner, name in entries if owner == library})
+            rows.append(f"| `{library.name}` | {library.versions} | {', '.join(names)} |")
+        parts += [f"## {kind}", "\n".join(rows)]
+    return "\n\n".join(parts) + "\n"
+
+
 if __name__ == "__main__":
     FOLDER.mkdir(exist_ok=True)
     for name, content in PAGES.items():
         (FOLDER / f"{name}.md").write_text(page(*content))
+    (FOLDER / "known.md").write_text(known_page())

@@ -71,6 +71,10 @@ def test_the_reference_is_what_the_docstrings_say(name):
     assert stored == reference.page(*reference.PAGES[name]), "Run `make reference`."
 
 
+def test_the_known_names_are_those_of_the_registries():
+    assert (reference.FOLDER / "known.md").read_text() == reference.known_page(), "Run `make reference`."
+
+
 def test_the_reference_has_every_public_name():
     modules = slabloader, slabloader.huggingface, slabwatch
     public = {f"{module.__name__}.{name}" for module in modules for name in module.__all__}

@@ -17,12 +17,15 @@ class Library(NamedTuple):
     oldest: tuple[int, ...]
     newest: tuple[int, ...]
 
+    @property
+    def versions(self) -> str:
+        return " to ".join(".".join(map(str, each)) for each in (self.oldest, self.newest))
+
     def require_known_version(self) -> None:
         version = str(getattr(sys.modules[self.name], "__version__", None))
         release = tuple(map(int, re.findall(r"\d+", version)[: len(self.newest)]))
         if not self.oldest <= release <= self.newest:
-            known = " to ".join(".".join(map(str, each)) for each in (self.oldest, self.newest))
-            raise Declined(f"{self.name} is {version}, and this slabloader knows {known}")
+            raise Declined(f"{self.name} is {version}, and this slabloader knows {self.versions}")
 
 
 class Registry(Generic[_Entry]):
@@ -38,6 +41,9 @@ class Registry(Generic[_Entry]):
             return entry
 
         return add
+
+    def names(self) -> list[tuple[Library, str]]:
+        return [(library, name) for name, entries in self._entries.items() for library, _, _ in entries]
 
     def find(self, kind: Any) -> tuple[Library, _Entry] | None:
         """For this very class or function, and not for a subclass or a namesake."""
