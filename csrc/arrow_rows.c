@@ -43,6 +43,14 @@ bool arrow_find(arrow_cell *cell, const arrow_array *array, const arrow_type *ty
     return true;
 }
 
+bool arrow_find_text(arrow_cell *cell, const arrow_array *array, int64_t offsets, int64_t row) {
+    if (row < 0 || row >= array->length || has_null(array, array->offset + row, array->offset + row + 1)) return false;
+    int64_t start = start_of(array, offsets, array->offset + row), stop = start_of(array, offsets, array->offset + row + 1);
+    if (start < 0 || stop < start || stop > start_of(array, offsets, array->offset + array->length)) return false;
+    *cell = (arrow_cell){array->buffers[2], start, stop - start, 1};
+    return true;
+}
+
 uint8_t *arrow_copy(uint8_t *dst, const arrow_cell *cell, const arrow_type *type) {
     int64_t size = type->item_bytes;
     if (size && cell->count) memcpy(dst, cell->values + cell->start * size, cell->count * size);

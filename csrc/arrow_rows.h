@@ -30,6 +30,9 @@ typedef struct {
  * False for a null, for inner lists that are empty or uneven, and for offsets that lead outside the array. */
 bool arrow_find(arrow_cell *cell, const arrow_array *array, const arrow_type *type, int64_t row, int64_t *sizes);
 
+/* For a column of text, whose offsets are of this kind. Its bytes are `count` from `start`. False as above. */
+bool arrow_find_text(arrow_cell *cell, const arrow_array *array, int64_t offsets, int64_t row);
+
 /* Returns the end of what it wrote. A boolean becomes a byte. */
 uint8_t *arrow_copy(uint8_t *dst, const arrow_cell *cell, const arrow_type *type);
 

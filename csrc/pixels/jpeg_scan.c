@@ -14,10 +14,10 @@ static size_t two_bytes(const uint8_t *at) { return at[0] << 8 | at[1]; }
 
 /* Damage inside a scan is only ever a warning, which Pillow ignores. It raises if the data ends early, or
  * at a marker that it cannot parse. We would see neither below our last line, so we look for both here. */
-static bool reaches_the_end(const uint8_t *at, const uint8_t *end) {
+static bool reaches_the_end(jpeg_file *file, const uint8_t *at, const uint8_t *end) {
     for (int restarts = 0; (at = memchr(at, 0xFF, end - at)) && end - at >= 2; at += 2) {
         if (at[1] == RESTART_0 + restarts) restarts = (restarts + 1) % 8;
-        else if (at[1] != STUFFED) return at[1] == END_OF_IMAGE;
+        else if (at[1] != STUFFED) return file->has_a_tail = end - at > 2, at[1] == END_OF_IMAGE;
     }
     return false;
 }
@@ -53,7 +53,7 @@ bool jpeg_scan(jpeg_file *file, const uint8_t *data, size_t size) {
             file->can_crop &= !is_progressive;
             if (!file->channels || !length) return false;
             /* The library reads all scans of a progressive file before it delivers a line. */
-            return is_progressive || (body[0] == file->channels && reaches_the_end(at, end));
+            return is_progressive || (body[0] == file->channels && reaches_the_end(file, at, end));
         } else if (kind == BASELINE || kind == EXTENDED || kind == PROGRESSIVE) {
             if (!read_frame(file, body, length)) return false;
             is_progressive = kind == PROGRESSIVE;

@@ -10,6 +10,7 @@ typedef struct {
     int64_t height, width, channels;
     bool can_crop;     /* It has one scan and a usual subsampling, so the library may skip what is outside a box. */
     bool has_metadata; /* It has segments that Pillow parses, and may raise or warn about. */
+    bool has_a_tail;   /* Bytes follow the end of its one scan. */
 } jpeg_file;
 
 /* False for all but a grey or three-channel JPEG of 8 bits with Huffman codes and a tidy header.

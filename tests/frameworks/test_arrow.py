@@ -49,6 +49,7 @@ def random_column(rng, hub):
             (hub.Array3D((None, 1, 2), dtype), lambda: lists(rng.randint(1, 3), 1, 2)),
             (hub.ClassLabel(3), lambda: rng.randrange(3)),
             (hub.Value("string"), lambda: "é" * rng.randrange(3)),
+            (hub.Value("large_string"), lambda: "a\0" * rng.randrange(3)),
             ({"inner": value}, lambda: {"inner": number()}),
         ]
     )
@@ -121,7 +122,7 @@ def test_any_collator_gets_the_librarys_rows(hub, unchecked, tmp_path):
             )
             assert described(ours[0]) == described(theirs[0]), seed
         fast += ours[2].stats()["fast_samples"][0]["fast"]
-    assert fast > 250
+    assert fast > 200
 
 
 def random_text(rng, hub):
@@ -216,14 +217,39 @@ def test_an_odd_index_gets_what_the_library_gives(sentences, shuffled, index):
 def test_offsets_that_lead_outside_a_damaged_table_are_not_followed():
     import pyarrow as pa
 
-    from slabloader.known.backend import ColumnReader
+    from slabloader.known.backend import Chunks, ColumnReader
 
     offsets = np.array([0, 2, 3, 4], np.int32)
     column = pa.ListArray.from_arrays(pa.array(offsets), pa.array([1, 2, 3, 4]))
+    chunks, reader = (
+        Chunks([pa.record_batch({"a": column})], 1).exported([0]),
+        ColumnReader(0, [-4], np.int64),
+    )
     for damage in (1 << 30, -1, 1):
         offsets[2] = damage
-        reader = ColumnReader(lambda _: column, [-4], np.int64)
-        assert reader.read([0], [1]) is None and reader.read([0], [0])[0].tolist() == [1, 2]
+        assert reader.read(chunks, [1]) is None and reader.read(chunks, [0])[0].tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("on_error", ["raise", "skip"])
+def test_text_that_is_no_utf8_is_a_bad_sample(hub, on_error):
+    import pyarrow as pa
+
+    table = hub.Dataset(pa.table({"text": pa.array([b"a", b"\xff", b"c"]).view(pa.string()), "n": [0, 1, 2]}))
+    loader = slabloader.DataLoader(table, 3, on_error=on_error)
+    if on_error == "skip":
+        assert [batch["text"] for batch in loader] == [["a", "c"]]
+    else:
+        with pytest.raises(UnicodeDecodeError):
+            list(loader)
+
+
+def test_long_rows_and_other_columns_are_left_to_the_library(hub):
+    for data, words in (
+        ({"a": [[0.5] * 5000] * 4}, "too long"),
+        ({"a": [{"b": 1}] * 4, "n": [1] * 4}, "'a' is not"),
+    ):
+        loader = slabloader.DataLoader(hub.Dataset.from_dict(data).with_format("torch"), 2, collate_fn=list)
+        assert len(list(loader)) == 2 and words in loader.stats()["fast_samples"][0]["reason"]
 
 
 def test_a_start_takes_no_memory_that_grows_with_the_table(hub):

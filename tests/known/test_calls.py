@@ -1,6 +1,7 @@
 """A dataset that calls Pillow by itself sees what it sees under torch's loader, whatever it does."""
 
 import copy
+import inspect
 import io
 import pickle
 import random
@@ -16,12 +17,20 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 import slabloader
 from slabloader.pixels.deferred import Picture
 
-STOCK = [dict(vars(owner)) for owner in (Image.Image, JpegImagePlugin.JpegImageFile, ImageEnhance.Contrast)]
+
+def pillows_code():
+    members = [dict(vars(owner)) for owner in (Image.Image, JpegImagePlugin.JpegImageFile)]
+    return members, [
+        (each.__code__, each.__kwdefaults__, dict(vars(each))) for each in (Image.blend, Image.Image.crop)
+    ]
+
+
+STOCK = pillows_code()
 
 
 def encoded(rng, **options):
     coarse = np.random.default_rng(rng.getrandbits(32)).integers(0, 256, (20, 20, 3), np.uint8)
-    image, file = Image.fromarray(coarse).resize((rng.randint(50, 90), rng.randint(50, 90))), io.BytesIO()
+    image, file = Image.fromarray(coarse).resize((rng.randint(96, 120), rng.randint(96, 120))), io.BytesIO()
     image.convert(options.pop("mode", "RGB")).save(file, options.pop("format", "JPEG"), **options)
     return file.getvalue()
 
@@ -30,6 +39,7 @@ def random_file(rng):
     (exif := Image.Exif())[0x112] = rng.randint(1, 8)
     kinds = [{"subsampling": rng.randrange(3)}] * 5 + [{"mode": "L"}, {"exif": exif}, {"progressive": True}]
     data = bytearray(encoded(rng, **rng.choice([*kinds, {"mode": "CMYK"}, {"format": "PNG"}])))
+    data += bytes(70_000) + b"\xff\xd9" if rng.random() < 0.03 else b""
     if (luck := rng.random()) < 0.15:
         data[rng.randrange(len(data) if luck < 0.07 else 620)] = rng.randrange(256)
     return bytes(data[: rng.randrange(len(data))] if luck > 0.96 else data)
@@ -90,7 +100,7 @@ ACTIONS = [
     )(i),
     lambda r, i: r.choice(i.split()),
     lambda r, i: i.convert(r.choice(["RGBA", "P", "F", "HSV"])),
-    lambda r, i: i.point(r.choice([lambda v: v // 2, [300] * 768, [1.5] * 256])),
+    lambda r, i: i.point(r.choice([lambda v: v // 2, [300] * 768, [torch.tensor(1)] * 768, [1.5] * 256])),
     lambda r, i: ImageChops.add(i, i),
     shifted_hue,
     loaded,
@@ -104,7 +114,7 @@ ACTIONS = [
     lambda r, i: i.close() if r.random() < 0.3 else i.__exit__(),
     lambda r, i: (i.getpixel((0, 0)), i.getbbox(), i.getextrema(), i.im.size),
     lambda r, i: (i.histogram(), ImageStat.Stat(i).mean, i == i.copy()),
-    lambda r, i: (np.asarray(i).flags.writeable, np.asarray(i).shape, np.array(i).tobytes()),
+    lambda r, i: (np.asarray(i).flags.writeable, np.asarray(i).shape, np.array(i, np.uint8).tobytes()),
     lambda r, i: (type(i), i.format, bool(i.readonly), sorted(vars(i)), getattr(i, "fp", None) is None),
 ]
 
@@ -194,9 +204,7 @@ def test_wherever_the_loader_loads_and_nowhere_else(options):
     with slabloader.DataLoader(dataset, 2, collate_fn=list, **options) as loader:
         assert all_of(loader) == [True] * 4 and steps_of(loader)["JPEG decoding"] is None
     assert not dataset[0]
-    assert [
-        dict(vars(owner)) for owner in (Image.Image, JpegImagePlugin.JpegImageFile, ImageEnhance.Contrast)
-    ] == STOCK
+    assert pillows_code() == STOCK
     assert all_of(slabloader.DataLoader(dataset, 2, collate_fn=list, fast_samples=False)) == [False] * 4
 
 
@@ -267,7 +275,7 @@ def test_an_interrupt_leaves_nothing_in_place():
 
     with pytest.raises(KeyboardInterrupt):
         list(slabloader.DataLoader(Doing(interrupted)))
-    assert dict(vars(Image.Image)) == STOCK[0] and seen(kept[0]) == Doing(seen)[0]
+    assert pillows_code() == STOCK and seen(kept[0]) == Doing(seen)[0]
 
 
 def test_a_file_that_is_opened_by_name_is_closed_and_may_then_change(tmp_path):
@@ -283,7 +291,7 @@ def test_a_file_that_is_opened_by_name_is_closed_and_may_then_change(tmp_path):
 
 def test_several_crops_of_an_image_decode_it_once(monkeypatch):
     def crops(image):
-        source = image._im._source
+        source = image._im.held
         tiles = [image.crop((at, at, at + 9, at + 9)).tobytes() for at in range(3)]
         return source._is_shared, source._whole is not None, len(set(tiles))
 
@@ -295,3 +303,35 @@ def test_verify_raises_at_a_difference(monkeypatch):
     monkeypatch.setattr(Picture, "flipped", lambda self, flip: self)
     with pytest.raises(ValueError, match=r"Our Image\.transpose differs"):
         list(slabloader.DataLoader(Doing(ImageOps.mirror), collate_fn=list, fast_samples="verify"))
+
+
+def test_a_function_stays_the_one_that_pickle_and_inspect_know():
+    functions = Image.blend, Image.Image.convert
+
+    def look(_):
+        return [(pickle.dumps(each), inspect.signature(each), inspect.getsource(each)) for each in functions]
+
+    assert all_of(slabloader.DataLoader(Doing(look, 1), collate_fn=list)) == [look(None)]
+
+
+def test_small_parts_of_large_images_do_not_keep_those_alive():
+    file, kept, held = io.BytesIO(), [], []
+    Image.new("RGB", (2000, 1500)).save(file, "JPEG", progressive=True)
+
+    def keep(_):
+        kept.append(Image.open(io.BytesIO(file.getvalue())).convert("RGB").resize((9, 9)))
+        held.append(sum(map(is_deferred, kept)))
+
+    all_of(slabloader.DataLoader(Doing(keep, 12), 12, collate_fn=list))
+    assert 0 < max(held) * 9e6 < 50e6
+
+
+def test_copies_of_an_image_share_one_decoding():
+    def copies(image):
+        source, drawn = image._im.held, [image.copy() for _ in range(3)]
+        decoded = [
+            (each.putpixel((at, 0), (1, 2, 3)), source.in_pillow())[1] for at, each in enumerate(drawn)
+        ]
+        return len(set(map(id, decoded))), len({each.tobytes() for each in (image, *drawn)})
+
+    assert all_of(slabloader.DataLoader(Doing(copies, 1), collate_fn=list)) == [(1, 4)]

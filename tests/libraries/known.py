@@ -18,12 +18,14 @@ def picture(rng, height, width):
     return Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC)
 
 
-def write_folder(root, count=12):
+def write_folder(root, count=12, scale=1):
     rng = np.random.default_rng(0)
     for at in range(count):
         (root / f"c{at % 3}").mkdir(exist_ok=True)
         size = (20, 110) if at == 5 else (95, 21) if at == 7 else rng.integers(30, 70, 2).tolist()
-        picture(rng, *size).save(root / f"c{at % 3}/{at:02}.jpg", subsampling=at % 3)
+        picture(rng, *(side * scale for side in size)).save(
+            root / f"c{at % 3}/{at:02}.jpg", subsampling=at % 3
+        )
     return root
 
 

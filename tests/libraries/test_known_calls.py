@@ -1,6 +1,7 @@
 """Hand-written datasets and real augmentations give torch's bytes, strides and draws."""
 
 import gc
+import pickle
 import random
 import weakref
 
@@ -17,7 +18,13 @@ from tests.libraries import known
 from tests.libraries.known import MEAN, STD, as_seen, compared, epoch, reasons, usual
 from tests.libraries.test_known_chains import chain
 
-folder, one_thread = known.folder, known.one_thread
+one_thread = known.one_thread
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Smaller pictures would be decoded at once."""
+    return known.write_folder(tmp_path_factory.mktemp("folder"), scale=3)
 
 
 class Listed:
@@ -170,3 +177,32 @@ def test_the_cache_serves_a_hand_written_dataset(folder):
         )
     finally:
         slabloader.uninstall()
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+def test_torchvisions_functions_can_be_pickled_and_scripted_while_a_batch_loads(folder):
+    def look(picture):
+        tensor = pickle.loads(pickle.dumps(steps))(picture)
+        return torch.jit.script(v1.Normalize(MEAN, STD))(tensor)
+
+    steps = v1.Compose([v1.Resize((9, 9)), functional.to_tensor])
+    assert epoch(loader := slabloader.DataLoader(Listed(folder, look, repeats=1), 6))[0][0][0] is torch.Tensor
+    assert reasons(loader)["to_tensor"] is None
+
+
+def test_threads_that_load_at_once_never_get_the_same_numbers(folder):
+    transform = create_transform(24, is_training=True, color_jitter=None)
+    dataset = Listed(folder, lambda picture: (transform(picture), random.random())[1], repeats=30)
+    drawn = torch.cat(list(slabloader.DataLoader(dataset, 8, concurrency=4))).tolist()
+    assert len(set(drawn)) == len(drawn)
+
+
+def test_pillows_limit_on_a_crop_holds_in_a_run(folder, monkeypatch):
+    def limited(picture):
+        with monkeypatch.context() as patch:
+            patch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
+            return transform(picture)
+
+    transform = usual(v1)
+    compared(Listed(folder, transform))
+    assert set(epoch(slabloader.DataLoader(Listed(folder, limited), 4))[0]) == {Image.DecompressionBombError}

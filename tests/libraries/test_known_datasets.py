@@ -223,7 +223,7 @@ def test_install_and_the_closing_report(folder, installed):
         in text
     )
     assert "Not fast: ImageFolder, because its step ColorJitter must run for each sample" in text
-    assert re.search("Fast: JPEG decoding, .*, ColorJitter, ", text)
+    assert re.search("Fast: .*ToTensor", text.partition("must run for each sample")[2])
     installed(fast_samples=False)
     epoch(loaders[0])
     assert "switched off" in slabloader.report()[-2]["fast_samples"][0]["reason"]

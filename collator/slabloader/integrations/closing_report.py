@@ -24,7 +24,8 @@ def closing_report(records: list[Record], command: Command | None = None, chosen
     """Loaders that one line made alike, as a script may in every epoch, are summed into one entry."""
     groups = collections.defaultdict(list)
     for record in records:
-        groups[record.name, record.loader, record.dataset, record.reason, record.stats.setup].append(record)
+        how = record.reason, record.stats.setup, *record.stats.steps[:1]
+        groups[record.name, record.loader, record.dataset, how].append(record)
     by_waiting = sorted(groups, key=lambda key: -sum(each.stats.wait_s for each in groups[key]))
     shown, machine, lines = set(by_waiting[:_MOST_SHOWN]), Machine.here(), list[str]()
     for key in filter(shown.__contains__, groups):

@@ -1,7 +1,8 @@
 """What we know of Hugging Face's `datasets`: which values its formats make of an Arrow table's numbers.
 
-Columns of numbers, and of lists and arrays of them, are read from their buffers. The library reads every
-other column, and any column in which this batch has a null.
+Columns of text, of numbers, and of lists and arrays of numbers are read from their buffers. Most of the
+library's time goes to gathering the rows, whichever columns it is asked for. So a table with any other column
+is left to it, and so is a batch that has a null.
 """
 
 import sys
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from slabloader.known.backend import MOST_DEPTH, ColumnReader
+from slabloader.known.backend import MOST_DEPTH, Chunks, ColumnReader, read_text
 from slabloader.known.columns import Column, Columns, Form
 from slabloader.known.guard import Guard, code_of
 from slabloader.known.plan import Declined, Indices, Needs, Plan
@@ -22,6 +23,8 @@ from slabloader.torch_internals import why_torch_is_not_plain
 DATASETS = Library("datasets", (3, 0), (5, 2))
 _FORMS: dict[str | None, Form] = {None: "python", "torch": "torch", "numpy": "numpy"}
 _OFFSETS_32, _OFFSETS_64 = -4, -8  # as in arrow_rows.h
+_TEXTS = {"string": _OFFSETS_32, "large_string": _OFFSETS_64}
+_LONGEST_CELLS = 8 << 10  # The library makes a tensor or an array of a row of more bytes with fewer copies.
 _NUMBERS = {name: name for name in ("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32")}
 _NUMBERS |= {"float": "float32", "double": "float64"}
 
@@ -30,18 +33,27 @@ class _Chunks:
     """The record batches of one of the library's tables, which it has listed when it opened that."""
 
     def __init__(self, table: Any, guard: Guard) -> None:
-        self._batches, self._starts = guard.attribute(table, "_batches"), guard.attribute(table, "_offsets")
-        self.schema = guard.attribute(table, "_schema")
+        batches, self._starts = guard.attribute(table, "_batches"), guard.attribute(table, "_offsets")
+        self.schema, self._count = guard.attribute(table, "_schema"), len(batches)
+        self._chunks = Chunks(batches, len(self.schema))
 
-    def reader(self, position: int, levels: list[int], dtype: Any) -> "ColumnReader":
-        batches = self._batches
-        return ColumnReader(lambda chunk: batches[chunk].column(position), levels, dtype)
-
-    def locate(self, rows: Indices) -> tuple[list[int], list[int]]:
+    def locate(self, rows: Indices) -> tuple[list[Any], list[int]]:
+        """The chunk of each row, and its place in that."""
         chunks = self._starts.searchsorted(rows, "right") - 1
-        if min(numbers := chunks.tolist()) < 0 or max(numbers) >= len(self._batches):
+        if min(numbers := chunks.tolist()) < 0 or max(numbers) >= self._count:
             raise Declined("the index is for the dataset to judge")
-        return numbers, (rows - self._starts[chunks]).tolist()
+        return self._chunks.exported(numbers), (rows - self._starts[chunks]).tolist()
+
+
+class _Text(NamedTuple):
+    position: int
+    offsets: int
+
+    def read(self, chunks: list[Any], rows: list[int], form: Form) -> list[Any] | None:
+        texts = read_text(chunks, rows, self.position, self.offsets)
+        if texts is None or form == "python":
+            return texts
+        return list(np.array(texts)) if form == "numpy" else np.array(texts).tolist()  # That drops last NULs.
 
 
 class _Numbers(NamedTuple):
@@ -50,7 +62,7 @@ class _Numbers(NamedTuple):
     shape: tuple[int | None, ...] | None  # that an Array2D or the like has declared
     is_borrowed: bool  # Uneven rows are read-only views of the table in the library too.
 
-    def read(self, chunks: list[int], rows: list[int], form: Form) -> Column | None:
+    def read(self, chunks: list[Any], rows: list[int], form: Form) -> Column | None:
         if (found := self.reader.read(chunks, rows)) is None:
             return None
         values, lengths = found
@@ -66,8 +78,10 @@ class _Numbers(NamedTuple):
         return column
 
 
-def _numbers(chunks: _Chunks, position: int, form: Form) -> _Numbers | None:
-    arrow, kind, levels, shape = sys.modules["pyarrow"], chunks.schema.types[position], [], None
+def _reader(position: int, kind: Any, form: Form) -> _Numbers | _Text | None:
+    if str(kind) in _TEXTS:
+        return _Text(position, _TEXTS[str(kind)])
+    arrow, levels, shape = sys.modules["pyarrow"], [], None
     if isinstance(kind, sys.modules["datasets.features.features"]._ArrayXDExtensionType):
         kind, shape = kind.storage_type, tuple(kind.shape)
     lists = {arrow.ListType: _OFFSETS_32, arrow.LargeListType: _OFFSETS_64}
@@ -79,30 +93,24 @@ def _numbers(chunks: _Chunks, position: int, form: Form) -> _Numbers | None:
     stored = np.dtype(_NUMBERS[str(kind)])
     dtype = {"b": np.bool_, "f": np.float64 if form == "python" else np.float32}.get(stored.kind, np.int64)
     is_borrowed = form == "numpy" and len(levels) == 1 and stored == dtype and stored.kind != "b"
-    return _Numbers(chunks.reader(position, levels, stored), dtype, shape, is_borrowed)
+    return _Numbers(ColumnReader(position, levels, stored), dtype, shape, is_borrowed)
 
 
 class TableBatch:
     """Stands for the list that `__getitems__` gives, until it is known who collates it."""
 
-    def __init__(self, table: "Table", rows: Indices, numbers: dict[str, Column]) -> None:
-        self._table, self._rows, self._numbers = table, rows, numbers
-        # Text is read only if it is wanted. The rest can raise, and must do so as a part of loading.
-        self._others = table.in_library(rows, [each for each in table.others if each not in numbers])
+    def __init__(self, cells: dict[str, Column | list[Any]], count: int) -> None:
+        self.cells, self._count = cells, count
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return self._count
 
     def columns(self) -> Columns:
-        if self._others:
-            raise Declined(f"its column {next(iter(self._others))!r} is not made of numbers or text")
-        return {name: self._numbers.get(name) for name in self._table.forms}
+        return {name: each if isinstance(each, Column) else None for name, each in self.cells.items()}
 
     def samples(self) -> list[dict[str, Any]]:
-        cells = {name: column.cells() for name, column in self._numbers.items()} | self._others
-        cells |= self._table.in_library(self._rows, [name for name in self._table.forms if name not in cells])
-        rows = zip(*(cells[name] for name in self._table.forms), strict=True)
-        return [dict(zip(self._table.forms, row, strict=True)) for row in rows]
+        columns = (each.cells() if isinstance(each, Column) else each for each in self.cells.values())
+        return [dict(zip(self.cells, row, strict=True)) for row in zip(*columns, strict=True)]
 
 
 class Table(Plan):
@@ -112,31 +120,29 @@ class Table(Plan):
         self._guard = guard = Guard()
         dataset, self._subsets = inside_subsets(dataset, guard)
         super().__init__([(type(dataset).__name__, None)])
-        self._dataset, self._verifies = dataset, needs.verifies
-        self._format = _guard_code(dataset, base, guard)
+        self._dataset, self._needs = dataset, needs
+        form = _FORMS[_guard_code(dataset, base, guard)]
         self._chunks = _Chunks(guard.attribute(dataset, "_data"), guard)
-        self.forms = dict(_shown(dataset, self._chunks.schema.names, _FORMS[self._format], guard))
+        names, kinds = self._chunks.schema.names, self._chunks.schema.types
         features = guard.attribute(guard.attribute(dataset, "_info"), "features")
         guard.contents(decoded := features._column_requires_decoding)
-        self._numbers, self.others = {}, []  # The second lists all that are not text.
-        for position, (name, kind) in enumerate(
-            zip(self._chunks.schema.names, self._chunks.schema.types, strict=True)
-        ):
-            if name in self.forms and (decoded[name] or str(kind) not in ("string", "large_string")):
-                self.others.append(name)
-                if not decoded[name] and (numbers := _numbers(self._chunks, position, self.forms[name])):
-                    self._numbers[name] = numbers
-        if not self._numbers:
-            raise Declined("it has no column of numbers")
+        positions, self._readers = {name: at for at, name in enumerate(names)}, []
+        for name, its_form in _shown(dataset, names, form, guard):
+            reader = None if decoded[name] else _reader(positions[name], kinds[positions[name]], its_form)
+            if reader is None:
+                raise Declined(f"its column {name!r} is not made of numbers or text")
+            self._readers.append((name, its_form, reader))
+        if not self._readers:
+            raise Declined("it shows no column")
         self._mapping = None
         if (indices := guard.attribute(dataset, "_indices")) is not None:
-            chunks = _Chunks(indices, guard)
-            if (kind := str(chunks.schema.types[0])) not in ("uint64", "int64"):
+            self._mapping = _Chunks(indices, guard)
+            if (kind := str(self._mapping.schema.types[0])) not in ("uint64", "int64"):
                 raise Declined(f"its indices are {kind}")
-            self._mapping = chunks, chunks.reader(0, [], np.int64)
         if reason := guard.result(why_torch_is_not_plain):
             raise Declined(reason)
-        self._kind = tuple(map(str, self._chunks.schema.types)), tuple(self.forms.items())
+        self._kind = hash((*map(str, kinds), *(each[:2] for each in self._readers)))
+        self._has_tensors = form != "python"
 
     def holds(self) -> bool:
         return self._guard.holds()
@@ -144,39 +150,27 @@ class Table(Plan):
     def items(self, indices: Indices) -> TableBatch:
         rows = stored = through(self._subsets, indices)
         if self._mapping is not None:
-            chunks, reader = self._mapping
-            if (found := reader.read(*chunks.locate(rows))) is None:
+            if (found := ColumnReader(0, [], np.int64).read(*self._mapping.locate(rows))) is None:
                 raise Declined("one of its indices is null")
             stored = found[0]
-        where, numbers = self._chunks.locate(stored), {}
-        for name, each in self._numbers.items():
-            if (column := each.read(*where, self.forms[name])) is not None:
-                numbers[name] = column
-        kinds = [
-            (name, form == "python" or numbers[name].rectangle() is None)
-            for name, form in self.forms.items()
-            if name in numbers
-        ]
+        where, cells = self._chunks.locate(stored), dict[str, Column | list[Any]]()
+        for name, form, reader in self._readers:
+            if (column := reader.read(*where, form)) is None:
+                raise Declined("the batch has a null, or uneven inner lists")
+            cells[name] = column
+        batch, kind = TableBatch(cells, len(rows)), [self._kind]
+        if self._has_tensors:
+            numbers = list(filter(None, batch.columns().values()))
+            kind += (each.rectangle() is None for each in numbers)
+            is_long = any(each.values.nbytes > _LONGEST_CELLS * len(rows) for each in numbers)
+            if is_long and not self._needs.takes_columns:
+                self.has_items, self.steps = False, [(self.steps[0][0], "its rows are too long to gain")]
 
         def agrees() -> bool:
-            theirs = self.in_library(rows, list(numbers))
-            return all(is_same(column.cells(), theirs[name]) for name, column in numbers.items())
+            return is_same(batch.samples(), self._dataset.__getitems__(rows.tolist()))
 
-        confirm((self._kind, *kinds), agrees, "the dataset", self._verifies)
-        return TableBatch(self, rows, numbers)
-
-    def in_library(self, rows: Indices, names: list[str]) -> dict[str, list[Any]]:
-        """The cells of these columns. What the library makes of one does not depend on the others."""
-        cells: dict[str, list[Any]] = {}
-        for form in {self.forms[name] for name in names}:
-            batch = self._dataset._getitem(
-                rows.tolist(),
-                format_type=None if form == "python" else form,
-                format_columns=[name for name in names if self.forms[name] == form],
-                output_all_columns=False,
-            )
-            cells |= {name: [column[row] for row in range(len(rows))] for name, column in batch.items()}
-        return cells
+        confirm(tuple(kind), agrees, "the dataset", self._needs.verifies)
+        return batch
 
 
 def _guard_code(dataset: Any, base: type, guard: Guard) -> str | None:
@@ -193,6 +187,10 @@ def _guard_code(dataset: Any, base: type, guard: Guard) -> str | None:
         raise Declined(f"its format has the argument {next(iter(arguments))!r}")
     formatter = guard.item(sys.modules["datasets.formatting"]._FORMAT_TYPES, form)
     guard.include(code_of(formatter, "format_batch"))
+    formatting = sys.modules["datasets.formatting.formatting"]
+    for name in ("PythonArrowExtractor", "NumpyArrowExtractor"):
+        guard.include(code_of(guard.name_in(formatting, name), "extract_batch"))
+    guard.include(code_of(guard.name_in(formatting, "PythonFeaturesDecoder"), "decode_batch"))
     return form
 
 
@@ -202,6 +200,7 @@ def _shown(dataset: Any, names: list[str], form: Form, guard: Guard) -> Iterator
         raise Declined("two of its columns have one name")
     chosen = guard.attribute(dataset, "_format_columns")
     guard.contents(chosen or ())
+    chosen = None if chosen is None else set(chosen)
     yield from ((name, form) for name in names if chosen is None or name in chosen)
     if guard.attribute(dataset, "_output_all_columns") and chosen is not None:
         yield from ((name, "python") for name in names if name not in chosen)

@@ -6,9 +6,12 @@ deferred gets them. So outside a loader there is nothing of ours to see, and not
 """
 
 import functools
+import operator
 import os
 import sys
 import threading
+import time
+import types
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -27,6 +30,8 @@ _Result = TypeVar("_Result")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _LONGEST_PAUSE = 255  # batches
 _MOST_STEPS = 64
+_MOST_HELD_BYTES, _MOST_DEFERRED = 32 << 20, 256
+_BRIEF_S, _FEW_HITS = 0.0005, 4  # So few calls in so brief a batch do not pay for putting ours in.
 
 
 class Call(NamedTuple):
@@ -47,6 +52,17 @@ class Scope:
 
     def __init__(self, calls: "Calls", deferred: list["weakref.ref[Any]"]) -> None:
         self.calls, self.deferred, self.is_on, self.hits = calls, deferred, True, 0
+        self.has_decoded = self.is_orphan = False
+
+    def make_room(self) -> None:
+        """A small crop keeps all of its source, so a program that keeps many must not run out of memory."""
+        images = [image for reference in self.deferred if (image := reference()) is not None]
+        images = [image for image in images if type(image._im) is Picture]
+        held = {id(source := image._im.held): source.nbytes for image in images}
+        if len(images) > _MOST_DEFERRED or sum(held.values()) > _MOST_HELD_BYTES:
+            while images:
+                settle(images.pop())
+        self.deferred[:] = map(weakref.ref, images)
 
     def note(self, name: str, reason: str | None) -> None:
         """What has been fast once counts as fast."""
@@ -80,16 +96,16 @@ def call(
     """
 
     def add(fast: _Function) -> _Function:
-        replace = functools.partial(_replacement, fast, path, shown)
+        replace = functools.partial(replacement, fast, path, shown)
         CALLS.append(Call(library, module, path, replace, depends_on))
         return fast
 
     return add
 
 
-def _replacement(fast: Callable[..., Any], path: str, shown: str | None, stock: Any) -> Any:
+def replacement(fast: Callable[..., Any], path: str, shown: str | None, stock: Any) -> Any:
     @functools.wraps(stock)
-    def replacement(*arguments: Any, **keywords: Any) -> Any:
+    def replaced(*arguments: Any, **keywords: Any) -> Any:
         scope = _scopes.get(threading.get_ident())
         if scope is None or not scope.is_on:
             return stock(*arguments, **keywords)
@@ -116,7 +132,7 @@ def _replacement(fast: Callable[..., Any], path: str, shown: str | None, stock: 
             require_same(twin_of(result), theirs, path, scope)
         return result
 
-    return replacement
+    return replaced
 
 
 def twin_of(value: Any) -> Any:
@@ -139,18 +155,68 @@ def require_same(ours: Any, theirs: Any, what: str, scope: Scope) -> None:
         )
 
 
-class _Site(NamedTuple):
-    owner: Any
-    name: str
-    stored: Any  # what the owner itself holds, which is ABSENT for a method that it inherits
-    ours: Any
+def _trampoline(*arguments: Any, _slabloader: Any, **keywords: Any) -> Any:
+    return _slabloader(*arguments, **keywords)
+
+
+class _InFunction:
+    """Ours runs inside the library's function, which so stays what `pickle` and the program know it as.
+
+    Its `__wrapped__` is a copy with its own code, where `inspect` and TorchScript then find the source.
+    """
+
+    def __init__(self, function: types.FunctionType, replace: Callable[[Any], Any], guard: Guard) -> None:
+        self._function, self._code, self._defaults = function, function.__code__, function.__kwdefaults__
+        if function.__closure__ or "__wrapped__" in vars(function):
+            raise Declined(f"{function.__qualname__} has been replaced")
+        guard.result(functools.partial(_parts_of, function))
+        stock = types.FunctionType(self._code, function.__globals__, None, function.__defaults__)
+        stock.__kwdefaults__ = self._defaults
+        del functools.update_wrapper(stock, function).__wrapped__
+        self._stock, self._ours = stock, (self._defaults or {}) | {"_slabloader": replace(stock)}
+
+    def put_in(self) -> None:
+        function: Any = self._function
+        function.__wrapped__, function.__kwdefaults__, function.__code__ = (
+            self._stock,
+            self._ours,
+            _trampoline.__code__,
+        )
+
+    def take_out(self) -> None:
+        if self._function.__code__ is _trampoline.__code__:
+            self._function.__code__ = self._code
+        self._function.__kwdefaults__ = self._defaults
+        vars(self._function).pop("__wrapped__", None)
+
+
+_parts_of = operator.attrgetter("__code__", "__defaults__")
+
+
+class _InClass:
+    """For a property, and for a method that the class only inherits."""
+
+    def __init__(self, owner: type, name: str, ours: Any) -> None:
+        self._owner, self._name, self._ours, self._stored = owner, name, ours, vars(owner).get(name, ABSENT)
+
+    def put_in(self) -> None:
+        setattr(self._owner, self._name, self._ours)
+
+    def take_out(self) -> None:
+        """One that the program has replaced meanwhile stays the program's."""
+        if vars(self._owner).get(self._name) is not self._ours:
+            return
+        if self._stored is ABSENT:
+            delattr(self._owner, self._name)
+        else:
+            setattr(self._owner, self._name, self._stored)
 
 
 class _Sites:
     """The calls that can be replaced, as long as the guard holds. `refusal` says why none can."""
 
     def __init__(self) -> None:
-        self.guard, self.all, self.refusal = Guard(), list[_Site](), None
+        self.guard, self.all, self.refusal = Guard(), list[_InFunction | _InClass](), None
         for each in CALLS:
             try:
                 if self.guard.item(sys.modules, each.module) is not ABSENT:
@@ -162,7 +228,7 @@ class _Sites:
                     self.all, self.refusal = [], str(error)
                     return
 
-    def _site(self, call: Call) -> _Site:
+    def _site(self, call: Call) -> _InFunction | _InClass:
         call.library.require_known_version()
         if call.depends_on is not None:
             call.depends_on(self.guard)
@@ -172,17 +238,9 @@ class _Sites:
             stock = member(owner, name)
         else:
             self.guard.function(stock := self.guard.name_in(owner, name))
-        return _Site(owner, name, vars(owner).get(name, ABSENT), call.replace(stock))
-
-    def put_in(self) -> None:
-        for owner, name, _, ours in self.all:
-            setattr(owner, name, ours)
-
-    def take_out(self) -> None:
-        """One that the program has replaced meanwhile stays the program's."""
-        for owner, name, stored, ours in self.all:
-            if vars(owner).get(name) is ours:
-                delattr(owner, name) if stored is ABSENT else setattr(owner, name, stored)
+        if type(stock) is types.FunctionType and vars(owner).get(name) is stock:
+            return _InFunction(stock, call.replace, self.guard)
+        return _InClass(owner, name, call.replace(stock))
 
 
 _sites: _Sites | None = None
@@ -190,11 +248,12 @@ _lock = threading.RLock()
 
 
 def _after_fork() -> None:
-    """The other threads are gone, but their images may not be. So their scopes stay, switched off."""
+    """The other threads are gone, but their images may not be. So the next batch ends their scopes."""
     global _lock
     _lock = threading.RLock()
     for thread, scope in _scopes.items():
-        scope.is_on &= thread == threading.get_ident()
+        if thread != threading.get_ident():
+            scope.is_on, scope.is_orphan = False, True
 
 
 if NATIVE:
@@ -222,14 +281,20 @@ class Calls:
         # An earlier one is that of a loader around this one, or has been left by an interrupt.
         outer = _scopes.get(thread)
         scope, is_nested = Scope(self, outer.deferred if outer else []), bool(outer and outer.is_on)
+        began = time.perf_counter()
         try:
             _begin(thread, scope)
             return load(*arguments)
         finally:
             scope.is_on = False
-            self._pause, self._next_pause = (
-                (0, 0) if scope.hits else (self._next_pause, min(2 * self._next_pause + 1, _LONGEST_PAUSE))
-            )
+            is_slight = scope.hits < _FEW_HITS and time.perf_counter() - began < _BRIEF_S
+            if scope.has_decoded or (scope.hits and not is_slight):
+                self._pause = self._next_pause = 0
+            else:
+                self._pause, self._next_pause = (
+                    self._next_pause,
+                    min(2 * self._next_pause + 1, _LONGEST_PAUSE),
+                )
             if is_nested and outer is not None:
                 _scopes[thread] = outer
             else:
@@ -247,6 +312,8 @@ def settle(image: Any) -> None:
 def _begin(thread: int, scope: Scope) -> None:
     global _sites
     with _lock:
+        for orphan in [each for each in _scopes.items() if each[1].is_orphan]:
+            _end(*orphan)
         if _sites is None or not (_scopes or _sites.guard.holds()):
             _sites = _Sites()
         if _sites.refusal is not None:
@@ -254,7 +321,8 @@ def _begin(thread: int, scope: Scope) -> None:
             return
         is_first, _scopes[thread] = not _scopes, scope
         if is_first:
-            _sites.put_in()
+            for site in _sites.all:
+                site.put_in()
 
 
 def _end(thread: int, scope: Scope) -> None:
@@ -263,5 +331,6 @@ def _end(thread: int, scope: Scope) -> None:
             settle(image)
     with _lock:
         if _sites is not None and _scopes.keys() == {thread}:
-            _sites.take_out()
+            for site in _sites.all:
+                site.take_out()
         _scopes.pop(thread, None)

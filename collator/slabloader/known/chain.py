@@ -59,8 +59,7 @@ class Chain:
         """For sources of one size. None if the library must transform one of them."""
         box, resizer = None, 0
         if self.draw_box is not None:
-            draws.before_python_draws()
-            box, resizer = self.draw_box(height, width)
+            box, resizer = draws.in_python(self.draw_box, height, width)
         planned = self._planner.plan(draws.twister, height, width, rows, seeds, box)
         return planned and Drawn(*planned, resizer)
 

@@ -7,13 +7,15 @@ used twice: the commit fails, and the library draws for itself. Until the commit
 
 import functools
 import random
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 
 from slabloader.known.backend import Twister
 from slabloader.known.plan import Declined
 
+_Result = TypeVar("_Result")
 _PROBES = 48  # A quarter of all uniform numbers tell one rounding from two.
 _INT32_BITS = 0x7FFFFFFF  # what `random_` keeps of a word
 
@@ -27,9 +29,13 @@ class Draws:
         if generator is not None:
             self.twister.load(generator.get_state().numpy())
 
-    def before_python_draws(self) -> None:
+    def in_python(self, draw: Callable[..., _Result], *arguments: Any) -> _Result:
         """Those are drawn for real, by the library's own code."""
-        self._python = self._python or random.getstate()
+        before = self._python[0] if self._python else random.getstate()
+        try:
+            return draw(*arguments)
+        finally:
+            self._python = before, random.getstate()
 
     def commit(self) -> bool:
         twister = self.twister
@@ -39,8 +45,9 @@ class Draws:
         return bool(words.numpy()[-1] == twister.last & _INT32_BITS)
 
     def give_up(self) -> None:
-        if self._python is not None:
-            random.setstate(self._python)
+        """Python's generator is not set back over what another thread has drawn since."""
+        if self._python is not None and random.getstate() == self._python[1]:
+            random.setstate(self._python[0])
 
 
 @functools.cache

@@ -150,7 +150,8 @@ class Guard:
         if type(function) is not types.FunctionType or (function, kind) in self._followed:
             return
         self._followed.add((function, kind))
-        if _package_of(function) == "slabloader":  # While a batch loads, ours may stand in for the library's.
+        # While a batch loads, ours may stand in for the library's.
+        if function.__code__.co_name == "_trampoline" or _package_of(function) == "slabloader":
             function = vars(function).get("__wrapped__", function)
         names = names_in(function.__code__)
         if kind is not None:

@@ -4,16 +4,18 @@ An image stays a plain one. Only its private `_im` holds a Picture, and the prop
 of Pillow's code reaches the pixels, turns that into real ones. So a call that we do not know just works.
 """
 
+import functools
 import io
 import sys
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from slabloader import pixels
 from slabloader.introspect.code import discards_result
-from slabloader.known.calls import CALLS, Call, Scope, call, settle
+from slabloader.known.calls import CALLS, Call, Scope, call, current_scope, replacement, settle
 from slabloader.known.guard import Guard
 from slabloader.known.pictures import DECODING
 from slabloader.known.plan import Declined
@@ -31,17 +33,19 @@ _USUAL = "RGB", "L"
 _FILTERS: dict[Any, Any] = {2: "bilinear", 3: "bicubic"}  # by Pillow's numbers
 _FLIPS = {0: plan.MIRROR, 1: plan.UPSIDE_DOWN}
 _FEWEST_PIXELS = 48 * 48  # With fewer, copying them out of Pillow costs more than a kernel saves.
+_FEWEST_DEFERRED = 96 * 96  # With fewer, looking through the file costs more than a crop saves.
+MOST_COPIED = 4  # An image is copied out of Pillow for a result that is at most so many times smaller.
 _LARGEST_FILE = 64 << 20
 _AFFINE = 0
 
 
-def _is_pillows(image: Any) -> bool:
+def is_pillows(image: Any) -> bool:
     return (type(image).__module__, type(image).__qualname__) in _CLASSES
 
 
 def deferred(scope: Scope, image: Any, modes: tuple[str, ...] = _USUAL) -> Picture | None:
     """Its Picture, if it has one or is a JPEG that can get one in place of being loaded."""
-    if not _is_pillows(image) or image.mode not in modes:
+    if not is_pillows(image) or image.mode not in modes:
         return None
     if image._im is None and type(image).__module__ == _JPEGS:
         _defer(scope, image)
@@ -57,11 +61,12 @@ def taken(scope: Scope, image: Any, modes: tuple[str, ...] = _USUAL, fewest: int
     """Its Picture, or one with a copy of its pixels. Raises Declined."""
     if (picture := deferred(scope, image, modes)) is not None:
         return picture
-    if not _is_pillows(image) or image.mode not in modes:
+    if not is_pillows(image) or image.mode not in modes:
         raise Declined("it gets images that are not plain ones in RGB or L")
     width, height = image.size
     if getattr(image, "tile", None) or width * height < fewest or max(width, height) > planes.LONGEST_SIDE:
         raise Declined("its images are very small or very large, or have yet to be loaded")
+    scope.make_room()
     return Picture(
         np.frombuffer(image.tobytes(), np.uint8).reshape(height, width, -1), image.mode, image.size
     )
@@ -76,18 +81,21 @@ def _made(scope: Scope, like: Any, picture: Picture) -> Any:
 def _defer(scope: Scope, image: Any) -> None:
     """Leaves the image and its file as `load` does. Only a file that cannot make that raise is taken."""
     file, (width, height) = image.fp, image.size
+    if width * height < _FEWEST_DEFERRED:
+        return scope.note(DECODING, "its images are too small to gain")
     if image.tile != [("jpeg", (0, 0, width, height), 0, (image.mode, ""))] or image.decoderconfig:
         return
     if not isinstance(file, io.BytesIO | io.BufferedReader) or file.seek(0, io.SEEK_END) > _LARGEST_FILE:
         return
     file.seek(0)
-    data = file.read()
-    # Pillow would leave the program's own file wherever the picture ends.
-    jpeg = pixels.infallible_jpeg(data) if image._exclusive_fp or data.endswith(b"\xff\xd9") else None
+    jpeg = pixels.infallible_jpeg(file.read())
+    if jpeg is not None and jpeg.has_a_tail and not image._exclusive_fp:
+        jpeg = None  # Pillow would leave the program's own file somewhere in that tail.
     if jpeg is None or (jpeg.width, jpeg.height) != image.size or max(image.size) > planes.LONGEST_SIDE:
         scope.note(DECODING, pixels.why_no_decoder() or "its files are progressive, damaged or unusual")
         return
-    calls = scope.calls
+    calls, scope.has_decoded = scope.calls, True
+    scope.make_room()
     if (source := through_cache(jpeg, calls.cache)) is jpeg:
         source = calls.last_file = Encoded(jpeg, calls.last_file is not None and calls.last_file.uses > 1)
     scope.deferred.append(weakref.ref(image))
@@ -101,11 +109,12 @@ def _defer(scope: Scope, image: Any) -> None:
 
 
 def _settling(stock: property) -> property:
-    get = stock.__get__
+    get, real = stock.__get__, type(sys.modules[_IMAGES].core.new("L", (1, 1)))
 
     def im(image: Any) -> Any:
-        if type(image._im) is Picture:
-            settle(image)
+        if type(found := image._im) is real:
+            return found
+        settle(image)
         return get(image)
 
     return stock.getter(im)
@@ -122,17 +131,28 @@ def _guard_helpers(guard: Guard) -> None:
 CALLS.append(Call(PILLOW, _IMAGES, "Image.im", _settling, _guard_helpers))
 
 
-@call(PILLOW, _JPEGS, "JpegImageFile.load")
-def _load(scope: Scope, image: Any) -> Any:
+def _loading(stock: Callable[..., Any]) -> Callable[..., Any]:
     """`load` returns an accessor of the pixels, so only a caller that drops that can be kept waiting."""
-    caller = sys._getframe(2)
-    if caller.f_globals.get("__name__") == _IMAGES:  # It is a method that we do not know, which needs them.
-        return NotImplemented
-    return (
-        None
-        if discards_result(caller.f_code, caller.f_lasti, "load") and deferred(scope, image)
-        else NotImplemented
+    put_off = replacement(
+        lambda scope, image: None if deferred(scope, image) else NotImplemented, "load", None, stock
     )
+
+    @functools.wraps(stock)
+    def load(image: Any) -> Any:
+        if (image._im is None or type(image._im) is Picture) and current_scope() is not None:
+            caller = sys._getframe(1)
+            # One of Image's own methods is one that we do not know, and that needs the pixels.
+            if caller.f_globals.get("__name__") != _IMAGES and discards_result(
+                caller.f_code, caller.f_lasti, "load"
+            ):
+                return put_off(image)
+            del caller
+        return stock(image)
+
+    return load
+
+
+CALLS.append(Call(PILLOW, _JPEGS, "JpegImageFile.load", _loading, None))
 
 
 @call(PILLOW, _IMAGES, "Image.copy")
@@ -236,6 +256,8 @@ def _transform(
         isinstance(it, int | float) and abs(it) < 1e9 for it in data[:6]
     ):
         raise Declined("its matrix is not made of plain numbers")
+    if image.width * image.height > MOST_COPIED * width * height:
+        raise Declined("it takes a small part of a large image")
     colour = (0,) * channels if fillcolor is None else (fillcolor,) if type(fillcolor) is int else fillcolor
     if (
         type(colour) is not tuple
@@ -275,6 +297,8 @@ def _filter(scope: Scope, image: Any, filter: Any) -> Any:
 @call(PILLOW, _IMAGES, "Image.point")
 def _point(scope: Scope, image: Any, lut: Any) -> Any:
     if type(lut) not in (list, tuple) or type(image._im) is not Picture:
+        return NotImplemented
+    if not all(issubclass(kind, int | np.integer) for kind in set(map(type, lut))):
         return NotImplemented
     return _made(
         scope, image, Picture.of(planes.look_up(taken(scope, image).planes(), bytes(lut)), image.mode)

@@ -29,6 +29,7 @@ class Needs(NamedTuple):
     read: Callable[[Any, list[int]], list[Any]] = _read_each  # the loader's own shows each row's progress
     is_batched: bool = True
     verifies: bool = False
+    takes_columns: bool = False  # The collator may take a table's columns in the place of its rows.
 
 
 class Plan:

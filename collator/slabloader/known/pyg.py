@@ -47,6 +47,7 @@ class _Graphs(Collation):
             guard.method(self._data, name)
         for name in ("__getitem__", "num_nodes", "can_infer_num_nodes"):
             guard.method(self._storage, name)
+        self._batch_class = type(self._batch(_base_cls=self._data))  # Its metaclass is slow to find that.
         self._node_keys = guard.item(vars(storage), "N_KEYS")
 
     def from_samples(self, samples: list[Any], pool: "Pool | None") -> tuple[Any, Any]:
@@ -57,7 +58,7 @@ class _Graphs(Collation):
         if set(map(type, stores)) != {self._storage} or len(set(map(tuple, graphs))) != 1:
             raise Declined("its graphs differ in their attributes")
         nodes = self._count_nodes(graphs)
-        first_nodes, batch, slices, increments = _starts(nodes), self._batch(_base_cls=self._data), {}, {}
+        first_nodes, batch, slices, increments = _starts(nodes), type.__call__(self._batch_class), {}, {}
         store, left_out, followed = batch._store, self.fn.exclude_keys or (), self.fn.follow_batch or ()
         if type(left_out) is str or type(followed) is str:
             raise Declined("it has text in the place of a list of keys")

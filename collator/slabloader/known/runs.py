@@ -5,6 +5,7 @@ of the engine. The steps before and after it run themselves, and their own calls
 """
 
 import functools
+import math
 import random
 import sys
 import weakref
@@ -21,7 +22,7 @@ from slabloader.known.chain import Chain
 from slabloader.known.collation import name_of
 from slabloader.known.draft import Draft, as_pillow
 from slabloader.known.draws import Draws
-from slabloader.known.pillow import taken
+from slabloader.known.pillow import MOST_COPIED, deferred, is_pillows, taken
 from slabloader.known.plan import Declined
 from slabloader.known.same import is_same
 from slabloader.known.torchvision import TORCHVISION, numbers
@@ -58,7 +59,7 @@ class _Run:
             draft, stop = Draft(_CHANNELS[mode]), 0
             for at in range(start, len(steps)):
                 draft.add(steps[at])
-                if draft.is_declined:
+                if draft.is_declined or draft.draw_box:  # Threads that load at once share Python's generator.
                     break
                 stop = 0 if draft.is_pillow else at + 1
             if stop:
@@ -76,10 +77,21 @@ class _Run:
         """The tensor. Or None, with nothing drawn, and the plan if its layout has yet to be learnt."""
         chain = self.chain
         draws = Draws(torch.default_generator if chain.draws else None)
+        if not is_pillows(image):
+            return None, None
         try:
-            picture = taken(scope, image, (self.mode,), 1)
-            drawn = None if why_torch_is_not_plain() else chain.draw(draws, image.height, image.width)
-            if drawn is not None and (last := chain.layouts.get(drawn.history)) is not None:
+            picture, (width, height) = deferred(scope, image, (self.mode,)), image.size
+            drawn = None if why_torch_is_not_plain() else chain.draw(draws, height, width)
+            most = sys.modules["PIL.Image"].MAX_IMAGE_PIXELS
+            if drawn is None or (
+                most is not None and max(width * height, *map(math.prod, drawn.sizes)) > most
+            ):
+                return None, None
+            if picture is None:
+                if width * height > MOST_COPIED * max(map(math.prod, drawn.sizes)):
+                    return None, None  # Pillow's own crop then spares us the copy of it all.
+                picture = taken(scope, image, (self.mode,), 1)
+            if (last := chain.layouts.get(drawn.history)) is not None:
                 tensor, source = chain.new_tensor(drawn, last), picture.source()
                 if not chain.render(
                     [source.use() if type(source) is Encoded else source], drawn, tensor.data_ptr(), last
@@ -88,12 +100,10 @@ class _Run:
                 if draws.commit():
                     return tensor if chain.kind is torch.Tensor else tensor.as_subclass(chain.kind), None
                 drawn = None
-        except BaseException as error:
-            draws.give_up()
-            if not isinstance(error, Exception) or (type(error) is not Declined and is_from_a_handler(error)):
+        except Exception as error:
+            if type(error) is not Declined and is_from_a_handler(error):
                 raise
             return None, None
-        draws.give_up()
         return None, drawn
 
 

@@ -209,6 +209,7 @@ class _ForSeq2Seq(_Padding):
 class _ForLanguageModeling(_Padding):
     def __init__(self, fn: Any, guard: Guard) -> None:
         super().__init__(fn, guard)
+        _guard_methods(fn, guard, "torch_mask_tokens")
         try:
             base = _tokenizers().PreTrainedTokenizerBase
             guard.inherits(self.tokenizer, base, "get_special_tokens_mask")

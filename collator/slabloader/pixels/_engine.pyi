@@ -15,6 +15,7 @@ class Jpeg:
     height: int
     width: int
     channels: int  # 1 or 3
+    has_a_tail: bool  # Bytes follow the end of its one scan.
     has_metadata: bool  # EXIF, XMP, a colour profile or the like. We never turn an image upright.
     def is_infallible(self) -> bool:
         """Whether Pillow is sure to decode it without an error. Only a file of one scan can be."""

@@ -22,37 +22,47 @@ class Encoded:
     def __init__(self, jpeg: "Jpeg", is_shared: bool) -> None:
         self.jpeg, self.uses, self._is_shared = jpeg, 0, is_shared
         self._whole: Any = None
+        self._image: Any = None  # Nothing ever changes this one's pixels.
+
+    @property
+    def nbytes(self) -> int:
+        copies = (self._whole is not None) + (self._image is not None)
+        return len(self.jpeg.data) + copies * self.jpeg.height * self.jpeg.width * self.jpeg.channels
 
     def use(self) -> Any:
         self.uses += 1
-        return self.whole() if self._is_shared or self.uses > 1 else self.jpeg
+        return self.whole() if self._is_shared or self.uses > 1 or self._image is not None else self.jpeg
 
     def whole(self) -> Any:
         if self._whole is None:
-            decoded = self.jpeg.decode()
+            decoded = self.jpeg.decode() if self._image is None else None
             self._whole = np.atleast_3d(np.asarray(self.in_pillow())) if decoded is None else decoded
         return self._whole
 
     def in_pillow(self) -> Any:
         """The header is not parsed again, since Pillow may warn of its metadata."""
-        jpeg, images = self.jpeg, sys.modules["PIL.Image"]
-        mode = "L" if jpeg.channels == 1 else "RGB"
-        image = images.new(mode, (jpeg.width, jpeg.height), None)
-        image.frombytes(jpeg.data, "jpeg", mode, "")
-        return image
+        if self._image is None:
+            jpeg, mode = self.jpeg, "L" if self.jpeg.channels == 1 else "RGB"
+            image = sys.modules["PIL.Image"].new(mode, (jpeg.width, jpeg.height), None)
+            if self._whole is None:
+                image.frombytes(jpeg.data, "jpeg", mode, "")
+            else:
+                image.frombytes(self._whole)
+            self._image = image
+        return self._image
 
 
 class Picture:
     """`mode`, `size` and `readonly` are what Pillow's Python code reads of its own pixels."""
 
-    __slots__ = ("_planes", "_resizer", "_row", "_source", "mode", "size")
+    __slots__ = ("_planes", "_recipe", "mode", "size")
     readonly = 0
 
     def __init__(
         self, source: Any, mode: str, size: tuple[int, int], row: Any = None, resizer: "Resizer | None" = None
     ) -> None:
         """The source is an Encoded, or pixels of [H, W, C]. `row` is None if all of it shows."""
-        self._source, self.mode, self.size, self._row, self._resizer = source, mode, size, row, resizer
+        self._recipe, self.mode, self.size = (source, row, resizer), mode, size
         self._planes: Planes | None = None
 
     @classmethod
@@ -67,11 +77,13 @@ class Picture:
 
     def _start(self) -> tuple[Any, list[int], "Resizer | None"]:
         """The source, the row and the resizer from which the next operation goes on."""
-        if self._row is not None and self._planes is None:
-            return self._source, list(self._row), self._resizer
-        width, height = self.size
-        source = self._source if self._planes is None else self._planes.transpose(1, 2, 0)
-        return source, [0, 0, 0, height, width, height, width, 0, 0, 0], None
+        (source, row, resizer), (width, height) = self._recipe, self.size
+        return source, list(row or (0, 0, 0, height, width, height, width, 0, 0, 0)), resizer
+
+    @property
+    def held(self) -> Any:
+        """What it keeps alive, which has `nbytes`."""
+        return self._recipe[0]
 
     def cropped(self, left: int, top: int, right: int, bottom: int) -> "Picture":
         """The box lies inside."""
@@ -86,7 +98,7 @@ class Picture:
         return Picture(source, self.mode, self.size, row, resizer)
 
     def resized(self, size: tuple[int, int], resizer: "Resizer") -> "Picture":
-        if self._resizer is not None:
+        if self._recipe[2] is not None:
             self.planes()
         (source, row, _), (width, height) = self._start(), self.size
         flips = row[plan.FLIPS] * plan.MIRROR_REGION // plan.MIRROR
@@ -109,12 +121,13 @@ class Picture:
         if self._planes is None:
             planes = np.empty((self.channels, self.size[1], self.size[0]), np.uint8)
             self.write(planes.ctypes.data)
-            self._planes = planes
+            self._planes, self._recipe = planes, (planes.transpose(1, 2, 0), None, None)
         return self._planes
 
     def source(self) -> Any:
         """All of it, for a Renderer or as an Encoded."""
-        return self._source if self._row is None else self.planes().transpose(1, 2, 0)
+        source, row, _ = self._recipe
+        return source if row is None else self.planes().transpose(1, 2, 0)
 
     def tobytes(self) -> bytes:
         if self.channels == 1:
@@ -125,8 +138,8 @@ class Picture:
 
     def core(self) -> Any:
         """A new copy in Pillow's own memory."""
-        images, source = sys.modules["PIL.Image"], self._source
-        if type(source) is Encoded and self._row is None and self._planes is None:
-            return source.in_pillow().im
+        images, (source, row, _) = sys.modules["PIL.Image"], self._recipe
+        if type(source) is Encoded and row is None:
+            return source.in_pillow().im.copy()
         bands = [images.frombuffer("L", self.size, plane, "raw", "L", 0, 1).im for plane in self.planes()]
         return images.core.merge(self.mode, *bands)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from slabloader.errors import Refusal, is_from_a_handler
-from slabloader.known.plan import Needs, Plan, SeedOf, Step
+from slabloader.known.plan import Declined, Needs, Plan, SeedOf, Step
 from slabloader.known.planning import left_alone, plan_for
 from slabloader.known.verify import Verifier
 from slabloader.loader.config import Config
@@ -34,6 +34,7 @@ def _plan(config: Config, **more: Any) -> Plan:
         return left_alone(config.dataset, "fast samples are switched off")
     reason = _why_it_shows_samples(config)
     padding = None if config.recipe.pad is None else "its batches are padded"
+    more["takes_columns"] = config.recipe.pad is None and config.recipe.known.collation() is not None
     more |= {"is_batched": config.batched, "verifies": config.fast_samples == "verify"}
     needs = Needs(reason or padding, reason is not None, config.concurrency > 1, config.cache, **more)
     return plan_for(config.dataset, needs)
@@ -80,9 +81,11 @@ class FastPath:
         """What the dataset's __getitems__ gives, or what stands for that. `samples` has checked the plan."""
         if self._plan.has_items and (chosen := _as_int64(indices)) is not None:
             try:
-                return self._plan.items(chosen)
+                batch = self._plan.items(chosen)
+                self.steps = self.steps if self._plan.has_items else self._plan.steps
+                return batch
             except Exception as error:
-                if isinstance(error, Refusal) or is_from_a_handler(error):
+                if isinstance(error, Refusal) or (type(error) is not Declined and is_from_a_handler(error)):
                     raise
         return self._config.dataset.__getitems__(indices)
 

@@ -25,6 +25,7 @@ _HEADROOM = 1.5  # So many workers or threads are advised for each that is neede
 _MOST_LANES = 32
 _PREFETCH_FACTORS = (8, 16, 32)
 _A_SPARE_CPU, _SHORTEST_WATCH_S = 0.3, 0.2
+_FULL_CROWDING = 6  # On a full machine, only samples that hardly use a CPU are surely waiting.
 _NEED_SAMPLE_SEEDING = {"seeding", "concurrency", "prefetch_next_epoch"}
 _FEW_BATCHES = 4  # An epoch is short if no worker gets more than this.
 
@@ -92,6 +93,7 @@ class _Case:
         self.lanes = max(setup.workers, 1)
         # A sample that queues for a core is not one that waits for storage.
         crowding = max(1.0, setup.workers / machine.cpus, machine.load)
+        crowding = max(crowding, _FULL_CROWDING * (machine.idle < _A_SPARE_CPU))
         self.computing = min(max(self.figures["cpu_share"] * crowding, 0.01), 1.0)
         self.do_samples_wait = self.computing < 0.5 and self.fetch_s > 0.5 * self.work_s
         self.excess_s = min(self.excess_with(self.lanes), self.wait_s) if setup.workers else self.wait_s

@@ -18,7 +18,7 @@ cdef extern from "pixels/jpeg_decode.h" nogil:
         int64_t height, width, channels, line_step, pixel_step, channel_step
     ctypedef struct jpeg_file:
         int64_t height, width, channels
-        bint can_crop, has_metadata
+        bint can_crop, has_metadata, has_a_tail
     bint jpeg_scan(jpeg_file *, const uint8_t *, size_t)
     bint jpeg_starts(const jpeg_file *)
     const char *jpeg_borrow(const char *)
@@ -75,7 +75,7 @@ def scan_jpeg(bytes data not None):
     if not has_library or not jpeg_scan(&jpeg.file, data, len(data)):
         return None
     jpeg.height, jpeg.width, jpeg.channels = jpeg.file.height, jpeg.file.width, jpeg.file.channels
-    jpeg.has_metadata = jpeg.file.has_metadata
+    jpeg.has_metadata, jpeg.has_a_tail = jpeg.file.has_metadata, jpeg.file.has_a_tail
     return jpeg
 
 
@@ -98,7 +98,7 @@ cdef class Jpeg:
     cdef jpeg_file file  # It points into `data`.
     cdef readonly bytes data
     cdef readonly int height, width, channels
-    cdef readonly bint has_metadata
+    cdef readonly bint has_metadata, has_a_tail
 
     def is_infallible(self):
         return self.file.can_crop and jpeg_starts(&self.file)
