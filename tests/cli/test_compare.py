@@ -235,3 +235,9 @@ def test_the_flags_that_it_would_advise_are_tried_and_the_best_command_is_given(
     output = compare("DataLoader(Data(lambda i: time.sleep(0.02) or i), 8, shuffle=True)")
     assert "- Tried --concurrency " in output and "as fast, with other random numbers:" in output
     assert output.splitlines()[-1].startswith("  slabloader run --concurrency ")
+
+
+def test_a_flag_that_gives_other_samples_is_not_advised(compare):
+    unsafe = "last = [0]\ndef get(i):\n    last[0] = i\n    time.sleep(0.01)\n    return last[0]"
+    output = compare("DataLoader(Data(get), 8)", more=unsafe)
+    assert "other samples than one thread" in output and "slabloader run --concurrency" not in output

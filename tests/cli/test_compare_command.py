@@ -146,7 +146,10 @@ for batch in val_loader:
 """
 
 
-@pytest.mark.parametrize("step", ["(weight * batch).sum().backward()", "torch.optim.SGD([weight]).step()"])
+@pytest.mark.parametrize(
+    "step",
+    ["(weight * batch).sum().backward()", "torch.optim.SGD([weight]).step()", "torch.save(weight, 'a.pt')"],
+)
 def test_a_loader_that_was_passed_over_is_taken_before_it_trains_and_nothing_is_left(programs, step):
     script = programs.python(HARMFUL.format(step=step))
     ended = programs.start(*COMPARE, "--rounds", "1", "--", *script).finish(100)

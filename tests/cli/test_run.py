@@ -237,11 +237,11 @@ if "--die" in sys.argv:
 def test_the_advice_is_a_command_that_can_be_pasted(programs):
     script = programs.python(WAITING)[1]
     ended = programs.start(
-        *RUN, "--profile", script, "two words", "--hub-token", "hf_x", "--tokenizer=t5"
+        *RUN, "--profile", script, "two words", "--hub-token", "hf_x", "--max-tokens=5"
     ).finish()
     (line,) = [each for each in ended.err.splitlines() if " slabloader run " in each]
     words = shlex.split(line.removeprefix("slabloader:"))
-    assert words[2] == "--concurrency" and words[-4:] == ["two words", "--hub-token", "...", "--tokenizer=t5"]
+    assert words[2] == "--concurrency" and words[-4:] == ["two words", "--hub-token", "...", "--max-tokens=5"]
     assert "Remote.__getitem__ (train.py:" in ended.err or sys.version_info < (3, 11)
     assert programs.start(*RUN, *words[2:]).finish().code == 0
 

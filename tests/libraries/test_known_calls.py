@@ -65,9 +65,11 @@ def test_random_chains_with_augmentations(folder):
         transform = chain(rng, len(mode))
         library = v2 if isinstance(transform, v2.Compose) else v1
         for _ in range(rng.randrange(3)):
-            transform.transforms.insert(
-                rng.choice([0, 0, 1, len(transform.transforms)]), augmentation(rng, library)
-            )
+            # They get images, since torch's affine transform of a tensor does not always repeat itself.
+            names = [type(step).__name__ for step in transform.transforms]
+            last = next(at for at, name in enumerate(names) if name.endswith(("ToTensor", "ToImage")))
+            transform.transforms.insert(rng.randint(0, last), augmentation(rng, library))
+        transform.transforms += [torch.clone] * (rng.random() < 0.3)
         found = compared(Listed(folder, transform, mode), 4, seed, collate_fn=as_seen)
         fused += found.get("Normalize", "") is None
     assert fused > 25

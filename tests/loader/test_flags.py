@@ -2,7 +2,7 @@
 
 import json
 import os
-import sys
+import signal
 import threading
 import time
 
@@ -80,7 +80,7 @@ def test_samples_are_loaded_at_once(install):
 
 
 @pytest.mark.parametrize("flag", ["persistent_workers", "prefetch_next_epoch"])
-def test_kept_workers_go_on_only_where_new_ones_would_load_the_same(install, flag):
+def test_kept_workers_go_on_only_where_new_ones_would_load_the_same(install, flag, monkeypatch):
     install(**{flag: True})
     loader = DataLoader(dataset := Rows(), 4, num_workers=1)
     first, second = columns(loader), columns(loader)
@@ -88,6 +88,9 @@ def test_kept_workers_go_on_only_where_new_ones_would_load_the_same(install, fla
     dataset.scale = 2
     third = columns(loader)
     assert third[0] == list(range(0, 24, 2)) and third[3] != second[3]
+    assert "has changed" in left_out()[flag]
+    monkeypatch.setenv("A_SETTING", "1")
+    assert columns(loader)[3] != third[3]
     pairs = [(one[0].tolist(), other[0].tolist()) for one, other in zip(loader, loader, strict=True)]
     assert len(pairs) == 3 and all(one == other for one, other in pairs)
 
@@ -102,6 +105,14 @@ class Stream(IterableDataset):
         return map(Rows().__getitem__, range(12))
 
 
+class Reading(Rows):
+    def __init__(self):
+        self.numbers = iter(range(12))
+
+    def __getitem__(self, index):
+        return super().__getitem__(next(self.numbers))
+
+
 class Together(Rows):
     def __getitems__(self, indices):
         return [self[index] for index in indices]
@@ -114,6 +125,7 @@ class Together(Rows):
         (Stream, 1, {"workers": 2}, "repeat or lose"),
         (Stream, 1, {"seeding": "sample", "concurrency": 2, "prefetch_next_epoch": True}, "no positions"),
         (Stream, 1, {"persistent_workers": True}, "started over"),
+        (Reading, 0, {"concurrency": 2, "workers": 2}, "an iterator"),
         (Together, 0, {"concurrency": 2}, "__getitems__"),
         (Rows, 0, {"persistent_workers": True, "worker_threads": 1}, "no workers"),
     ],
@@ -200,7 +212,6 @@ class Planted(Rows):
 @pytest.mark.parametrize("flags", [{}, {"workers": 1}])
 def test_the_profile_names_a_planted_step_and_tells_waiting_from_computing(install, flags):
     install(profile=True, **flags)
-    before = sys.getswitchinterval()
     list(DataLoader(Planted(), 4))
     parts = slabloader.report()[-1]["profile"]
     spinning = [part for part in parts if part["name"].startswith("spin (")]
@@ -208,7 +219,7 @@ def test_the_profile_names_a_planted_step_and_tells_waiting_from_computing(insta
         part for part in parts if f":{Planted.__getitem__.__code__.co_firstlineno + 2})" in part["name"]
     ]
     assert parts[0] in spinning and parts[0]["computing_s"] > parts[0]["waiting_s"]
-    assert sleeping["waiting_s"] > sleeping["computing_s"] and sys.getswitchinterval() == before
+    assert sleeping["waiting_s"] > sleeping["computing_s"] and signal.getitimer(signal.ITIMER_PROF) == (0, 0)
     assert "spin (tests/loader/test_flags.py:" in closing_report(registry.records()[-1:])
 
 
@@ -229,3 +240,13 @@ def test_the_trace_has_each_batch_and_is_bounded(install, tmp_path, monkeypatch,
     with pytest.raises(ValueError, match="not an earlier trace"):
         install(trace=path)
     assert path.read_text() == "a week of work"
+
+
+def test_computing_in_the_trainer_is_not_taken_for_waiting(install):
+    class Computing(Rows):
+        def __getitem__(self, index):
+            return spin(0.01) or index
+
+    install()
+    list(DataLoader(Computing(), 4))
+    assert slabloader.report()[-1]["cpu_share"] > 0.05

@@ -5,6 +5,7 @@ At the training loader's iter(), one process compares and the others stand still
 
 import contextlib
 import functools
+import itertools
 import json
 import linecache
 import os
@@ -54,14 +55,16 @@ def compare_at_iter(settings: dict[str, Any], is_wanted: Callable[[Loader, regis
 
     def before_training(*_: Any) -> None:
         """The script is about to train, whatever its loaders looked like. So the last one was for that."""
-        made = [each for each in registry.living_loaders() if is_wanted(each, registry.record_of(each))]
-        take(next(iter(made if settings.get("loader") else passed or made), None))
+        living = registry.living_loaders()
+        wanted = [each for each in living if is_wanted(each, registry.record_of(each))]
+        take(next(iter(wanted if settings.get("loader") else passed or wanted or living), None))
 
     def take(loader: Loader | None) -> NoReturn:
         try:
             registry.ON_ITER.clear()
             guard.remove()
-            torch.autograd.backward = backward
+            for (owner, name), function in stock.items():
+                setattr(owner, name, function)
             for stream in (sys.stdout, sys.stderr):  # A kill would lose what the script has printed.
                 with contextlib.suppress(Exception):
                     stream.flush()
@@ -73,14 +76,25 @@ def compare_at_iter(settings: dict[str, Any], is_wanted: Callable[[Loader, regis
         finally:
             os._exit(1)
 
-    @functools.wraps(backward := torch.autograd.backward)
-    def guarded_backward(*arguments: Any, **keywords: Any) -> None:
-        """A script may update weights by hand. Before its first loader, this is only a trial of the model."""
-        if passed and get_worker_info() is None:
-            before_training()
-        backward(*arguments, **keywords)
+    def guarded(function: Callable[..., Any], is_training: Callable[[], bool]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def first_stop(*arguments: Any, **keywords: Any) -> Any:
+            if get_worker_info() is None and is_training():
+                before_training()
+            return function(*arguments, **keywords)
 
-    registry.ON_ITER[:], torch.autograd.backward = [at_iter], guarded_backward
+        return first_stop
+
+    # A script may update its weights by hand. Before it has a loader, one pass may be a trial of the model,
+    # and what it saves may be its data.
+    passes = itertools.count()
+    rules: dict[tuple[Any, str], Callable[[], bool]] = {(torch, "save"): lambda: bool(passed)}
+    for name in ("backward", "grad"):
+        rules[torch.autograd, name] = lambda: bool(passed or registry.living_loaders() or next(passes))
+    stock = {place: getattr(*place) for place in rules}
+    for place, rule in rules.items():
+        setattr(*place, guarded(stock[place], rule))
+    registry.ON_ITER[:] = [at_iter]
     guard = register_optimizer_step_pre_hook(before_training)
     install()
 

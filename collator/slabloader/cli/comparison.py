@@ -13,6 +13,7 @@ from slabloader.cli.errors import BadInput, CheckFailed
 from slabloader.cli.fingerprint import first_difference
 from slabloader.cli.options import OTHER_BATCHES, command_line
 from slabloader.cli.output import counted, milliseconds
+from slabloader.integrations import registry
 from slabloader.integrations.install import install
 from slabloader.loader import hooks
 from slabloader.loader.hooks import Advice, Machine, advise
@@ -25,7 +26,7 @@ Flags = dict[str, Any]
 _YOURS, _OURS = "your loader", "loader on slabs"
 _WORTHWHILE = 1.1  # A smaller gain is within the noise of most machines.
 _BEYOND_NOISE = 2  # Such a gain in the median stands, even with one slow round.
-_MOST_TRIALS = 3
+_MOST_TRIALS, _CHECKED_BATCHES = 3, 8
 _HEADER = ["", "median ms", "range", "speed-up", "first batch ms", "added memory"]
 
 
@@ -88,16 +89,19 @@ class Comparison:
             trial = _Side("trial", {**(best.flags or {}), **next_one.flags})
             flags = command_line(next_one.flags, "").removeprefix("slabloader run ").strip()
             try:
+                if objection := self._objection(trial, count):
+                    yield f"- Tried {flags}: {objection}."
+                    continue
                 timings, _, later = self._race(best._replace(name="best"), trial, count, rounds)
             except CheckFailed as failure:
                 yield f"- Tried {flags}: it raised {failure.__cause__!r}."
                 continue
             gain = _median(timings["best"]) / _median(timings["trial"])
             if gain < _WORTHWHILE or is_noisy(timings["best"], timings["trial"], gain):
-                verdict = "slower" if gain < 1 / _WORTHWHILE else "within the noise"
+                verdict = "slower" if gain < 1 / _WORTHWHILE else "within the noise of these rounds"
                 yield f"- Tried {flags}: {gain:.2f}x, which is {verdict}."
             else:
-                yield f"- Tried {flags}: {gain:.1f}x as fast. {next_one.reason}"
+                yield f"- Tried {flags}: {gain:.1f}x as fast as without. {next_one.reason}"
                 best, advice, speed_up = trial, later, speed_up * gain
         yield from (f"- {each.text}" for each in advice if not each.flags)
         if cuda.driver.available() and not self._loader.pin_memory:
@@ -106,8 +110,27 @@ class Comparison:
             yield "- Neither `slabloader run` nor its flags gain speed here."
             return
         draws = ", with other random numbers" if OTHER_BATCHES.keys() & (best.flags or {}) else ""
+        if {"persistent_workers", "prefetch_next_epoch"} & set(best.flags or ()):
+            draws += ", unless the script changes its dataset between epochs"
         yield f"- The best command loads {speed_up:.1f}x as fast{draws}:"
         yield f"  {self._command(best.flags or {})}"
+
+    def _objection(self, trial: _Side, count: int) -> str | None:
+        """Under sample seeding, workers and threads must give what one thread gives."""
+        flags = trial.flags or {}
+        with self._copy(trial) as loader, _as(trial):
+            next(iter(loader), None)
+            if left_out := registry.record_of(loader).left_out:
+                return f"it is left out, because {next(iter(left_out.values()))}"
+        if not flags.keys() & {"workers", "concurrency"}:
+            return None
+        serial, parallel = (
+            self._inspect(_Side("trial", each | {"seeding": "sample"}), min(count, _CHECKED_BATCHES)).batches
+            for each in ({"workers": 0}, flags)
+        )
+        if self._loader.in_order and (difference := first_difference(serial, parallel, "one thread")):
+            return f"it is not advised, since it gives other samples than one thread does: {difference}"
+        return None
 
     @contextlib.contextmanager
     def _copy(self, side: _Side) -> Iterator[Loader]:

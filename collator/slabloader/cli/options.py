@@ -8,7 +8,7 @@ from typing import Any
 from slabwatch.command import count, option, seconds, size
 
 _SWITCHES = {"on": True, "off": False}
-_SECRET = re.compile(r"token(?!i)|secret|passw|credential|api.?key|access.?key", re.IGNORECASE)
+_SECRET = re.compile(r"token(?![a-z])|secret|passw|credential|api.?key|access.?key", re.IGNORECASE)
 _LONGEST_COMMAND = 2000
 
 
@@ -86,15 +86,18 @@ OTHER_BATCHES: dict[str, dict[str, Any]] = {
     "workers": _value(
         "N|auto", _workers, "use N workers. auto finds the number, and implies --seeding sample"
     ),
-    "persistent_workers": _switch("keep the workers from one epoch to the next"),
+    "persistent_workers": _switch(
+        "keep the workers from one epoch to the next. They miss changes to files that they have read"
+    ),
     "seeding": _mode(
         "sample seeds each sample by its position, so any worker can load it", "torch", "sample"
     ),
     "prefetch_next_epoch": _switch(
-        "begin the next epoch before this one ends. It implies --persistent-workers and --seeding sample"
+        "read the next epoch's files before this one ends. It implies --persistent-workers and "
+        "--seeding sample"
     ),
     "concurrency": _value(
-        "N", count(1), "load N samples at once in each worker. It implies --seeding sample"
+        "N", count(1), "load N samples at once in each worker, on threads. It implies --seeding sample"
     ),
     "on_error": _mode(
         "what a bad sample of a training loader gets: raise (the default), skip or replace",

@@ -44,7 +44,7 @@ def update(path: str, rows: list[dict[str, Any]]) -> None:
         with open(path, "ab") as file:
             file.write(b"".join(lines))
         return
-    own, path = tuple(line.partition(b', "loader": ')[0] + b"," for line in lines), os.path.realpath(path)
+    own, path = tuple({line.partition(b', "loader": ')[0] + b"," for line in lines}), os.path.realpath(path)
     while True:
         with open(path, "a+b") as file:
             file.seek(0)
@@ -53,8 +53,11 @@ def update(path: str, rows: list[dict[str, Any]]) -> None:
                 os.fstat(file.fileno()), os.stat(path)
             ):  # Another process has replaced it.
                 continue
-            with open(spare := f"{path}.new", "wb") as new:
-                new.writelines([*(line for line in file if not line.startswith(own)), *lines])
+            # Without a buffer, a fork of the trainer has nothing to write a second time.
+            with open(spare := f"{path}.new", "wb", buffering=0) as new:
+                text = b"".join([*(line for line in file if not line.startswith(own)), *lines])
+                if new.write(text) < len(text):
+                    raise OSError("the disk is full")
             shutil.copymode(path, spare)
             os.replace(spare, path)
             return

@@ -4,6 +4,7 @@ import contextlib
 import json
 import multiprocessing.util
 import os
+import threading
 import time
 from typing import Any
 
@@ -16,14 +17,15 @@ from slabloader.cli.one_summary import Relay, Summary
 from slabloader.cli.options import command_line
 from slabloader.integrations import registry
 from slabloader.integrations.closing_report import closing_report
-from slabloader.integrations.install import DEFAULTS, install
+from slabloader.integrations.install import DEFAULTS, install, write_trace
 from slabloader.loader.hooks import Stats
+from slabloader.system.threads import with_signals_blocked
 from slabwatch.units import format_time
 
 _OLDEST_TORCH = "2.6"
 _REPORT_VERSION = 1
-_EVERY_S, _BETWEEN_EPOCHS_S = 1.0, 0.05
-_LEAST_PAUSE = 100  # A slow file system is written to so many times more rarely than a write takes.
+_EVERY_S = 1.0
+_LEAST_PAUSE = 50  # A slow file system is written to so many times more rarely than a write takes.
 
 
 def check_torch() -> None:
@@ -50,9 +52,10 @@ class _Reporter:
         self._arranged: tuple[int, Any] = 0, None
         self._relay: Relay | None = None
         self._written_at = self._took_s = 0.0
-        self._has_failed = False
-        if self._path is not None and not report_file.is_a_stream(self._path):
-            registry.OBSERVERS["report"] = lambda _: self._keep_current
+        self._has_failed, self._lock = False, threading.RLock()
+        self._keeps_current = self._path is not None and not report_file.is_a_stream(self._path)
+        if self._keeps_current:
+            registry.OBSERVERS["report"] = lambda _: self._at_an_epochs_end
 
     def arrange(self) -> None:
         """The children of multiprocessing skip atexit, but every process runs these finalizers."""
@@ -61,15 +64,40 @@ class _Reporter:
             return
         if pid != os.getpid() or not finalizer.still_active():
             self._arranged = os.getpid(), multiprocessing.util.Finalize(None, self._report, exitpriority=100)
-            self._relay = None
+            self._relay, self._lock = None, threading.RLock()
+            if pid != os.getpid() and (self._keeps_current or "trace" in DEFAULTS):
+                with_signals_blocked(
+                    threading.Thread(None, self._tick, "slabloader report", daemon=True).start
+                )
         if self._relay is None and messages.rank() is not None and not self._settings["quiet"]:
             self._relay = Relay(self._settings["token"])
 
-    def _keep_current(self, stats: Stats, is_at_the_end: bool) -> None:
-        pause = _BETWEEN_EPOCHS_S if is_at_the_end else max(_EVERY_S, _LEAST_PAUSE * self._took_s)
-        if (began := time.monotonic()) > self._written_at + pause and not self._has_failed:
+    def _tick(self) -> None:
+        """A job that hangs makes no call of ours, so a thread writes its last figures."""
+        written = None
+        while True:
+            time.sleep(_EVERY_S)
+            write_trace()
+            batches = sum(record.stats.batches for record in registry.records())
+            with contextlib.suppress(RuntimeError):  # The trainer has changed a table meanwhile.
+                if batches != written and self._keep_current():
+                    written = batches
+
+    def _at_an_epochs_end(self, stats: Stats, is_at_the_end: bool) -> None:
+        if is_at_the_end:
+            self._keep_current()
+
+    def _keep_current(self) -> bool:
+        with self._lock:
+            if (
+                (began := time.monotonic()) < self._written_at + _LEAST_PAUSE * self._took_s
+                or self._has_failed
+                or not self._keeps_current
+            ):
+                return False
             self._write()
             self._written_at, self._took_s = (now := time.monotonic()), now - began
+            return True
 
     def _write(self) -> None:
         rows = [
@@ -84,7 +112,9 @@ class _Reporter:
 
     def _report(self) -> None:
         if self._path is not None:
-            self._write()
+            with self._lock:
+                self._write()
+                self._keeps_current = False
         if not self._settings["quiet"]:
             with contextlib.suppress(OSError):  # sys.stderr may have been closed or replaced by now.
                 os.write(2, self._text(registry.records()).encode(errors="backslashreplace"))
@@ -105,9 +135,11 @@ class _Reporter:
         )
 
     def _command(self, flags: dict[str, Any], name: str | None) -> str:
-        """`name` is None for the only loader. Flags that were given for all loaders stay so."""
+        """`name` is given where the flags are for one loader. Flags that all had, all keep."""
         given = {key: value for key, value in DEFAULTS.items() if key not in ("profile", "trace")}
-        if name is not None and (not given or "loader" in given):
-            is_same = given and registry.is_named(name, given["loader"])
-            given = given if is_same else {"loader": name}
+        chosen = given.pop("loader", None)
+        if name is not None and (not given or (chosen and registry.is_named(name, chosen))):
+            given["loader"] = name
+        if given.get("seeding") == "torch":
+            del given["seeding"]
         return command_line(given | flags, self._settings["command"])

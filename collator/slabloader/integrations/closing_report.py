@@ -1,14 +1,13 @@
 """What `slabloader run` prints when a process ends."""
 
 import collections
-import functools
 import os
 from collections.abc import Callable
 from typing import Any
 
 from slabloader.integrations.registry import Record
 from slabloader.integrations.source_lines import short_source
-from slabloader.loader.hooks import Machine, Stats, advise
+from slabloader.loader.hooks import Advice, Machine, Stats, advise
 from slabwatch.errors import printable
 from slabwatch.units import format_time
 
@@ -17,7 +16,9 @@ _KEEPS_UP = 0.05  # the share of waiting below which no change is worth making
 _TOO_SHORT_S = 0.1  # of waiting in all
 
 
-Command = Callable[..., str]  # It takes flags, and the loader's `name` if there are several.
+Command = Callable[
+    [dict[str, Any], str | None], str
+]  # It takes flags, and the one loader that is to get them.
 
 
 def closing_report(records: list[Record], command: Command | None = None, chosen: str | None = None) -> str:
@@ -28,9 +29,13 @@ def closing_report(records: list[Record], command: Command | None = None, chosen
         groups[record.name, record.loader, record.dataset, how].append(record)
     by_waiting = sorted(groups, key=lambda key: -sum(each.stats.wait_s for each in groups[key]))
     shown, machine, lines = set(by_waiting[:_MOST_SHOWN]), Machine.here(), list[str]()
-    for key in filter(shown.__contains__, groups):
-        name = key[0] if len({each[0] for each in groups}) > 1 else None
-        lines += _entry(groups[key], machine, command and functools.partial(command, name=name))
+    totals = {key: _total(groups[key]) for key in groups if key in shown}
+    changes = {key: _best_change(groups[key], totals[key], machine) for key in totals}
+    # One command can give only one loader flags of its own.
+    is_for_one = len(groups) > 1 and sum(bool(change.flags) for change in changes.values()) == 1
+    for key, change in changes.items():
+        line = command(change.flags, key[0] if is_for_one else None) if command and change.flags else None
+        lines += _entry(groups[key], totals[key], change, line)
     if hidden := len(groups) - len(shown):
         lines.append(f"{hidden} more waited less. --report FILE lists them all.")
     if chosen is not None and not any(record.is_named(chosen) for record in records):
@@ -40,12 +45,27 @@ def closing_report(records: list[Record], command: Command | None = None, chosen
     return "".join(f"{prefix}{printable(line)}\n" for line in lines)
 
 
-def _entry(
-    group: list[Record], machine: Machine, command: Callable[[dict[str, Any]], str] | None
-) -> list[str]:
-    first, stats = group[0], Stats()
+def _total(group: list[Record]) -> Stats:
+    stats = Stats()
     for record in group:
         stats.add(record.stats)
+    return stats
+
+
+def _best_change(group: list[Record], stats: Stats, machine: Machine) -> Advice:
+    wait_s = stats.wait_s + stats.iter_s
+    if wait_s < max(_KEEPS_UP * (stats.loop_s + stats.iter_s), _TOO_SHORT_S):
+        return Advice(0, "None is needed, since loading costs next to no time", "")
+    if group[0].reason is not None:
+        return Advice(0, "Remove what keeps it on torch", "Then its work can be measured too.")
+    left_out = {name for record in group for name in record.left_out}
+    left_out |= {"prefetch_next_epoch"} if "persistent_workers" in left_out else set()
+    possible = (each for each in advise(stats, machine) if not each.flags.keys() & left_out)
+    return next(possible, Advice(0, "None stands out", ""))
+
+
+def _entry(group: list[Record], stats: Stats, change: Advice, command: str | None) -> list[str]:
+    first = group[0]
     figures = stats.as_dict(0, False, 0)
     times = f", made {len(group):,} times," if len(group) > 1 else ""
     where = "ran on slabs" if first.reason is None else f"stayed on torch, because {first.reason}"
@@ -58,15 +78,8 @@ def _entry(
     listed = ", ".join(f"{name}: {count:,}" for name, count in counts.items() if count)
     share, loop_s = figures["wait_share"], figures["loop_s"]
     lines.append(f"  Its loop spent {share:.0%} of {format_time(loop_s)} waiting for data ({listed}).")
-    if share < _KEEPS_UP or share * loop_s < _TOO_SHORT_S:
-        lines.append("  Best change: None is needed, since loading costs next to no time.")
-    elif first.reason is not None:
-        lines.append("  Best change: Remove what keeps it on torch. Then its work can be measured too.")
-    elif (best := next(iter(advise(stats, machine)), None)) is None:
-        lines.append("  Best change: None stands out.")
-    else:
-        lines.append(f"  Best change: {short_source(best.text)}")
-        lines += [f"    {command(best.flags)}"] if best.flags and command else []
+    lines.append(f"  Best change: {short_source(change.text)}")
+    lines += [f"    {command}"] if command else []
     return [*lines, *_fast_samples(stats.steps), *_profile(figures["profile"])]
 
 

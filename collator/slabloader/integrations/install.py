@@ -112,6 +112,11 @@ def _trace_to(path: str | None, is_new: bool) -> None:
         )
 
 
+def write_trace() -> None:
+    if (trace := _trace) is not None:
+        trace.write()
+
+
 def _options_of(record: registry.Record) -> Options:
     is_meant = _options is not None and (_options.loader is None or record.is_named(_options.loader))
     return _options if _options is not None and is_meant else Options()
@@ -140,7 +145,7 @@ def _choosing(theirs: Callable[[Any], Any]) -> Callable[[Any], Any]:
             return theirs(loader)
         registry.note_iteration(loader)
         refuse_repeats(loader, options.on_error)
-        return flags.iterator_for(loader, options)
+        return flags.iterator_for(loader, options, record)
 
     return get_iterator
 

@@ -7,6 +7,7 @@ second. Times are those of the machine's monotonic clock.
 import json
 import multiprocessing.util
 import os
+import threading
 import time
 from typing import Any
 
@@ -24,11 +25,12 @@ class Trace:
         self._path, self._is_full = path, False
         self._events: list[dict[str, Any]] = []
         self._pid, self._written_at = 0, 0.0
+        self._lock = threading.RLock()  # The lock on the file is the whole process's.
         self._named: set[tuple[int, int]] = set()
 
     def observer(self, record: Record) -> "_Timeline":
         if self._pid != os.getpid():
-            self._pid, self._events, self._named = os.getpid(), [], set()
+            self._pid, self._events, self._named, self._lock = os.getpid(), [], set(), threading.RLock()
             multiprocessing.util.Finalize(None, self.write, exitpriority=100)
             rank = messages.rank()
             self._name("process_name", 0, "trainer" if rank is None else f"rank {rank}")
@@ -56,12 +58,17 @@ class Trace:
             self.write()
 
     def write(self) -> None:
-        events, self._events, self._written_at = self._events, [], time.monotonic()
-        if self._is_full or not events:
-            return
+        if self._pid == os.getpid():
+            with self._lock:
+                events, self._written_at = self._events[:], time.monotonic()
+                del self._events[: len(events)]
+                if events and not self._is_full:
+                    self._append(events)
+
+    def _append(self, events: list[dict[str, Any]]) -> None:
         text = b",\n" + json.dumps(events)[1:-1].encode()
         try:
-            with open(os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666), "r+b") as file:
+            with open(os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0) as file:
                 os.lockf(file.fileno(), os.F_LOCK, 0)
                 if (size := file.seek(0, os.SEEK_END)) + len(text) > MOST_BYTES:
                     raise OSError(f"it has reached {MOST_BYTES >> 20} MiB")

@@ -17,6 +17,7 @@ from slabloader.datasets.cache.pixels import PixelCache
 from slabloader.datasets.cache.sizes import cache_size
 from slabloader.datasets.protocols import class_keeps_state, reads_batches
 from slabloader.system.cpus import cpus_of_this_rank
+from slabloader.system.native import NATIVE
 from slabwatch.units import parse_size, parse_time
 
 Loader = DataLoader[Any]  # It is torch's class or the drop-in.
@@ -329,7 +330,7 @@ def read_config(loader: Any, options: Options | None = None) -> Config:
         has_default_prefetch=factor is None or type(factor) is DefaultPrefetch or is_torchs_default,
         cache=options.cache.pixels if options and options.cache else None,
         worker_threads=options.worker_threads if options else None,
-        profile=bool(observing and observing.profile),
+        profile=bool(observing and observing.profile and NATIVE),
         trace=bool(observing and observing.trace),
         **own,
     )

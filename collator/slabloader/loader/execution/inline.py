@@ -1,7 +1,6 @@
 """Loads each batch in the trainer, when it is asked for."""
 
 import functools
-import math
 import time
 import weakref
 from typing import Any
@@ -47,8 +46,9 @@ class InlineExecutor(Executor):
         self._watches_left, self._next_watch, self._held_then = _ALWAYS_WATCHED, 0.0, Snapshot()
         self._is_placed = epoch.order.has_places
         # The generators need no watching if nothing can be saved, or if each batch is seeded by its place.
-        if config.is_installed or self._is_placed:
-            self._watches_left, self._next_watch, epoch.dataset_lacks_state = 0, math.inf, False
+        self._watches_generators = not (config.is_installed or self._is_placed)
+        if not self._watches_generators:
+            self._watches_left, epoch.dataset_lacks_state = 0, False
             fetcher.open()
         elif config.is_stream:
             self._open_stream(fetcher)
@@ -84,7 +84,10 @@ class InlineExecutor(Executor):
         try:
             if self._dataset_draws or self._watches_left or since > self._next_watch:
                 self._next_watch, cpu_before = since + _WATCHED_EVERY_S, time.process_time()
-                batch = self._fetch_watched(fetcher, task)
+                if self._watches_generators:
+                    batch = self._fetch_watched(fetcher, task)
+                else:
+                    batch = fetcher.fetch(number, task.indices)
                 stats.cpu_s += time.process_time() - cpu_before
                 stats.clock_s += time.perf_counter() - since
             else:

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from typing import Any, ClassVar, NamedTuple
 
 from slabloader.collate.recipe import OWN_FUNCTION
+from slabloader.loader.report.profile import DECODING, FUSED
 from slabloader.loader.report.stats import DECODED_BYTES, HELPERS_S, SAMPLE_BYTES, SIZES_TOLD, Setup, Stats
 from slabloader.system.cpus import cpus_of_this_rank, idle_seconds, local_ranks, runnable_per_core
 from slabloader.system.memory import available_memory
@@ -22,7 +23,7 @@ _OUTLIER_S = 0.05  # The scheduler alone can hold a sample up for less than this
 _COSTLY_SAMPLE_S = 1e-4  # This is well above the cost of a read from SharedCache.
 _WORKERS_START_S, _TRANSPORT_S = 0.02, 1e-4  # Workers add this much to an epoch, and to a batch.
 _HEADROOM = 1.5  # So many workers or threads are advised for each that is needed on average.
-_MOST_LANES = 32
+_MOST_LANES, _MOST_IN_FLIGHT = 32, 64
 _PREFETCH_FACTORS = (8, 16, 32)
 _A_SPARE_CPU, _SHORTEST_WATCH_S = 0.3, 0.2
 _FULL_CROWDING = 6  # On a full machine, only samples that hardly use a CPU are surely waiting.
@@ -38,7 +39,7 @@ class Advice(NamedTuple):
 
     @property
     def text(self) -> str:
-        return f"{self.change}. {self.reason}"
+        return f"{self.change}. {self.reason}".rstrip()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -132,7 +133,7 @@ def _in_flight(case: _Case) -> Iterator[Advice]:
         return
     enough = _HEADROOM * (case.work_s / case.lanes / case.step_s if setup.workers else _MOST_LANES)
     times = min(enough, 1 / case.computing)  # Threads share one core.
-    count = min(2 ** math.ceil(math.log2(max(times * setup.concurrency, 1))), _MOST_LANES * setup.concurrency)
+    count = min(2 ** math.ceil(math.log2(max(times * setup.concurrency, 1))), _MOST_IN_FLIGHT)
     if count > setup.concurrency:
         times = min(count / setup.concurrency, 1 / case.computing)
         left = (
@@ -271,7 +272,9 @@ def _dataset(case: _Case) -> Iterator[Advice]:
     is_fast = any(step["fast"] for step in case.figures["fast_samples"])
     pixels = case.size_that_fits(amounts.get(DECODED_BYTES, 0) / max(case.stats.samples, 1))
     samples = case.size_that_fits(amounts.get(SAMPLE_BYTES, 0) / amounts.get(SIZES_TOLD, 1))
-    if pixels and setup.is_installed:
+    profile = {part["name"]: part["computing_s"] + part["waiting_s"] for part in case.figures["profile"]}
+    decodes_much = profile.get(DECODING, 0) + profile.get(FUSED, 0) >= _LARGE_SHARE * sum(profile.values())
+    if pixels and setup.is_installed and decodes_much:
         yield case.setting(saves_s, f"{why} Its decoded images fit in memory.", cache=pixels)
     elif not (setup.is_stream or setup.is_ours or is_fast) and case.sample_s <= _COSTLY_SAMPLE_S:
         yield Advice(saves_s, "If the dataset indexes arrays, use ArrayDataset with Convert or Images", why)

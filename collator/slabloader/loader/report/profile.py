@@ -1,26 +1,30 @@
-"""Finds where the time goes while batches load, by looking at the loading threads about 100 times a second.
+"""Finds where the time goes while batches load, by looking at the stack about 100 times a second.
 
-A thread of our own looks, so it needs no ptrace, and it takes no signal or timer from the program. It must
-win the GIL for each look. While a batch loads, the interpreter therefore hands that over sooner than it
-usually does. Otherwise the look would come at the next call that releases the GIL, and blame that one.
+Clocks say how long a thread has computed and waited, and each look gives the time since the last look of its
+kind to the place that it finds. A thread of our own finds the waiting. It mostly gets a core when the loading
+thread pauses, so it would miss short computing. The main thread is therefore asked by the signal of the CPU's
+timer, which runs only while a batch loads. Neither needs ptrace.
 """
 
 import collections
+import contextlib
 import functools
 import os
 import random
+import signal
 import sys
 import threading
 import time
 from collections.abc import Callable
 from types import CodeType, FrameType
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from slabloader.introspect.code import is_library_file
 from slabloader.system.threads import with_signals_blocked
 
 _Result = TypeVar("_Result")
-_PERIOD_S, _SWITCH_S = 0.01, 0.0002
+_PERIOD_S = 0.01
+_COMPUTING, _WAITING = 0, 1
 _IDLE_LOOKS = 100  # After so many with nothing to see, the thread ends.
 _OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 
@@ -88,43 +92,100 @@ def _where(frame: FrameType | None) -> str:
     return _NOT_COUNTED if frame is None else OTHER
 
 
-def _is_computing(native_id: int) -> bool:
-    """One that waits only for the GIL has been woken by now, since opening the file has released that."""
+def _read(native_id: int, name: str) -> bytes:
     try:
-        with open(f"/proc/self/task/{native_id}/stat", "rb", buffering=0) as file:
-            return file.read(512).rpartition(b")")[2][1:2] == b"R"
+        with open(f"/proc/self/task/{native_id}/{name}", "rb", buffering=0) as file:
+            return file.read(512)
     except OSError:
-        return True
+        return b""
 
 
-class _Looker:
+class _Account:
+    """One thread's seconds of computing and of waiting inside batches. Queueing for a core is neither."""
+
     def __init__(self) -> None:
-        self.pid, self.lock, self.is_running = os.getpid(), threading.RLock(), False
-        self.watched: dict[int, tuple[Profile, int]] = {}  # For each thread, this also has its native id.
-        self.usual_switch_s = sys.getswitchinterval()
+        self._native_id, self._clock = (
+            threading.get_native_id(),
+            time.pthread_getcpuclockid(threading.get_ident()),
+        )
+        self.profile: Profile | None = None
+        self.has_signal = False
+        self._marks, self._owed = [0.0, 0.0], [0.0, 0.0]
 
-    def look(self) -> None:
-        chance, idle, last = random.Random(), 0, time.perf_counter()
+    def _now(self, how: int) -> float:
+        cpu_s = time.clock_gettime(self._clock)
+        if how == _COMPUTING:
+            return cpu_s
+        return (
+            time.perf_counter()
+            - cpu_s
+            - sum(map(int, _read(self._native_id, "schedstat").split()[1:2])) / 1e9
+        )
+
+    def open(self, profile: "Profile") -> None:
+        self._marks, self.profile = [self._now(_COMPUTING), self._now(_WAITING)], profile
+
+    def close(self) -> None:
+        self.profile = None
+        self._owed = [self._owed[how] + self._now(how) - self._marks[how] for how in (_COMPUTING, _WAITING)]
+
+    def charge(self, how: int, label: str) -> None:
+        if (profile := self.profile) is not None:
+            now = self._now(how)
+            seconds, self._marks[how], self._owed[how] = self._owed[how] + now - self._marks[how], now, 0.0
+            if label != _NOT_COUNTED and seconds > 0:
+                profile.seen.append(((("computing", "waiting")[how], label), seconds))
+
+    def is_waiting(self) -> bool:
+        """One that waits only for the GIL has been woken by now, since opening the file has released that."""
+        return _read(self._native_id, "stat").rpartition(b")")[2][1:2] in (b"S", b"D")
+
+
+class _Looker(threading.local):
+    """Each thread sees its own `account`. All else belongs to the class, and so to the process."""
+
+    pid, is_running, lock = 0, False, threading.RLock()
+    watched: ClassVar[dict[int, _Account]] = {}
+    account: _Account | None = None
+    timer_s = _PERIOD_S  # So much was left of the timer when the last batch ended.
+
+    @classmethod
+    def look(cls) -> None:
+        chance, idle = random.Random(), 0
         while True:
-            time.sleep(
-                _PERIOD_S * chance.uniform(0.2, 1.8)
-            )  # A steady beat could keep step with the samples.
-            frames, watched, now = sys._current_frames(), self.watched.copy(), time.perf_counter()
-            seen = [(*watched[thread], _where(frames.get(thread))) for thread in watched]
+            time.sleep(_PERIOD_S * chance.uniform(0.2, 1.8))  # A steady beat could keep step with samples.
+            frames, watched = sys._current_frames(), cls.watched.copy()
+            seen = [(account, _where(frames.get(thread))) for thread, account in watched.items()]
             del frames
-            for profile, native_id, label in seen:
-                if label != _NOT_COUNTED:
-                    profile.seen.append(
-                        (("computing" if _is_computing(native_id) else "waiting", label), now - last)
-                    )
-            idle, last = 0 if watched else idle + 1, now
-            with self.lock:
-                if idle > _IDLE_LOOKS and not self.watched:
-                    self.is_running = False
+            for account, label in seen:
+                with contextlib.suppress(OSError):  # The thread has ended.
+                    if account.is_waiting():
+                        account.charge(_WAITING, label)
+                    elif not account.has_signal:
+                        account.charge(_COMPUTING, label)
+            idle = 0 if watched else idle + 1
+            with cls.lock:
+                if idle > _IDLE_LOOKS and not cls.watched:
+                    cls.is_running = False
                     return
 
 
 _looker = _Looker()
+
+
+def _on_signal(_: int, frame: FrameType | None) -> None:
+    if (account := _looker.account) is not None:
+        account.charge(_COMPUTING, _where(frame))
+
+
+def _takes_the_signal() -> bool:
+    """A program that has its own use for the signal keeps it."""
+    if threading.current_thread() is not threading.main_thread():
+        return False
+    if signal.getsignal(signal.SIGPROF) is signal.SIG_DFL:
+        signal.signal(signal.SIGPROF, _on_signal)
+        signal.siginterrupt(signal.SIGPROF, False)
+    return signal.getsignal(signal.SIGPROF) is _on_signal
 
 
 class Profile:
@@ -134,23 +195,27 @@ class Profile:
         self.seen = collections.deque[tuple[tuple[str, str], float]]()
 
     def run(self, load: Callable[..., _Result], *arguments: Any) -> _Result:
-        global _looker
-        if _looker.pid != os.getpid():
-            _looker = _Looker()
-        looker, thread = _looker, threading.get_ident()
+        if _Looker.pid != os.getpid():
+            _Looker.pid, _Looker.is_running, _Looker.lock = os.getpid(), False, threading.RLock()
+            _Looker.watched, _looker.account = {}, None
+        account = _looker.account = _looker.account or _Account()
+        if account.profile is not None:  # A loader inside a dataset counts for the outer one.
+            return load(*arguments)
+        thread, account.has_signal = threading.get_ident(), _takes_the_signal()
         try:
-            with looker.lock:
-                if not looker.watched:
-                    looker.usual_switch_s = sys.getswitchinterval()
-                    sys.setswitchinterval(_SWITCH_S)
-                looker.watched[thread] = self, threading.get_native_id()
-                if not looker.is_running:
+            account.open(self)
+            with _Looker.lock:
+                _Looker.watched[thread] = account
+                if not _Looker.is_running:
                     with_signals_blocked(
-                        threading.Thread(None, looker.look, "slabloader profile", daemon=True).start
+                        threading.Thread(None, _Looker.look, "slabloader profile", daemon=True).start
                     )
-                    looker.is_running = True
+                    _Looker.is_running = True
+            if account.has_signal:
+                signal.setitimer(signal.ITIMER_PROF, _looker.timer_s, _PERIOD_S)
             return load(*arguments)
         finally:
-            with looker.lock:
-                if looker.watched.pop(thread, None) and not looker.watched:
-                    sys.setswitchinterval(looker.usual_switch_s)
+            if account.has_signal:
+                _looker.timer_s = signal.setitimer(signal.ITIMER_PROF, 0)[0] or _PERIOD_S
+            _Looker.watched.pop(thread, None)
+            account.close()
