@@ -118,6 +118,21 @@ def test_functional_calls(folder, mode):
     assert mode != "RGB" or found["normalize"] is None
 
 
+@pytest.mark.parametrize("library", [v1, v2], ids=["v1", "v2"])
+def test_changes_of_colour_give_the_same_image_with_its_info(folder, library):
+    def changed(picture):
+        names = ("brightness", "contrast", "saturation", "hue")
+        results = [
+            getattr(library.functional, f"adjust_{name}")(
+                picture, random.uniform(-0.5, 0.5) + (name != "hue")
+            )
+            for name in names
+        ]
+        return [(each, sorted(each.info)) for each in results]
+
+    compared(Listed(folder, changed), collate_fn=as_seen, ours={"fast_samples": "verify"})
+
+
 CHANGES = {
     "an argument": lambda steps, patch: setattr(steps[1], "p", 1.0),
     "a step less": lambda steps, patch: steps.pop(1),

@@ -5,7 +5,7 @@
     pictures      datasets that decode or index pictures, and give them to a chain of steps
     arrow         Hugging Face's datasets, whose numbers lie in Arrow tables
     collation     collate functions
-    calls         single functions under any dataset, of which `pillow` and `runs` have the entries
+    calls         single functions under any dataset, with entries in `pillow`, `colours` and `runs`
     torchvision   what we know of that library: one small entry of the registry for each class
                   timm, transformers and pyg are the same
 
@@ -13,4 +13,4 @@ A plan is made from facts that a Guard has confirmed, and holds only while they 
 equal the library's own result raises Declined, whose text the user reads in the report.
 """
 
-from slabloader.known import arrow, pillow, pyg, runs, timm, torchvision, transformers  # noqa: F401  They fill the registry.
+from slabloader.known import arrow, colours, pillow, pyg, runs, timm, torchvision, transformers  # noqa: F401  They fill the registry.

@@ -72,7 +72,7 @@ def taken(scope: Scope, image: Any, modes: tuple[str, ...] = _USUAL, fewest: int
     )
 
 
-def _made(scope: Scope, like: Any, picture: Picture) -> Any:
+def made(scope: Scope, like: Any, picture: Picture) -> Any:
     image = like._new(picture)
     scope.deferred.append(weakref.ref(image))
     return image
@@ -157,7 +157,7 @@ CALLS.append(Call(PILLOW, _JPEGS, "JpegImageFile.load", _loading, None))
 
 @call(PILLOW, _IMAGES, "Image.copy")
 def _copy(scope: Scope, image: Any) -> Any:
-    return NotImplemented if (picture := deferred(scope, image)) is None else _made(scope, image, picture)
+    return NotImplemented if (picture := deferred(scope, image)) is None else made(scope, image, picture)
 
 
 @call(PILLOW, _IMAGES, "Image.convert")
@@ -169,12 +169,12 @@ def _convert(scope: Scope, image: Any, mode: Any = None, *more: Any, **options: 
         return _copy(scope, image)
     if change in (("RGB", "HSV"), ("HSV", "RGB")):
         kernel = operation("to_hsv" if mode == "HSV" else "from_hsv")
-        return _made(scope, image, Picture.of(kernel(taken(scope, image, change).planes()), mode))
+        return made(scope, image, Picture.of(kernel(taken(scope, image, change).planes()), mode))
     if change not in (("RGB", "L"), ("L", "RGB")) or (picture := deferred(scope, image)) is None:
         return NotImplemented
     if mode == "RGB":
-        return _made(scope, image, picture.repeated())
-    return _made(scope, image, Picture.of(operation("grey")(picture.planes()), "L"))
+        return made(scope, image, picture.repeated())
+    return made(scope, image, Picture.of(operation("grey")(picture.planes()), "L"))
 
 
 def _whole_numbers(values: Any, count: int) -> tuple[int, ...]:
@@ -202,7 +202,7 @@ def _crop(scope: Scope, image: Any, box: Any) -> Any:
         return NotImplemented
     picture = deferred(scope, image)
     return (
-        NotImplemented if picture is None else _made(scope, image, picture.cropped(left, top, right, bottom))
+        NotImplemented if picture is None else made(scope, image, picture.cropped(left, top, right, bottom))
     )
 
 
@@ -210,7 +210,7 @@ def _crop(scope: Scope, image: Any, box: Any) -> Any:
 def _transpose(scope: Scope, image: Any, method: Any) -> Any:
     if not isinstance(method, int) or method not in _FLIPS or (picture := deferred(scope, image)) is None:
         return NotImplemented
-    return _made(scope, image, picture.flipped(_FLIPS[method]))
+    return made(scope, image, picture.flipped(_FLIPS[method]))
 
 
 def _filter_of(resample: Any) -> Any:
@@ -231,7 +231,7 @@ def _resize(
     )
     if size == image.size:
         return _copy(scope, image)
-    return _made(scope, image, taken(scope, image).resized(size, resizer))
+    return made(scope, image, taken(scope, image).resized(size, resizer))
 
 
 @call(PILLOW, _IMAGES, "Image.transform", "Image.transform")
@@ -265,10 +265,10 @@ def _transform(
         or len(colour) != channels
     ):
         raise Declined("its `fillcolor` is not a byte for each channel")
-    made = operation("affine")(
+    result = operation("affine")(
         taken(scope, image).planes(), (height, width), list(data[:6]), is_bicubic, colour
     )
-    return _made(scope, image, Picture.of(made, image.mode))
+    return made(scope, image, Picture.of(result, image.mode))
 
 
 def _guard_filters(guard: Guard) -> None:
@@ -284,14 +284,12 @@ def _guard_filters(guard: Guard) -> None:
 def _filter(scope: Scope, image: Any, filter: Any) -> Any:
     filters = sys.modules["PIL.ImageFilter"]
     if filter is filters.SMOOTH:
-        return _made(scope, image, Picture.of(operation("smooth")(taken(scope, image).planes()), image.mode))
+        return made(scope, image, Picture.of(operation("smooth")(taken(scope, image).planes()), image.mode))
     if type(filter) is not filters.GaussianBlur or list(vars(filter)) != ["radius"]:
         raise Declined("it is neither GaussianBlur nor SMOOTH")
     if not isinstance(radius := filter.radius, int | float) or not 0 < radius <= planes.LARGEST_RADIUS:
         raise Declined(f"its radius is not one number up to {planes.LARGEST_RADIUS}")
-    return _made(
-        scope, image, Picture.of(operation("blur")(taken(scope, image).planes(), radius), image.mode)
-    )
+    return made(scope, image, Picture.of(operation("blur")(taken(scope, image).planes(), radius), image.mode))
 
 
 @call(PILLOW, _IMAGES, "Image.point")
@@ -300,7 +298,7 @@ def _point(scope: Scope, image: Any, lut: Any) -> Any:
         return NotImplemented
     if not all(issubclass(kind, int | np.integer) for kind in set(map(type, lut))):
         return NotImplemented
-    return _made(
+    return made(
         scope, image, Picture.of(planes.look_up(taken(scope, image).planes(), bytes(lut)), image.mode)
     )
 
@@ -322,7 +320,7 @@ def _tobytes(scope: Scope, image: Any, *encoder: Any) -> Any:
 def _split(scope: Scope, image: Any) -> Any:
     if (picture := deferred(scope, image, ("RGB", "HSV"))) is None:
         return NotImplemented
-    return tuple(_made(scope, image, Picture.of(plane[None], "L")) for plane in picture.planes())
+    return tuple(made(scope, image, Picture.of(plane[None], "L")) for plane in picture.planes())
 
 
 @call(PILLOW, _IMAGES, "merge")
@@ -330,23 +328,27 @@ def _merge(scope: Scope, mode: Any, bands: Any) -> Any:
     if mode not in ("RGB", "HSV") or len(bands) != 3 or not any(type(band._im) is Picture for band in bands):
         return NotImplemented
     joined = np.concatenate([taken(scope, band, ("L",), 1).planes() for band in bands])
-    return _made(scope, bands[0], Picture.of(joined, mode))
+    return made(scope, bands[0], Picture.of(joined, mode))
 
 
 @call(PILLOW, _IMAGES, "blend", "Image.blend")
 def _blend(scope: Scope, im1: Any, im2: Any, alpha: Any) -> Any:
     if Picture not in (type(im1._im), type(im2._im)) or not isinstance(alpha, int | float):
         raise Declined("its images come from steps that are not fast")
-    made = operation("blend")(
+    result = operation("blend")(
         taken(scope, im1, fewest=1).planes(), taken(scope, im2, fewest=1).planes(), alpha
     )
-    return _made(scope, im1, Picture.of(made, im1.mode))
+    return made(scope, im1, Picture.of(result, im1.mode))
+
+
+def mean_level(grey: Any) -> int:
+    return int(int(grey.sum(2, np.uint32).sum()) / grey.size + 0.5)
 
 
 def _fill_in(scope: Scope, enhancer: Any, image: Any, picture: Picture, level: int) -> None:
     plain = np.full((picture.channels, image.height, image.width), level, np.uint8)
     enhancer.image = image
-    enhancer.degenerate = _made(scope, sys.modules[_IMAGES].Image(), Picture.of(plain, image.mode))
+    enhancer.degenerate = made(scope, sys.modules[_IMAGES].Image(), Picture.of(plain, image.mode))
 
 
 @call(PILLOW, "PIL.ImageEnhance", "Brightness.__init__")
@@ -362,4 +364,4 @@ def _contrast(scope: Scope, enhancer: Any, image: Any) -> Any:
     if (picture := deferred(scope, image)) is None:
         return NotImplemented
     grey = picture.planes() if picture.mode == "L" else operation("grey")(picture.planes())
-    return _fill_in(scope, enhancer, image, picture, int(int(grey.sum(2, np.uint32).sum()) / grey.size + 0.5))
+    return _fill_in(scope, enhancer, image, picture, mean_level(grey))
