@@ -335,3 +335,15 @@ def test_copies_of_an_image_share_one_decoding():
         return len(set(map(id, decoded))), len({each.tobytes() for each in (image, *drawn)})
 
     assert all_of(slabloader.DataLoader(Doing(copies, 1), collate_fn=list)) == [(1, 4)]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_file_that_load_refuses_is_a_bad_sample(workers):
+    class Loading(Doing):
+        def __getitem__(self, index):
+            return loaded(None, Image.open(io.BytesIO(self.files[index]))).width
+
+    dataset = Loading(None)
+    dataset.files[1] = dataset.files[1][:-200]
+    loader = slabloader.DataLoader(dataset, 4, num_workers=workers, on_error="skip")
+    assert len(all_of(loader)) == 3 and [bad.index for bad in loader.bad_samples] == [1]

@@ -90,7 +90,7 @@ def compare_at_iter(settings: dict[str, Any], is_wanted: Callable[[Loader, regis
     passes = itertools.count()
     rules: dict[tuple[Any, str], Callable[[], bool]] = {(torch, "save"): lambda: bool(passed)}
     for name in ("backward", "grad"):
-        rules[torch.autograd, name] = lambda: bool(passed or registry.living_loaders() or next(passes))
+        rules[torch.autograd, name] = lambda: bool(passed or registry.living_loaders()) or next(passes) > 0
     stock = {place: getattr(*place) for place in rules}
     for place, rule in rules.items():
         setattr(*place, guarded(stock[place], rule))

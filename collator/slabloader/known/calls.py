@@ -232,13 +232,14 @@ class _Sites:
         call.library.require_known_version()
         if call.depends_on is not None:
             call.depends_on(self.guard)
-        owner, (*outer, name) = sys.modules[call.module], call.path.split(".")
+        owner: Any = sys.modules[call.module]
+        *outer, name = call.path.split(".")
         if outer:
             self.guard.method(owner := self.guard.name_in(owner, *outer), name)
             stock = member(owner, name)
         else:
             self.guard.function(stock := self.guard.name_in(owner, name))
-        if type(stock) is types.FunctionType and vars(owner).get(name) is stock:
+        if isinstance(stock, types.FunctionType) and id(vars(owner).get(name)) == id(stock):
             return _InFunction(stock, call.replace, self.guard)
         return _InClass(owner, name, call.replace(stock))
 

@@ -9,6 +9,7 @@ import io
 import sys
 import weakref
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -131,6 +132,13 @@ def _guard_helpers(guard: Guard) -> None:
 CALLS.append(Call(PILLOW, _IMAGES, "Image.im", _settling, _guard_helpers))
 
 
+def _drops_the_pixels(caller: FrameType) -> bool:
+    """One of Image's own methods is one that we do not know, and needs them."""
+    return caller.f_globals.get("__name__") != _IMAGES and discards_result(
+        caller.f_code, caller.f_lasti, "load"
+    )
+
+
 def _loading(stock: Callable[..., Any]) -> Callable[..., Any]:
     """`load` returns an accessor of the pixels, so only a caller that drops that can be kept waiting."""
     put_off = replacement(
@@ -139,15 +147,9 @@ def _loading(stock: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(stock)
     def load(image: Any) -> Any:
-        if (image._im is None or type(image._im) is Picture) and current_scope() is not None:
-            caller = sys._getframe(1)
-            # One of Image's own methods is one that we do not know, and that needs the pixels.
-            if caller.f_globals.get("__name__") != _IMAGES and discards_result(
-                caller.f_code, caller.f_lasti, "load"
-            ):
-                return put_off(image)
-            del caller
-        return stock(image)
+        can_wait = (image._im is None or type(image._im) is Picture) and current_scope() is not None
+        # A frame in a variable would make an error from here look like a signal handler's.
+        return (put_off if can_wait and _drops_the_pixels(sys._getframe(1)) else stock)(image)
 
     return load
 

@@ -63,7 +63,7 @@ def _pillows(filter: Filter) -> Callable[[_Pixels, _Size], _Pixels]:
     def resize(pixels: _Pixels, size: _Size) -> _Pixels:
         image = images.fromarray(pixels if pixels.shape[2] == 3 else pixels[..., 0])
         resized = image.resize(size[::-1], images.Resampling[filter.upper()])
-        return np.asarray(resized, np.uint8).reshape(*size, -1)
+        return np.asarray(resized, np.uint8).reshape((*size, pixels.shape[2]))
 
     return resize
 
