@@ -16,6 +16,7 @@ class Entry:
     workload: Workload
     contender: str
     setting: Setting
+    oracle_workers: int = 0  # of the stock loader whose batches are expected
     trials: list[float] = dataclasses.field(default_factory=list)
     failure: str | None = None
     dropped: bool = False
@@ -41,9 +42,10 @@ def race(entries, rounds, is_close=lambda entry: True):
         for entry in entries:
             if entry.failure or entry.dropped:
                 continue
-            key = (entry.name, CONTENDERS[entry.contender].is_peer) if number == 0 else None
+            oracle = CONTENDERS[entry.contender].is_peer, entry.oracle_workers
+            key = (entry.name, *oracle) if number == 0 else None
             if key and key not in expected:
-                expected[key] = in_fresh_process(expected_batches, entry.workload, key[1])
+                expected[key] = in_fresh_process(expected_batches, entry.workload, *oracle)
             _add_trial(entry, expected.get(key))
             outcome = "failed" if entry.failure else f"{ms(entry.trials[-1])} ms"
             progress(f"round {number + 1}, {entry.name}, {entry.contender}, {entry.setting.label}: {outcome}")

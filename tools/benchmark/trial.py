@@ -19,13 +19,15 @@ def plain(batch):
     return [plain(part) for part in batch] if isinstance(batch, list | tuple) else batch
 
 
-def expected_batches(workload, is_peer):
-    """From stock torch without workers, in its own order or in that of the peers."""
+def expected_batches(workload, is_peer, workers=0):
+    """From stock torch, in its own order or in that of the peers."""
     order = {"batch_size": workload.batch_size, "shuffle": True}
     if is_peer:
         order = {"batch_sampler": [batch.tolist() for batch in Order(workload)]}
     torch.manual_seed(0)
-    loader = torch.utils.data.DataLoader(workload.dataset, collate_fn=workload.collate, **order)
+    loader = torch.utils.data.DataLoader(
+        workload.dataset, collate_fn=workload.collate, num_workers=workers, **order
+    )
     return [fingerprint(plain(batch)) for batch in loader]
 
 

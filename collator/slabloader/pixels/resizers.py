@@ -74,6 +74,7 @@ def _torchs(filter: Filter) -> Callable[[_Pixels, _Size], _Pixels]:
     def resize(pixels: _Pixels, size: _Size) -> _Pixels:
         batch = torch.from_numpy(pixels[None].transpose(0, 3, 1, 2))
         resized = torch.nn.functional.interpolate(batch, size, mode=filter, antialias=True)
-        return resized.numpy()[0].transpose(1, 2, 0)
+        planes: _Pixels = resized.numpy()[0]
+        return planes.transpose(1, 2, 0)
 
     return resize
