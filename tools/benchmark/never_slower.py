@@ -37,7 +37,7 @@ def run(options):
     workloads = {name: WORKLOADS[name](options.size) for name in options.pick_workloads(WORKLOADS)}
     if not names or not workloads:
         return [], ""
-    # In a worker, torch gives rows of mixed dtypes the dtype of the first, so the oracle has the same workers.
+    # Torch's workers give mixed rows the dtype of the first, so the oracle has the same workers.
     lines = [
         {each: Entry(name, workload, each, setting(LOADERS[each], workers, False), workers) for each in names}
         for name, workload in workloads.items()
