@@ -57,12 +57,13 @@ def test_a_memmap_as_both_releases_pickled_it(tmp_path):
     assert list(pickle.loads(stored)) == [(4,), (3,), (2,)]
 
 
-def test_each_moved_name_leads_somewhere_and_hides_no_module():
-    for module, names in moved.MOVED.items():
-        found = importlib.import_module(f"slabloader.{module}")
-        assert all(getattr(found, name) is moved.find(module, name) for name in names)
-        folder = Path(slabloader.__file__).parent.joinpath(*module.split(".")[:-1])
-        assert found.__spec__ or not importlib.machinery.PathFinder.find_spec(found.__name__, [str(folder)])
+# The module huggingface needs accelerate, so tests/frameworks has its turn.
+@pytest.mark.parametrize("module", sorted(moved.MOVED.keys() - {"huggingface"}))
+def test_each_moved_name_leads_somewhere_and_hides_no_module(module):
+    found = importlib.import_module(f"slabloader.{module}")
+    assert all(getattr(found, name) is moved.find(module, name) for name in moved.MOVED[module])
+    folder = Path(slabloader.__file__).parent.joinpath(*module.split(".")[:-1])
+    assert found.__spec__ or not importlib.machinery.PathFinder.find_spec(found.__name__, [str(folder)])
 
 
 def test_loaders(load):
