@@ -1,7 +1,10 @@
+import contextlib
 import gc
 import multiprocessing.forkserver
 import multiprocessing.resource_sharer
 import os
+import threading
+from pathlib import Path
 
 import pytest
 from torch.multiprocessing.reductions import shared_cache
@@ -10,6 +13,21 @@ from tests.leaks import resources, wait_until
 
 # These import large libraries, which would make every later fork slow.
 HEAVY = ("tests/frameworks/", "tests/cli/", "tests/collate/", "tests/test_docs")
+
+
+def _other_threads_sleep():
+    for task in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):  # The thread has just ended.
+            state = (task / "stat").read_text().rpartition(")")[2].split()[0]
+            if state != "S" and int(task.name) != threading.get_native_id():
+                return False
+    return True
+
+
+# Unlike glibc's, the allocator of GCC 12's AddressSanitizer does not take its locks around a fork. A child
+# hangs in malloc if another thread held one, as a thread does while it ends.
+if "ASAN_OPTIONS" in os.environ:
+    os.register_at_fork(before=lambda: wait_until(_other_threads_sleep, timeout=0.5))
 
 
 def pytest_collection_modifyitems(items):
