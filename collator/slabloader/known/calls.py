@@ -42,9 +42,8 @@ class Call(NamedTuple):
     depends_on: Callable[[Guard], None] | None  # It raises Declined.
 
 
-CALLS: list[
-    Call
-] = []  # If one of Pillow's cannot be replaced then none is, since all pass on deferred pixels.
+# If one of Pillow's cannot be replaced then none is, since all pass on deferred pixels.
+CALLS: list[Call] = []
 
 
 class Scope:

@@ -5,12 +5,11 @@ import torch
 
 from slabloader.collate import padding
 
-from cpython.long cimport PyLong_AsLongLongAndOverflow
 from libc.stdint cimport int64_t
 from libc.string cimport memset
 
 from kernels cimport copy_fill
-from slabloader.collate._views cimport View, copy_view, dtype_of, read_view
+from slabloader.collate._views cimport View, copy_view, dtype_of, read_view, write_ints
 from slabloader.slabs._field cimport Dtype, Field, dtype_of_torch, new_field
 
 cdef Dtype INT64 = dtype_of_torch(torch.int64), BOOL = dtype_of_torch(torch.bool)
@@ -23,18 +22,6 @@ cdef bint same_columns(View *view, View *first) noexcept:
     for axis in range(1, view.ndim):
         if view.shape[axis] != first.shape[axis]:
             return False
-    return True
-
-
-cdef bint write_ints(int64_t *target, list numbers) except -1:
-    cdef int overflow = 0
-    for number in numbers:
-        if type(number) is not int:
-            return False
-        target[0] = PyLong_AsLongLongAndOverflow(number, &overflow)
-        if overflow:
-            return False
-        target += 1
     return True
 
 

@@ -1,3 +1,4 @@
+from cpython.long cimport PyLong_AsLongLongAndOverflow
 from libc.stdint cimport int64_t
 
 from slabloader.slabs._field cimport Dtype
@@ -21,3 +22,15 @@ cdef void prefetch_tensor(object item) noexcept
 cdef Dtype dtype_of(object item)
 cdef void move_channels_last(View *view) noexcept
 cdef void copy_view(char *target, View *view, Py_ssize_t size, bint stream, void *next) noexcept
+
+
+cdef inline bint write_ints(int64_t *target, list numbers) except -1:
+    cdef int overflow = 0
+    for number in numbers:
+        if type(number) is not int:
+            return False
+        target[0] = PyLong_AsLongLongAndOverflow(number, &overflow)
+        if overflow:
+            return False
+        target += 1
+    return True

@@ -1,11 +1,10 @@
 """Joins rows of different lengths end to end, and spreads them out again with padding."""
 
 cimport numpy as cnp
-from cpython.long cimport PyLong_AsLongLongAndOverflow
 from libc.stdint cimport int64_t
 from libc.string cimport memcpy
 
-from slabloader.collate._views cimport View, copy_view, dtype_of, read_view
+from slabloader.collate._views cimport View, copy_view, dtype_of, read_view, write_ints
 from slabloader.slabs._field cimport Dtype, Field, dtype_of_torch, new_field
 from slabloader.slabs._pool cimport Pool
 
@@ -26,19 +25,12 @@ cdef int64_t *numbers_of(cnp.ndarray array) except NULL:
 def join_ints(list rows):
     cdef cnp.ndarray lengths = np.array(list(map(len, rows)), np.int64), values = np.empty(lengths.sum(), np.int64)
     cdef int64_t *dst = numbers_of(values)
-    cdef int overflow = 0
     cdef Py_ssize_t at
     for at in range(len(lengths)):
         row = rows[at]
-        if type(row) is not list or len(<list>row) != numbers_of(lengths)[at]:
+        if type(row) is not list or len(<list>row) != numbers_of(lengths)[at] or not write_ints(dst, row):
             return None
-        for number in <list>row:
-            if type(number) is not int:
-                return None
-            dst[0] = PyLong_AsLongLongAndOverflow(number, &overflow)
-            if overflow:
-                return None
-            dst += 1
+        dst += len(<list>row)
     return values, lengths
 
 
